@@ -1,8 +1,53 @@
 """Bytes on a local disk, in an archive or behind an fsspec URL.
 
 A *location* is a string: a local path, a URL, or a byte range of either (see `range_location`).
+A file that is missing or forbidden raises the usual `OSError`; a store that fails, `StorageError`.
 """
 
-from reelfeed.storage.locations import is_remote, local_path, open_file, range_location, user_cache_dir
+from reelfeed.storage.files import (
+    FolderEntry,
+    exists,
+    is_folder,
+    list_folder,
+    open_file,
+    read_bytes,
+    read_range,
+    remove,
+    size_bytes,
+    write_bytes,
+)
+from reelfeed.storage.identity import content_hash, stamp, stamps
+from reelfeed.storage.locations import (
+    absolute,
+    is_remote,
+    join,
+    local_path,
+    range_location,
+    refuse_inside,
+    split_range,
+    user_cache_dir,
+)
 
-__all__ = ["is_remote", "local_path", "open_file", "range_location", "user_cache_dir"]
+__all__ = [
+    "FolderEntry",
+    "absolute",
+    "content_hash",
+    "exists",
+    "is_folder",
+    "is_remote",
+    "join",
+    "list_folder",
+    "local_path",
+    "open_file",
+    "range_location",
+    "read_bytes",
+    "read_range",
+    "refuse_inside",
+    "remove",
+    "size_bytes",
+    "split_range",
+    "stamp",
+    "stamps",
+    "user_cache_dir",
+    "write_bytes",
+]

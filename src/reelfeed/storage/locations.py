@@ -1,10 +1,10 @@
-"""Opening a location for reading."""
+"""Locations as text: joining them and telling their kinds apart."""
 
-import io
 import os
 import re
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+
+from reelfeed.errors import SettingsError
 
 _RANGE = re.compile(r"bytes://(\d+)\+(\d+)::(.*)", re.DOTALL)
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
@@ -22,7 +22,7 @@ def split_range(location: str) -> tuple[str, int, int | None]:
 
 
 def is_remote(location: str) -> bool:
-    return _URL.match(split_range(location)[0]) is not None
+    return "://" in location and _URL.match(split_range(location)[0]) is not None
 
 
 def local_path(location: str) -> str | None:
@@ -30,48 +30,31 @@ def local_path(location: str) -> str | None:
     return None if _URL.match(location) else location
 
 
-def open_file(location: str) -> BinaryIO:
-    """Opens a location as a seekable binary file. Remote bytes are fetched by range, as they are read."""
-    whole, offset, size_bytes = split_range(location)
-    if is_remote(whole):
-        import fsspec
+def absolute(location: str | os.PathLike[str]) -> str:
+    """A location as the user gave it, made independent of the working directory."""
+    text = os.fspath(location).removeprefix("file://")
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
-        file = cast(BinaryIO, fsspec.open(whole, "rb").open())
-    else:
-        file = open(whole, "rb")  # noqa: SIM115
-    return file if size_bytes is None else io.BufferedReader(_Window(file, offset, size_bytes))
+
+def join(folder: str, *parts: str) -> str:
+    return "/".join((folder.rstrip("/"), *parts)) if is_remote(folder) else os.path.join(folder, *parts)
+
+
+def refuse_inside(output: str, data: str, what: str) -> None:
+    """Keeps reelfeed from writing into a data folder."""
+    inner, outer = (
+        Path(location if is_remote(location) else os.path.realpath(location))
+        for location in (absolute(output), absolute(data))
+    )
+    if inner.is_relative_to(outer):
+        raise SettingsError(
+            f"The {what} {output} lies inside the data folder {data}, which reelfeed never writes to. "
+            "Choose a place outside it."
+        )
 
 
 def user_cache_dir() -> Path:
-    """Where reelfeed keeps what it can work out again, such as probes. Never inside a data folder."""
+    """Where reelfeed keeps what it can work out again, such as probes."""
     import platformdirs
 
     return Path(os.environ.get("REELFEED_HOME") or platformdirs.user_cache_dir("reelfeed"))
-
-
-class _Window(io.RawIOBase):
-    """A byte range of a file, seen as a file."""
-
-    def __init__(self, file: BinaryIO, offset: int, size_bytes: int) -> None:
-        self._file, self._offset, self._size_bytes, self._position = file, offset, size_bytes, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size_bytes)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset + self._position)
-        data = self._file.read(max(0, min(len(buffer), self._size_bytes - self._position)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()

@@ -1,0 +1,103 @@
+"""Two names for what a location holds: a stamp, which is cheap, and a hash of its content."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from reelfeed.storage import remote
+from reelfeed.storage.files import list_folder, list_remote, open_file
+from reelfeed.storage.locations import is_remote, join, split_range
+
+_DIGEST = re.compile(r"[0-9a-fA-F]{32}")
+_CHUNK_BYTES = 1 << 20
+
+
+def stamp(location: str) -> str:
+    """`<size in bytes>:<version>`, which changes whenever the file does, or any file of a folder."""
+    whole, offset, size = split_range(location)
+    if size is not None:
+        return _range_stamp(stamp(whole), offset, size)
+    if is_remote(location):
+        info = remote.call(location, lambda filesystem, path: filesystem.info(path))
+        return _remote_stamp(location, info)
+    status = os.stat(location)
+    if stat.S_ISDIR(status.st_mode):
+        return _folder_stamp({name: stamp(join(location, name)) for name in _file_names(location)})
+    # Copying tools preserve the time of modification, but cannot preserve the time of change.
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def stamps(locations: Sequence[str]) -> list[str | None]:
+    """Each location's stamp, or None where it cannot be had. A store is asked once for each folder."""
+    listings: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def listed_stamp(location: str) -> str:
+        whole, offset, size = split_range(location)
+        if size is not None:
+            return _range_stamp(listed_stamp(whole), offset, size)
+        if not is_remote(whole):
+            return stamp(whole)
+        folder, _, name = whole.rpartition("/")
+        if folder not in listings:
+            listings[folder] = {}
+            with contextlib.suppress(FileNotFoundError):  # A web server may list nothing.
+                listings[folder] = list_remote(folder)
+        info = listings[folder].get(name)
+        return _remote_stamp(whole, info) if info and info.get("size") else stamp(whole)
+
+    found: list[str | None] = []
+    for location in locations:
+        try:
+            found.append(listed_stamp(location))
+        except (OSError, ValueError):
+            found.append(None)
+    return found
+
+
+def content_hash(location: str, location_stamp: str) -> bytes:
+    """16 bytes that name the content, wherever it lies. For a remote file the stamp stands in."""
+    if is_remote(location):
+        return xxhash.xxh3_128_digest(location_stamp.encode())
+    digest = xxhash.xxh3_128()
+    if os.path.isdir(location):
+        for name in _file_names(location):  # The names give the frames their order.
+            digest.update(os.fsencode(name) + content_hash(join(location, name), location_stamp))
+    else:
+        with open_file(location) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+    return digest.digest()
+
+
+def _file_names(folder: str) -> list[str]:
+    return [name for name, is_folder in list_folder(folder) if not is_folder and not name.startswith(".")]
+
+
+def _range_stamp(whole_stamp: str, offset: int, size: int) -> str:
+    return f"{size}:{offset}:{whole_stamp}"
+
+
+def _folder_stamp(stamps_by_name: Mapping[str, str]) -> str:
+    size = sum(int(member.partition(":")[0]) for member in stamps_by_name.values())
+    return f"{size}:{xxhash.xxh3_128_hexdigest(ascii(sorted(stamps_by_name.items())).encode())}"
+
+
+def _remote_stamp(url: str, info: Mapping[str, Any]) -> str:
+    if info["type"] == "directory":
+        members = {name: member for name, member in list_remote(url).items() if member["type"] != "directory"}
+        return _folder_stamp(
+            {name: _remote_stamp(join(url, name), member) for name, member in members.items()}
+        )
+    etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
+    if _DIGEST.match(etag):
+        return f"{info['size']}:{etag}"
+    # Other tags and times tell versions of one file apart, but not two files.
+    version = etag or next(
+        (info[key] for key in ("mtime", "Last-Modified", "blob_id", "created") if key in info), ""
+    )
+    return f"{info['size']}:{version}:{url}"

@@ -1,0 +1,197 @@
+"""Processes in which a decoder may hang or crash at the cost of one file."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed.errors import MediaError, ReelfeedError, StorageError
+
+Outputs = Sequence[NDArray[np.uint8]]
+
+_PIPE_BYTES = 1 << 20
+
+
+class SupervisedPool:
+    """Runs calls in child processes, which start when they are first needed.
+
+    The children are fresh interpreters that never import the user's script, so it needs no
+    `if __name__ == "__main__"` guard.
+    """
+
+    def __init__(self, num_processes: int, time_limit_seconds: float, threads_per_process: int = 1) -> None:
+        self.capacity = num_processes * threads_per_process
+        self._num_processes = num_processes
+        self._threads_per_process = threads_per_process
+        self._time_limit_seconds = time_limit_seconds
+        self._free = threading.Semaphore(self.capacity)
+        self._lock = threading.Lock()
+        self._loads: dict[_Child, int] = {}
+        self._is_closed = False
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        location: str,
+        *arguments: Any,
+        outputs: Outputs = (),
+        extra_seconds: float = 0,
+    ) -> Any:
+        """Runs the module-level `function(location, *arguments)` and waits for it. Thread-safe.
+
+        Arguments and result travel as JSON. With `outputs`, C-contiguous arrays, the function also
+        gets `outputs=`, arrays of the same shapes, and what it writes there arrives in the caller's.
+        Whatever goes wrong with the file, a hang or crash included, is a `MediaError`.
+        """
+        request = {
+            "module": function.__module__,
+            "function": function.__name__,
+            "arguments": [location, *arguments],
+            "shapes": [output.shape for output in outputs],
+        }
+        limit_seconds = self._time_limit_seconds + extra_seconds
+        with self._free:
+            reply = self._ask(request, outputs, limit_seconds, self._threads_per_process)
+            if "died" in reply and self._threads_per_process > 1:
+                # Another thread's file may be to blame: only a failure alone counts.
+                reply = self._ask(request, outputs, limit_seconds, 1)
+        if "result" in reply:
+            return reply["result"]
+        if "storage_error" in reply:
+            raise StorageError(reply["storage_error"])
+        raise MediaError(location, reply.get("reason") or reply["died"])
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            children, self._loads = self._loads, {}
+        for child in children:
+            child.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, request: dict[str, Any], outputs: Outputs, limit_seconds: float, num_threads: int) -> Any:
+        child = self._take_child(num_threads)
+        reply = child.ask(request, outputs, limit_seconds)
+        with self._lock:
+            self._require_open()
+            self._loads[child] -= 1
+            is_spent = not child.is_alive or num_threads != self._threads_per_process
+            if is_spent and not self._loads[child]:
+                del self._loads[child]
+                child.stop()
+        return reply
+
+    def _take_child(self, num_threads: int) -> "_Child":
+        with self._lock:
+            self._require_open()
+            usable = [
+                child
+                for child in self._loads
+                if child.is_alive and child.num_threads == num_threads == self._threads_per_process
+            ]
+            child = min(usable, key=self._loads.__getitem__, default=None)
+            if child is None or (self._loads[child] and len(usable) < self._num_processes):
+                child = _Child(num_threads)
+            self._loads[child] = self._loads.get(child, 0) + 1
+            return child
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ReelfeedError("The worker processes were stopped.")
+
+
+class _Child:
+    """One process, and the thread that takes in its replies."""
+
+    def __init__(self, num_threads: int) -> None:
+        self.num_threads = num_threads
+        self.is_alive = True
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from reelfeed.workers.child import serve; serve({num_threads})"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                "OMP_NUM_THREADS": "1",
+                "OPENBLAS_NUM_THREADS": "1",
+            },
+        )
+        self._requests = cast(io.BufferedWriter, self._process.stdin)
+        self._replies = cast(io.BufferedReader, self._process.stdout)
+        _grow_pipe(self._replies.fileno())
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._waiting: dict[int, tuple[Future[Any], Outputs]] = {}
+        self._receiver = threading.Thread(target=self._receive, name="reelfeed-replies", daemon=True)
+        self._receiver.start()
+
+    def ask(self, request: dict[str, Any], outputs: Outputs, limit_seconds: float) -> Any:
+        future: Future[Any] = Future()
+        with self._lock:
+            if not self.is_alive:
+                return self._crash()
+            request_id = next(self._ids)
+            self._waiting[request_id] = future, outputs
+            with contextlib.suppress(OSError):  # The receiver reports a death.
+                self._requests.write(json.dumps({**request, "id": request_id}).encode() + b"\n")
+                self._requests.flush()
+        try:
+            return future.result(limit_seconds)
+        except TimeoutError:
+            self.stop()
+            return {
+                "died": f"the decoder did not finish within {limit_seconds:.0f} s; "
+                "re-encode the file, or raise --time-limit-seconds"
+            }
+
+    def stop(self) -> None:
+        """Once this returns, nothing writes to a caller's arrays any more."""
+        self._process.kill()
+        self._receiver.join()
+
+    def _receive(self) -> None:
+        while (line := self._replies.readline()).endswith(b"\n"):
+            reply = json.loads(line)
+            future, outputs = self._waiting[reply["id"]]
+            if "result" in reply and any(self._replies.readinto(out.data) < out.nbytes for out in outputs):
+                break
+            del self._waiting[reply["id"]]
+            future.set_result(reply)
+            del future, outputs  # A buffer is free again only when nothing refers to it.
+        self._process.wait()
+        with self._lock:
+            self.is_alive = False
+            self._replies.close()
+            with contextlib.suppress(OSError):
+                self._requests.close()
+        for future, _ in self._waiting.values():
+            future.set_result(self._crash())
+
+    def _crash(self) -> dict[str, str]:
+        return {"died": f"the decoder crashed (exit status {self._process.returncode}); re-encode the file"}
+
+
+def _grow_pipe(descriptor: int) -> None:
+    """Fewer, larger transfers cost less CPU. Linux refuses them past a quota, which does no harm."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

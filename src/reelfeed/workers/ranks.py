@@ -1,0 +1,70 @@
+"""The processes that torchrun started, as far as scanning and encoding need them."""
+
+import atexit
+import datetime
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from reelfeed.errors import ReelfeedError
+
+# A rank that is done waits for the slowest. One that dies closes its connections, and is noticed at once.
+_PATIENCE = datetime.timedelta(days=14)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world_size: int = 1
+
+    @classmethod
+    def join(cls, distributed: bool) -> "Ranks":
+        """All ranks of the job if `distributed`, else this process alone."""
+        if not distributed or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls()
+        group = _gloo_group()
+        return cls(group.rank(), group.size())
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes, on every rank."""
+        if self.world_size == 1:
+            return [data]
+        import torch
+        import torch.distributed as dist
+
+        gathered = []
+        try:
+            sizes = [torch.zeros(1, dtype=torch.int64) for _ in range(self.world_size)]
+            dist.all_gather(sizes, torch.tensor([len(data)]), group=_gloo_group())
+            for source, size in enumerate(sizes):
+                buffer = bytearray(data if source == self.rank else int(size))
+                if buffer:
+                    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=_gloo_group())
+                gathered.append(bytes(buffer))
+        except RuntimeError as error:
+            raise ReelfeedError(
+                "Another rank stopped. Start the job again, on any number of ranks: finished work is kept."
+            ) from error
+        return gathered
+
+    def from_first(self, data: bytes) -> bytes:
+        """Rank 0's bytes, on every rank."""
+        return self.gather(b"" if self.rank else data)[0]
+
+    def require_same(self, digest: str, what: str) -> None:
+        if len(set(self.gather(digest.encode()))) > 1:
+            raise ReelfeedError(
+                f"The ranks see different {what}. Give every machine the same data and flags."
+            )
+
+
+@functools.cache
+def _gloo_group() -> Any:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    dist.init_process_group("gloo", timeout=_PATIENCE)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return dist.group.WORLD
