@@ -1,0 +1,64 @@
+"""Memory for batches. Fresh memory costs a page fault for every 4 KB, which is dearer than the read."""
+
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_MIN_POOLED_BYTES = 1 << 16
+
+
+class BufferPool:
+    """Hands out tensors, and takes a tensor's memory back once its storage is released.
+
+    Views, NumPy aliases and autograd's saved tensors all hold the storage, so none is ever overwritten.
+    """
+
+    def __init__(self, pinned: bool = False) -> None:
+        self._pinned = pinned
+        self._lock = threading.Lock()
+        self._free: dict[str, list[mmap.mmap]] = {}
+        # Any thread may release a tensor at any time, even one that holds the lock.
+        self._released: deque[tuple[str, mmap.mmap]] = deque()
+
+    def empty(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of any contents. Tensors with the same `key`, their batch key, reuse the same memory."""
+        num_bytes = math.prod(shape) * dtype.itemsize
+        if self._pinned or num_bytes < _MIN_POOLED_BYTES:
+            # torch pools pinned memory itself, and also waits for the copies that still read from it.
+            return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=self._pinned)
+        block = self._take(key, num_bytes)
+        lease = np.frombuffer(block, np.uint8, num_bytes)
+        weakref.finalize(lease, _release, weakref.ref(self), key, block).atexit = False
+        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+
+    def _take(self, key: str, num_bytes: int) -> mmap.mmap:
+        with self._lock:
+            while self._released:
+                released_key, block = self._released.popleft()
+                self._free.setdefault(released_key, []).append(block)
+            free = self._free.get(key, [])
+            # The last to be released is the likeliest to be in the CPU's cache. Blocks that are too small
+            # go back to the system, so the pool never holds more blocks than were once in use together.
+            while free:
+                block = free.pop()
+                if len(block) >= num_bytes:
+                    return block
+        # Pages cost nothing until they are touched, so there is room to grow.
+        return mmap.mmap(-1, 1 << (num_bytes - 1).bit_length(), access=mmap.ACCESS_COPY)
+
+
+def _release(pool: "weakref.ref[BufferPool]", key: str, block: mmap.mmap) -> None:
+    if (alive := pool()) is not None:
+        alive._released.append((key, block))
+
+
+def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """The memory of a contiguous tensor (B, ...), as (B, bytes in a row)."""
+    return tensor.view(len(tensor), -1).view(torch.uint8).numpy()

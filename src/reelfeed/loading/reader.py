@@ -1,0 +1,71 @@
+"""The seam between the loader, which decides what each batch holds, and the readers, which fetch it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
+
+from reelfeed.errors import MediaError
+from reelfeed.loading.buffers import BufferPool
+from reelfeed.loading.stats import Stats
+from reelfeed.scheduling import Visits, Workload
+
+Batch = dict[str, Any]
+Split = Literal["train", "holdout"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(eq=False)
+class Request:
+    """One batch to read, and what to read it with."""
+
+    visits: Visits
+    buffers: BufferPool
+    stats: Stats
+    sample_threads: Executor | None
+    # Filled in by the reader. A failed row becomes a filler, so leave finite values in it.
+    failures: dict[int, MediaError] = field(default_factory=dict)
+    # Set by the reader: rows that it added after the visits' own, as padding. They become fillers too.
+    num_padding_rows: int = 0
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Runs `function` on every item: side by side, if the loader has threads for samples."""
+        if self.sample_threads is None:
+            return [function(item) for item in items]
+
+        def counted(item: Item) -> Result:
+            with self.stats.counting_cpu():
+                return function(item)
+
+        return list(self.sample_threads.map(counted, items))
+
+
+class Reader(Protocol):
+    """Reads batches from the datasets of a mix, which are all of one kind.
+
+    Building a reader starts no thread or process.
+
+    It never meets a filler. A filler batch is a real visit read again, which the loader then marks: so it
+    has every key, and is as safe to run through a model as any sample.
+    """
+
+    option_names: ClassVar[Sequence[str]] = ()  # the options of `Loader` that are this reader's
+    workloads: Sequence[Workload]  # one for each dataset
+    pack: bool  # whether a batch may hold several buckets
+    num_threads: int = 0  # the default number of threads behind `Request.map`
+    order_options: Mapping[str, Any] = {}  # those that change the schedule; a saved state must agree
+
+    def __init__(self, datasets: Sequence[Any], split: Split, pack: bool, **options: Any) -> None: ...
+
+    def read(self, request: Request) -> Batch:
+        """The batch's data, with one row for each visit. Several threads call this at once."""
+
+    def start(self, num_threads: int) -> None:
+        """Called before the first read of each pass."""
+
+    def interrupt(self) -> None:
+        """Called as a pass ends, perhaps during reads, whose results and errors are then ignored."""
+
+    def stop(self) -> None:
+        """Called after the last read of each pass. Leaves no thread or process behind."""

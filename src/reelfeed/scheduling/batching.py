@@ -1,0 +1,130 @@
+"""Cutting an epoch into batches. Only buckets are placed here; samples take their seats last."""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed.scheduling.hashing import count_seeds, uniform
+from reelfeed.scheduling.settings import ScheduleSettings
+from reelfeed.scheduling.workload import Integers, Mixture
+
+# What one pack holds, as (bucket id, samples) pairs.
+_Pattern = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """M batches as rows of seats, each seat reserved for a sample of one bucket."""
+
+    sizes: NDArray[np.int64]  # (M,)
+    seats: Integers  # (sum of sizes,) bucket ids, batch after batch
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def bounds(self) -> NDArray[np.int64]:
+        """(M + 1,) where each batch's seats start and end."""
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def reduce(self, operation: np.ufunc, per_seat: NDArray[Any]) -> NDArray[Any]:
+        """(M,) the sum, the minimum or the like over each batch's seats."""
+        return operation.reduceat(per_seat, self.bounds[:-1])
+
+    def take(self, rows: Integers) -> "Batches":
+        sizes = self.sizes[rows]
+        return Batches(sizes, self.seats[join_ranges(self.bounds[rows], sizes)])
+
+
+def join_ranges(starts: Integers, sizes: Integers) -> NDArray[np.int32]:
+    """`range(start, start + size)` for each pair, end to end."""
+    numbers = np.repeat((starts - (np.cumsum(sizes) - sizes)).astype(np.int32), sizes)
+    numbers += np.arange(len(numbers), dtype=np.int32)
+    return numbers
+
+
+def cut_batches(
+    queue: Integers, mixture: Mixture, settings: ScheduleSettings, seed: NDArray[np.int64]
+) -> Batches:
+    """Batches for the visits whose bucket ids are `queue`. Only `drop_last` leaves any without a seat."""
+    if settings.pack and settings.batch_size:
+        counts, capacities = np.array([len(queue)]), np.array([settings.batch_size])
+        sizes, _ = _even_sizes(counts, capacities, settings.drop_last)
+        return Batches(sizes, queue[: sizes.sum()])
+
+    counts = np.bincount(queue, minlength=len(mixture.tokens))
+    if settings.pack and settings.batch_tokens:
+        packs = _pack(counts, mixture.tokens, settings.batch_tokens, seed if settings.shuffle else None)
+        return _from_patterns(packs, queue.dtype)
+    only_full = settings.drop_last and settings.batch_size is not None
+    sizes, bucket_ids = _even_sizes(counts, _capacities(mixture, settings), only_full)
+    return Batches(sizes, np.repeat(bucket_ids.astype(queue.dtype), sizes))
+
+
+def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
+    """(K,) the most samples in a batch of each bucket."""
+    if settings.batch_tokens:
+        return np.maximum(1, settings.batch_tokens // mixture.tokens)
+    batch_size = settings.batch_size or 1
+    if settings.base_resolution:
+        base_area = settings.base_resolution[0] * settings.base_resolution[-1]
+        return np.maximum(1, batch_size * base_area // (mixture.shapes[:, 1] * mixture.shapes[:, 2]))
+    return np.full(len(mixture.tokens), batch_size)
+
+
+def _even_sizes(
+    counts: NDArray[np.int64], capacities: NDArray[np.int64], only_full: bool
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Size and bucket of the fewest batches that hold `counts`. Within a bucket they differ by at most 1."""
+    if only_full:
+        # A bucket smaller than one batch stays: dropped, it would be dropped in every epoch.
+        counts = np.where(counts < capacities, counts, counts - counts % capacities)
+    num_batches = -(-counts // capacities)
+    small, num_large = np.divmod(counts, np.maximum(num_batches, 1))
+    copies = np.column_stack([num_large, num_batches - num_large]).reshape(-1)
+    sizes = np.repeat(np.column_stack([small + 1, small]).reshape(-1), copies)
+    return sizes, np.repeat(np.arange(len(counts)), num_batches)
+
+
+def _pack(
+    counts: NDArray[np.int64], tokens: NDArray[np.int64], budget: int, seed: NDArray[np.int64] | None
+) -> list[tuple[_Pattern, int]]:
+    """Best fit, largest first."""
+    tightest = _best_fit(np.argsort(-tokens, kind="stable"), counts, tokens, budget)
+    if seed is None:
+        return tightest
+    # Where shapes are rare, fixed patterns would fix the batch mates too. A rough order varies them,
+    # and is taken when it leaves the epoch's length as it is.
+    rough_tokens = tokens * (0.5 + uniform(count_seeds(seed, np.arange(len(tokens))), "packing"))
+    varied = _best_fit(np.argsort(-rough_tokens, kind="stable"), counts, tokens, budget)
+    is_as_tight = sum(copies for _, copies in varied) == sum(copies for _, copies in tightest)
+    return varied if is_as_tight else tightest
+
+
+def _best_fit(
+    order: Integers, counts: NDArray[np.int64], tokens: NDArray[np.int64], budget: int
+) -> list[tuple[_Pattern, int]]:
+    """Patterns and their copies. Equal packs are filled together, so the number of samples costs nothing."""
+    packs: list[tuple[int, _Pattern, int]] = [(budget, (), int(counts.sum()))]  # room, pattern, copies
+    for bucket_id in order.tolist():
+        size, waiting = int(tokens[bucket_id]), int(counts[bucket_id])
+        while waiting:
+            room, pattern, copies = packs.pop(bisect.bisect_left(packs, (size,)))
+            each = min(room // size, waiting)
+            filled = min(copies, waiting // each)
+            bisect.insort(packs, (room - each * size, (*pattern, (bucket_id, each)), filled))
+            if filled < copies:
+                bisect.insort(packs, (room, pattern, copies - filled))
+            waiting -= each * filled
+    return [(pattern, copies) for _, pattern, copies in packs if pattern]
+
+
+def _from_patterns(packs: list[tuple[_Pattern, int]], dtype: np.dtype[Any]) -> Batches:
+    rows = [np.repeat(*np.transpose(pattern)).astype(dtype) for pattern, _ in packs]
+    copies = [copies for _, copies in packs]
+    seats = np.concatenate([np.tile(row, count) for row, count in zip(rows, copies, strict=True)])
+    return Batches(np.repeat([len(row) for row in rows], copies), seats)
