@@ -1,5 +1,9 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
+from typing import Any
+
+_FILES_NAMED = 10
+
 
 class ReelfeedError(Exception):
     """Base of every error meant for users."""
@@ -23,6 +27,23 @@ class MediaError(ReelfeedError):
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}"
+
+
+class NoSamplesError(ReelfeedError):
+    """Nothing is left to train on. `skipped` is a table of each file's `path` and `reason`."""
+
+    def __init__(self, summary: str, skipped: Any) -> None:
+        super().__init__(summary, skipped)
+        self.summary = summary
+        self.skipped = skipped
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {row['path']}: {row['reason']}" for row in self.skipped.slice(0, _FILES_NAMED).to_pylist()
+        ]
+        if len(self.skipped) > _FILES_NAMED:
+            lines.append(f"  and {len(self.skipped) - _FILES_NAMED} more")
+        return "\n".join([f"{self.summary}:", *lines]) if lines else f"{self.summary}. Check the path."
 
 
 def require_known_version(what: str, found: int, supported: int) -> None:

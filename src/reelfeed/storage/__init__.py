@@ -5,6 +5,7 @@ A file that is missing or forbidden raises the usual `OSError`; a store that fai
 """
 
 from reelfeed.storage.files import (
+    PARTIAL_SUFFIX,
     FolderEntry,
     exists,
     is_folder,
@@ -15,8 +16,9 @@ from reelfeed.storage.files import (
     remove,
     size_bytes,
     write_bytes,
+    write_error,
 )
-from reelfeed.storage.identity import content_hash, stamp, stamps
+from reelfeed.storage.identity import content_hash, stamp, stamp_size, stamps
 from reelfeed.storage.locations import (
     absolute,
     is_remote,
@@ -29,6 +31,7 @@ from reelfeed.storage.locations import (
 )
 
 __all__ = [
+    "PARTIAL_SUFFIX",
     "FolderEntry",
     "absolute",
     "content_hash",
@@ -47,7 +50,9 @@ __all__ = [
     "size_bytes",
     "split_range",
     "stamp",
+    "stamp_size",
     "stamps",
     "user_cache_dir",
     "write_bytes",
+    "write_error",
 ]

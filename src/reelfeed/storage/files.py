@@ -103,10 +103,14 @@ def write_bytes(location: str, chunks: Iterable[bytes | memoryview]) -> None:
         else:
             _write_and_rename(location, chunks)
     except OSError as error:
-        raise StorageError(
-            f"Cannot write {location}: {error.strerror or error}. What was written before is intact. "
-            "Free some space or choose a place that can be written, and run again."
-        ) from error
+        raise write_error(location, error) from error
+
+
+def write_error(location: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"Cannot write {location}: {error.strerror or error}. What was written before is intact. "
+        "Free some space or choose a place that can be written, and run again."
+    )
 
 
 def remove(location: str) -> None:

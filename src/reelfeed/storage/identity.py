@@ -59,6 +59,10 @@ def stamps(locations: Sequence[str]) -> list[str | None]:
     return found
 
 
+def stamp_size(location_stamp: str) -> int:
+    return int(location_stamp.partition(":")[0])
+
+
 def content_hash(location: str, location_stamp: str) -> bytes:
     """16 bytes that name the content, wherever it lies. For a remote file the stamp stands in."""
     if is_remote(location):
@@ -83,7 +87,7 @@ def _range_stamp(whole_stamp: str, offset: int, size: int) -> str:
 
 
 def _folder_stamp(stamps_by_name: Mapping[str, str]) -> str:
-    size = sum(int(member.partition(":")[0]) for member in stamps_by_name.values())
+    size = sum(map(stamp_size, stamps_by_name.values()))
     return f"{size}:{xxhash.xxh3_128_hexdigest(ascii(sorted(stamps_by_name.items())).encode())}"
 
 

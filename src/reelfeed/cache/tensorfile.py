@@ -1,0 +1,89 @@
+"""The safetensors container, written here so that the tensors of one entry lie side by side."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from reelfeed import storage
+
+if TYPE_CHECKING:
+    import torch
+
+# torch's name -> safetensors' name, bytes per item
+DTYPES = {
+    "bfloat16": ("BF16", 2),
+    "float16": ("F16", 2),
+    "float32": ("F32", 4),
+    "float64": ("F64", 8),
+    "int64": ("I64", 8),
+    "int32": ("I32", 4),
+    "uint8": ("U8", 1),
+    "bool": ("BOOL", 1),
+}
+_TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
+_LENGTH = struct.Struct("<Q")
+_LARGEST_HEADER_BYTES = 100_000_000  # The limit of the format.
+
+
+class Stored(NamedTuple):
+    """A tensor as bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+    @classmethod
+    def of(cls, tensor: "torch.Tensor") -> "Stored":
+        import torch
+
+        flat = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        return cls(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), flat.numpy().data)
+
+
+class Field(NamedTuple):
+    """Where a tensor lies, from the start of its entry or file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    num_bytes: int
+
+    @classmethod
+    def at(cls, offset: int, name: str, dtype: str, shape: list[int] | tuple[int, ...]) -> "Field":
+        return cls(name, dtype, tuple(shape), offset, math.prod(shape) * DTYPES[dtype][1])
+
+
+def serialize(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
+    """The header, then each tensor's bytes in the order given."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": DTYPES[dtype][0], "shape": shape, "data_offsets": [end, end + data.nbytes]}
+        end += data.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [_LENGTH.pack(len(text)) + text, *(tensor.data for tensor in tensors.values())]
+
+
+def parse_header(header: bytes) -> tuple[list[Field], dict[str, str]]:
+    """The tensors in file order, and the metadata. Raises ValueError if the header is damaged."""
+    try:
+        table = json.loads(header[_LENGTH.size :])
+        metadata = table.pop("__metadata__")
+        fields = [
+            Field.at(len(header) + item["data_offsets"][0], name, _TORCH_NAMES[item["dtype"]], item["shape"])
+            for name, item in table.items()
+        ]
+    except (KeyError, TypeError) as error:
+        raise ValueError("its header is damaged") from error
+    return fields, metadata
+
+
+def read_header(location: str) -> bytes:
+    length = int.from_bytes(storage.read_range(location, 0, _LENGTH.size), "little")
+    if length > _LARGEST_HEADER_BYTES:
+        raise ValueError("its header is damaged")
+    return storage.read_range(location, 0, _LENGTH.size + length)

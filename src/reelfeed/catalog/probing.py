@@ -1,0 +1,100 @@
+"""Probing files in supervised processes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from reelfeed import media, storage
+from reelfeed.errors import MediaError
+from reelfeed.sources import ScanSettings
+from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
+
+PROBE_SCHEMA = pa.schema(
+    {
+        "location": pa.string(),
+        "stamp": pa.string(),
+        "kind": pa.string(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "num_frames": pa.int64(),
+        "rate_num": pa.int64(),
+        "rate_den": pa.int64(),
+        "duration_num": pa.int64(),
+        "duration_den": pa.int64(),
+        "size_bytes": pa.int64(),
+        "content_hash": pa.binary(16),
+        "is_verified": pa.bool_(),  # every frame was decoded, or tried
+        "reason": pa.string(),
+    }
+)
+
+# Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
+_SLOW_BYTES_PER_SECOND = 5e6
+_SLOW_PIXELS_PER_SECOND = 1e7
+_REMOTE_THREADS = 8
+_FILES_AHEAD = 4096
+
+
+def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
+    """The time to add to the limit for reading so many bytes and decoding so many pixels."""
+    return size_bytes / _SLOW_BYTES_PER_SECOND + num_pixels / _SLOW_PIXELS_PER_SECOND
+
+
+def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[dict[str, Any]]:
+    """A row of PROBE_SCHEMA for each location, in order."""
+    num_threads = _REMOTE_THREADS if any(map(storage.is_remote, locations)) else 1
+    with SupervisedPool(
+        settings.scan_workers or usable_cores(), settings.time_limit_seconds, num_threads
+    ) as pool:
+        yield from map_ahead(
+            lambda location: _probe_row(pool, location, settings.verify),
+            locations,
+            pool.capacity,
+            _FILES_AHEAD,
+        )
+
+
+def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"location": location, "is_verified": False}
+    try:
+        # Taken first: if the file changes from here on, the next look at its stamp shows it.
+        row["stamp"] = storage.stamp(location)
+        row["size_bytes"] = storage.stamp_size(row["stamp"])
+        row |= pool.call(_probe, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
+        row["content_hash"] = bytes.fromhex(row["content_hash"])
+        if verify:
+            seconds = slow_seconds(row["size_bytes"], row["num_frames"] * row["height"] * row["width"])
+            row |= {"reason": pool.call(_find_damage, location, extra_seconds=seconds), "is_verified": True}
+    except MediaError as error:
+        row["reason"] = error.reason
+    except FileNotFoundError:
+        row["reason"] = "it is missing, or a link to something that is; restore it or correct its path"
+    except (OSError, ValueError) as error:
+        row["reason"] = (
+            f"it cannot be opened ({getattr(error, 'strerror', error)}); check its path and permissions"
+        )
+    return row
+
+
+def _probe(location: str, stamp: str) -> dict[str, Any]:
+    info = media.probe(location)
+    return {
+        "kind": info.kind,
+        "width": info.width,
+        "height": info.height,
+        "num_frames": info.num_frames,
+        "rate_num": info.rate.numerator,
+        "rate_den": info.rate.denominator,
+        "duration_num": info.duration.numerator,
+        "duration_den": info.duration.denominator,
+        "content_hash": storage.content_hash(location, stamp).hex(),
+    }
+
+
+def _find_damage(location: str) -> str | None:
+    try:
+        media.verify(location)
+    except MediaError as error:
+        return error.reason
+    return None

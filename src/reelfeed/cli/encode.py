@@ -1,0 +1,46 @@
+"""`reelfeed encode`."""
+
+import argparse
+import dataclasses
+
+import pyarrow as pa
+
+from reelfeed.cache import Cache
+from reelfeed.cli import plan, scan
+from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.printing import is_distributed, say, say_json, say_reasons
+from reelfeed.encoding import EncodeReport, EncodeSettings, encode_with_report
+from reelfeed.planning import PlanSettings
+
+_LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "write": "writing to the cache"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    scan.add_flags(parser)
+    parser.add_argument("--model", required=True, metavar="M", help=plan.MODEL_HELP)
+    parser.add_argument("--cache", required=True, metavar="DIR", help="The cache's folder or URL.")
+    add_settings(parser, PlanSettings)
+    add_settings(parser, EncodeSettings)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = EncodeSettings(**given(args, EncodeSettings))
+    planned = plan.plan_from(args)
+    if not args.json:
+        scan.say_catalog(planned.catalog)
+        say_reasons("Skipped", planned.skipped)
+    cache, report = encode_with_report(planned, args.cache, settings, is_distributed())
+    if args.json:
+        about = {"manifest": cache.name, "limit": report.limit, "skipped": planned.skipped.to_pylist()}
+        say_json(dataclasses.asdict(report) | about)
+    else:
+        say_encoded(cache, report)
+
+
+def say_encoded(cache: Cache, report: EncodeReport) -> None:
+    say_reasons("Failed, and left out", pa.Table.from_pylist(report.failed))
+    say(f"Latents: {report.latents_encoded:,} encoded, {report.latents_reused:,} reused.")
+    say(f"Texts: {report.texts_encoded:,} encoded, {report.texts_reused:,} reused.")
+    if report.clips_per_second and report.limit:
+        say(f"{report.clips_per_second:.3g} clips per second; the limit was {_LIMITS[report.limit]}.")
+    say(f"Manifest {cache.name} in {cache.location}")

@@ -1,0 +1,147 @@
+"""Flags, their help and recipe keys, all derived from `Settings` classes."""
+
+import argparse
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from reelfeed.cli.recipes import read_recipe
+from reelfeed.errors import SettingsError
+from reelfeed.settings import Settings, suggest, without_none
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose every argument can also stand in a YAML recipe, under the flags."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, usage=argparse.SUPPRESS, **options)
+        self.add_argument("--config", metavar="FILE", help="A YAML recipe of flags. Flags given here win.")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        actions = {action.dest: action for action in self._actions if action.dest not in ("help", "config")}
+        needed = [action for action in actions.values() if action.required]
+        positionals = [
+            action.metavar or name.upper() for name, action in actions.items() if not action.option_strings
+        ]
+        self.usage = " ".join([self.prog, *map(str, positionals), "[flags]"])
+        for action in needed:  # The recipe may give it.
+            action.required = False
+
+        args, unknown = self.parse_known_args(arguments)
+        if args.config:
+            from_recipe = argparse.Namespace(**self._recipe_values(args.config, actions))
+            args = self.parse_known_args(arguments, argparse.Namespace(**vars(from_recipe)))[0]
+            # argparse resets an optional positional that is not given.
+            vars(args).update(
+                {name: value for name, value in vars(from_recipe).items() if getattr(args, name) is None}
+            )
+        for word in unknown:
+            flags = list(self._option_string_actions)
+            remedy = (
+                suggest(word, flags) if word.startswith("--") else "Join the items of a list with commas."
+            )
+            self.error(f"{word!r} is not understood. {remedy if len(remedy) < 200 else ''}")
+        for action in needed:
+            if getattr(args, action.dest, None) is None:
+                self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(
+            f"{message.rstrip('. ')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`."
+        )
+
+    def _recipe_values(self, path: str, actions: dict[str, argparse.Action]) -> dict[str, Any]:
+        values = {}
+        for key, text in read_recipe(path).items():
+            if key not in actions:
+                if key in _other_commands_keys():
+                    continue
+                raise SettingsError(f"{path} has the unknown key {key!r}. {suggest(key, actions)}")
+            try:
+                if text is not None:
+                    values[key] = _convert(actions[key], text)
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                raise SettingsError(f"{path}: {key}: {error}.") from error
+        return values
+
+
+def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: str | None = None) -> None:
+    """A flag for each field. One that is not given is left out of the result, so that `given` can tell."""
+    group = parser.add_argument_group(title or cls.__name__.removesuffix("Settings").lower())
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        hint = without_none(hints[field.name])
+        shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        default = "" if shown is None or shown is False or shown == "" else f" Default: {shown}."
+        shape: dict[str, Any] = {"type": _Converter(hint), "metavar": _metavar(hint)}
+        if hint is bool:
+            shape |= {"nargs": "?", "const": True}
+        flag = "--" + field.name.replace("_", "-")
+        text = (field.metadata["help"] + default).replace("%", "%%")
+        group.add_argument(flag, default=argparse.SUPPRESS, help=text, **shape)
+        if field.default is True:
+            group.add_argument(
+                f"--no-{flag[2:]}",
+                dest=field.name,
+                action="store_false",
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS,
+            )
+
+
+def given(args: argparse.Namespace, cls: type[Settings]) -> dict[str, Any]:
+    """The options of `cls` that a flag or the recipe set."""
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(cls) if field.name in args}
+
+
+class _Converter:
+    """From a flag's text, or a recipe's list of texts, to a field's type. `Settings` checks the value."""
+
+    def __init__(self, hint: Any) -> None:
+        self.hint = hint
+
+    def __call__(self, text: str | list[str]) -> Any:
+        if typing.get_origin(self.hint) is tuple:
+            item = typing.get_args(self.hint)[0]
+            if isinstance(text, str):  # Text may hold commas of its own.
+                text = [text] if item is str else text.strip("[]").split(",")
+            return tuple(map(_Converter(item), text))
+        if not isinstance(text, str):
+            raise argparse.ArgumentTypeError(f"one value is wanted, not {text}")
+        if typing.get_origin(self.hint) is Literal:
+            return next(
+                (choice for choice in typing.get_args(self.hint) if str(choice) == text.strip()), text
+            )
+        try:
+            return _BOOLEANS[text.lower()] if self.hint is bool else self.hint(text)
+        except (KeyError, ValueError):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}[self.hint]
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
+
+
+def _convert(action: argparse.Action, text: Any) -> Any:
+    if isinstance(action.type, _Converter):
+        return action.type(text)
+    return _Converter(bool if action.nargs == 0 else action.type or str)(text)
+
+
+def _metavar(hint: Any) -> str:
+    if typing.get_origin(hint) is tuple:
+        item = typing.get_args(hint)[0]
+        return "TEXT" if item is str else f"{_metavar(item)},..."
+    if typing.get_origin(hint) is Literal:
+        return "{" + ",".join(map(str, typing.get_args(hint))) + "}"
+    return {bool: "true|false", int: "N", float: "X", str: "TEXT"}[hint]
+
+
+def _other_commands_keys() -> set[str]:
+    """One training recipe also serves `scan`, `plan` and `encode`, which pass over what is not theirs."""
+    from reelfeed.cli import train
+
+    parser = Parser()
+    train.add_flags(parser)
+    return {action.dest for action in parser._actions}

@@ -1,0 +1,76 @@
+"""Finds the command, runs it, and turns a user's mistake into a short message."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import reelfeed
+from reelfeed.errors import ReelfeedError
+
+# Each is a module of this package with `add_flags(parser)` and `run(args)`, imported only when it is used.
+_COMMANDS = {
+    "demo": "Run every stage on a tiny model, offline.",
+    "scan": "List every file of a dataset with its fate.",
+    "plan": "Show the samples that a dataset gives, before any GPU time is spent.",
+    "encode": "Encode what the cache lacks of a dataset.",
+    "train": "Encode what is missing and train, or resume.",
+    "sample": "Generate images or videos.",
+    "sweep": "Benchmark training over a grid of settings.",
+    "check": "Compare every parallel layout with one process.",
+    "cache": "Inspect, verify, clean, preview or import a cache.",
+    "proxy": "Write small copies of videos that are quick to decode.",
+    "download": "Fetch a model ahead of time.",
+}
+_MISSING_EXTRA = ("accelerate", "diffusers", "ftfy", "peft", "transformers")
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = _choose_command(arguments[:1])
+    logging.basicConfig(format="%(message)s")
+    try:
+        from reelfeed.cli.flags import Parser
+
+        module = importlib.import_module(f"reelfeed.cli.{command}")
+        parser = Parser(prog=f"reelfeed {command}", description=_COMMANDS[command])
+        module.add_flags(parser)
+        module.run(parser.parse(arguments[1:]))
+    except ReelfeedError as error:
+        return _fail(str(error))
+    except ModuleNotFoundError as error:
+        if error.name not in _MISSING_EXTRA:
+            raise
+        return _fail(f"This needs {error.name}. Install reelfeed with its extra `train`.")
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(f"{error}. Check the path, its permissions and the space on its disk.")
+    except KeyboardInterrupt:
+        _fail("Interrupted. Run the same command to go on.")
+        return _INTERRUPTED
+    return 0
+
+
+def _choose_command(first_argument: list[str]) -> str:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="reelfeed",
+        description="Turns a folder of footage into balanced, resumable training batches.",
+        epilog=f"commands:\n{listing}\n\n`reelfeed COMMAND --help` lists the flags of each.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=reelfeed.__version__)
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    return str(parser.parse_args(first_argument or ["--help"]).command)
+
+
+def _fail(message: str) -> int:
+    from reelfeed.cli.printing import printable
+
+    print(f"reelfeed: {printable(message)}", file=sys.stderr)
+    return 1

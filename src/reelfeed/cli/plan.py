@@ -1,0 +1,121 @@
+"""`reelfeed plan`."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed import families
+from reelfeed.cli import scan
+from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.printing import count_of, is_first_rank, say, say_json, say_reasons, say_table, size_of
+from reelfeed.errors import SettingsError
+from reelfeed.planning import Plan, PlanSettings, plan
+from reelfeed.planning.settings import complete
+from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
+
+MODEL_HELP = "A family name, a hub id, a diffusers folder, or tiny:<family>."
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    scan.add_flags(parser)
+    parser.add_argument("--model", metavar="M", help=f"{MODEL_HELP} Without one, the plan is for pixels.")
+    parser.add_argument("--report", metavar="FILE", help="Write a page that shows what will train.")
+    parser.add_argument(
+        "--world-size", type=int, default=1, metavar="N", help="The GPUs to forecast for. Default: 1."
+    )
+    add_settings(parser, PlanSettings)
+    add_settings(parser, ScheduleSettings)
+
+
+def run(args: argparse.Namespace) -> None:
+    schedule = ScheduleSettings(**given(args, ScheduleSettings))
+    if args.world_size < 1:
+        raise SettingsError(f"--world-size must be at least 1, not {args.world_size}.")
+    result = plan_from(args)
+    outlook = forecast(result.workload(), schedule, args.world_size, result.group_ids)
+    if args.report and is_first_rank():
+        from reelfeed.report import write_report
+
+        write_report(result, args.report, outlook)
+    if args.json:
+        say_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
+        return
+    say_plan(result, outlook)
+    if args.report:
+        say(f"Report: {args.report}")
+
+
+def plan_from(args: argparse.Namespace) -> Plan:
+    options = given(args, PlanSettings)
+    # A mistake in these should not have to wait for a long scan.
+    complete(options, {}, None if args.model is None else families.load(args.model).spec)
+    return plan(scan.scan_from(args), args.model, **options)
+
+
+def say_plan(result: Plan, outlook: Forecast) -> None:
+    summary = _summarize(result, outlook)
+    scan.say_catalog(result.catalog)
+    say()
+    say_table(
+        ["frames", "width x height", "samples", "share", "loss weight"],
+        [
+            [b["frames"], f"{b['width']} x {b['height']}", f"{b['num_samples']:,}", *_percents(b)]
+            for b in summary["buckets"]
+        ],
+    )
+    if len(summary["datasets"]) > 1:
+        say()
+        say_table(
+            ["dataset", "samples", "share", "loss weight"],
+            [
+                [number, f"{d['num_samples']:,}", *_percents(d)]
+                for number, d in enumerate(summary["datasets"], 1)
+            ],
+        )
+    say()
+    say_reasons("Skipped", result.skipped)
+    held_out = f", {summary['num_held_out']:,} of them held out" if summary["num_held_out"] else ""
+    say(
+        f"{count_of(len(result), 'sample')}{held_out}; {count_of(outlook.steps_per_epoch, 'step')} per epoch."
+    )
+    if outlook.idle_share > 0:
+        say(f"Ranks are expected to idle {outlook.idle_share:.1%} of the time.")
+    if outlook.num_dropped:
+        say(f"--drop-last leaves out {count_of(outlook.num_dropped, 'sample')}, other ones in each epoch.")
+    if summary["cache_bytes"] is not None:
+        say(f"The cache will take about {size_of(summary['cache_bytes'])}.")
+
+
+def _summarize(result: Plan, outlook: Forecast) -> dict[str, Any]:
+    def rows(ids: NDArray[Any], shares: Shares) -> list[dict[str, Any]]:
+        counts = np.bincount(ids, minlength=len(shares.samples)).tolist()
+        return [
+            {"num_samples": count, "sample_share": samples, "loss_share": loss}
+            for count, samples, loss in zip(
+                counts, shares.samples.tolist(), shares.loss_weight.tolist(), strict=True
+            )
+        ]
+
+    return {
+        "layout": result.catalog.layout,
+        "warnings": result.catalog.warnings,
+        "num_samples": len(result),
+        "num_held_out": int(result.held_out.sum()),
+        "steps_per_epoch": outlook.steps_per_epoch,
+        "idle_share": outlook.idle_share,
+        "num_dropped": outlook.num_dropped,
+        "cache_bytes": result.expected_cache_bytes(),
+        "buckets": [
+            dict(zip(("frames", "height", "width"), shape, strict=True)) | row
+            for shape, row in zip(
+                result.buckets.tolist(), rows(result.bucket_ids, outlook.buckets), strict=True
+            )
+        ],
+        "datasets": rows(result.group_ids, outlook.datasets),
+    }
+
+
+def _percents(row: dict[str, Any]) -> list[str]:
+    return [f"{row['sample_share']:.1%}", f"{row['loss_share']:.1%}"]

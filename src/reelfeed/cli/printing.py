@@ -1,0 +1,68 @@
+"""Results on stdout, with users' text kept as text."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FILES_LISTED = 100
+
+
+def is_first_rank() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def is_distributed() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def printable(text: str) -> str:
+    """A file name must not be able to steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    if is_first_rank():
+        print(printable(text), flush=True)
+
+
+def say_json(result: Any) -> None:
+    if is_first_rank():
+        print(json.dumps(result))
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(name, justify="right", overflow="fold") for name in header)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    if is_first_rank():
+        Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def say_reasons(title: str, files: "pa.Table") -> None:
+    """Lists a table of `path` and `reason`."""
+    if len(files):
+        say(f"{title} ({len(files):,}):")
+    for file in files.slice(0, _FILES_LISTED).to_pylist():
+        say(f"  {file['path']}: {file['reason']}")
+    if len(files) > _FILES_LISTED:
+        say(f"  and {len(files) - _FILES_LISTED:,} more; --json lists them all")
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_of(num_bytes: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(num_bytes)

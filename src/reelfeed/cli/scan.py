@@ -1,0 +1,66 @@
+"""`reelfeed scan`."""
+
+import argparse
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.catalog import Catalog, scan
+from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.printing import count_of, is_distributed, say, say_json, say_reasons
+from reelfeed.errors import NoSamplesError
+from reelfeed.sources import ScanSettings
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", help="A folder, list, table, TOML or tar file, URL or hub dataset."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
+    add_settings(parser, ScanSettings)
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        catalog = scan_from(args)
+    except NoSamplesError as error:
+        if args.json:
+            say_json(
+                {
+                    "files": [
+                        {**file, "status": "skipped", "captions": []} for file in error.skipped.to_pylist()
+                    ]
+                }
+            )
+        raise
+    if args.json:
+        table = catalog.table
+        files = table.select(
+            ["path", "reason", "captions", "label", "repeats", "kind", "width", "height", "num_frames"]
+        )
+        files = files.add_column(1, "status", pc.if_else(pc.is_null(table["reason"]), "ok", "skipped"))
+        say_json({"layout": catalog.layout, "warnings": catalog.warnings, "files": files.to_pylist()})
+    else:
+        say_catalog(catalog)
+        say_reasons("Skipped", catalog.skipped)
+
+
+def scan_from(args: argparse.Namespace) -> Catalog:
+    return scan(args.data, distributed=is_distributed(), **given(args, ScanSettings))
+
+
+def say_catalog(catalog: Catalog) -> None:
+    usable = catalog.table.select(["kind", "has_caption"]).filter(pc.is_null(catalog.table["reason"]))
+    num_videos = _count(pc.equal(usable["kind"], "video"))
+    say(
+        f"Found {count_of(num_videos, 'video')} and {count_of(len(usable) - num_videos, 'image')} "
+        f"in {catalog.data} (layout: {catalog.layout})."
+    )
+    if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
+        say(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")
+    for warning in catalog.warnings:
+        say(f"Warning: {warning}")
+
+
+def _count(flags: pa.ChunkedArray) -> int:
+    return int(pc.sum(flags, min_count=0).as_py())

@@ -1,0 +1,107 @@
+"""The size at which each file is trained."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed.errors import SettingsError
+from reelfeed.planning.settings import PlanSettings
+
+Ints = NDArray[np.int64]
+
+# Width over height. Each has its portrait twin.
+_WIDE_RATIOS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 21 / 9, 3, 4)
+_NEMO_RATIOS = "1/2 9/16 2/3 3/4 4/5 1 5/4 4/3 3/2 16/10 5/3 16/9 2 21/9"
+
+
+def choose_sizes(sources: Ints, settings: PlanSettings) -> tuple[Ints, Ints]:
+    """For sources (N, 2) of height and width: which source each sample shows (M,), and its size (M, 2).
+
+    A source that is too small for any size is in no sample.
+    """
+    if settings.height:
+        size = np.array([settings.height, settings.width])
+        rows = np.flatnonzero((sources >= size).all(1) | settings.upscale)
+        return rows, np.tile(size, (len(rows), 1))
+
+    multiple = settings.pixel_multiple or 1
+    all_rows, all_sizes = [], []
+    previous = np.zeros_like(sources)
+    has_pixels_to_spare = np.ones(len(sources), bool)
+    for resolution in sorted(set(settings.resolution)):
+        buckets = _nearest_buckets(sources, resolution, multiple, settings.buckets)
+        fits = (sources >= buckets).all(1) | settings.upscale
+        sizes = np.where(fits[:, None], buckets, _shrunk(buckets, sources, multiple))
+        # Larger budgets that a source cannot fill would only repeat it.
+        rows = np.flatnonzero(has_pixels_to_spare & (sizes > previous).any(1) & (sizes > 0).all(1))
+        all_rows.append(rows)
+        all_sizes.append(sizes[rows])
+        previous, has_pixels_to_spare = sizes, fits
+    return np.concatenate(all_rows), np.concatenate(all_sizes)
+
+
+def why_too_small(height: int, width: int, settings: PlanSettings) -> str:
+    side = settings.pixel_multiple
+    wanted = (
+        f"{settings.width}x{settings.height}" if settings.height else f"the smallest bucket, {side}x{side}"
+    )
+    return f"at {width}x{height} it is smaller than {wanted}; use --upscale to enlarge it"
+
+
+def aspect_table(resolution: int, multiple: int) -> Ints:
+    """(K, 2) of height and width: the square, and landscape and portrait pairs, within the area."""
+    wide = [_fit(resolution**2, ratio, multiple) for ratio in _WIDE_RATIOS]
+    square = resolution // multiple * multiple
+    return _sorted_table([(square, square), *wide, *(size[::-1] for size in wide)])
+
+
+def nemo_table(resolution: int, multiple: int) -> Ints:
+    """NeMo Automodel's buckets, in the order of its bucket ids."""
+    sizes = []
+    for ratio in (float(Fraction(text)) for text in _NEMO_RATIOS.split()):
+        height = multiple * round(int(math.sqrt(resolution**2 / ratio)) / multiple)
+        sizes.append(
+            _within(resolution**2, height, multiple * round(int(height * ratio) / multiple), multiple)
+        )
+    return _sorted_table(sizes)
+
+
+def _nearest_buckets(sources: Ints, resolution: int, multiple: int, policy: str) -> Ints:
+    if resolution < multiple:
+        raise SettingsError(f"resolution {resolution} is below the smallest bucket. Use at least {multiple}.")
+    # NeMo Automodel compares plain ratios. Logarithms treat portrait and landscape alike.
+    if policy == "nemo":
+        table = nemo_table(resolution, multiple)
+        shapes, wanted = table[:, 1] / table[:, 0], sources[:, 1] / sources[:, 0]
+    else:
+        table = aspect_table(resolution, multiple)
+        shapes, wanted = np.diff(np.log(table))[:, 0], np.diff(np.log(sources))[:, 0]
+    distinct, places = np.unique(wanted, return_inverse=True)
+    nearest: Ints = table[np.abs(distinct[:, None] - shapes).argmin(1)[places]]
+    return nearest
+
+
+def _shrunk(buckets: Ints, sources: Ints, multiple: int) -> Ints:
+    """Each bucket scaled down until it lies within its source."""
+    scale = (sources / buckets).min(1, keepdims=True)
+    steps = np.maximum(1, np.rint(buckets * scale / multiple).astype(np.int64))
+    sizes: Ints = np.minimum(steps, sources // multiple) * multiple
+    return sizes
+
+
+def _fit(area: int, ratio: float, multiple: int) -> tuple[int, int]:
+    height, width = (multiple * round(math.sqrt(side) / multiple) for side in (area / ratio, area * ratio))
+    return _within(area, height, width, multiple)
+
+
+def _within(area: int, height: int, width: int, multiple: int) -> tuple[int, int]:
+    while height * width > area:
+        height, width = (height - multiple, width) if height > width else (height, width - multiple)
+    return height, width
+
+
+def _sorted_table(sizes: list[tuple[int, int]]) -> Ints:
+    distinct = dict.fromkeys(size for size in sizes if min(size) > 0)
+    return np.array(sorted(distinct, key=lambda size: size[1] / size[0]), np.int64)

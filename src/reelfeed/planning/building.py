@@ -1,0 +1,157 @@
+"""From a catalog to a plan."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from reelfeed import families
+from reelfeed.catalog import Catalog
+from reelfeed.errors import NoSamplesError, SettingsError
+from reelfeed.families import ModelSpec
+from reelfeed.planning.buckets import choose_sizes, why_too_small
+from reelfeed.planning.clips import Clips, VideoCutter, image_clips
+from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.result import Plan
+from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, complete
+from reelfeed.tables import byte_rows
+
+_TIME_COLUMNS = (
+    "num_frames",
+    "rate_num",
+    "rate_den",
+    "duration_num",
+    "duration_den",
+    "start_seconds",
+    "end_seconds",
+)
+_REASONS_AT_ONCE = 65536
+
+
+def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **options: Any) -> Plan:
+    """Decides each sample's size and frames. docs/planning.md has the options.
+
+    Without a model, the plan is for loading pixels only.
+    """
+    if not isinstance(catalog, Catalog):
+        raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
+    loaded = None if model is None else families.load(os.fspath(model))
+    spec = loaded.spec if loaded else None
+    settings = complete(options, {}, spec)
+    planner = _Planner(catalog.table, spec, Clock.of(settings))
+    usable = pc.is_null(catalog.table["reason"]).to_numpy()
+    groups = catalog.table["group"].to_numpy()
+    parts = [
+        part
+        for group, from_layout in enumerate(catalog.groups)
+        for part in planner.cut(
+            np.flatnonzero(usable & (groups == group)), complete(options, from_layout, spec)
+        )
+    ]
+    clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
+    order = np.argsort(clips.row, kind="stable")
+    clips, sizes = clips.take(order), sizes[order]
+
+    base = MAX_SIDE_PIXELS * 4  # above the long side of any bucket
+    codes, bucket_ids = np.unique(
+        (clips.frames * base + sizes[:, 0]) * base + sizes[:, 1], return_inverse=True
+    )
+    repeats = catalog.table["repeats"].to_numpy()[clips.row].astype(np.int64) * settings.repeats
+    if repeats.sum() > np.iinfo(np.int32).max:
+        raise SettingsError(
+            f"An epoch of {repeats.sum():,} visits is past the limit of 2^31. Lower the repeats."
+        )
+    result = Plan(
+        catalog=catalog,
+        model=loaded,
+        spec=spec,
+        settings=settings,
+        clock=planner.clock,
+        clips=clips,
+        buckets=np.stack([codes // base**2, codes // base % base, codes % base], axis=1),
+        bucket_ids=bucket_ids.astype(np.int32),
+        repeats=repeats.astype(np.int32),
+        held_out=held_out(byte_rows(catalog.table["content_hash"]), settings.holdout)[clips.row],
+        reasons=planner.reasons(),
+    )
+    if len(result) == 0:
+        raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
+    return result
+
+
+def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:
+    """By content alone: a file's clips and copies stay on one side, whatever is added or renamed."""
+    return np.ascontiguousarray(content_hashes[:, :4]).view("<u4")[:, 0] < share * 2**32
+
+
+class _Planner:
+    """Cuts rows of a catalog into samples, and keeps the reason of each row that gives none."""
+
+    def __init__(self, table: pa.Table, spec: ModelSpec | None, clock: Clock) -> None:
+        self.clock = clock
+        self._table, self._spec = table, spec
+        self._sources = np.stack([self._numbers("height"), self._numbers("width")], axis=1)
+        self._size_bytes = self._numbers("size_bytes")
+        self._is_video = pc.equal(table["kind"], "video").fill_null(False).to_numpy()
+        self._skipped_rows: list[Ints] = [np.empty(0, np.int64)]
+        self._skip_reasons: list[pa.Array] = []
+
+    def cut(self, rows: Ints, settings: PlanSettings) -> Iterator[tuple[Clips, Ints]]:
+        """Yields clips with their sizes (M, 2)."""
+        if limit := settings.max_file_bytes:
+            is_large = self._size_bytes[rows] > limit
+            self._skip(
+                rows[is_large],
+                [f"it is larger than {limit:,} bytes; raise --max-file-bytes"] * is_large.sum(),
+            )
+            rows = rows[~is_large]
+        small = np.setdiff1d(rows, rows[choose_sizes(self._sources[rows], settings)[0]])
+        self._skip(small, [why_too_small(*source, settings) for source in self._sources[small].tolist()])
+        rows = np.setdiff1d(rows, small, assume_unique=True)
+
+        for clips in (
+            self._cut_images(rows[~self._is_video[rows]], settings),
+            self._cut_videos(rows[self._is_video[rows]], settings),
+        ):
+            places, sizes = choose_sizes(self._sources[clips.row], settings)
+            yield clips.take(places), sizes
+
+    def reasons(self) -> pa.ChunkedArray:
+        """For every row of the catalog."""
+        rows = np.concatenate(self._skipped_rows)
+        places = np.full(len(self._table), -1)
+        places[rows] = np.arange(len(rows))
+        own = pa.chunked_array(self._skip_reasons, pa.string()).take(pa.array(places, mask=places < 0))
+        return pc.coalesce(self._table["reason"], own)
+
+    def _cut_images(self, rows: Ints, settings: PlanSettings) -> Clips:
+        if self._spec and self._spec.min_frames > 1:
+            self._skip(
+                rows,
+                [f"{self._spec.family} trains on videos only; use a model that takes images"] * len(rows),
+            )
+            rows = rows[:0]
+        return image_clips(len(rows), settings)._replace(row=rows)
+
+    def _cut_videos(self, rows: Ints, settings: PlanSettings) -> Clips:
+        if self._spec and self._spec.min_frames > 1 and settings.clips == "stills":
+            raise SettingsError(f"{self._spec.family} trains on videos only, so clips cannot be 'stills'.")
+        videos = self._table.select(_TIME_COLUMNS).take(rows)
+        cutter = VideoCutter(videos, settings, self.clock, self._spec.time_ratio if self._spec else 1)
+        clips = cutter.cut()
+        short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
+        for start in range(0, len(short), _REASONS_AT_ONCE):
+            some = short[start : start + _REASONS_AT_ONCE]
+            self._skip(rows[some], list(map(cutter.why_too_short, some)))
+        return clips._replace(row=rows[clips.row])
+
+    def _skip(self, rows: Ints, reasons: list[str]) -> None:
+        self._skipped_rows.append(rows)
+        self._skip_reasons.append(pa.array(reasons, pa.string()))
+
+    def _numbers(self, column: str) -> Ints:
+        return np.asarray(self._table[column].fill_null(0).to_numpy(), np.int64)

@@ -1,0 +1,144 @@
+"""Where in each file its clips lie."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from reelfeed.errors import SettingsError
+from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.settings import PlanSettings
+
+MAX_SAMPLES = 200_000_000
+
+
+class Clips(NamedTuple):
+    """Columns with a row for each clip. Frame i of a clip is at `start_ticks + i * step_ticks`."""
+
+    row: Ints
+    frames: Ints
+    valid_frames: Ints
+    """Fewer than `frames` where the last one is repeated."""
+    start_ticks: Ints
+    step_ticks: Ints
+    end_ticks: Ints
+    """Where the usable part of the file ends. With random or stacked clips, `start_ticks` is its start."""
+
+    def take(self, places: NDArray[np.intp]) -> "Clips":
+        return Clips(*(column[places] for column in self))
+
+    @staticmethod
+    def join(parts: Sequence["Clips"]) -> "Clips":
+        return Clips(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def image_clips(num_images: int, settings: PlanSettings) -> Clips:
+    frames = np.full(num_images, max(settings.frames) if settings.stills_as_clips else 1)
+    zeros = np.zeros(num_images, np.int64)
+    return Clips(np.arange(num_images), frames, frames, zeros, zeros, zeros)
+
+
+class VideoCutter:
+    """Cuts the videos of some catalog rows. A video that is too short is in no clip."""
+
+    def __init__(self, videos: pa.Table, settings: PlanSettings, clock: Clock, time_ratio: int) -> None:
+        self._settings, self._clock, self._time_ratio = settings, clock, time_ratio
+        self._starts, self._ends, self._frame_ticks = clock.windows(videos)
+        self._spans = np.maximum(0, self._ends - self._starts)
+        # A length of 1 is for images: a video never shrinks to one frame just because it is short.
+        self._lengths = sorted({frames for frames in settings.frames if frames > 1}) or [1]
+        if settings.clips in ("whole", "stills"):
+            self._available = np.maximum(self._spans > 0, np.rint(self._spans / self._frame_ticks)).astype(
+                np.int64
+            )
+        else:
+            self._available = -(-self._spans // clock.step_ticks)
+        self._shares = 1 if settings.clip_overlap else settings.num_clips or 1
+
+    def cut(self) -> Clips:
+        if self._settings.clips == "stills":
+            return self._stills()
+        room = self._available // self._shares
+        if self._settings.clips == "full":
+            capped = np.minimum(room, self._lengths[-1])
+            longest = capped - (capped - 1) % self._time_ratio
+        else:
+            longest = np.array([0, *self._lengths])[np.searchsorted(self._lengths, room, side="right")]
+        longest[longest < self._shortest()] = 0
+        if self._settings.short == "pad":
+            longest[(longest == 0) & (self._available > 0)] = self._shortest()
+        parts = [self._place(longest)]
+        if self._settings.every_length:
+            parts += [self._place(np.where(length < longest, length, 0)) for length in self._lengths]
+        return Clips.join(parts)
+
+    def why_too_short(self, row: int) -> str:
+        if self._spans[row] == 0:
+            return "its start and end times leave no frames; correct them"
+        settings = self._settings
+        pace = f" at {self._clock.ticks_per_unit / self._clock.step_ticks:.4g} fps"
+        if self._clock.counts_frames:
+            pace = f" at frame step {settings.frame_step}"
+        given = f"{self._available[row]} frames{'' if settings.clips == 'whole' else pace}"
+        return (
+            f"too short: it gives {given}, and {self._shortest() * self._shares} are needed; "
+            "list a shorter length in --frames, or use --short pad"
+        )
+
+    def _shortest(self) -> int:
+        return (
+            min(self._lengths[-1], self._time_ratio + 1)
+            if self._settings.clips == "full"
+            else self._lengths[0]
+        )
+
+    def _place(self, lengths: Ints) -> Clips:
+        """Clips of the given length for each video; none where it is 0."""
+        choice = self._settings.clips
+        slack = np.maximum(0, self._available - lengths)  # frames by which a clip can move
+        strides = np.maximum(
+            1, self._settings.clip_stride or lengths // 2 if choice == "sliding" else lengths
+        )
+        counts = np.ones_like(lengths)
+        if choice in ("chunks", "sliding"):
+            counts = slack // strides + 1
+        elif choice == "even":
+            counts = np.minimum(self._settings.clips_per_video, slack + 1)
+        rows, ranks = _expand(counts * (lengths > 0))
+
+        offsets = ranks * strides[rows]
+        if choice == "even":
+            offsets = ranks * slack[rows] // np.maximum(1, counts[rows] - 1)
+        elif choice == "middle" and not self._settings.is_drawn_per_visit:
+            offsets = slack[rows] // 2
+        valid = np.minimum(lengths, np.maximum(1, self._available // self._shares))[rows]
+        steps = np.full(len(rows), self._clock.step_ticks)
+        if choice == "whole":
+            steps = (np.maximum(0, self._spans - self._frame_ticks)[rows] // np.maximum(1, valid - 1)).astype(
+                np.int64
+            )
+        return Clips(
+            rows, lengths[rows], valid, self._starts[rows] + offsets * steps, steps, self._ends[rows]
+        )
+
+    def _stills(self) -> Clips:
+        """The middle frames of equal parts."""
+        counts = np.minimum(self._settings.clips_per_video, self._available)
+        rows, ranks = _expand(counts)
+        frame_numbers = (2 * ranks + 1) * self._available[rows] // (2 * counts[rows])
+        starts = self._starts[rows] + (frame_numbers * self._frame_ticks[rows]).astype(np.int64)
+        ones = np.ones_like(rows)
+        return Clips(rows, ones, ones, starts, 0 * ones, self._ends[rows])
+
+
+def _expand(counts: Ints) -> tuple[Ints, Ints]:
+    """Each row as often as its count, and each copy's rank within its row."""
+    if counts.sum() > MAX_SAMPLES:
+        raise SettingsError(
+            f"These options give {counts.sum():,} clips, and a plan holds at most {MAX_SAMPLES:,}. "
+            "Raise clip_stride or lower clips_per_video."
+        )
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
