@@ -1,0 +1,112 @@
+"""Opening a video file with FFmpeg: cheaply, and without letting it reach for anything else."""
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+from av.video.codeccontext import VideoCodecContext
+from av.video.stream import VideoStream
+
+from reelfeed.media import mp4
+from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
+from reelfeed.media.limits import MAX_FRAME_PIXELS, check_frame_size
+
+# Playlists, concat scripts and image sequences name other files, so their demuxers are left out.
+# With no protocol allowed, those that remain cannot follow a reference either.
+_CONFINED = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf",
+    "protocol_whitelist": "none",
+}
+# FFmpeg decodes a few frames of every stream to describe it. Where the header does that, we stop it.
+_SELF_DESCRIBING = ("mov", "matroska")
+_TRUST_HEADER = {"probesize": "32", "analyzeduration": "0", "codec_whitelist": "none"}
+_ONE_THREAD = {"threads": "1", "max_pixels": str(MAX_FRAME_PIXELS)}
+
+_NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's alpha.
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+
+
+def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
+    file.require_bytes(_promised_bytes(file, format_name))
+    file.seek(0)
+    try:
+        container = av.open(
+            file,
+            "r",
+            format=format_name,
+            options=_ONE_THREAD,
+            container_options=_CONFINED | (_TRUST_HEADER if format_name in _SELF_DESCRIBING else {}),
+            metadata_errors="replace",
+            buffer_size=1 << 16,
+        )
+    except av.FFmpegError as error:
+        if format_name is None:
+            raise UnreadableError(
+                "It is not an image or video in a known format. Convert it to MP4, JPEG or PNG, or remove it."
+            ) from error
+        if format_name == "mov":
+            mp4.check_boxes(file)
+        raise damaged(f"its header cannot be read: {describe(error)}") from error
+    return container
+
+
+def choose_stream(container: InputContainer) -> VideoStream:
+    """The footage that a player would show. Nothing else is demuxed from then on."""
+    streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_FOOTAGE]
+    if not streams:
+        raise UnreadableError("It holds no video stream (cover art does not count). Remove it.")
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise UnreadableError("There is no decoder for its video codec. Convert it to H.264.")
+    chosen = max(
+        streams,
+        key=lambda stream: (
+            stream.frames != 1,
+            bool(stream.disposition & Disposition.default),
+            stream.width * stream.height,
+        ),
+    )
+    check_frame_size(chosen.width, chosen.height)
+    for stream in container.streams:
+        if stream is not chosen:
+            stream.discard = Discard.all
+    return chosen
+
+
+def make_decoder(stream: VideoStream) -> VideoCodecContext:
+    codec = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and codec.name in _ALPHA_DECODERS:
+        tagged, codec = codec, av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")  # type: ignore[assignment]
+        codec.colorspace, codec.color_range = tagged.colorspace, tagged.color_range
+    codec.thread_count = 1  # Callers run many files at once, which costs less CPU time than threads in one.
+    codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    if codec.name != "h264":
+        # H.264 flags the frames that it had to patch up, and would "explode" over harmless metadata too.
+        codec.options["err_detect"] = "crccheck+explode" if codec.name == "ffv1" else "explode"
+    return codec
+
+
+def check_complete(file: MediaFile, container: InputContainer, stream: VideoStream) -> None:
+    """Finds the truncations that are too costly to look for at every opening."""
+    if container.format.name == "mpegts" and all(file.size_bytes % size for size in (188, 192, 204)):
+        raise truncated("it ends inside a transport packet")
+    if container.format.name.startswith("mov") and len(stream.index_entries):
+        last = stream.index_entries[-1]
+        if stream.name != "rawvideo" and last.size and not any(file.read_at(last.pos, min(last.size, 64))):
+            raise truncated("zeros stand where its last frames should be")
+
+
+def _promised_bytes(file: MediaFile, format_name: str | None) -> int:
+    """The size that the header gives the file; 0 if it gives none, as after a live recording."""
+    if format_name == "avi":
+        size = int.from_bytes(file.read_at(4, 4), "little")
+        return 0 if size == 2**32 - 1 else size
+    if format_name == "matroska":
+        before, found, after = file.read_at(0, 256).partition(_MATROSKA_SEGMENT)
+        if found and after:
+            length = 9 - after[0].bit_length()
+            unknown = (1 << 7 * length) - 1
+            size = int.from_bytes(after[:length]) & unknown
+            return 0 if size == unknown else len(before) + len(found) + length + size
+    return 0

@@ -1,0 +1,69 @@
+"""Which packet holds which frame, when it is shown, and where decoding can start."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from reelfeed.media.files import UnreadableError
+from reelfeed.media.packets import HIDDEN, KEY, NO_TIME, Packets
+from reelfeed.media.timeline import Integers, Timeline, constant_rate
+
+_DEFAULT_RATE = Fraction(25)
+
+
+@dataclass(frozen=True, eq=False)
+class FrameIndex:
+    """Packets are numbered in decoding order, and frames in display order."""
+
+    frame_of_packet: Integers  # (packets,); -1 for one that is decoded, but not shown
+    packet_of_frame: Integers  # (frames,)
+    key_packets: Integers  # (keys,)
+    key_frames: Integers  # (keys,): the first frame that each key gives access to
+    # Whether the timestamps tell the display order from the decoding order. If not, the two columns
+    # above only count frames, and the decoder may still reorder them: AVI stores B-frames like that.
+    is_reordered: bool
+    timeline: Timeline
+
+    @cached_property
+    def reorder_depth(self) -> int:
+        """How many frames the decoder has to hold back."""
+        positions = self.frame_of_packet[self.frame_of_packet >= 0]
+        return int((np.arange(len(positions)) - positions).max())
+
+
+def index_frames(
+    packets: Packets, tick: Fraction, declared_rate: Fraction | None, is_timed: bool
+) -> FrameIndex:
+    """`is_timed` says whether the container stores display times at all."""
+    is_key = packets.flags & KEY > 0
+    if not is_key.any():
+        is_key[:1] = True
+    # A recording that starts between keyframes shows nothing before the first.
+    shown = np.flatnonzero((packets.flags & HIDDEN == 0) & (np.cumsum(is_key) > 0))
+    if not len(shown):
+        raise UnreadableError("Its video stream holds no frame. Remove it.")
+
+    times, keys = packets.times, np.flatnonzero(is_key)
+    ticks = np.sort(times[shown])
+    has_times = ticks[0] != NO_TIME and bool(np.all(np.diff(ticks) > 0))
+    is_reordered = is_timed and has_times and bool(np.any(np.diff(times[shown]) < 0))
+    packet_of_frame = shown[np.argsort(times[shown])] if is_reordered else shown
+    frame_of_packet = np.full(len(times), -1)
+    frame_of_packet[packet_of_frame] = np.arange(len(shown))
+
+    key_frames = np.maximum.accumulate(np.append(-1, frame_of_packet))[keys] + 1
+    if is_reordered:  # In an open GOP, frames that follow a key but show before it need the key before.
+        key_frames = np.maximum.accumulate(np.maximum(key_frames, np.searchsorted(ticks, times[keys])))
+    key_frames[0] = 0
+    keyframes = np.unique(key_frames[key_frames < len(shown)])
+
+    if not has_times or len(shown) == 1:
+        timeline = Timeline.constant(len(shown), declared_rate or _DEFAULT_RATE, keyframes)
+    elif rate := constant_rate(ticks, tick, declared_rate):
+        timeline = Timeline.constant(len(shown), rate, keyframes)
+    else:
+        last_length = int(packets.durations[packet_of_frame[-1]]) or int(np.median(np.diff(ticks)))
+        timeline = Timeline(np.append(ticks, ticks[-1] + last_length) - ticks[0], tick, keyframes)
+    return FrameIndex(frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, timeline)

@@ -1,0 +1,69 @@
+"""The little of MP4's box structure that FFmpeg does not pass on."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.timeline import Integers
+
+
+class _Box(NamedTuple):
+    name: bytes
+    start: int  # of the content
+    end: int
+
+
+def check_boxes(file: MediaFile) -> None:
+    """Raises if the file ends inside its header or its data, or has no header."""
+    has_header = False
+    for box in _boxes(file, 0, file.size_bytes):
+        if box.name in (b"moov", b"meta", b"moof", b"mdat"):
+            file.require_bytes(box.end)
+        has_header |= box.name in (b"moov", b"meta")
+    if not has_header:
+        raise truncated("the index, which is written last, is missing")
+
+
+def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Integers | None:
+    """Ticks from decoding each sample to showing it, or None unless the table has `num_samples` rows."""
+    movie = _find(file, _Box(b"", 0, file.size_bytes), b"moov")
+    for track in _boxes(file, movie.start, movie.end) if movie else ():
+        if track.name != b"trak" or _track_id(file, track) != track_id:
+            continue
+        table = _find(file, track, b"mdia", b"minf", b"stbl", b"ctts")
+        if table is None:
+            return np.zeros(num_samples, np.int64)
+        data = file.read_at(table.start + 8, table.end - table.start - 8)
+        counts, offsets = np.frombuffer(data, ">i4", len(data) // 8 * 2).reshape(-1, 2).T.astype(np.int64)
+        if counts.sum() == num_samples and counts.min() >= 0:
+            return np.repeat(offsets, counts)
+    return None
+
+
+def _track_id(file: MediaFile, track: _Box) -> int | None:
+    header = _find(file, track, b"tkhd")
+    if header is None:
+        return None
+    data = file.read_at(header.start, 24)
+    return int.from_bytes(data[20:24] if data[0] == 1 else data[12:16])
+
+
+def _find(file: MediaFile, parent: _Box, name: bytes, *deeper: bytes) -> _Box | None:
+    box = next((box for box in _boxes(file, parent.start, parent.end) if box.name == name), None)
+    return _find(file, box, *deeper) if box and deeper else box
+
+
+def _boxes(file: MediaFile, start: int, end: int) -> Iterator[_Box]:
+    while start + 8 <= end:
+        header = file.read_at(start, 16)
+        (size, name), header_bytes = struct.unpack_from(">I4s", header), 8
+        if size == 1:
+            size, header_bytes = int.from_bytes(header[8:]), 16
+        size = size or end - start
+        if size < header_bytes:
+            return
+        yield _Box(name, start + header_bytes, start + size)
+        start += size

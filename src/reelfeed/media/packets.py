@@ -1,0 +1,135 @@
+"""A video stream's packets, listed without decoding them."""
+
+import contextlib
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import xxhash
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from reelfeed import storage
+from reelfeed.errors import StorageError
+from reelfeed.media import mp4
+from reelfeed.media.base import DECODE_VERSION
+from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.timeline import Integers
+
+NO_TIME = -(2**63)
+KEY, HIDDEN = 1, 2  # As in FFmpeg's index entries.
+
+# These codecs have packets without a picture, which only their bytes give away.
+_EMPTY_PACKET_CODECS = ("mpeg4", "vp8")
+_MPEG4_PICTURE, _MPEG4_EMPTY_BYTES = b"\0\0\1\xb6", 7
+_PROGRESSIVE_OR_UNKNOWN = (0, 1)
+_REMEMBER_FROM_BYTES = 4 * 2**20
+
+
+class Packets(NamedTuple):
+    """Columns of shape (packets,), in decoding order."""
+
+    times: Integers  # see `time_of`
+    positions: Integers  # in the file; -1 if unknown
+    flags: Integers
+    durations: Integers  # in ticks; 0 if unknown
+
+
+def time_of(packet: "av.Packet[Any]") -> int:
+    """When a packet is shown or, where the container does not say, decoded."""
+    time = packet.pts if packet.pts is not None else packet.dts
+    return NO_TIME if time is None else time
+
+
+def demux(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
+    """From the index, if that is complete. Otherwise by reading the file; a large one once."""
+    if container.format.name.startswith("mov") and len(stream.index_entries):
+        last = stream.index_entries[-1]
+        file.require_bytes(last.pos + last.size)
+        packets = _from_sample_table(file, container, stream)
+        if packets is not None:
+            return packets
+    if file.size_bytes < _REMEMBER_FROM_BYTES:
+        return _from_demuxing(file, container, stream)
+
+    path = _memory_path(file)
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+        return Packets(*stored["columns"])
+    packets = _from_demuxing(file, container, stream)
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, columns=np.stack(packets))
+    with contextlib.suppress(StorageError):  # A read-only home costs time, and nothing else.
+        storage.write_bytes(str(path), [buffer.getvalue()])
+    return packets
+
+
+def _memory_path(file: MediaFile) -> Path:
+    identity = (DECODE_VERSION, av.__version__, storage.absolute(file.location), storage.stamp(file.location))
+    key = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+    return storage.user_cache_dir() / "packets" / key[:2] / f"{key}.npz"
+
+
+def _from_sample_table(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets | None:
+    entries = stream.index_entries
+    # The counts differ in a fragmented file, and where an edit list has dropped or repeated samples.
+    if len(entries) != stream.frames or stream.name in _EMPTY_PACKET_CODECS:
+        return None
+    offsets = mp4.composition_offsets(file, stream.id, len(entries))
+    rows = [(entry.timestamp, entry.pos, entry.flags, entry.size) for entry in entries]
+    decode_times, positions, flags, sizes = np.array(rows, np.int64).T
+    if offsets is None or not sizes.all() or np.any(np.diff(positions) <= 0):
+        return None
+    first = next(demux(container, stream), None)
+    if first is None:
+        return None
+    times = decode_times + offsets
+    times += time_of(first) - times[0]
+    durations = np.zeros_like(times)
+    if stream.duration and not flags[-1] & HIDDEN:
+        durations[times.argmax()] = max(0, (stream.start_time or 0) + stream.duration - times.max())
+    return Packets(times, positions, flags, durations)
+
+
+def _from_demuxing(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
+    rows, packet = [], None
+    is_empty = _EmptyPackets(stream)
+    for packet in demux(container, stream):
+        flags = KEY * packet.is_keyframe + HIDDEN * (is_empty(packet) or packet.is_discard)
+        rows.append((time_of(packet), -1 if packet.pos is None else packet.pos, flags, packet.duration or 0))
+    if packet is not None and packet.is_corrupt:
+        raise truncated("it ends inside a frame")
+    return Packets(*np.array(rows, np.int64).reshape(-1, 4).T)
+
+
+class _EmptyPackets:
+    """Tells, packet after packet, which ones add no frame."""
+
+    def __init__(self, stream: VideoStream) -> None:
+        codec = stream.codec_context
+        self._codec_name = codec.name
+        self._frame_ticks = 0.0
+        if codec.field_order not in _PROGRESSIVE_OR_UNKNOWN and codec.framerate and stream.time_base:
+            self._frame_ticks = float(1 / (codec.framerate * stream.time_base))
+        self._is_half_done = False
+
+    def __call__(self, packet: "av.Packet[VideoStream]") -> bool:
+        if self._codec_name == "vp8":
+            return not memoryview(packet)[0] & 0x10  # A reference frame that is never shown.
+        if self._codec_name == "mpeg4":
+            # A tiny packet means "no change", or stands in for a B-frame packed into the one before.
+            was_packed, self._is_half_done = self._is_half_done, bytes(packet).count(_MPEG4_PICTURE) > 1
+            return packet.size <= _MPEG4_EMPTY_BYTES and not was_packed
+        if self._codec_name == "h264":
+            # Camcorders code each field as a packet, and the second completes the frame of the first.
+            is_field = 0 < (packet.duration or 0) < 0.75 * self._frame_ticks
+            self._is_half_done = is_field and not self._is_half_done
+            return is_field and not self._is_half_done
+        return False

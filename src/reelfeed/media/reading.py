@@ -1,0 +1,189 @@
+"""The entry points: open, probe, verify and read."""
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed import storage
+from reelfeed.errors import MediaError, SettingsError
+from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels
+from reelfeed.media.files import MediaFile, UnreadableError, blame
+from reelfeed.media.formats import (
+    IMAGE_EXTENSIONS,
+    IMAGE_FORMATS,
+    SIGNATURE_BYTES,
+    VIDEO_EXTENSIONS,
+    identify,
+)
+from reelfeed.media.limits import check_frame_count, check_output_size
+from reelfeed.media.timeline import Integers
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    frames: Pixels  # (T, 3, H, W)
+    indices: Integers  # (T,): the source frame of each
+    valid: NDArray[np.bool_]  # (T,): False where the last frame was repeated
+
+
+def open_media(location: Location, *, background: Colour = WHITE) -> Media:
+    """Opens a video, an animation, a folder of numbered frames or a still. Use it in a `with` block."""
+    location, background = os.fspath(location), _checked_colour(background)
+    with blame(location), ExitStack() as on_failure:
+        if _is_folder(location):
+            from reelfeed.media.folder import FrameFolder
+
+            return FrameFolder(location, background)
+        file = MediaFile(location)
+        on_failure.callback(file.close)
+        media = _open_file(file, background)
+        on_failure.pop_all()
+        return media
+
+
+def probe(path: Location) -> MediaInfo:
+    """Describes a file as it is displayed. Of a video, only the first frame is decoded."""
+    with open_media(path) as media, blame(media.location):
+        media.check_complete()
+        return media.info
+
+
+def verify(location: Location) -> None:
+    """Decodes every frame, and raises a `MediaError` if one is damaged or missing."""
+    with open_media(location) as media, blame(media.location):
+        media.check_complete()
+        media.decode_all()
+
+
+def read_image(
+    path: Location, height: int | None = None, width: int | None = None, *, background: Colour = WHITE
+) -> Pixels:
+    """A still, or the first frame of a video, as sRGB uint8 (3, H, W). Sizes are as in `read_frames`."""
+    frame: Pixels = read_frames(path, [0], height, width, background=background)[0]
+    return frame
+
+
+def read_frames(
+    path: Location,
+    indices: Integers | Sequence[int],
+    height: int | None = None,
+    width: int | None = None,
+    *,
+    background: Colour = WHITE,
+) -> Pixels:
+    """Frames by index, in any order and with repeats, as uint8 (T, 3, H, W).
+
+    The picture covers the given size, keeps its aspect and is cropped at the centre. One side alone
+    scales the whole picture. Transparent areas show `background`.
+    """
+    check_frame_count(len(indices))
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise SettingsError(
+            f"indices must be a list of whole numbers, not {array.dtype} of shape {array.shape}."
+        )
+    with open_media(path, background=background) as media:
+        return _read(media, array, height, width)
+
+
+def read_clip(
+    path: Location,
+    num_frames: int,
+    fps: float | Fraction | None = None,
+    start_seconds: float | Fraction = 0,
+    height: int | None = None,
+    width: int | None = None,
+    *,
+    background: Colour = WHITE,
+) -> Clip:
+    """`num_frames` frames at `fps`, or consecutive ones without it. Sizes are as in `read_frames`."""
+    _check_positive("num_frames", num_frames)
+    check_frame_count(num_frames)
+    start = _exact("start_seconds", start_seconds)
+    rate = None if fps is None else _exact("fps", fps)
+    if rate == 0:
+        raise SettingsError(f"fps must be above 0, not {fps!r}.")
+    with open_media(path, background=background) as media:
+        timeline = media.timeline
+        indices, valid = timeline.select(start, 1 / rate if rate else Fraction(0), num_frames)
+        if not valid[0]:
+            raise MediaError(
+                media.location,
+                f"It ends at {float(timeline.duration):g} s. Choose a start_seconds before that, "
+                f"not {float(start):g}.",
+            )
+        if rate is None:
+            indices = indices + np.arange(num_frames)
+            indices, valid = np.minimum(indices, timeline.num_frames - 1), indices < timeline.num_frames
+        return Clip(_read(media, indices, height, width), indices, valid)
+
+
+def _read(media: Media, indices: Integers, height: int | None, width: int | None) -> Pixels:
+    for name, side in (("height", height), ("width", width)):
+        if side is not None:
+            _check_positive(name, side)
+    box = None
+    if height is None or width is None:
+        info = media.info
+        zoom = height / info.height if height else width / info.width if width else 1
+        height, width = max(1, round(info.height * zoom)), max(1, round(info.width * zoom))
+        box = (0, 0, info.width, info.height)
+    check_output_size(len(indices), int(height), int(width))
+    out = np.empty((len(indices), 3, height, width), np.uint8)
+    media.read([FrameRequest(indices, out, box)])
+    return out
+
+
+def _is_folder(location: str) -> bool:
+    if storage.local_path(location) is None:
+        # Asking a store costs a round trip, which a known extension saves.
+        extension = os.path.splitext(location)[1].lower()
+        is_file = extension in IMAGE_EXTENSIONS or extension in VIDEO_EXTENSIONS
+        return not is_file and storage.split_range(location)[2] is None and storage.is_folder(location)
+    if os.path.isfile(location):
+        return False
+    if os.path.exists(location) and not os.path.isdir(location):
+        raise UnreadableError("It is a pipe or a device, not a file. Save its content to a file.")
+    return os.path.isdir(location)
+
+
+def _open_file(file: MediaFile, background: Colour) -> Media:
+    if not file.size_bytes:
+        raise UnreadableError("It is empty. Copy or download it again.")
+    file.seek(0)
+    format_name = identify(file.read_at(0, SIGNATURE_BYTES))
+    if format_name in IMAGE_FORMATS:
+        from reelfeed.media.animation import open_image
+
+        return open_image(file, format_name, background)
+    from reelfeed.media.video import Video
+
+    return Video(file, format_name, background)
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise SettingsError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def _exact(name: str, value: float | Fraction) -> Fraction:
+    """The fraction that a float stands for: 3/10 for 0.3, and 30000/1001 for its quotient."""
+    if not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+        raise SettingsError(f"{name} must be a finite number that is not negative, not {value!r}.")
+    return value if isinstance(value, Fraction) else Fraction(float(value)).limit_denominator(10**6)
+
+
+def _checked_colour(colour: Colour) -> Colour:
+    levels = np.asarray(colour)
+    if levels.shape != (3,) or levels.dtype.kind not in "iu" or levels.min() < 0 or levels.max() > 255:
+        raise SettingsError(f"background must be three whole numbers from 0 to 255, not {colour!r}.")
+    return int(levels[0]), int(levels[1]), int(levels[2])

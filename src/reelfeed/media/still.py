@@ -1,0 +1,69 @@
+"""A still image as a viewer shows it."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from reelfeed.media import mp4
+from reelfeed.media.base import Colour, FrameRequest, Media, Pixels, View, Wanted
+from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.pillow import geometry_of, open_header, to_srgb
+from reelfeed.media.resize import write_view
+from reelfeed.media.timeline import Timeline
+
+_LAST_BYTES = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82", "gif": b"\0;"}
+
+
+class Still(Media):
+    timeline = Timeline.constant(1, Fraction(0), np.zeros(1, np.int64))
+
+    def __init__(self, file: MediaFile, format_name: str, background: Colour) -> None:
+        self.location, self._file = file.location, file
+        self._format_name, self._background = format_name, background
+        if format_name == "webp":
+            file.require_bytes(8 + int.from_bytes(file.read_at(4, 4), "little"))
+        elif format_name in ("avif", "heif"):
+            mp4.check_boxes(file)
+        self._image = open_header(file, format_name)
+        self._geometry = geometry_of(self._image)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._file.bytes_read
+
+    def check_complete(self) -> None:
+        if self._format_name in ("webp", "avif", "heif"):  # They state their size, which opening has checked.
+            return
+        ending = _LAST_BYTES.get(self._format_name)
+        # Phones append videos and depth maps to photos, so only decoding can judge any other ending.
+        if ending is None or self._file.read_tail(len(ending)) != ending:
+            self.decode_all()
+
+    def decode_all(self) -> None:
+        self._decode()
+
+    def close(self) -> None:
+        self._image.close()
+        self._file.close()
+
+    def _displayed_size(self) -> tuple[int, int]:
+        return self._geometry.displayed_size
+
+    def _read(self, wanted: Wanted) -> None:
+        self.write(wanted[0], self._displayed_size())
+
+    def write(self, targets: dict[FrameRequest, list[int]], canvas: tuple[int, int]) -> None:
+        """Fills the given rows of each request, whose boxes lie on a picture of size `canvas`."""
+        picture = self._decode()
+        for request, rows in targets.items():
+            write_view(picture, View.of(request, self._geometry, canvas), request.out[rows[0]])
+            request.out[rows[1:]] = request.out[rows[0]]
+
+    def _decode(self) -> Pixels:
+        try:
+            self._image.load()
+        except OSError as error:
+            if "truncated" in str(error).lower():
+                raise truncated("it ends inside the picture") from error
+            raise
+        return np.asarray(to_srgb(self._image, self._image.info.get("icc_profile"), self._background))
