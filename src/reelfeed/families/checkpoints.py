@@ -1,0 +1,118 @@
+"""Where a model's configs and weights come from. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import functools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from reelfeed.errors import ReelfeedError
+from reelfeed.storage import user_cache_dir
+
+if TYPE_CHECKING:
+    from reelfeed.families.base import Config, Model
+
+INDEX_FILE = "model_index.json"
+CONFIG_FILES = ("config.json", "scheduler_config.json")
+# They say who saved a config, and nothing about what it computes.
+_PROVENANCE_KEYS = {"_diffusers_version", "transformers_version", "_name_or_path"}
+# Files that loading never reads: pickles, other frameworks' weights, and variants such as x.fp16.safetensors.
+UNUSED_FILES = (
+    *("*.bin", "*.ckpt", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.xml", "*.md", ".*"),
+    *("*.*.safetensors", "*.safetensors.index.*.json"),
+)
+
+
+class Checkpoint(ABC):
+    """A pipeline in diffusers' layout: `model_index.json`, and one subfolder per component."""
+
+    # Configs that the family itself states, so that a spec needs no file.
+    declared_configs: Mapping[str, Config] | None = None
+
+    @abstractmethod
+    def folder(self, components: Sequence[str] = ()) -> Path:
+        """A local folder that holds every config, and all files of these components."""
+
+    @functools.cached_property
+    def configs(self) -> Mapping[str, Config]:
+        """Each component's config, and the pipeline's under "model_index"."""
+        folder = self.folder()
+        if not (folder / INDEX_FILE).is_file():
+            raise ReelfeedError(
+                f"{folder} has no {INDEX_FILE}, so it is not a diffusers pipeline. Name the folder that "
+                "holds that file; on the hub, such a checkpoint's name often ends in -Diffusers."
+            )
+        found = {
+            path.parent.name: _read_json(path) for name in CONFIG_FILES for path in folder.glob(f"*/{name}")
+        }
+        return {**found, "model_index": _read_json(folder / INDEX_FILE)}
+
+    def identity(self, components: Sequence[str], settings: str) -> str:
+        """A digest of the components' content, which is the same wherever they are copied."""
+        folder = self.folder(components)
+        digest = xxhash.xxh3_128(settings.encode())
+        for component in components:
+            for path in sorted((folder / component).iterdir()):
+                if path.is_file() and not any(map(path.match, UNUSED_FILES)):
+                    digest.update(f"{component}/{path.name}:{_file_digest(path)}\n".encode())
+        return digest.hexdigest()
+
+
+class FolderCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def folder(self, components: Sequence[str] = ()) -> Path:
+        for component in components:
+            if not (self._path / component).is_dir():
+                raise ReelfeedError(
+                    f"{self._path} has no {component} folder, which this step needs. "
+                    "Copy it from the original checkpoint."
+                )
+        return self._path
+
+
+class RandomCheckpoint(Checkpoint):
+    """The default checkpoint's configs, with no files."""
+
+    def __init__(self, family: type[Model]) -> None:
+        self._family = family.family
+        self.declared_configs = self.configs = family.real_configs
+
+    def folder(self, components: Sequence[str] = ()) -> Path:
+        raise ReelfeedError(
+            f"random:{self._family} is only a denoiser, for benchmarks on synthetic latents. "
+            f"To encode or decode, use {self._family} or tiny:{self._family}."
+        )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ReelfeedError(f"{path} cannot be read ({error}). Copy or download it again.") from None
+
+
+def _file_digest(path: Path) -> str:
+    if path.name in CONFIG_FILES:
+        config = {key: value for key, value in _read_json(path).items() if key not in _PROVENANCE_KEYS}
+        return xxhash.xxh3_128_hexdigest(json.dumps(config, sort_keys=True).encode())
+
+    # Weights run to tens of gigabytes, so their digests are remembered.
+    stat = path.stat()
+    stamp = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    note = user_cache_dir() / "weight-digests" / xxhash.xxh3_128_hexdigest(stamp.encode(errors="replace"))
+    digest = xxhash.xxh3_128()
+    if note.is_file() and len(remembered := note.read_bytes()) == digest.digest_size:
+        return remembered.hex()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.write_bytes(digest.digest())
+    return digest.hexdigest()

@@ -1,0 +1,112 @@
+"""What planning and loading need to know about a model, as plain data that a manifest can store."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Count = TypeVar("Count", int, NDArray[np.int64])
+
+
+class Cost(NamedTuple):
+    """FLOPs of the denoiser's forward pass over one sample, as a polynomial in its tokens."""
+
+    per_sample: float
+    per_token: float
+    per_token_squared: float
+
+
+class TextPadding(NamedTuple):
+    """How a batch pads the token axis of one text field with zeros."""
+
+    length: int | None  # None: to the batch's longest
+    mask: str | None = None  # the batch key that marks real tokens, if the denoiser takes one
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """The geometry, cost and batch fields of a model."""
+
+    family: str
+    latent_channels: int
+    space_ratio: int  # pixels per latent cell, along each side
+    time_ratio: int  # frame counts are time_ratio * n + 1
+    patch: tuple[int, int, int]  # latent cells per token: time, height, width
+    pixel_multiple: int
+    fps: int | None  # None: images only
+    default_resolution: int
+    default_frames: tuple[int, ...] = (1,)
+    min_frames: int = 1
+    cost: Cost
+    text_shapes: Mapping[str, tuple[int, ...]]  # -1 stands for the token axis
+    text_padding: Mapping[str, TextPadding]  # of the fields that have a token axis
+    # What is encoded from the pixels besides `latents`. None: shaped like the latents.
+    condition_shapes: Mapping[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
+
+    def latent_shape(self, frames: Count, height: Count, width: Count) -> tuple[int, Count, Count, Count]:
+        """(C, T, H, W) of the latents of a clip of this size in pixels."""
+        latent_frames = (frames - 1) // self.time_ratio + 1
+        return self.latent_channels, latent_frames, height // self.space_ratio, width // self.space_ratio
+
+    def num_tokens(self, frames: Count, height: Count, width: Count) -> Count:
+        _, t, h, w = self.latent_shape(frames, height, width)
+        return (t // self.patch[0]) * (h // self.patch[1]) * (w // self.patch[2])
+
+    def flops(self, tokens: Any) -> Any:
+        """Forward FLOPs of one sample, for a number or an array of token counts."""
+        cost = self.cost
+        return cost.per_sample + tokens * (cost.per_token + tokens * float(cost.per_token_squared))
+
+    def latent_fields(self, frames: int, height: int, width: int) -> dict[str, tuple[int, ...]]:
+        """The shape of every field that the latent encoder gives for one clip, `latent_std` aside."""
+        latents = self.latent_shape(frames, height, width)
+        conditions = {name: shape or latents for name, shape in self.condition_shapes.items()}
+        return {"latents": latents, **conditions}
+
+    def pad_texts(self, texts: Sequence[Mapping[str, "Tensor"]]) -> dict[str, "Tensor"]:
+        """Stacks what a text encoder returned into the text fields of a batch, masks included."""
+        import torch
+
+        batch = {}
+        for name in self.text_shapes:
+            rows = [text[name] for text in texts]
+            if padding := self.text_padding.get(name):
+                counts = [len(row) for row in rows]
+                length = padding.length or max(*counts, 1)
+                rows = [torch.cat([row, row.new_zeros(length - len(row), *row.shape[1:])]) for row in rows]
+                if padding.mask:
+                    mask = torch.arange(length) < torch.tensor(counts)[:, None]
+                    batch[padding.mask] = mask.to(rows[0].device)
+            batch[name] = torch.stack(rows)
+        return batch
+
+    def to_dict(self) -> dict[str, Any]:
+        """The spec in JSON's types."""
+        return {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        typed = {
+            "patch": tuple(stored["patch"]),
+            "default_frames": tuple(stored["default_frames"]),
+            "cost": Cost(**stored["cost"]),
+            "text_shapes": {name: tuple(shape) for name, shape in stored["text_shapes"].items()},
+            "text_padding": {name: TextPadding(**rule) for name, rule in stored["text_padding"].items()},
+            "condition_shapes": {
+                name: tuple(shape) if shape else None for name, shape in stored["condition_shapes"].items()
+            },
+        }
+        return cls(**{**stored, **typed})
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Cost | TextPadding):
+        return value._asdict()
+    if isinstance(value, Mapping):
+        return {name: _to_json(item) for name, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value
