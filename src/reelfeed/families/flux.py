@@ -1,0 +1,138 @@
+"""FLUX.1-dev: images from T5 tokens and a pooled CLIP vector, with guidance as an input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from reelfeed.families import joint_attention as joint
+from reelfeed.families import tiny_parts
+from reelfeed.families.base import Batch, Config, Fields, LoraLayers
+from reelfeed.families.spec import ModelSpec
+from reelfeed.families.tiny import tiny_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+TEXT_TOKENS = 512
+_SCHEDULER = {
+    "shift": 3.0,
+    "use_dynamic_shifting": True,
+    "base_shift": 0.5,
+    "max_shift": 1.15,
+    "base_image_seq_len": 256,
+    "max_image_seq_len": 4096,
+}
+_LATENTS = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
+
+
+class Flux(joint.JointAttentionModel):
+    family = "flux-dev"
+    default_checkpoint = "black-forest-labs/FLUX.1-dev"
+    pipeline_class = "FluxPipeline"
+    denoiser_class = "FluxTransformer2DModel"
+    block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
+    lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS, *joint.SINGLE_STREAM_LAYERS)
+    text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
+    vae_has_time_axis = False
+    sampling_steps = 28
+    sampling_guidance = 3.5
+    has_embedded_guidance = True
+
+    real_configs: ClassVar[Mapping[str, Config]] = {
+        "model_index": {},
+        "scheduler": _SCHEDULER,
+        "vae": {**_LATENTS, "block_out_channels": (128, 256, 512, 512)},
+        "transformer": {
+            "in_channels": 64,
+            "num_layers": 19,
+            "num_single_layers": 38,
+            "num_attention_heads": 24,
+            "attention_head_dim": 128,
+            "joint_attention_dim": 4096,
+            "pooled_projection_dim": 768,
+            "guidance_embeds": True,
+        },
+    }
+    tiny_configs: ClassVar[Mapping[str, Config]] = {
+        **real_configs,
+        "vae": {**_LATENTS, "block_out_channels": (4, 4, 8, 8)},
+        "transformer": {
+            **real_configs["transformer"],
+            "num_layers": 1,
+            "num_single_layers": 1,
+            "num_attention_heads": 2,
+            "attention_head_dim": 16,
+            "axes_dims_rope": (4, 6, 6),
+            "joint_attention_dim": 16,
+            "pooled_projection_dim": 8,
+        },
+    }
+
+    @classmethod
+    def recognises(cls, configs: Mapping[str, Config]) -> bool:
+        # FLUX.1-schnell has the same pipeline, but no guidance input and shorter text.
+        return super().recognises(configs) and bool(configs["transformer"].get("guidance_embeds"))
+
+    @classmethod
+    def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
+        vae, transformer = configs["vae"], configs["transformer"]
+        space_ratio = 2 ** (len(vae["block_out_channels"]) - 1)
+        return ModelSpec(
+            family=cls.family,
+            latent_channels=vae["latent_channels"],
+            space_ratio=space_ratio,
+            time_ratio=1,
+            patch=(1, 2, 2),
+            pixel_multiple=2 * space_ratio,
+            fps=None,
+            default_resolution=1024,
+            cost=joint.joint_cost(transformer, TEXT_TOKENS),
+            text_shapes={
+                "text_embeds": (TEXT_TOKENS, transformer["joint_attention_dim"]),
+                "pooled_embeds": (transformer["pooled_projection_dim"],),
+            },
+            text_padding={},  # T5's padding is not zero and is attended to, so it is stored
+        )
+
+    @classmethod
+    def build_tiny(cls) -> Any:
+        from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
+        from transformers import CLIPTextModel
+
+        transformer = cls.tiny_configs["transformer"]
+        return FluxPipeline(
+            scheduler=FlowMatchEulerDiscreteScheduler(**_SCHEDULER),
+            vae=tiny_parts.image_vae(cls.tiny_configs["vae"]),
+            tokenizer=tiny_parts.clip_tokenizer(),
+            text_encoder=CLIPTextModel(tiny_parts.clip_config(transformer["pooled_projection_dim"])),
+            tokenizer_2=tiny_tokenizer(model_max_length=TEXT_TOKENS),
+            text_encoder_2=tiny_parts.t5_encoder(transformer["joint_attention_dim"]),
+            transformer=FluxTransformer2DModel(**transformer),
+        )
+
+    def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
+        texts, pooled, _ = pipeline.encode_prompt(prompts, device=device, max_sequence_length=TEXT_TOKENS)
+        return [{"text_embeds": text, "pooled_embeds": pooled[i]} for i, text in enumerate(texts)]
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        import torch
+
+        text = batch["text_embeds"].to(noisy.dtype)
+        grid = [torch.arange(size, device=noisy.device) for size in (1, *(n // 2 for n in noisy.shape[3:]))]
+        patches = denoiser(
+            hidden_states=joint.to_patches(noisy),
+            timestep=sigma,
+            guidance=joint.embedded_guidance(batch, sigma),
+            encoder_hidden_states=text,
+            pooled_projections=batch["pooled_embeds"].to(noisy.dtype),
+            img_ids=torch.cartesian_prod(*grid).float(),
+            txt_ids=torch.zeros(text.shape[1], 3, device=noisy.device),
+            return_dict=False,
+        )[0]
+        return joint.from_patches(patches, noisy.shape)
+
+    def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
+        # ComfyUI maps diffusers' names onto slices of its fused weights itself.
+        return {f"transformer.{name}": layer for name, layer in layers.items()}

@@ -1,0 +1,144 @@
+"""Qwen-Image: images from a vision-language model's states, over a VAE of Wan's design."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from reelfeed.families import joint_attention as joint
+from reelfeed.families import tiny_parts
+from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families.tiny import tiny_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from reelfeed.families.encoders import VaeEncoder
+
+MAX_TEXT_TOKENS = 512  # as in the pipeline's call; `encode_prompt` alone allows 1024
+_SCHEDULER = {
+    "use_dynamic_shifting": True,
+    "base_shift": 0.5,
+    "max_shift": 0.9,
+    "base_image_seq_len": 256,
+    "max_image_seq_len": 8192,
+    "shift_terminal": 0.02,
+}
+_VAE = {"z_dim": 16, "temperal_downsample": [False, True, True]}
+
+
+class QwenImage(joint.JointAttentionModel):
+    family = "qwen-image"
+    default_checkpoint = "Qwen/Qwen-Image"
+    pipeline_class = "QwenImagePipeline"
+    denoiser_class = "QwenImageTransformer2DModel"
+    block_classes = ("QwenImageTransformerBlock",)
+    lora_targets = (
+        *joint.ATTENTION_LAYERS,
+        *(f"{stream}_mlp.{layer}" for stream in ("img", "txt") for layer in ("net.0.proj", "net.2")),
+    )
+    sampling_guidance = 4.0
+
+    real_configs: ClassVar[Mapping[str, Config]] = {
+        "model_index": {},
+        "scheduler": _SCHEDULER,
+        "vae": _VAE,
+        "transformer": {
+            "in_channels": 64,
+            "out_channels": 16,
+            "num_layers": 60,
+            "num_attention_heads": 24,
+            "attention_head_dim": 128,
+            "joint_attention_dim": 3584,
+        },
+    }
+    tiny_configs: ClassVar[Mapping[str, Config]] = {
+        **real_configs,
+        "vae": {**_VAE, "base_dim": 8, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1},
+        "transformer": {
+            **real_configs["transformer"],
+            "num_layers": 2,
+            "num_attention_heads": 2,
+            "attention_head_dim": 16,
+            "axes_dims_rope": (4, 6, 6),
+            "joint_attention_dim": 16,
+        },
+    }
+
+    @classmethod
+    def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
+        vae, transformer = configs["vae"], configs["transformer"]
+        space_ratio = 2 ** len(vae["temperal_downsample"])
+        return ModelSpec(
+            family=cls.family,
+            latent_channels=vae["z_dim"],
+            space_ratio=space_ratio,
+            time_ratio=1,
+            patch=(1, 2, 2),
+            pixel_multiple=2 * space_ratio,
+            fps=None,
+            default_resolution=1024,
+            cost=joint.joint_cost(transformer, joint.TYPICAL_TEXT_TOKENS),
+            text_shapes={"text_embeds": (-1, transformer["joint_attention_dim"])},
+            text_padding={"text_embeds": TextPadding(None, "text_mask")},
+        )
+
+    @classmethod
+    def build_tiny(cls) -> Any:
+        import diffusers
+        from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+        from reelfeed.families.wan_tiny import calibrated_vae
+
+        transformer = cls.tiny_configs["transformer"]
+        width = transformer["joint_attention_dim"]
+        vision = {
+            "depth": 1,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_heads": 2,
+            "out_hidden_size": width,
+        }
+        text_config = Qwen2_5_VLConfig(text_config=tiny_parts.qwen_text_config(width), vision_config=vision)
+        pipeline = diffusers.QwenImagePipeline(
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**_SCHEDULER),
+            vae=calibrated_vae(diffusers.AutoencoderKLQwenImage(**cls.tiny_configs["vae"])),
+            tokenizer=tiny_tokenizer(),
+            text_encoder=Qwen2_5_VLForConditionalGeneration(text_config),
+            transformer=diffusers.QwenImageTransformer2DModel(**transformer),
+        )
+        prefix = pipeline.prompt_template_encode.partition("{}")[0]
+        tiny_parts.fit_template(pipeline.tokenizer, prefix, pipeline.prompt_template_encode_start_idx)
+        return pipeline
+
+    def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
+        texts, masks = pipeline.encode_prompt(prompts, device=device, max_sequence_length=MAX_TEXT_TOKENS)
+        unpadded = texts if masks is None else joint.without_padding(texts, masks)
+        return [{"text_embeds": text} for text in unpadded]
+
+    def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
+        from reelfeed.families.wan_vae import FastWanEncoder
+
+        return FastWanEncoder(vae, total_pixels)
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        mask = batch["text_mask"]
+        patches = denoiser(
+            hidden_states=joint.to_patches(noisy),
+            timestep=sigma,
+            encoder_hidden_states=batch["text_embeds"].to(noisy.dtype),
+            encoder_hidden_states_mask=None if mask.all() else mask,  # flash attention takes no mask
+            img_shapes=[[(1, noisy.shape[3] // 2, noisy.shape[4] // 2)]] * len(noisy),
+            return_dict=False,
+        )[0]
+        return joint.from_patches(patches, noisy.shape)
+
+    def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
+        """The usual levels, stretched so that the last step starts at the scheduler's `shift_terminal`."""
+        sigmas = super().sampling_sigmas(steps, num_tokens)
+        terminal = self.checkpoint.configs["scheduler"].get("shift_terminal")
+        if not terminal or steps == 1:
+            return sigmas
+        return [1 - (1 - sigma) * (1 - terminal) / (1 - sigmas[-1]) for sigma in sigmas]
