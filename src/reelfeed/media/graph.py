@@ -1,11 +1,15 @@
-"""FFmpeg filter graphs that are freed when they are closed."""
+"""FFmpeg filter graphs that are freed when they are closed, and their frames as arrays."""
 
 import gc
 from collections.abc import Sequence
 from typing import Self
 
 import av.filter
+import numpy as np
 from av.video.frame import VideoFrame
+from av.video.plane import VideoPlane
+
+from reelfeed.media.base import Pixels
 
 Step = tuple[str, str]  # a filter's name and its arguments
 
@@ -53,3 +57,14 @@ class FilterChain:
             f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
             f":colorspace={frame.colorspace}:range={frame.color_range}",
         )
+
+
+def plane_array(plane: VideoPlane) -> Pixels:
+    """A view (h, w) of an 8-bit plane."""
+    return np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
+
+
+def rgb_planes(frame: VideoFrame) -> list[Pixels]:
+    """Views of a `gbrp` or `gbrap` frame's red, green and blue."""
+    green, blue, red, *_ = frame.planes
+    return [plane_array(red), plane_array(green), plane_array(blue)]

@@ -2,12 +2,11 @@
 
 import numpy as np
 from av.video.frame import VideoFrame
-from av.video.plane import VideoPlane
 
 from reelfeed.media.base import Colour, Pixels, View
 from reelfeed.media.colour import UNSPECIFIED, ColourTags
 from reelfeed.media.geometry import Orientation
-from reelfeed.media.graph import FilterChain, Step
+from reelfeed.media.graph import FilterChain, Step, plane_array, rgb_planes
 
 # These codecs put chroma on the left column of its block, and the others at its centre.
 _LEFT_SITED_CODECS = ("h264", "hevc", "mpeg2video", "mpeg4")
@@ -17,10 +16,9 @@ _TRANSPOSE_DIRECTIONS = {
     (False, True): "cclock",
     (True, True): "clock_flip",
 }
-_RGB_PLANES = (2, 0, 1)  # of FFmpeg's green, blue, red
 
 
-def has_alpha(frame: VideoFrame) -> bool:
+def _has_alpha(frame: VideoFrame) -> bool:
     return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
 
 
@@ -38,18 +36,18 @@ class Scaler:
     ) -> None:
         left, top, width, height = view.box
         steps: list[Step] = [("crop", f"{width}:{height}:{left}:{top}:exact=1")]
-        size = f"{view.width}:{view.height}:flags=bicubic"
+        size = f"{view.width}:{view.height}:flags=bicubic+full_chroma_int+full_chroma_inp"
         siting = _chroma_siting(template, left, top, codec_name)
-        self._flatten, self._background = None, np.array(background, np.uint16)[:, None, None]
-        if has_alpha(template):  # Composite first, or colours that the alpha hides would bleed into edges.
+        self._flatten, self._background = None, background
+        if _has_alpha(template):  # Composite first, or colours that the alpha hides would bleed into edges.
             self._flatten = FilterChain(
                 template, [*steps, ("scale", f"flags=bicubic{siting}"), ("format", "gbrap")]
             )
             template, steps, siting = _planar_frame(width, height), [], ""
         steps.append(("scale", size + siting))
         if tags.needs_table:
-            steps += [("format", "gbrp16le"), ("haldclut", "clut=first"), ("scale", "sws_dither=none")]
-        steps += [("format", "gbrp"), *turning_steps(view.orientation)]
+            steps += [("format", "rgb48le"), ("haldclut", "clut=first"), ("scale", "sws_dither=none")]
+        steps += [("format", "gbrp"), *_turning_steps(view.orientation)]
         self._chain = FilterChain(template, steps, tags.table() if tags.needs_table else None)
         self._num_frames = 0
 
@@ -60,9 +58,8 @@ class Scaler:
             frame = self._composite(self._flatten.pull())
         frame.pts, self._num_frames = self._num_frames, self._num_frames + 1
         self._chain.push(frame)
-        planes = self._chain.pull().planes
-        for channel, plane in enumerate(_RGB_PLANES):
-            out[channel] = plane_array(planes[plane])
+        for channel, plane in enumerate(rgb_planes(self._chain.pull())):
+            out[channel] = plane
 
     def close(self) -> None:
         self._chain.close()
@@ -72,21 +69,16 @@ class Scaler:
     def _composite(self, frame: VideoFrame) -> VideoFrame:
         flat = _planar_frame(frame.width, frame.height)
         alpha = plane_array(frame.planes[3]).astype(np.uint16)
-        for level, plane in zip(self._background, _RGB_PLANES, strict=True):
-            mixed = plane_array(frame.planes[plane]) * alpha + level * (255 - alpha)
-            plane_array(flat.planes[plane])[:] = (mixed + 127) // 255
+        for level, source, target in zip(self._background, rgb_planes(frame), rgb_planes(flat), strict=True):
+            target[:] = (source * alpha + level * (255 - alpha) + 127) // 255
         return flat
 
 
-def turning_steps(orientation: Orientation) -> list[Step]:
+def _turning_steps(orientation: Orientation) -> list[Step]:
     transpose, flip_x, flip_y = orientation
     if transpose:
         return [("transpose", _TRANSPOSE_DIRECTIONS[flip_x, flip_y])]
     return [("vflip", "")] * flip_y + [("hflip", "")] * flip_x + [("copy", "")] * (flip_y and not flip_x)
-
-
-def plane_array(plane: VideoPlane) -> Pixels:
-    return np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
 
 
 def _planar_frame(width: int, height: int) -> VideoFrame:

@@ -3,11 +3,12 @@
 from fractions import Fraction
 
 import numpy as np
+from PIL.ImageCms import ImageCmsTransform
 
-from reelfeed.media import mp4
+from reelfeed.media import jpeg, mp4
 from reelfeed.media.base import Colour, FrameRequest, Media, Pixels, View, Wanted
 from reelfeed.media.files import MediaFile, truncated
-from reelfeed.media.pillow import geometry_of, open_header, to_srgb
+from reelfeed.media.pillow import geometry_of, open_header, profile_transform, to_srgb
 from reelfeed.media.resize import write_view
 from reelfeed.media.timeline import Timeline
 
@@ -40,7 +41,7 @@ class Still(Media):
             self.decode_all()
 
     def decode_all(self) -> None:
-        self._decode()
+        self._decode(allowed_reduction=8)
 
     def close(self) -> None:
         self._image.close()
@@ -54,16 +55,24 @@ class Still(Media):
 
     def write(self, targets: dict[FrameRequest, list[int]], canvas: tuple[int, int]) -> None:
         """Fills the given rows of each request, whose boxes lie on a picture of size `canvas`."""
-        picture = self._decode()
-        for request, rows in targets.items():
-            write_view(picture, View.of(request, self._geometry, canvas), request.out[rows[0]])
-            request.out[rows[1:]] = request.out[rows[0]]
+        views = [View.of(request, self._geometry, canvas) for request in targets]
+        picture, reduction, transform = self._decode(jpeg.largest_reduction(views))
+        for view, (request, rows) in zip(views, targets.items(), strict=True):
+            write_view(picture, reduction, view, transform, request.out[rows[0]])
+            for row in rows[1:]:
+                request.out[row] = request.out[rows[0]]
 
-    def _decode(self) -> Pixels:
+    def _decode(self, allowed_reduction: int) -> tuple[Pixels, int, ImageCmsTransform | None]:
+        """The picture (h, w, 3), how far it is reduced, and what still has to bring it to sRGB."""
+        image, profile = self._image, self._image.info.get("icc_profile")
+        if self._format_name == "jpeg" and (image.mode == "RGB" or (image.mode == "L" and not profile)):
+            picture = jpeg.decode(self._file.read_at(0, self._file.size_bytes), image.size, allowed_reduction)
+            if picture is not None:
+                return picture, allowed_reduction, profile_transform(profile, "RGB") if profile else None
         try:
-            self._image.load()
+            image.load()
         except OSError as error:
             if "truncated" in str(error).lower():
                 raise truncated("it ends inside the picture") from error
             raise
-        return np.asarray(to_srgb(self._image, self._image.info.get("icc_profile"), self._background))
+        return np.asarray(to_srgb(image, profile, self._background)), 1, None

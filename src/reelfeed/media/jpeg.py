@@ -1,0 +1,44 @@
+"""JPEGs, decoded at no more than the size that is needed, and checked for damage."""
+
+import re
+from collections.abc import Iterable
+
+import simplejpeg
+
+from reelfeed.media.base import Pixels, View
+from reelfeed.media.files import damaged, truncated
+
+# The decoder reduces by averaging blocks, which aliases unless the real filter has some work left.
+_MARGIN = 4 / 3
+_DAMAGE = re.compile(r"premature end of data|bad (Huffman|arithmetic) code|instead of RST")
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
+_HARMLESS_LEFT_OVER_BYTES = 8
+
+
+def largest_reduction(views: Iterable[View]) -> int:
+    room = min(min(view.box[2] / view.width, view.box[3] / view.height) for view in views) / _MARGIN
+    return next((reduction for reduction in (8, 4, 2) if reduction <= room), 1)
+
+
+def decode(data: bytes, size: tuple[int, int], reduction: int) -> Pixels | None:
+    """(h, w, 3), or None for a JPEG that is sound but irregular, which Pillow can read."""
+    width, height = (-(-side // reduction) for side in size)
+    try:
+        picture: Pixels = simplejpeg.decode_jpeg(data, "RGB", min_width=width, min_height=height, strict=True)
+    except ValueError as error:
+        message = str(error)
+        if "Premature end of JPEG file" in message:
+            raise truncated("it ends inside the picture") from error
+        if _DAMAGE.search(message) or _has_lost_step(data, message):
+            raise damaged(message) from error
+        return None
+    return picture
+
+
+def _has_lost_step(data: bytes, message: str) -> bool:
+    """Whether the picture was complete before its data ran out. Some cameras just pad theirs."""
+    left_over = _LEFT_OVER.search(message)
+    if left_over is None or int(left_over[1]) <= _HARMLESS_LEFT_OVER_BYTES:
+        return False
+    end = data.rfind(b"\xff\xd9")
+    return len(set(data[end - _HARMLESS_LEFT_OVER_BYTES : end])) > 1
