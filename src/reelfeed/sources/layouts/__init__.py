@@ -1,0 +1,1 @@
+"""One module per dataset layout, each with `recognise(source)` and `read(source)`."""

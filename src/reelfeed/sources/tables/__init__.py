@@ -1,0 +1,1 @@
+"""CSV, TSV, JSON, JSONL and Parquet files as Arrow tables, and such tables as records."""
