@@ -62,3 +62,8 @@ def _release(pool: "weakref.ref[BufferPool]", key: str, block: mmap.mmap) -> Non
 def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     """The memory of a contiguous tensor (B, ...), as (B, bytes in a row)."""
     return tensor.view(len(tensor), -1).view(torch.uint8).numpy()
+
+
+def clear(memory: NDArray[np.uint8]) -> None:
+    """Makes a stretch of a buffer all zeros."""
+    memory.fill(0)

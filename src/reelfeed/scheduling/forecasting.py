@@ -26,13 +26,15 @@ class Forecast:
     idle_share: float  # of the ranks' time, spent waiting for the dearest batch that runs beside theirs
     fill: float | None  # tokens over the budget of all batches, fillers included; None without batch_tokens
     num_dropped: int
-    shapes: NDArray[np.int64]  # (K, 3): a workload's own buckets, or the merged ones of a mixture
-    buckets: Shares
+    buckets: Shares  # by the workload's shapes, each distinct one where it first appears
     datasets: Shares
 
 
-def forecast(data: Workload | Mixture, settings: ScheduleSettings, world_size: int = 1) -> Forecast:
-    mixture = data if isinstance(data, Mixture) else Mixture([data])
+def forecast(
+    workload: Workload, settings: ScheduleSettings, world_size: int = 1, dataset_ids: Integers | None = None
+) -> Forecast:
+    """`dataset_ids`, (N,), says which dataset each sample counts towards. Without it there is one."""
+    mixture = Mixture([workload])
     epoch = Schedule(mixture, settings, world_size).epoch(0)
     batches, num_slots = epoch.batches, epoch.num_steps * epoch.batches_per_step
 
@@ -43,19 +45,18 @@ def forecast(data: Workload | Mixture, settings: ScheduleSettings, world_size: i
 
     step_sizes = np.add.reduceat(batches.sizes, np.arange(0, len(batches), epoch.batches_per_step))
     weights = epoch.weights(0, epoch.num_visits, np.repeat(step_sizes, step_sizes))
-    shapes, bucket_ids = mixture.shapes, batches.seats
-    if isinstance(data, Workload):
-        own_ids = np.empty(len(mixture.shapes), np.int64)
-        own_ids[mixture.merged_ids[0]] = np.arange(len(data.shapes))
-        shapes, bucket_ids = data.shapes.astype(np.int64), own_ids[bucket_ids]
+    sample_ids = epoch.visits(0, epoch.num_visits).sample_ids
+    distinct: dict[tuple[int, ...], int] = {}
+    shape_ids = np.array([distinct.setdefault(tuple(row), len(distinct)) for row in workload.shapes.tolist()])
+    if dataset_ids is None:
+        dataset_ids = np.zeros(len(workload.bucket_ids), np.int8)
     return Forecast(
         steps_per_epoch=epoch.num_steps,
         idle_share=max(0.0, float(1 - costs.sum() / (world_size * dearest.sum()))),
         fill=epoch.num_tokens / (num_slots * settings.batch_tokens) if settings.batch_tokens else None,
         num_dropped=epoch.num_dropped,
-        shapes=shapes,
-        buckets=_shares(bucket_ids, len(shapes), weights),
-        datasets=_shares(epoch.dataset_ids(), len(mixture.workloads), weights),
+        buckets=_shares(shape_ids[workload.bucket_ids[sample_ids]], len(distinct), weights),
+        datasets=_shares(dataset_ids[sample_ids], int(dataset_ids.max()) + 1, weights),
     )
 
 

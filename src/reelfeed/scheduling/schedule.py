@@ -21,6 +21,7 @@ class Schedule:
     def __init__(self, mixture: Mixture, settings: ScheduleSettings, world_size: int) -> None:
         self.mixture = mixture
         self.settings = settings.for_world(world_size)
+        self.batches_per_step = settings.batches_per_step or world_size
         self._latest: Epoch | None = None
         self._num_steps: dict[int, int] = {}
         if settings.batch_tokens is not None:
@@ -69,9 +70,10 @@ class Epoch:
         """The visits in a range of seats."""
         return self._visits.take(self._seated[start:stop])
 
-    def dataset_ids(self) -> Integers:
-        """The dataset of every seat."""
-        return self._visits.dataset_ends.searchsorted(self._seated[: self.num_visits], side="right")
+    def sample_ids(self, step: int) -> list[NDArray[np.int64]]:
+        """Those of each batch of a step."""
+        bounds = self.step_bounds(step)
+        return np.split(self.visits(bounds[0], bounds[-1]).sample_ids, bounds[1:-1] - bounds[0])
 
     def dropped(self) -> Visits:
         return self._visits.take(self._seated[self.num_visits :])
@@ -79,7 +81,9 @@ class Epoch:
     def weights(self, start: int, stop: int, step_sizes: int | Integers) -> NDArray[np.float64]:
         """Loss weights of a range of seats, in steps of so many samples. A step's sum is 1 on average."""
         if self._loss_mean == "token":
-            return self._mixture.tokens[self.batches.seats[start:stop]] * (self.num_steps / self.num_tokens)
+            return self._mixture.tokens[self.batches.seats[start:stop]].astype(np.float64) * (
+                self.num_steps / self.num_tokens
+            )
         if self._loss_mean == "sample":
             return np.full(stop - start, self.num_steps / self.num_visits)
         return np.ones(stop - start) / step_sizes

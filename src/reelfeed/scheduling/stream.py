@@ -36,16 +36,16 @@ class EpochVisits:
 
     def __init__(self, mixture: Mixture, settings: ScheduleSettings, epoch: int) -> None:
         self._counts = np.array(mixture.visits_per_epoch)
-        self.dataset_ends = np.cumsum(self._counts)
+        self._ends = np.cumsum(self._counts)
         dataset_seeds = count_seeds(derive_seeds(settings.seed, "dataset"), np.arange(len(self._counts)))
         self._visit_seeds = derive_seeds(dataset_seeds, "visit")
-        self._number_to_place = epoch * self._counts - (self.dataset_ends - self._counts)
+        self._number_to_place = epoch * self._counts - (self._ends - self._counts)
 
-        self._sample_ids = np.empty(self.dataset_ends[-1], np.int32)
-        self.bucket_ids = np.empty(self.dataset_ends[-1], mixture.merged_ids[0].dtype)
+        self._sample_ids = np.empty(self._ends[-1], np.int32)
+        self.bucket_ids = np.empty(self._ends[-1], mixture.merged_ids[0].dtype)
         for index in np.flatnonzero(self._counts).tolist():
             workload, merged_ids = mixture.workloads[index], mixture.merged_ids[index]
-            count, end = mixture.visits_per_epoch[index], int(self.dataset_ends[index])
+            count, end = mixture.visits_per_epoch[index], int(self._ends[index])
             part = slice(end - count, end)
             order_seed = derive_seeds(dataset_seeds[index], "order") if settings.shuffle else None
             self._sample_ids[part] = _stretch(workload, order_seed, epoch * count, count)
@@ -56,7 +56,7 @@ class EpochVisits:
                 self.bucket_ids[part] = merged_ids[workload.visit_buckets(visits.sample_ids, visits.seeds)]
 
     def take(self, numbers: Integers) -> Visits:
-        dataset_ids = self.dataset_ends.searchsorted(numbers, side="right")
+        dataset_ids = self._ends.searchsorted(numbers, side="right")
         seeds = count_seeds(self._visit_seeds[dataset_ids], numbers + self._number_to_place[dataset_ids])
         return Visits(dataset_ids, self._sample_ids[numbers].astype(np.int64), seeds)
 

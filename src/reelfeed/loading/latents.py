@@ -1,0 +1,167 @@
+"""Reading encoded samples, from a cache or synthetic, straight into the batch."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.loading.buffers import as_bytes, clear
+from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
+from reelfeed.loading.reader import Batch, Reader, Request, Split
+from reelfeed.loading.settings import LatentSettings
+from reelfeed.loading.texts import padded_length, prefix_mask
+from reelfeed.packing import Grid, describe_sequence, patchify
+from reelfeed.scheduling import Visits, derive_seeds
+
+_REMOTE_THREADS = 32
+_SAME_IN_A_MIX = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "text_padding")
+
+# Reads one tensor of one sample into its place in the batch.
+_Task = Callable[[], None]
+
+
+class LatentReader(Reader):
+    option_names = tuple(field.name for field in dataclasses.fields(LatentSettings))
+
+    def __init__(self, datasets: Sequence[Encoded], split: Split, pack: bool, **options: Any) -> None:
+        self.settings = LatentSettings.from_options(options)
+        self.pack = pack
+        self.workloads = [dataset.workload(split) for dataset in datasets]
+        self.num_threads = _REMOTE_THREADS if any(dataset.is_remote for dataset in datasets) else 0
+        self.datasets, self._spec = datasets, datasets[0].spec
+        self._check()
+        self._dtypes = survey_fields(datasets)
+        self._has_frame_mask = any(dataset.valid_frames is not None for dataset in datasets)
+        on_grid = [name for name, shape in self._spec.condition_shapes.items() if shape is None]
+        self._packed_fields = {"latents", "loss_mask", *on_grid} if pack else set()
+
+    def read(self, request: Request) -> Batch:
+        visits, batch, tasks = request.visits, Batch(), list[_Task]()
+        rows = find_parts(self.datasets, visits, self.settings.caption_dropout)
+        request.stats.add(bytes_read=sum(part.field.num_bytes for row in rows for part in row.values()))
+
+        grids: list[Grid] = []
+        if self.pack:
+            grids = [self._grid(row["latents"]) for row in rows]
+            if padding := -sum(map(math.prod, grids)) % self.settings.pad_multiple:
+                # The filler that pads has zeros for tokens, and the last sample's text.
+                grids.append((1, 1, padding))
+                request.num_padding_rows = 1
+                visits = visits[np.r_[: len(visits), -1]]
+            positions = request.buffers.empty("positions", (sum(map(math.prod, grids)), 3), torch.int64)
+            batch |= describe_sequence(grids, positions)
+
+        for name in self._dtypes:
+            if name in self._packed_fields:
+                tasks += self._lay_out_packed(request, batch, name, rows, grids)
+            elif name != "latent_std":
+                tasks += self._lay_out_stacked(
+                    request, batch, name, rows + rows[-1:] * request.num_padding_rows
+                )
+        request.map(lambda task: task(), tasks)
+        if self._has_frame_mask:
+            batch["frame_mask"] = self._frame_mask(visits)
+        return batch
+
+    def _lay_out_stacked(
+        self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]]
+    ) -> list[_Task]:
+        parts, dtype = [row[name] for row in rows], self._dtypes[name]
+        padding, shape = self._spec.text_padding.get(name), parts[0].field.shape
+        fixed_axes = slice(1 if padding else 0, None)
+        for index, part in enumerate(parts):
+            if part.field.shape[fixed_axes] != shape[fixed_axes]:
+                raise self._unstackable(request.visits[np.array([0, index])], parts[0], part)
+        if padding:
+            lengths = [part.field.shape[0] for part in parts]
+            shape = (padded_length(padding, lengths), *shape[1:])
+            if padding.mask:
+                batch[padding.mask] = prefix_mask(lengths, shape[0])
+
+        stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype)
+        memory, stored_dtype = as_bytes(stacked), str(dtype).removeprefix("torch.")
+        is_drawn = name == "latents" and "latent_std" in self._dtypes
+
+        def read(index: int) -> None:
+            dataset, entry, field = parts[index]
+            num_values = math.prod(field.shape)
+            if field.dtype == stored_dtype and not is_drawn:
+                dataset.read_into(entry, field, memory[index, : field.num_bytes])
+            else:
+                stacked[index].view(-1)[:num_values] = self._load(request, rows, index, name).view(-1)
+            if padding:
+                clear(memory[index, num_values * dtype.itemsize :])
+
+        return [functools.partial(read, index) for index in range(len(rows))]
+
+    def _lay_out_packed(
+        self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]], grids: list[Grid]
+    ) -> list[_Task]:
+        bounds, patch = [0, *itertools.accumulate(map(math.prod, grids))], self._spec.patch
+        width = rows[0][name].field.shape[0] * math.prod(patch)
+        key = "tokens" if name == "latents" else name
+        packed = batch[key] = request.buffers.empty(key, (bounds[-1], width), self._dtypes[name])
+        packed[bounds[len(rows)] :] = 0
+
+        def read(index: int) -> None:
+            # A loss mask has one frame, which holds for all.
+            tensor = self._load(request, rows, index, name).expand(-1, grids[index][0] * patch[0], -1, -1)
+            patchify(tensor.to(packed.dtype).contiguous(), patch, packed[bounds[index] : bounds[index + 1]])
+
+        return [functools.partial(read, index) for index in range(len(rows))]
+
+    def _load(self, request: Request, rows: list[dict[str, Part]], index: int, name: str) -> torch.Tensor:
+        """A tensor on its own. Latents that have a spread are drawn from it."""
+        dataset, entry, field = rows[index][name]
+        tensor = request.buffers.empty("scratch", field.shape, getattr(torch, field.dtype))
+        if field.num_bytes:
+            dataset.read_into(entry, field, as_bytes(tensor[None])[0])
+        if name != "latents" or "latent_std" not in self._dtypes:
+            return tensor
+        generator = torch.Generator().manual_seed(int(derive_seeds(request.visits.seeds[index], "posterior")))
+        noise = request.buffers.empty("noise", field.shape, torch.float32).normal_(generator=generator)
+        return noise.mul_(self._load(request, rows, index, "latent_std")).add_(tensor)
+
+    def _grid(self, latents: Part) -> Grid:
+        (_, t, h, w), (pt, ph, pw) = latents.field.shape, self._spec.patch
+        return t // pt, h // ph, w // pw
+
+    def _frame_mask(self, visits: Visits) -> torch.Tensor:
+        frames, valid = [], []
+        for dataset_id, sample_id in zip(visits.dataset_ids, visits.sample_ids, strict=True):
+            dataset = self.datasets[dataset_id]
+            frames.append(int(dataset.buckets[dataset.bucket_ids[sample_id], 0]))
+            valid.append(frames[-1] if dataset.valid_frames is None else int(dataset.valid_frames[sample_id]))
+        return prefix_mask(valid, max(frames))
+
+    def _check(self) -> None:
+        if self.settings.pad_multiple > 1 and not self.pack:
+            raise SettingsError("pad_multiple pads a packed sequence. Turn pack on, or leave it out.")
+        for dataset in self.datasets:
+            if any(getattr(dataset.spec, name) != getattr(self._spec, name) for name in _SAME_IN_A_MIX):
+                raise SettingsError(
+                    f"{self.datasets[0]!r} is encoded for {self._spec.family}, and {dataset!r} for a "
+                    f"{dataset.spec.family} model of other dimensions. Encode both with the same model."
+                )
+            if self.settings.caption_dropout and dataset.empty_text is None:
+                raise SettingsError(
+                    f"caption_dropout needs the empty caption, which {dataset!r} does not hold. "
+                    "Encode the data with `reelfeed encode`, or leave caption_dropout out."
+                )
+
+    def _unstackable(self, visits: Visits, first: Part, second: Part) -> ReelfeedError:
+        paths = [
+            part.dataset.describe([visits.sample_ids[row]])[0]["path"]
+            for row, part in enumerate((first, second))
+        ]
+        return ReelfeedError(
+            f"The field {first.field.name!r} has shape {first.field.shape} for {paths[0]} and "
+            f"{second.field.shape} for {paths[1]}, so they cannot share a batch. "
+            "Encode both with the same model and options."
+        )
