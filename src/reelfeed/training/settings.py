@@ -22,15 +22,8 @@ class TrainSettings(Settings):
         None, "Ends of the names of the layers that a new LoRA adapts. Default: the family's."
     )
     init_lora: str | None = setting(None, "A LoRA to go on training: its file, or a run's folder.")
-    denoiser_files: tuple[str, ...] = setting(
-        (), "Single-file checkpoints to use in place of the model's denoiser, one for each trained expert."
-    )
     experts: Literal["both", "high", "low"] = setting("both", "Which of a two-expert model's to train.")
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
-        "auto", "Type to compute in. auto: bf16 on a GPU, fp32 on the CPU."
-    )
     master_weights: bool = setting(True, "In full training, keep weights and optimizer state in fp32.")
-    fp8_base: bool = setting(False, "Store the frozen blocks under a LoRA in fp8. Needs torchao.")
     from_pixels: bool = setting(False, "Use no cache: decode, augment and encode at every visit.")
     synthetic_samples: int = setting(1024, "Number of samples when DATA is synthetic:SHAPES.", minimum=1)
 
@@ -38,9 +31,25 @@ class TrainSettings(Settings):
         super().__post_init__()
         if self.steps and self.epochs:
             raise SettingsError(f"Both steps ({self.steps}) and epochs ({self.epochs}) are set. Give one.")
-        for name in ("init_lora", "fp8_base"):
-            if self.method == "full" and getattr(self, name):
-                raise SettingsError(f"{name} is for training a LoRA. Leave it out, or set method to lora.")
+        if self.lora_targets:  # A flag gives them as one text.
+            object.__setattr__(
+                self, "lora_targets", tuple(" ".join(self.lora_targets).replace(",", " ").split())
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DenoiserSettings(Settings):
+    """Where the denoiser's weights come from, and how they are held."""
+
+    denoiser_file: str | None = setting(None, "A single-file checkpoint in place of the model's denoiser.")
+    second_denoiser_file: str | None = setting(None, "The same for the low-noise expert of a model with two.")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
+        "auto", "Type to compute in. auto: bf16 on a GPU, fp32 on the CPU."
+    )
+    fp8_base: bool = setting(False, "Store the frozen weights of the blocks in fp8. Needs torchao.")
+    offload_blocks: float = setting(
+        0.0, "Share of blocks whose frozen weights wait in CPU memory.", minimum=0, maximum=1
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,9 +163,6 @@ class LaunchSettings(Settings):
         minimum=0,
         maximum=1,
     )
-    offload_blocks: float = setting(
-        0.0, "Share of blocks whose frozen weights wait in CPU memory.", minimum=0, maximum=1
-    )
     memory_cap_gb: float | None = setting(None, "Fail above this much GPU memory, in 10^9 bytes.", above=0)
     peak_tflops: float | None = setting(None, "Peak of one device, for MFU. Default: by its name.", above=0)
     profile_step: int | None = setting(None, "Write a profiler trace of this step.", minimum=1)
@@ -166,5 +172,5 @@ class LaunchSettings(Settings):
         super().__post_init__()
         if self.shard_ranks and self.sharding != "hybrid":
             raise SettingsError(f"shard_ranks ({self.shard_ranks}) needs sharding to be hybrid.")
-        if self.activation_budget is not None and (not self.compile or self.recompute or self.offload_blocks):
-            raise SettingsError("activation_budget needs compile, and no recompute or offload_blocks.")
+        if self.activation_budget is not None and (not self.compile or self.recompute):
+            raise SettingsError("activation_budget needs compile, and takes the place of recompute.")

@@ -1,0 +1,41 @@
+"""`reelfeed sample`."""
+
+import argparse
+from pathlib import Path
+
+from reelfeed import families
+from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.plan import MODEL_HELP
+from reelfeed.cli.printing import say
+from reelfeed.training.settings import DenoiserSettings, SampleSettings
+
+DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="M", help=MODEL_HELP)
+    parser.add_argument(
+        "--weights", metavar="PATH", help="A run's folder, a checkpoint of a LoRA, or a LoRA's file."
+    )
+    parser.add_argument(
+        "--output",
+        default="samples",
+        metavar="PATH",
+        help="A folder, or one .mp4 or .png file. Default: samples.",
+    )
+    parser.add_argument("--device", help=DEVICE_HELP)
+    add_settings(parser, SampleSettings)
+    add_settings(parser, DenoiserSettings)
+
+
+def run(args: argparse.Namespace) -> None:
+    model = families.load(args.model)
+    sample, denoiser = (
+        SampleSettings(**given(args, SampleSettings)),
+        DenoiserSettings(**given(args, DenoiserSettings)),
+    )
+    from reelfeed.training.generating import generate
+
+    weights = Path(args.weights).expanduser() if args.weights else None
+    for path in generate(model, weights, Path(args.output).expanduser(), sample, denoiser, args.device):
+        say(str(path))

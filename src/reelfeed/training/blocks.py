@@ -1,0 +1,119 @@
+"""How the denoiser's repeated blocks run: recomputed, compiled, and on which attention kernel.
+
+Each block's `forward` is replaced in place, so parameter names stay those of diffusers.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo.config
+import torch._functorch.config
+import torch.fx.experimental._config
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+
+from reelfeed.errors import SettingsError
+from reelfeed.settings import suggest
+from reelfeed.training.settings import LaunchSettings
+
+Forward = Callable[..., Any]
+
+_DIFFUSERS_PREFIX = "diffusers:"
+_KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# Sizes stay symbolic, but graphs differ by kind of block, by recomputation, and for a size of one.
+_MOST_GRAPHS = 32
+
+
+def first_share(blocks: list[nn.Module], share: float) -> list[nn.Module]:
+    return blocks[: math.floor(round(share * len(blocks), 9))]
+
+
+def prepare_blocks(
+    blocks: list[nn.Module], launch: LaunchSettings, offloaded_share: float, device: torch.device
+) -> None:
+    share = launch.recompute
+    if share is None:
+        share = float(device.type != "cpu" and launch.activation_budget is None)
+    # Without recomputation, the device's copy of an offloaded weight would stay until the backward pass.
+    recomputed = first_share(blocks, max(share, offloaded_share))
+    compiled = functools.partial(torch.compile, dynamic=True)
+    for block in blocks:
+        wrappers: list[Callable[[Forward], Forward]] = []
+        if block in recomputed:
+            wrappers.append(functools.partial(_recomputed, keep_attention=launch.keep_attention))
+        if launch.compile:
+            # Ulysses breaks the graph, and a break inside a checkpoint would leave all of it uncompiled.
+            wrappers.insert(0 if launch.sequence_ranks > 1 else len(wrappers), compiled)
+        for wrap in wrappers:
+            block.forward = wrap(block.forward)
+
+
+def choose_attention(denoiser: Any, attention: str) -> None:
+    """Applies a backend of diffusers'. A kernel of PyTorch's is only checked: `step_context` applies it."""
+    if not attention.startswith(_DIFFUSERS_PREFIX):
+        if attention not in ("auto", *_KERNELS):
+            remedy = suggest(attention, ["auto", *_KERNELS, f"{_DIFFUSERS_PREFIX}<backend>"])
+            raise SettingsError(f"attention cannot be {attention!r}. {remedy}")
+        return
+    processors = [getattr(module, "processor", None) for module in denoiser.modules()]
+    if not any(hasattr(processor, "_attention_backend") for processor in processors):
+        raise SettingsError(
+            f"attention cannot be {attention!r}: this denoiser calls PyTorch's attention directly. "
+            f"Choose from: auto, {', '.join(_KERNELS)}."
+        )
+    try:
+        denoiser.set_attention_backend(attention.removeprefix(_DIFFUSERS_PREFIX))
+    except (ValueError, RuntimeError) as error:
+        raise SettingsError(f"attention cannot be {attention!r}: {error}") from error
+
+
+@contextlib.contextmanager
+def step_context(launch: LaunchSettings) -> Iterator[None]:
+    """Holds over the forward and the backward pass, since that recomputes attention."""
+    with contextlib.ExitStack() as stack:
+        if launch.attention in _KERNELS:
+            stack.enter_context(sdpa_kernel(_KERNELS[launch.attention]))
+        if launch.compile:
+            # One graph for each block already lets DDP overlap its reductions.
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False))
+            # Otherwise sizes that happen to be equal in the first batch are taken to be equal always.
+            stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
+        if launch.activation_budget is not None:
+            stack.enter_context(
+                torch._functorch.config.patch(activation_memory_budget=launch.activation_budget)
+            )
+        yield
+
+
+def _recomputed(forward: Forward, keep_attention: bool) -> Forward:
+    context_fn = _keep_attention if keep_attention else noop_context_fn
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(
+            forward, *args, use_reentrant=False, preserve_rng_state=False, context_fn=context_fn, **kwargs
+        )
+
+    return recomputed
+
+
+def _keep_attention() -> Any:
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        is_attention = "attention" in operator.name()
+        return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

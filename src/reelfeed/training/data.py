@@ -1,0 +1,149 @@
+"""From DATA to samples, and from a checkpoint back to the very samples that it was trained on."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+import reelfeed as rf
+from reelfeed import storage
+from reelfeed.cache import is_cache
+from reelfeed.encoding import EncodeSettings
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families import Model
+from reelfeed.planning import PlanSettings, Samples
+from reelfeed.sources import ScanSettings
+from reelfeed.tables import parquet_bytes, read_parquet
+from reelfeed.training.options import Options
+from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
+
+Pin = dict[str, Any]
+"""`source` is DATA and `fingerprint` its samples', or its plan's. With a cache: `cache` and `manifest`."""
+
+_MUST_MATCH = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "condition_shapes")
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSource:
+    """Opening it is collective."""
+
+    data: str
+    cache: str | None
+    output: Path
+    model: Model
+    options: Options
+    on_plan: Callable[[rf.Plan], None]
+
+    def protect_data(self) -> None:
+        if not self.data.startswith(SYNTHETIC_PREFIX):
+            storage.refuse_inside(str(self.output), self.data, "output")
+
+    def open(self) -> tuple[Samples, Pin]:
+        """DATA as it is now. What the cache lacks of it is encoded."""
+        pin: Pin = {"source": self._source}
+        if self.data.startswith(SYNTHETIC_PREFIX) or is_cache(self._source):
+            if self.options.train.from_pixels or self.cache:
+                unusable = "from_pixels" if self.options.train.from_pixels else "cache"
+                raise SettingsError(
+                    f"{self.data} is encoded already, so {unusable} cannot apply. Leave it out."
+                )
+            if self.data != SYNTHETIC_PREFIX and (unused := self.options.of(ScanSettings, PlanSettings)):
+                _log.info("%s is encoded already, so these have no effect: %s.", self.data, ", ".join(unused))
+            samples = (
+                self._synthetic() if self.data.startswith(SYNTHETIC_PREFIX) else self._open_cache(self.data)
+            )
+            pin["fingerprint"] = samples.fingerprint
+        else:
+            samples = plan = self._plan(self._scan())
+            self.on_plan(plan)
+            pin["fingerprint"] = plan.fingerprint
+            if self.options.train.from_pixels:
+                paths = parquet_bytes(plan.catalog.table.select(["path"]))
+                storage.write_bytes(self._paths_file(plan.fingerprint), [paths])
+            else:
+                location = self.cache or self.output / "cache"
+                samples = rf.encode(plan, location, distributed=True, **self.options.of(EncodeSettings))
+        if isinstance(samples, rf.Cache):
+            # The default cache moves with its run.
+            is_default = samples.location == str(self.output / "cache")
+            pin |= {"cache": None if is_default else samples.location, "manifest": samples.name}
+        return samples, pin
+
+    def reopen(self, pin: Mapping[str, Any]) -> tuple[Samples, Pin]:
+        """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before."""
+        pin = {**pin}
+        if "manifest" in pin:
+            return self._reopen_cache(pin), pin
+        samples: Samples
+        if self.data.startswith(SYNTHETIC_PREFIX):
+            samples = self._synthetic()
+        elif self.options.train.from_pixels:
+            catalog, paths = self._scan(), read_parquet(self._paths_file(pin["fingerprint"]))["path"]
+            known = catalog.table.filter(pc.is_in(catalog.table["path"], paths))
+            samples = self._plan(dataclasses.replace(catalog, table=known if len(known) else catalog.table))
+        else:
+            raise self._other_data(pin)
+        if samples.fingerprint != pin["fingerprint"]:
+            raise self._other_data(pin)
+        return samples, pin
+
+    def _reopen_cache(self, pin: Pin) -> rf.Cache:
+        if self.cache:
+            pin["cache"] = storage.absolute(self.cache)
+        if self._source != pin["source"]:  # Moved, or another dataset by mistake?
+            if self.data.startswith(SYNTHETIC_PREFIX):
+                raise self._other_data(pin)
+            if is_cache(self._source):
+                pin["cache"] = self._source
+            elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != pin["fingerprint"]:
+                raise self._other_data(pin)
+        try:
+            cache = rf.Cache(pin["cache"] or self.output / "cache", pin["manifest"])
+        except ReelfeedError as error:
+            raise ReelfeedError(
+                f"This run cannot resume without its manifest {pin['manifest']}. {error} If the cache has "
+                "moved, name it with --cache. To go on with DATA as it is now, add --new-data."
+            ) from error
+        _log.info("The samples are those of manifest %s. --new-data takes up changes to DATA.", cache.name)
+        return cache
+
+    @property
+    def _source(self) -> str:
+        return self.data if self.data.startswith(SYNTHETIC_PREFIX) else storage.absolute(self.data)
+
+    def _scan(self) -> rf.Catalog:
+        return rf.scan(self.data, distributed=True, **self.options.of(ScanSettings))
+
+    def _plan(self, catalog: rf.Catalog) -> rf.Plan:
+        return rf.plan(catalog, self.model.name, **self.options.of(PlanSettings))
+
+    def _synthetic(self) -> Samples:
+        count, plan_options = self.options.train.synthetic_samples, self.options.of(PlanSettings)
+        return rf.synthetic.latents(
+            synthetic_shapes(self.data, count, plan_options, self.model.spec), self.model.name
+        )
+
+    def _open_cache(self, location: str) -> rf.Cache:
+        cache = rf.Cache(location)
+        for name in _MUST_MATCH:
+            stored, needed = getattr(cache.spec, name), getattr(self.model.spec, name)
+            if stored != needed:
+                raise SettingsError(
+                    f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
+                    f"{self.model.name} needs {needed}. Encode the data for this model."
+                )
+        return cache
+
+    def _paths_file(self, fingerprint: str) -> str:
+        """Without a manifest, this list of files is what tells those added later apart."""
+        return str(self.output / "plans" / f"{fingerprint}.parquet")
+
+    def _other_data(self, pin: Pin) -> SettingsError:
+        return SettingsError(
+            f"This run cannot resume: DATA, {self.data}, gives other samples than {pin['source']} gave it. "
+            "Name that again, add --new-data to go on in a new epoch, or choose another output folder."
+        )

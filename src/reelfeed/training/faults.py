@@ -1,0 +1,81 @@
+"""What ends a run early: signals, a loss that is not finite, and the device's limits."""
+
+import contextlib
+import json
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+import reelfeed as rf
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.training.steps import BatchLoss
+from reelfeed.workers import Ranks
+
+_FILES_NAMED = 200
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[list[int]]:
+    """Yields the list of SIGTERMs and SIGINTs received. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def defer(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                stack.callback(signal.signal, number, signal.signal(number, defer))
+        yield received
+
+
+@contextlib.contextmanager
+def explaining_faults() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise ReelfeedError(
+                f"The device ran out of memory ({'. '.join(str(error).split('. ')[:2])}). Lower the batch, "
+                "the resolution or the frames, or see --recompute, --sharding, --fp8-base and "
+                "--offload-blocks."
+            ) from error
+        if "No available kernel" in str(error) or "No viable backend" in str(error):
+            raise SettingsError(
+                "The chosen attention kernel cannot run this model on this device. Set attention to auto."
+            ) from error
+        raise
+
+
+def not_finite(
+    what: str, step: int, losses: Sequence[BatchLoss], loader: rf.Loader, ranks: Ranks
+) -> ReelfeedError:
+    """Names the files that all ranks had in this step, those at fault first. Collective."""
+    mine = [
+        (not torch.isfinite(loss), row["path"], row["start_seconds"])
+        for batch in losses
+        for loss, row in zip(batch.per_sample.cpu(), loader.describe(batch.ids), strict=True)
+        if row["path"] is not None
+    ]
+    samples = {
+        tuple(sample) for part in ranks.gather(json.dumps(mine).encode()) for sample in json.loads(part)
+    }
+    lines = [
+        f"  {path}{f' at {start:g} s' if start else ''}{': not finite' if is_bad else ''}"
+        for is_bad, path, start in sorted(
+            samples, key=lambda sample: (not sample[0], sample[1], sample[2] or 0)
+        )
+    ]
+    if len(lines) > _FILES_NAMED:
+        lines[_FILES_NAMED:] = [f"  and {len(lines) - _FILES_NAMED:,} more"]
+    return ReelfeedError(
+        f"The {what} of step {step} is not finite, so the run stops; its checkpoints are intact. If some of "
+        "these files are at fault, remove them and resume with --new-data. If all are, lower the learning "
+        "rate. "
+        "The step held:\n" + "\n".join(lines)
+    )

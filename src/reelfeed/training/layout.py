@@ -1,0 +1,91 @@
+"""This process's device, and its place among the ranks that torchrun started."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from reelfeed.errors import SettingsError
+from reelfeed.training.settings import LaunchSettings
+from reelfeed.workers import Ranks
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Neighbouring ranks form groups of `sequence_ranks`. A group works on one batch at a time."""
+
+    device: torch.device
+    ranks: Ranks = Ranks()  # noqa: RUF009
+    sequence_ranks: int = 1
+    sequence_group: dist.ProcessGroup | None = None
+    shard_mesh: DeviceMesh | None = None
+
+    @classmethod
+    def join(cls, device: torch.device, launch: LaunchSettings) -> Self:
+        """Starts the process group, unless there is one. Collective."""
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        ranks = Ranks.join(distributed=True)
+
+        def grid(setting: str, columns: int) -> DeviceMesh:
+            shape = (ranks.world_size // columns, columns)
+            return init_device_mesh(device.type, shape, mesh_dim_names=("groups", setting))
+
+        for name in ("sequence_ranks", "shard_ranks"):
+            if ranks.world_size % (getattr(launch, name) or 1):
+                raise SettingsError(
+                    f"{name} ({getattr(launch, name)}) must divide the number of processes "
+                    f"({ranks.world_size}). Change it, or torchrun's --nproc-per-node."
+                )
+        sequence_group = shard_mesh = None
+        if launch.sequence_ranks > 1:
+            sequence_group = grid("sequence", launch.sequence_ranks).get_group("sequence")
+        if launch.sharding == "full" and ranks.world_size > 1:
+            shard_mesh = init_device_mesh(device.type, (ranks.world_size,))
+        if launch.sharding == "hybrid" and ranks.world_size > 1:
+            shard_mesh = grid("shard", launch.shard_ranks or int(os.environ["LOCAL_WORLD_SIZE"]))
+        return cls(device, ranks, launch.sequence_ranks, sequence_group, shard_mesh)
+
+    @property
+    def is_first(self) -> bool:
+        return self.ranks.rank == 0
+
+    @property
+    def data_world_size(self) -> int:
+        return self.ranks.world_size // self.sequence_ranks
+
+    def gather_numbers(self, numbers: Sequence[float]) -> NDArray[np.float64]:
+        """Every rank's numbers, (ranks, len(numbers)), on every rank."""
+        if self.ranks.world_size == 1:
+            return np.array([numbers], np.float64)
+        mine = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        rows = [torch.empty_like(mine) for _ in range(self.ranks.world_size)]
+        dist.all_gather(rows, mine)
+        return torch.stack(rows).cpu().numpy()
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        precision = "fp32" if device.type == "cpu" else "bf16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # The cache would hold a second copy of every weight until the forward pass ends.
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+
+
+def cap_memory(device: torch.device, cap_gb: float) -> None:
+    if device.type != "cuda":
+        raise SettingsError(f"memory_cap_gb ({cap_gb}) needs a CUDA or ROCm device, and this is {device}.")
+    total_bytes = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap_gb * 1e9 / total_bytes), device)

@@ -1,0 +1,171 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import reelfeed as rf
+from reelfeed.devices import release_memory
+from reelfeed.families import Model
+from reelfeed.families.base import Batch
+from reelfeed.training.checkpoints import save_checkpoint, save_weights
+from reelfeed.training.experts import Expert
+from reelfeed.training.faults import deferring_signals, not_finite
+from reelfeed.training.generating import load_frozen
+from reelfeed.training.layout import Layout, compute_dtype
+from reelfeed.training.loaders import FixedSamples
+from reelfeed.training.meters import StepMeter, known_peak_tflops
+from reelfeed.training.metrics import MetricsLog
+from reelfeed.training.optimizer import learning_rate
+from reelfeed.training.options import Options
+from reelfeed.training.samples import Sampler
+from reelfeed.training.state import RunState
+from reelfeed.training.steps import Stepper
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    step: int
+    """Optimizer steps done, those of earlier launches included."""
+    loss_before: float | None
+    """On fixed noise, before the first step and after the last. None with `eval_samples=0`."""
+    loss_after: float | None
+    weights: Path | None
+    """The folder with the final weights, if they were written."""
+    stop_signal: int | None
+    """The signal that stopped the run before its last step, at a checkpoint."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Loop:
+    output: Path
+    model: Model
+    options: Options
+    layout: Layout
+    experts: list[Expert]
+    stepper: Stepper
+    loader: rf.Loader
+    fixed_samples: FixedSamples | None
+    sampler: Sampler | None
+    state: RunState
+    """As of the newest checkpoint, or the start."""
+    num_steps: int
+
+    def run(self) -> TrainResult:
+        settings, step, stop_signal = self.options.output, self.state.step, 0
+        loss_now = self._evaluate() if step in (0, self.num_steps) else None
+        if step == 0:
+            self.state = dataclasses.replace(self.state, loss_before=loss_now)
+        with deferring_signals() as signals, contextlib.closing(self.loader), self._metrics_log() as log:
+            batches = iter(self.loader)
+            while step < self.num_steps and not stop_signal:
+                step += 1
+                row, stop_signal = self._step(step, batches, signals)
+                if self.fixed_samples and self._is_due(step, settings.eval_every):
+                    loss_now = row[self.fixed_samples.metric] = self._evaluate()
+                if log:
+                    log.write(row)
+                if settings.save and (stop_signal or self._is_due(step, settings.checkpoint_every)):
+                    self._save(step, log)
+                if step < self.num_steps and not stop_signal and self._is_due(step, settings.sample_every):
+                    self._sample(step)
+
+            is_finished = step == self.num_steps
+            if is_finished and settings.save:
+                save_weights(self.output, self.model, self.experts, self.layout.ranks)
+        if not stop_signal:
+            self._sample(step)
+        return TrainResult(
+            step=step,
+            loss_before=self.state.loss_before,
+            loss_after=loss_now if is_finished else None,
+            weights=self.output if is_finished and settings.save else None,
+            stop_signal=None if is_finished else stop_signal,
+        )
+
+    def _step(self, step: int, batches: Iterator[Batch], signals: list[int]) -> tuple[dict[str, Any], int]:
+        rate = learning_rate(self.options, step, self.num_steps)
+        peak_tflops = self.options.launch.peak_tflops or known_peak_tflops(self.layout.device)
+        with self._profiling(step):
+            meter = StepMeter(self.layout)
+            losses = self.stepper.accumulate(batches, meter)
+            with meter.computing():
+                norm = self.stepper.update(rate)
+            loss = torch.stack([batch.weighted for batch in losses]).sum().item()
+            measured, stop_signal = meter.finish(loss, max(signals, default=0), peak_tflops)
+        grad_norm = _finite_or_none(norm.item())
+        # In fp16, gradients overflow now and then: the scaler has skipped that update.
+        if not math.isfinite(measured["loss"]) or (
+            grad_norm is None and not self.stepper.scaler.is_enabled()
+        ):
+            what = "gradient" if math.isfinite(measured["loss"]) else "loss"
+            raise not_finite(what, step, losses, self.loader, self.layout.ranks)
+        row = {"step": step, "epoch": losses[0].ids["epoch"], "loss": measured.pop("loss")}
+        return row | {"learning_rate": rate, "grad_norm": grad_norm} | measured, stop_signal
+
+    def _is_due(self, step: int, interval: int) -> bool:
+        return step == self.num_steps or (interval > 0 and step % interval == 0)
+
+    def _evaluate(self) -> float | None:
+        return _finite_or_none(self.stepper.evaluate(self.fixed_samples)) if self.fixed_samples else None
+
+    def _save(self, step: int, log: MetricsLog | None) -> None:
+        if log:
+            log.sync()
+        self.state = dataclasses.replace(
+            self.state,
+            step=step,
+            loader=self.loader.state_dict(),
+            grad_scaler=self.stepper.scaler.state_dict(),
+        )
+        keep = self.options.output.keep_checkpoints
+        save_checkpoint(self.output, self.state, self.model, self.experts, self.layout.ranks, keep)
+
+    def _sample(self, step: int) -> None:
+        if self.sampler is None:
+            return
+        settings, device = self.options.denoiser, self.layout.device
+        denoisers = {expert.name: expert.denoiser for expert in self.experts}
+        for name in self.model.experts.keys() - denoisers.keys():
+            denoisers[name] = load_frozen(self.model, name, settings, device)
+        all_latents = list(self.sampler.generate(denoisers, compute_dtype(settings.precision, device)))
+        del denoisers
+        release_memory(device)
+        for number, latents in enumerate(all_latents if self.layout.is_first else []):
+            self.sampler.write(
+                latents, self.output / "samples" / f"step-{step:09}-{number}{self.sampler.suffix}"
+            )
+        self.layout.ranks.gather(b"")  # Decoding may outlast the patience of a collective on the device.
+
+    def _metrics_log(self) -> contextlib.AbstractContextManager[MetricsLog | None]:
+        if not self.layout.is_first:
+            return contextlib.nullcontext()
+        world_size, config = self.layout.ranks.world_size, self.state.options
+        return contextlib.closing(
+            MetricsLog(self.output, self.options.output, self.state.step, self.num_steps, world_size, config)
+        )
+
+    @contextlib.contextmanager
+    def _profiling(self, step: int) -> Iterator[None]:
+        if step != self.options.launch.profile_step:
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True, profile_memory=True, with_stack=True) as profiler:
+            yield
+        path = self.output / "profiles" / f"step-{step:09}-rank-{self.layout.ranks.rank}.json"
+        path.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+        _log.info("Profiler trace: %s", path)
+
+
+def _finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

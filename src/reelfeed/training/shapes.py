@@ -1,0 +1,53 @@
+"""The shapes of synthetic latents: `synthetic:81x480x832,...`, `synthetic:FILE.json`, or the plan flags'."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed import storage
+from reelfeed.errors import SettingsError
+from reelfeed.families import ModelSpec
+from reelfeed.planning.settings import complete
+
+SYNTHETIC_PREFIX = "synthetic:"
+_SHAPE = r"\d{1,6}x\d{1,6}x\d{1,6}"
+
+
+def synthetic_shapes(
+    data: str, num_samples: int, plan_options: Mapping[str, Any], spec: ModelSpec
+) -> NDArray[np.float64]:
+    """(num_samples, 3) of frames, height and width, each shape as near to its share as can be."""
+    text = data.removeprefix(SYNTHETIC_PREFIX)
+    if not text:
+        plan = complete(plan_options, {}, spec)
+        sides = [max(1, side // spec.pixel_multiple) * spec.pixel_multiple for side in plan.resolution]
+        sizes = [(plan.height, plan.width)] if plan.height else [(side, side) for side in sides]
+        rows = np.array([[frames, *size, 1] for frames in plan.frames for size in sizes], np.float64)
+    elif re.fullmatch(f"{_SHAPE}(,{_SHAPE})*", text):
+        rows = np.array([[*shape.split("x"), 1] for shape in text.split(",")], np.float64)
+    elif text.endswith(".json"):
+        rows = _read_mix(text)
+    else:
+        raise SettingsError(
+            f"{data} names no shapes. Give frames x height x width, as in synthetic:81x480x832, or a .json "
+            "file."
+        )
+    ends = np.cumsum(rows[:, 3]) / rows[:, 3].sum()
+    return rows[ends.searchsorted((np.arange(num_samples) + 0.5) / num_samples), :3]
+
+
+def _read_mix(path: str) -> NDArray[np.float64]:
+    wanted = 'It must hold {"shapes": [[frames, height, width, share], ...]}, with every number above 0.'
+    try:
+        rows = np.array(json.loads(storage.read_bytes(path))["shapes"], np.float64)
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}. Check its path.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise SettingsError(f"{path} is no mix of shapes ({error}). {wanted}") from error
+    if rows.shape[1:] != (4,) or not (np.isfinite(rows) & (rows > 0)).all():
+        raise SettingsError(f"{path} is no mix of shapes. {wanted}")
+    return rows

@@ -1,0 +1,92 @@
+"""One optimizer step, and the loss on fixed noise. Training and `reelfeed check` both run these."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reelfeed.families import Model
+from reelfeed.families.base import Batch
+from reelfeed.training.blocks import step_context
+from reelfeed.training.experts import Expert
+from reelfeed.training.layout import Layout, compute_dtype
+from reelfeed.training.meters import StepMeter, training_flops
+from reelfeed.training.noise import NoiseLevels
+from reelfeed.training.objective import Denoising, Objective, count_tokens
+from reelfeed.training.options import Options
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    """A batch, less its tensors on the device, and the loss of each of its samples."""
+
+    ids: dict[str, Any]
+    per_sample: Tensor
+    weighted: Tensor
+
+
+class Stepper:
+    """Every expert trains on every batch, at its own noise levels, as it would in a run of its own."""
+
+    def __init__(
+        self,
+        model: Model,
+        experts: Sequence[Expert],
+        options: Options,
+        layout: Layout,
+        to_latents: Callable[[Batch], Batch] | None = None,
+    ) -> None:
+        self._model, self._experts, self._layout = model, experts, layout
+        self._launch, self._to_latents = options.launch, to_latents or dict
+        dtype = compute_dtype(options.denoiser.precision, layout.device)
+        self._objectives: list[Objective] = [
+            Denoising(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
+            for expert in experts
+        ]
+        self.scaler = torch.amp.GradScaler(layout.device.type, enabled=dtype == torch.float16)
+        # A tiny twin's cost model is that of the real thing, so its FLOPs would be made up.
+        self._counts_flops = not model.name.startswith("tiny:")
+
+    def accumulate(self, batches: Iterator[Batch], meter: StepMeter) -> list[BatchLoss]:
+        """Leaves the gradients of one step's batches, averaged over the ranks. Collective."""
+        losses: list[BatchLoss] = []
+        while not losses or not losses[-1].ids["is_last_in_step"]:
+            with meter.waiting():
+                batch = next(batches)
+            with meter.computing():
+                batch = self._to_latents(batch)
+                with step_context(self._launch):
+                    per_sample = torch.stack(list(self._backward(batch))).mean(0)
+            ids = {key: batch[key] for key in ("sample_id", "dataset_id", "epoch", "is_last_in_step")}
+            losses.append(BatchLoss(ids, per_sample, (per_sample * batch["weight"]).sum()))
+            tokens = count_tokens(batch, self._model.spec)[batch["sample_id"].numpy() >= 0]
+            meter.num_samples += len(tokens)
+            meter.num_tokens += int(tokens.sum())
+            if self._counts_flops:
+                meter.flops += sum(training_flops(self._model, tokens, e.is_lora) for e in self._experts)
+        return losses
+
+    def update(self, learning_rate: float) -> Tensor:
+        """Steps every optimizer, and returns the norm of all gradients before clipping."""
+        norms = [expert.optimizer.step(learning_rate, self.scaler) for expert in self._experts]
+        self.scaler.update()
+        return torch.stack(norms).float().norm()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The loss of one step's batches. Collective."""
+        total = 0.0
+        with torch.compiler.set_stance("force_eager"):  # Not worth a second set of graphs.
+            for batch in map(self._to_latents, batches):
+                for expert, objective in zip(self._experts, self._objectives, strict=True):
+                    total += (objective(expert.denoiser, batch) * batch["weight"]).sum().item()
+        return float(self._layout.gather_numbers([total]).mean()) / len(self._experts)
+
+    def _backward(self, batch: Batch) -> Iterator[Tensor]:
+        for expert, objective in zip(self._experts, self._objectives, strict=True):
+            with expert.accumulating(batch["is_last_in_step"]):
+                per_sample = objective(expert.wrapped, batch)
+                self.scaler.scale((per_sample * batch["weight"]).sum()).backward()
+            yield per_sample.detach()
