@@ -69,6 +69,11 @@ def test_unicode_encodings(tmp_path, encoding):
     assert usable(read(tmp_path)) == {"a.jpg": ["crème 猫"]}
 
 
+def test_what_an_editor_adds_unseen_is_removed(tmp_path):
+    write(tmp_path, {"a.jpg": "", "a.txt": "a\u00a0cat \t\r\n\ufeffasleep"})
+    assert usable(read(tmp_path)) == {"a.jpg": ["a cat\nasleep"]}
+
+
 def test_legacy_text_costs_one_file_and_names_the_remedy(tmp_path):
     write(
         tmp_path,

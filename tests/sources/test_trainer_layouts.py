@@ -233,3 +233,10 @@ def test_json_sidecars_make_a_layout_only_with_captions(tmp_path):
     write(tmp_path, {"a.jpg": "", "a.json": '{"iso": 100, "long": "a cat"}'})
     assert read(tmp_path).layout == "folder"
     assert usable(read(tmp_path, caption_column="long")) == {"a.jpg": ["a cat"]}
+
+
+def test_broken_json_captions_do_not_pass_in_silence(tmp_path):
+    listing = read(write(tmp_path, {"a.jpg": "", "a.json": '{"caption": "a cat",}'}))
+    assert "a.json, line 1: not valid JSON" in listing.warnings[0]
+    with pytest.raises(ReelfeedError, match=r"captions\.json, line 1.*--layout folder"):
+        read(write(tmp_path, {"captions.json": '// mine\n{"a.jpg": ["a cat"]}'}))

@@ -1,4 +1,4 @@
-"""The last steps for captions of any layout: a fallback, one spelling of accents, and the prefix."""
+"""The last steps for captions of any layout: a fallback, the prefix, and one spelling."""
 
 from collections.abc import Callable
 
@@ -53,12 +53,15 @@ def _finish(records: pa.Table, prefix: str) -> pa.Table:
         captions = pc.coalesce(captions, as_lists(captions_from_names(records["path"])))
     if prefix.strip():
         captions = with_prefix(captions, prefix.rstrip() + " ")
-    captions = map_captions(captions, _compose_accents)
+    captions = map_captions(captions, _tidy)
     if records["reason"].null_count < len(records):
         captions = pc.if_else(records["reason"].is_null(), captions, pa.scalar([], captions.type))
     return with_columns(records, captions=captions, has_caption=has_caption)
 
 
-def _compose_accents(texts: pa.Array) -> pa.Array:
-    accented = pc.invert(pc.string_is_ascii(texts))
-    return pc.replace_with_mask(texts, accented, pc.utf8_normalize(texts.filter(accented), "NFC"))
+def _tidy(texts: pa.Array) -> pa.Array:
+    """Removes what an editor adds unseen, so that captions which look the same are the same."""
+    is_odd = pc.match_substring_regex(texts, "[^ -~]")
+    odd = pc.replace_substring(pc.utf8_normalize(texts.filter(is_odd), "NFC"), "\u00a0", " ")
+    odd = pc.replace_substring_regex(odd, r"(?m)[ \t\r\x00]+$|\x{feff}", "")
+    return pc.replace_with_mask(texts, is_odd, odd)

@@ -8,7 +8,9 @@ from reelfeed import storage
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.sources import hub
 from reelfeed.sources.captions import finish_captions
+from reelfeed.sources.conversations.linking import link_conversations
 from reelfeed.sources.layouts import (
+    bernini,
     diffusion_pipe,
     finetrainers,
     folder,
@@ -40,6 +42,7 @@ class Layout(Protocol):
 
 # The first that recognises a dataset reads it.
 LAYOUTS: dict[str, Layout] = {
+    "bernini": bernini,
     "musubi": musubi,
     "huggingface": huggingface,
     "diffusion-pipe": diffusion_pipe,
@@ -60,7 +63,7 @@ _LAYOUTS_BY_OPTION = {
     "where": _TABLES,
     "path_column": _TABLES,
     "caption_column": (*_TABLES, "musubi", "nemo", "webdataset"),
-    "split": (*_TABLES, "imagenet", "webdataset", "folder"),
+    "split": (*_TABLES, "imagenet", "webdataset", "folder", "bernini"),
     "frame_folders": ("folder", "imagenet", "nemo", "huggingface", "table", "label-list", "finetrainers"),
 }
 
@@ -83,6 +86,7 @@ def read_layout(data: str, settings: ScanSettings) -> Listing:
     if masks is not None:
         records = attach_masks(source, records, masks)
 
+    records = link_conversations(source, records)
     records = join_records([records, list_leftovers(source, records)])
     return Listing(
         layout=name,
@@ -92,6 +96,7 @@ def read_layout(data: str, settings: ScanSettings) -> Listing:
         warnings=tuple(source.warnings),
         conversations=source.conversations,
         label_names=tuple(source.label_names),
+        probes=source.probes,
     )
 
 

@@ -7,6 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+MESSAGE_TYPE = pa.struct(
+    {"text": pa.string(), "location": pa.string(), "is_target": pa.bool_(), "is_paired": pa.bool_()}
+)
+CONVERSATION_TYPE = pa.struct({"task": pa.string(), "messages": pa.list_(MESSAGE_TYPE)})
 RECORD_SCHEMA = pa.schema(
     [
         ("path", pa.string()),  # for users: relative to the dataset, with forward slashes
@@ -19,6 +23,7 @@ RECORD_SCHEMA = pa.schema(
         ("end_seconds", pa.float64()),  # or null
         ("mask_location", pa.string()),  # or null
         ("group", pa.int32()),  # index into `Listing.groups`
+        ("conversation", CONVERSATION_TYPE),  # while a sample of several media is being read; else null
         ("reason", pa.string()),  # null if usable, else the cause and the remedy
     ]
 )
@@ -31,6 +36,7 @@ class Listing:
 
     `groups` holds the plan options that the layout itself gives; there is always at least one.
     `label_names[i]` names label i, where labels came from names and not from numbers.
+    `probes` holds what a layout knows of media that no probe can open.
     """
 
     layout: str
@@ -40,6 +46,7 @@ class Listing:
     warnings: tuple[str, ...] = ()
     conversations: pa.Table | None = None
     label_names: tuple[str, ...] = ()
+    probes: pa.Table | None = None
 
 
 def make_records(path: Sequence[str] | pa.Array, **columns: Any) -> pa.Table:

@@ -21,6 +21,7 @@ LayoutName = Literal[
     "finetrainers",
     "nemo",
     "webdataset",
+    "bernini",
 ]
 CaptionLines = Literal["whole", "first", "variants"]
 

@@ -33,8 +33,8 @@ class Source:
     groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     label_names: list[str] = dataclasses.field(default_factory=list)
     conversations: pa.Table | None = None
+    probes: pa.Table | None = None
     control_folders: dict[int, str] = dataclasses.field(default_factory=dict)  # by group
-    control_files: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # by the target's location
     companions: list[str] = dataclasses.field(default_factory=list)  # folders of masks or controls
     tables: dict[str, Rows] = dataclasses.field(default_factory=dict)  # read once, to recognise and to use
 

@@ -1,6 +1,7 @@
 """diffusion-pipe: a TOML file of `[[directory]]` entries, or one folder with its `captions.json`."""
 
 import math
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ from reelfeed.sources.toml_config import Section, find_config, read_sections, wa
 from reelfeed.sources.tree import Folder
 
 _CAPTIONS = "captions.json"
+_TABLE_START = re.compile(r'\s*(\[|\{\s*"[^".]*")')  # a list, or a first key that is no file's name
 
 
 def recognise(source: Source) -> bool:
@@ -29,9 +31,7 @@ def recognise(source: Source) -> bool:
     if location is None or (not source.is_folder and location != source.location):
         return False
     # Other tools give this name to a list of objects, or to JSONL: those are tables.
-    text = source.read_text(location).lstrip()
-    first_key = text.removeprefix("{").lstrip().partition('":')[0]
-    return text.startswith("{") and "." in first_key
+    return _TABLE_START.match(source.read_text(location)) is None
 
 
 def read(source: Source) -> pa.Table:

@@ -1,26 +1,29 @@
 """musubi-tuner's dataset TOML: `[general]`, then `[[datasets]]` of folders or JSONL files."""
 
-import dataclasses
 import math
 import posixpath
-import re
 from typing import Any
 
 import pyarrow as pa
 
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
-from reelfeed.sources.listed import find_listed
 from reelfeed.sources.names import extension
 from reelfeed.sources.records import join_records, skip_where, with_columns
 from reelfeed.sources.sidecars import Item, read_sidecars
 from reelfeed.sources.source import Source
 from reelfeed.sources.tables.files import read_table
 from reelfeed.sources.tables.records import TableReader
-from reelfeed.sources.tables.rows import Rows
 from reelfeed.sources.text import BadFile
 from reelfeed.sources.toml_config import Section, find_config, read_sections, warn_of_unused
 
 _SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
+_CONTROL_SIZES = ("qwen_image_edit_control_resolution", "control_resolution")
+_UNRESIZED_CONTROLS = (
+    "no_resize_control",
+    "flux_kontext_no_resize_control",
+    "qwen_image_edit_no_resize_control",
+)
+_ANY_SIZE = 8192  # A reference is never enlarged, so this leaves it as it is.
 _CLIPS = {"head": "head", "chunk": "chunks", "slide": "sliding", "uniform": "even", "full": "full"}
 
 
@@ -53,6 +56,8 @@ def _read_dataset(source: Source, section: Section) -> pa.Table:
         records = _read_folder(source, section, keys[0], VIDEO_EXTENSIONS if is_video else IMAGE_EXTENSIONS)
     else:
         records = _read_jsonl(source, section.location(keys[0]) or "")
+    if controls or records["conversation"].null_count < len(records):
+        source.groups[group] |= _control_options(section)
     repeats = section.count("num_repeats", 1, minimum=0)
     records = with_columns(records, group=group, repeats=repeats)
     return skip_where(records, pa.repeat(repeats == 0, len(records)), f"{section.name} has num_repeats = 0.")
@@ -70,33 +75,21 @@ def _read_folder(source: Source, section: Section, key: str, extensions: frozens
 
 
 def _read_jsonl(source: Source, location: str) -> pa.Table:
-    rows, folder = read_table(source, location), posixpath.dirname(location)
-    if targets := _numbered_keys(rows, "image_path_"):
-        if len(targets) > 1:
-            source.warn(f"{rows.name}: only the first of several targets, {targets[0]}, is read.")
-        names = ["path" if key == targets[0] else key for key in rows.table.column_names]
-        rows = dataclasses.replace(rows, table=rows.table.rename_columns(names))
     reader = TableReader(source)
-    reader.add(rows, folder)
-    records = reader.records()
-
-    for key in (*rows.present(["control_path"]), *_numbered_keys(rows, "control_path_")):
-        written = rows.text(key)
-        controls = find_listed(source, rows, written, folder)
-        reasons = pa.concat_arrays([controls.reason, pa.nulls(len(rows.problems), pa.string())])
-        is_named = [*written.is_valid().to_pylist(), *[False] * len(rows.problems)]
-        records = skip_where(records, pa.array(is_named), reasons)
-        for target, control, named in zip(
-            records["location"].to_pylist(), controls.location.to_pylist(), is_named, strict=False
-        ):
-            if named:
-                source.control_files.setdefault(target, []).append(control)
-    return records
+    reader.add(read_table(source, location), posixpath.dirname(location))
+    return reader.records()
 
 
-def _numbered_keys(rows: Rows, prefix: str) -> list[str]:
-    keys = [key for key in rows.table.column_names if re.fullmatch(prefix + r"\d+", key)]
-    return sorted(keys, key=lambda key: int(key.removeprefix(prefix)))
+def _control_options(section: Section) -> dict[str, Any]:
+    """Controls that have a size of their own are references, and are not cropped with their target."""
+    options = {}
+    for key in _CONTROL_SIZES:
+        if (size := section.raw(key)) is not None:
+            options["reference_resolution"] = round(math.sqrt(math.prod(section.size(key, size))))
+    for key in _UNRESIZED_CONTROLS:
+        if section.get(key, False):
+            options.setdefault("reference_resolution", _ANY_SIZE)
+    return options
 
 
 def _size_options(section: Section) -> dict[str, Any]:

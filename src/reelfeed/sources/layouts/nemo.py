@@ -30,7 +30,14 @@ def recognise(source: Source) -> bool:
         find_sidecars(items, [".json"]), find_sidecars(items, caption_extensions(source)), strict=True
     )
     sidecars = [json for json, text in pairs if json and (not text or source.settings.caption_column)]
-    return any(isinstance(_read_sidecar(source, each), list) for each in sidecars[:_SIDECARS_TRIED])
+    results = {each: _read_sidecar(source, each) for each in sidecars[:_SIDECARS_TRIED]}
+    if any(isinstance(result, list) for result in results.values()):
+        return True
+    errors = {each: str(result) for each, result in results.items() if result is not None}
+    source.unused_reasons |= errors
+    if errors:
+        source.warn(f"No captions are read from the JSON files. {next(iter(errors.values()))}")
+    return False
 
 
 def read(source: Source) -> pa.Table:

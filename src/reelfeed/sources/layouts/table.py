@@ -5,6 +5,7 @@ import re
 
 import pyarrow as pa
 
+from reelfeed.sources.conversations.columns import names_conversations
 from reelfeed.sources.names import extension, is_media
 from reelfeed.sources.records import join_records
 from reelfeed.sources.sidecars import has_sidecars
@@ -85,4 +86,7 @@ def _describes_media(source: Source, location: str) -> bool:
     source.used.discard(location)
     settings = source.settings
     is_asked_for = settings.path_column or settings.caption_column or settings.where
-    return bool(keys & set(path_keys(source)) and (is_asked_for or keys & {*CAPTION_KEYS, *LABEL_KEYS}))
+    has_paths = keys & set(path_keys(source))
+    return bool(has_paths and (is_asked_for or keys & {*CAPTION_KEYS, *LABEL_KEYS})) or names_conversations(
+        list(keys)
+    )

@@ -29,6 +29,10 @@ class Header(NamedTuple):
 
 def find_header(text: str, known_keys: Collection[str]) -> Header | None:
     """The first line that names a known column, and the delimiter that makes it do so."""
+
+    def is_known(key: str) -> bool:
+        return key in known_keys or key == "messages" or key.endswith("_file_name")
+
     headers = []
     for index, line in enumerate(text[: 1 << 18].split("\n")[:HEADER_SEARCH_LINES]):
         splits = [
@@ -38,7 +42,7 @@ def find_header(text: str, known_keys: Collection[str]) -> Header | None:
             Header(index, mark, [column_key(cell.lstrip("# ").strip("'")) for cell in cells])
             for mark, cells in zip(_DELIMITERS, splits, strict=True)
         ]
-        if candidates := [header for header in candidates if any(key in known_keys for key in header.keys)]:
+        if candidates := [header for header in candidates if any(map(is_known, header.keys))]:
             headers.append(max(candidates, key=lambda header: len(header.keys)))
     # A title of one word, such as "Video", yields to a fuller header below it.
     return min(headers, key=lambda header: sum(map(bool, header.keys)) < 2, default=None)

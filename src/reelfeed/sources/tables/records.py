@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed.sources.conversations.columns import CONVERSATION_KEY, REASON_KEY, with_conversations
 from reelfeed.sources.listed import Found, find_listed
 from reelfeed.sources.records import join_records, make_records, with_columns
 from reelfeed.sources.source import Source, resolve
@@ -35,6 +36,8 @@ class TableReader:
         """Adds a table whose paths start from `folder`, or whose media are `found` already."""
         source = self._source
         if len(rows):
+            if found is None:
+                rows = with_conversations(source, rows, folder, CAPTION_KEYS)
             found = found or find_listed(source, rows, _paths(source, rows), folder)
             columns, reasons = _describe(source, rows, folder)
             labels, bad_labels = _label_texts(rows)
@@ -75,6 +78,9 @@ def _describe(source: Source, rows: Rows, folder: str) -> tuple[dict[str, Any], 
     """The columns of the records, and for each way in which a row can fail, the rows' reasons."""
     columns: dict[str, Any] = {"captions": _captions(source, rows)}
     reasons = [apply_filter(rows, source.settings.where)] if source.settings.where else []
+    if rows.present([CONVERSATION_KEY]):
+        columns["conversation"] = rows.column(CONVERSATION_KEY)
+        reasons.append(rows.column(REASON_KEY))
     for name, keys in (("start_seconds", _START_KEYS), ("end_seconds", _END_KEYS)):
         for key in rows.present(keys)[:1]:
             columns[name], unreadable = read_seconds(rows, key)
@@ -103,7 +109,8 @@ def _captions(source: Source, rows: Rows) -> pa.Array | None:
         _warn_of_choice(source, rows, keys, "--caption-column")
     if keys:
         return read_captions(rows, keys[0])
-    known = {*path_keys(source), *LABEL_KEYS, *_START_KEYS, *_END_KEYS, *_MASK_KEYS, ""}
+    known = {*path_keys(source), *LABEL_KEYS, *_START_KEYS, *_END_KEYS, *_MASK_KEYS}
+    known |= {CONVERSATION_KEY, REASON_KEY, ""}
     if others := [key for key in rows.table.column_names if key not in known]:
         source.warn(
             f"No column is named 'caption', 'text' or 'prompt', so captions come from file names. "
