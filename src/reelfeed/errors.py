@@ -38,12 +38,14 @@ class NoSamplesError(ReelfeedError):
         self.skipped = skipped
 
     def __str__(self) -> str:
+        if len(self.skipped) == 0:
+            return f"{self.summary}. Check the path."
         lines = [
             f"  {row['path']}: {row['reason']}" for row in self.skipped.slice(0, _FILES_NAMED).to_pylist()
         ]
         if len(self.skipped) > _FILES_NAMED:
             lines.append(f"  and {len(self.skipped) - _FILES_NAMED} more")
-        return "\n".join([f"{self.summary}:", *lines]) if lines else f"{self.summary}. Check the path."
+        return "\n".join([f"{self.summary}:", *lines])
 
 
 def require_known_version(what: str, found: int, supported: int) -> None:

@@ -46,7 +46,7 @@ class Index:
         for shard, num_bytes in _shard_sizes(table).items():
             if shard not in marked and sizes.get(shard) != num_bytes:
                 self.damaged[shard] = (
-                    f"it has {sizes[shard]} of {num_bytes} bytes" if shard in sizes else "it is missing"
+                    f"It has {sizes[shard]} of {num_bytes} bytes." if shard in sizes else "It is missing."
                 )
         self.table = _without(table, marked | self.damaged.keys())
 
@@ -80,7 +80,7 @@ class Index:
         try:
             return index_shard(shard, tensorfile.read_header(self.folder.shard_path(shard)))
         except ValueError:
-            self.damaged[shard] = "its header is damaged"
+            self.damaged[shard] = "Its header is damaged."
             return SCHEMA.empty_table()
 
 

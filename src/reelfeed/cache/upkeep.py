@@ -50,7 +50,7 @@ def verify(location: str) -> dict[str, Any]:
     folder = CacheFolder.open(location)
     names = manifest_names(folder)
     damaged = {
-        f"manifests/{file}": "its checksum differs" for name in names for file in damaged_files(folder, name)
+        f"manifests/{file}": "Its checksum differs." for name in names for file in damaged_files(folder, name)
     }
     sound = [name for name in names if not any(name in file for file in damaged)]
     used = {shard for name in sound for shard in read_manifest(folder, name)["shards"]}
@@ -60,14 +60,14 @@ def verify(location: str) -> dict[str, Any]:
     with progress_bar("Verifying", len(shards)) as advance:
         for shard, found in zip(shards, checksums, strict=True):
             if found != shard.partition("-")[2]:
-                reason = "it is missing" if found is None else "its checksum differs"
+                reason = "It is missing." if found is None else "Its checksum differs."
                 folder.mark_damaged(shard, reason)
                 damaged[f"shards/{shard}.safetensors"] = reason
             advance(1)
     for name in sound:
         for shard in Cache(location, name).unrepaired_shards():
             damaged.setdefault(
-                f"shards/{shard}.safetensors", "it was found damaged before, and is not redone yet"
+                f"shards/{shard}.safetensors", "It was found damaged before, and is not redone yet."
             )
     return {
         "shards_checked": len(shards),

@@ -21,7 +21,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", metavar="FILE", help="A YAML recipe of flags. Flags given here win.")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        actions = {action.dest: action for action in self._actions if action.dest not in ("help", "config")}
+        actions = self._recipe_actions()
         needed = [action for action in actions.values() if action.required]
         positionals = [
             action.metavar or name.upper() for name, action in actions.items() if not action.option_strings
@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
 
         args, unknown = self.parse_known_args(arguments)
         if args.config:
-            from_recipe = argparse.Namespace(**self._recipe_values(args.config, actions))
+            from_recipe = argparse.Namespace(**self.convert(args.config, read_recipe(args.config)))
             args = self.parse_known_args(arguments, argparse.Namespace(**vars(from_recipe)))[0]
             # argparse resets an optional positional that is not given.
             vars(args).update(
@@ -54,9 +54,10 @@ class Parser(argparse.ArgumentParser):
             f"{message.rstrip('. ')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`."
         )
 
-    def _recipe_values(self, path: str, actions: dict[str, argparse.Action]) -> dict[str, Any]:
-        values = {}
-        for key, text in read_recipe(path).items():
+    def convert(self, path: str, texts: dict[str, Any]) -> dict[str, Any]:
+        """The values of the recipe at `path`, each in its flag's type."""
+        values, actions = {}, self._recipe_actions()
+        for key, text in texts.items():
             if key not in actions:
                 if key in _other_commands_keys():
                     continue
@@ -67,6 +68,10 @@ class Parser(argparse.ArgumentParser):
             except (argparse.ArgumentTypeError, ValueError) as error:
                 raise SettingsError(f"{path}: {key}: {error}.") from error
         return values
+
+    def _recipe_actions(self) -> dict[str, argparse.Action]:
+        own = [action for action in self._actions if action.dest not in ("help", "config")]
+        return {action.dest: action for action in own if not isinstance(action, argparse._StoreFalseAction)}
 
 
 def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: str | None = None) -> None:
@@ -80,6 +85,8 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
         shape: dict[str, Any] = {"type": _Converter(hint), "metavar": _metavar(hint)}
         if hint is bool:
             shape |= {"nargs": "?", "const": True}
+        elif hint == tuple[str, ...]:
+            shape |= {"action": _Repeated}
         flag = "--" + field.name.replace("_", "-")
         text = (field.metadata["help"] + default).replace("%", "%%")
         group.add_argument(flag, default=argparse.SUPPRESS, help=text, **shape)
@@ -96,6 +103,15 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
 def given(args: argparse.Namespace, cls: type[Settings]) -> dict[str, Any]:
     """The options of `cls` that a flag or the recipe set."""
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(cls) if field.name in args}
+
+
+class _Repeated(argparse.Action):
+    """A flag that is given once for each item. Together they replace a recipe's list."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, items: Any, flag: str | None = None) -> None:
+        given_here = vars(args).setdefault("_repeated", {})
+        given_here[self.dest] = given_here.get(self.dest, ()) + items
+        setattr(args, self.dest, given_here[self.dest])
 
 
 class _Converter:

@@ -1,6 +1,7 @@
 """`reelfeed plan`."""
 
 import argparse
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if args.world_size < 1:
         raise SettingsError(f"--world-size must be at least 1, not {args.world_size}.")
     result = plan_from(args)
-    outlook = forecast(result.workload(), schedule, args.world_size, result.group_ids)
+    outlook = forecast_plan(result, schedule, args.world_size)
     if args.report and is_first_rank():
         from reelfeed.report import write_report
 
@@ -52,6 +53,12 @@ def plan_from(args: argparse.Namespace) -> Plan:
     # A mistake in these should not have to wait for a long scan.
     complete(options, {}, None if args.model is None else families.load(args.model).spec)
     return plan(scan.scan_from(args), args.model, **options)
+
+
+def forecast_plan(result: Plan, schedule: ScheduleSettings, world_size: int) -> Forecast:
+    if result.catalog.conversations is not None:  # Samples with sources are always packed.
+        schedule = dataclasses.replace(schedule, pack=True)
+    return forecast(result.workload(), schedule, world_size, result.group_ids)
 
 
 def say_plan(result: Plan, outlook: Forecast) -> None:

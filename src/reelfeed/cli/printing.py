@@ -50,8 +50,9 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def say_reasons(title: str, files: "pa.Table") -> None:
     """Lists a table of `path` and `reason`."""
-    if len(files):
-        say(f"{title} ({len(files):,}):")
+    if len(files) == 0:
+        return
+    say(f"{title} ({len(files):,}):")
     for file in files.slice(0, _FILES_LISTED).to_pylist():
         say(f"  {file['path']}: {file['reason']}")
     if len(files) > _FILES_LISTED:

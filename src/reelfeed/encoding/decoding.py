@@ -94,6 +94,7 @@ def _decode_pass(pool: SupervisedPool, plan: Plan, sample_ids: SampleIds, pin_me
             _read_clips,
             file["location"],
             file["stamp"],
+            file["content_hash"].hex(),
             plan.settings.background,
             dataclasses.astuple(plan.clock),
             np.stack([clips.start_ticks, clips.step_ticks, clips.valid_frames], axis=1).tolist(),
@@ -110,6 +111,7 @@ def _decode_pass(pool: SupervisedPool, plan: Plan, sample_ids: SampleIds, pin_me
 def _read_clips(
     location: str,
     stamp: str,
+    content_hash: str,
     background: list[int],
     clock: list[Any],
     clips: list[tuple[int, int, int]],
@@ -125,5 +127,6 @@ def _read_clips(
             ]
         )
     # These pixels would be stored under the key of the content that was scanned.
-    if storage.stamp(location) != stamp:
-        raise MediaError(location, "it changed after it was scanned; run again")
+    new_stamp = storage.stamp(location)
+    if new_stamp != stamp and storage.content_hash(location, new_stamp).hex() != content_hash:
+        raise MediaError(location, "It changed after it was scanned. Run again.")

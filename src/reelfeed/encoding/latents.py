@@ -25,7 +25,7 @@ Failures = dict[str, str]  # a key in hex -> why it was not stored
 
 _MOST_DEFAULT_WORKERS = 8
 _MOST_OPEN_BATCHES = 8
-_NOT_FINITE = "its latents are not finite, even in float32; check the VAE's weights and --cache-dtype"
+_NOT_FINITE = "Its latents are not finite, even in float32. Check the VAE's weights and --cache-dtype."
 
 
 def encode_latents(session: Session, plan: Plan) -> tuple[Keys, Failures]:

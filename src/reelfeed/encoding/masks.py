@@ -41,7 +41,7 @@ def encode_masks(session: Session, plan: Plan) -> tuple[Keys, Failures]:
     ):
         for key, mask in zip(keys[own], map_ahead(read, own, pool.capacity, 4 * pool.capacity), strict=True):
             if isinstance(mask, MediaError):
-                failures[key.tobytes().hex()] = f"its mask is unusable: {mask}"
+                failures[key.tobytes().hex()] = f"Its mask {mask.path} is unusable. {mask.reason}"
             elif entry := session.to_stored({"loss_mask": torch.from_numpy(mask[:, :1]) / 255}):
                 writer.add(key.tobytes(), entry)
     return keys, {key: reason for part in session.gather(failures) for key, reason in part.items()}

@@ -21,3 +21,11 @@ class EncodeSettings(Settings):
     decode_workers: int | None = setting(
         None, "Processes that decode. Default: one per core, up to 8.", minimum=1
     )
+    planner: str | None = setting(
+        None, "Editing: a Qwen2.5-VL folder or hub id, to cache the planner stream's inputs too."
+    )
+    vit_resolution: int = setting(
+        224, "Side of a square with the largest area that the planner's ViT sees.", minimum=56, maximum=4096
+    )
+    vit_fps: float = setting(2.0, "Frames per second that the planner's ViT sees of a video.", above=0)
+    vit_frames: int = setting(12, "Most frames that the planner's ViT sees of a video.", minimum=2)

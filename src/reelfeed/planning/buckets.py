@@ -30,8 +30,10 @@ def choose_sizes(sources: Ints, settings: PlanSettings) -> tuple[Ints, Ints]:
     all_rows, all_sizes = [], []
     previous = np.zeros_like(sources)
     has_pixels_to_spare = np.ones(len(sources), bool)
-    for resolution in sorted(set(settings.resolution)):
-        buckets = _nearest_buckets(sources, resolution, multiple, settings.buckets)
+    for area in sorted(
+        {settings.max_pixels} if settings.max_pixels else {side**2 for side in settings.resolution}
+    ):
+        buckets = _nearest_buckets(sources, area, multiple, settings.buckets)
         fits = (sources >= buckets).all(1) | settings.upscale
         sizes = np.where(fits[:, None], buckets, _shrunk(buckets, sources, multiple))
         # Larger budgets that a source cannot fill would only repeat it.
@@ -47,36 +49,36 @@ def why_too_small(height: int, width: int, settings: PlanSettings) -> str:
     wanted = (
         f"{settings.width}x{settings.height}" if settings.height else f"the smallest bucket, {side}x{side}"
     )
-    return f"at {width}x{height} it is smaller than {wanted}; use --upscale to enlarge it"
+    return f"At {width}x{height} it is smaller than {wanted}. Use --upscale to enlarge it."
 
 
-def aspect_table(resolution: int, multiple: int) -> Ints:
+def aspect_table(area: int, multiple: int) -> Ints:
     """(K, 2) of height and width: the square, and landscape and portrait pairs, within the area."""
-    wide = [_fit(resolution**2, ratio, multiple) for ratio in _WIDE_RATIOS]
-    square = resolution // multiple * multiple
+    wide = [_fit(area, ratio, multiple) for ratio in _WIDE_RATIOS]
+    square = math.isqrt(area) // multiple * multiple
     return _sorted_table([(square, square), *wide, *(size[::-1] for size in wide)])
 
 
-def nemo_table(resolution: int, multiple: int) -> Ints:
+def nemo_table(area: int, multiple: int) -> Ints:
     """NeMo Automodel's buckets, in the order of its bucket ids."""
     sizes = []
     for ratio in (float(Fraction(text)) for text in _NEMO_RATIOS.split()):
-        height = multiple * round(int(math.sqrt(resolution**2 / ratio)) / multiple)
-        sizes.append(
-            _within(resolution**2, height, multiple * round(int(height * ratio) / multiple), multiple)
-        )
+        height = multiple * round(int(math.sqrt(area / ratio)) / multiple)
+        sizes.append(_within(area, height, multiple * round(int(height * ratio) / multiple), multiple))
     return _sorted_table(sizes)
 
 
-def _nearest_buckets(sources: Ints, resolution: int, multiple: int, policy: str) -> Ints:
-    if resolution < multiple:
-        raise SettingsError(f"resolution {resolution} is below the smallest bucket. Use at least {multiple}.")
+def _nearest_buckets(sources: Ints, area: int, multiple: int, policy: str) -> Ints:
+    if area < multiple**2:
+        raise SettingsError(
+            f"A resolution of {math.isqrt(area)} is below the smallest bucket. Use at least {multiple}."
+        )
     # NeMo Automodel compares plain ratios. Logarithms treat portrait and landscape alike.
     if policy == "nemo":
-        table = nemo_table(resolution, multiple)
+        table = nemo_table(area, multiple)
         shapes, wanted = table[:, 1] / table[:, 0], sources[:, 1] / sources[:, 0]
     else:
-        table = aspect_table(resolution, multiple)
+        table = aspect_table(area, multiple)
         shapes, wanted = np.diff(np.log(table))[:, 0], np.diff(np.log(sources))[:, 0]
     distinct, places = np.unique(wanted, return_inverse=True)
     nearest: Ints = table[np.abs(distinct[:, None] - shapes).argmin(1)[places]]

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
+from reelfeed.planning import vjepa2
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.settings import PlanSettings
 
@@ -49,26 +50,34 @@ class VideoCutter:
         self._spans = np.maximum(0, self._ends - self._starts)
         # A length of 1 is for images: a video never shrinks to one frame just because it is short.
         self._lengths = sorted({frames for frames in settings.frames if frames > 1}) or [1]
+        # The frames that one clip can have.
         if settings.clips in ("whole", "stills"):
             self._available = np.maximum(self._spans > 0, np.rint(self._spans / self._frame_ticks)).astype(
                 np.int64
             )
+        elif settings.spacing == "vjepa2":
+            rates = clock.ticks_per_second(videos) / clock.ticks_per_unit
+            self._available = (
+                self._spans // clock.grain_ticks // vjepa2.strides(settings, rates, self._lengths[-1])
+            )
         else:
-            self._available = -(-self._spans // clock.step_ticks)
-        self._shares = 1 if settings.clip_overlap else settings.num_clips or 1
+            num_parts = 1 if settings.clip_overlap else settings.num_clips or 1
+            parts = self._spans // clock.grain_ticks // num_parts * clock.grain_ticks
+            self._available = -(-parts // clock.step_ticks)
 
     def cut(self) -> Clips:
         if self._settings.clips == "stills":
             return self._stills()
-        room = self._available // self._shares
         if self._settings.clips == "full":
-            capped = np.minimum(room, self._lengths[-1])
+            capped = np.minimum(self._available, self._lengths[-1])
             longest = capped - (capped - 1) % self._time_ratio
         else:
-            longest = np.array([0, *self._lengths])[np.searchsorted(self._lengths, room, side="right")]
+            longest = np.array([0, *self._lengths])[
+                np.searchsorted(self._lengths, self._available, side="right")
+            ]
         longest[longest < self._shortest()] = 0
         if self._settings.short == "pad":
-            longest[(longest == 0) & (self._available > 0)] = self._shortest()
+            longest[(longest == 0) & (self._spans > 0)] = self._shortest()
         parts = [self._place(longest)]
         if self._settings.every_length:
             parts += [self._place(np.where(length < longest, length, 0)) for length in self._lengths]
@@ -76,15 +85,17 @@ class VideoCutter:
 
     def why_too_short(self, row: int) -> str:
         if self._spans[row] == 0:
-            return "its start and end times leave no frames; correct them"
+            return "Its start and end times leave no frames. Correct them."
         settings = self._settings
-        pace = f" at {self._clock.ticks_per_unit / self._clock.step_ticks:.4g} fps"
-        if self._clock.counts_frames:
-            pace = f" at frame step {settings.frame_step}"
-        given = f"{self._available[row]} frames{'' if settings.clips == 'whole' else pace}"
+        given = f"{self._available[row]} frames"
+        if settings.clips != "whole":
+            fps = settings.fps or max(settings.frames) / (settings.duration_seconds or 1)
+            given += f" at frame step {settings.frame_step}" if settings.frame_step else f" at {fps:.4g} fps"
+        if settings.num_clips:
+            given += " a clip"
         return (
-            f"too short: it gives {given}, and {self._shortest() * self._shares} are needed; "
-            "list a shorter length in --frames, or use --short pad"
+            f"It is too short: it gives {given}, and {self._shortest()} are needed. "
+            "List a shorter length in --frames, or use --short pad."
         )
 
     def _shortest(self) -> int:
@@ -98,9 +109,9 @@ class VideoCutter:
         """Clips of the given length for each video; none where it is 0."""
         choice = self._settings.clips
         slack = np.maximum(0, self._available - lengths)  # frames by which a clip can move
-        strides = np.maximum(
-            1, self._settings.clip_stride or lengths // 2 if choice == "sliding" else lengths
-        )
+        strides = np.maximum(1, lengths // 2 if choice == "sliding" else lengths)
+        if choice == "sliding" and self._settings.clip_stride:
+            strides[:] = self._settings.clip_stride
         counts = np.ones_like(lengths)
         if choice in ("chunks", "sliding"):
             counts = slack // strides + 1
@@ -113,7 +124,7 @@ class VideoCutter:
             offsets = ranks * slack[rows] // np.maximum(1, counts[rows] - 1)
         elif choice == "middle" and not self._settings.is_drawn_per_visit:
             offsets = slack[rows] // 2
-        valid = np.minimum(lengths, np.maximum(1, self._available // self._shares))[rows]
+        valid = np.minimum(lengths, np.maximum(1, self._available))[rows]
         steps = np.full(len(rows), self._clock.step_ticks)
         if choice == "whole":
             steps = (np.maximum(0, self._spans - self._frame_ticks)[rows] // np.maximum(1, valid - 1)).astype(

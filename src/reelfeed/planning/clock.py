@@ -30,14 +30,19 @@ class Clock:
 
     @classmethod
     def of(cls, settings: PlanSettings) -> "Clock":
-        if settings.frame_step:
-            return cls(True, _FINEST_TICKS, settings.frame_step * _FINEST_TICKS)
+        if settings.frame_step or settings.spacing == "vjepa2":
+            return cls(True, _FINEST_TICKS, (settings.frame_step or 1) * _FINEST_TICKS)
         if settings.duration_seconds:
             fps = max(settings.frames) / Fraction(settings.duration_seconds).limit_denominator(1000)
         else:
             fps = _exact_rate(settings.fps or 1)
         ticks_per_second = math.lcm(_FINEST_TICKS, fps.numerator)
         return cls(False, ticks_per_second, int(ticks_per_second / fps))
+
+    @property
+    def grain_ticks(self) -> int:
+        """Clips start on multiples of this."""
+        return self.ticks_per_unit if self.counts_frames else 1
 
     def windows(self, videos: pa.Table) -> tuple[Ints, Ints, NDArray[np.float64]]:
         """For catalog rows: the ticks at which the usable part starts and ends, and those of one frame."""
@@ -51,8 +56,9 @@ class Clock:
 
         def to_ticks(column: str, default_seconds: float) -> Ints:
             ticks = videos[column].fill_null(default_seconds).to_numpy() * self.ticks_per_second(videos)
-            grain = self.ticks_per_unit if self.counts_frames else 1
-            return np.asarray(np.clip(np.rint(ticks / grain) * grain, 0, totals), np.int64)
+            return np.asarray(
+                np.clip(np.rint(ticks / self.grain_ticks) * self.grain_ticks, 0, totals), np.int64
+            )
 
         return (
             to_ticks("start_seconds", 0),

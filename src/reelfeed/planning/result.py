@@ -1,7 +1,8 @@
 """A plan: every sample that a dataset gives under some settings."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
+import json
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,25 @@ from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.samples import Samples
 from reelfeed.planning.settings import PlanSettings
+from reelfeed.scheduling import Workload
 from reelfeed.tables import byte_rows
 
+# What changes a visit's pixels without showing in the plan's columns.
+_VISIT_OPTIONS = (
+    "clips",
+    "num_clips",
+    "clip_overlap",
+    "spacing",
+    "keyframe_starts",
+    "fps",
+    "duration_seconds",
+    "background",
+)
 _BYTES_PER_VALUE = 2
 _CHARACTERS_PER_TOKEN = 4
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class Plan(Samples):
     """Samples in the order of their files. `skipped` has the `path` and `reason` of each file in none."""
 
@@ -55,10 +68,8 @@ class Plan(Samples):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        visits = ("clips", "num_clips", "clip_overlap", "spacing", "keyframe_starts", "background")
-        digest = xxhash.xxh3_64(
-            str([self.clock, *(getattr(self.settings, name) for name in visits)]).encode()
-        )
+        shared = [dataclasses.astuple(self.clock), *(getattr(self.settings, name) for name in _VISIT_OPTIONS)]
+        digest = xxhash.xxh3_64(json.dumps(shared).encode())
         files = self.files(np.arange(len(self)), "content_hash", "mask_hash", "label")
         arrays = [byte_rows(files[0]), byte_rows(files[1]), files[2].fill_null(-1).to_numpy()]
         for array in (*arrays, *self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
@@ -67,6 +78,12 @@ class Plan(Samples):
         for start in range(0, len(captions), 65536):
             digest.update("\1".join(captions.slice(start, 65536).to_pylist()).encode())
         return digest.hexdigest()
+
+    def workload(self, split: str = "train") -> Workload:
+        one_clip, num_clips = super().workload(split), self.settings.num_clips or 1
+        return dataclasses.replace(
+            one_clip, tokens=one_clip.tokens * num_clips, cost=one_clip.cost * num_clips
+        )
 
     def files(self, sample_ids: ArrayLike, *columns: str) -> pa.Table:
         """Columns of the catalog, with a row for each of these samples."""
@@ -79,7 +96,7 @@ class Plan(Samples):
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """`describe` as a table. Times are null for images; for clips drawn per visit they bound the draw."""
         clips = self.clips.take(np.asarray(sample_ids, np.int64))
-        files = self.files(sample_ids, "path", "captions", "rate_num", "rate_den")
+        files = self.files(sample_ids, "path", "captions", "width", "height", "rate_num", "rate_den")
         ends = np.minimum(clips.end_ticks, clips.start_ticks + clips.valid_frames * clips.step_ticks)
         if self.settings.is_drawn_per_visit:
             ends = clips.end_ticks
@@ -89,7 +106,7 @@ class Plan(Samples):
                 "path": files["path"],
                 "start_seconds": pa.array(clips.start_ticks / ticks_per_second, mask=is_image),
                 "end_seconds": pa.array(ends / ticks_per_second, mask=is_image),
-                "captions": files["captions"],
+                **{name: files[name] for name in ("captions", "width", "height")},
             }
         )
 

@@ -13,7 +13,7 @@ ClipChoice = Literal["head", "middle", "chunks", "sliding", "even", "whole", "fu
 MAX_SIDE_PIXELS = 8192
 MAX_CLIP_FRAMES = 4096
 _WITHOUT_MODEL = {"resolution": (256,), "frames": (16,), "pixel_multiple": 16}
-_SIZES = ("resolution", "height", "width")
+_SIZES = ("resolution", "max_pixels", "height", "width")
 _PACES = ("fps", "frame_step", "duration_seconds")
 
 
@@ -32,6 +32,15 @@ class PlanSettings(Settings):
     )
     width: int | None = setting(
         None, "With height: one fixed size for all.", minimum=1, maximum=MAX_SIDE_PIXELS
+    )
+    max_pixels: int | None = setting(
+        None, "Instead of resolution: the area itself.", minimum=1, maximum=MAX_SIDE_PIXELS**2
+    )
+    reference_resolution: int | None = setting(
+        None,
+        "Editing: like resolution, for references. Default: the lowest resolution.",
+        minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     upscale: bool = setting(False, "Enlarge small files, instead of giving them a smaller bucket.")
     buckets: Literal["aspect", "nemo"] = setting(
@@ -89,8 +98,8 @@ class PlanSettings(Settings):
         super().__post_init__()
         if (self.height is None) != (self.width is None):
             raise SettingsError("A fixed size needs both height and width.")
-        if self.height is not None and self.resolution:
-            raise SettingsError("Give either resolution, or height and width.")
+        if sum(map(bool, (self.resolution, self.max_pixels, self.height))) > 1:
+            raise SettingsError("Give only one of resolution, max_pixels, or height and width.")
         if len(self.background) != 3:
             raise SettingsError(f"background must be three numbers, such as 0,0,0, not {self.background}.")
         paces = [name for name in _PACES if getattr(self, name) is not None]
@@ -100,8 +109,8 @@ class PlanSettings(Settings):
             raise SettingsError(
                 f"num_clips and spacing need clips 'head', 'middle' or 'random', not {self.clips!r}."
             )
-        if self.keyframe_starts and self.clips != "random":
-            raise SettingsError(f"keyframe_starts needs clips 'random', not {self.clips!r}.")
+        if self.keyframe_starts and (self.clips, self.spacing) != ("random", "even"):
+            raise SettingsError("keyframe_starts needs clips 'random' and spacing 'even'.")
 
     @property
     def is_drawn_per_visit(self) -> bool:
@@ -117,7 +126,7 @@ def complete(
     if spec is not None:
         _check_against(user, spec)
         from_layout = _rounded_down(from_layout, spec)
-    displaced = _SIZES if user.resolution or user.height else ()
+    displaced = _SIZES if any(getattr(user, name) for name in _SIZES) else ()
     kept = {name: value for name, value in from_layout.items() if name not in displaced}
     settings = PlanSettings.from_options({**kept, **options})
 
@@ -128,7 +137,7 @@ def complete(
             "frames": spec.default_frames,
             "pixel_multiple": spec.pixel_multiple,
         }
-    if settings.height:
+    if settings.height or settings.max_pixels:
         del defaults["resolution"]
     if not any(getattr(user, name) for name in _PACES):
         defaults |= {"fps": spec.fps} if spec and spec.fps else {"frame_step": 1}

@@ -44,7 +44,7 @@ def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) ->
     except MediaError as error:
         line = json.dumps({**reply, "reason": error.reason})
     except Exception as error:
-        line = json.dumps({**reply, "reason": f"reading it failed ({type(error).__name__}: {error})"})
+        line = json.dumps({**reply, "reason": f"Reading it failed ({error!r}). Re-encode the file."})
     with lock:
         replies.write(line.encode() + b"\n")
         replies.write(payload.data)

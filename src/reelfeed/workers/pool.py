@@ -157,8 +157,8 @@ class _Child:
         except TimeoutError:
             self.stop()
             return {
-                "died": f"the decoder did not finish within {limit_seconds:.0f} s; "
-                "re-encode the file, or raise --time-limit-seconds"
+                "died": f"The decoder did not finish within {limit_seconds:.0f} s. "
+                "Re-encode the file, or raise --time-limit-seconds."
             }
 
     def stop(self) -> None:
@@ -185,7 +185,7 @@ class _Child:
             future.set_result(self._crash())
 
     def _crash(self) -> dict[str, str]:
-        return {"died": f"the decoder crashed (exit status {self._process.returncode}); re-encode the file"}
+        return {"died": f"The decoder crashed (exit status {self._process.returncode}). Re-encode the file."}
 
 
 def _grow_pipe(descriptor: int) -> None:

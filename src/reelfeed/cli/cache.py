@@ -1,0 +1,111 @@
+"""`reelfeed cache`."""
+
+import argparse
+from typing import Any
+
+import pyarrow as pa
+
+from reelfeed import families
+from reelfeed.cache import Cache, upkeep
+from reelfeed.cli.printing import count_of, say, say_json, say_reasons, say_table, size_of
+from reelfeed.devices import choose_device
+from reelfeed.errors import ReelfeedError, SettingsError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    summaries = " ".join(f"{name}: {action.__doc__}" for name, action in _ACTIONS.items())
+    parser.add_argument("action", choices=_ACTIONS, metavar="{" + ",".join(_ACTIONS) + "}", help=summaries)
+    parser.add_argument(
+        "folder", metavar="DIR", help="The cache's folder or URL; for import, NeMo Automodel's."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
+    parser.add_argument("--keep", type=int, metavar="N", help="gc: drop all but the newest N manifests.")
+    parser.add_argument("--drop", metavar="NAME,...", help="gc: drop these manifests.")
+    parser.add_argument("--dry-run", action="store_true", help="gc: say what would go, and remove nothing.")
+    parser.add_argument("--cache", metavar="DIR", help="import: the cache to add to.")
+    parser.add_argument("--model", metavar="M", help="import, preview: the model that made the latents.")
+    parser.add_argument("--output", metavar="DIR", help="preview: where the pictures go.")
+    parser.add_argument("--samples", type=int, default=8, metavar="N", help="preview: how many. Default: 8.")
+    parser.add_argument("--manifest", metavar="NAME", help="preview: the manifest. Default: the newest.")
+    parser.add_argument("--device", metavar="TEXT", help="preview: where the VAE runs. Default: the GPU.")
+
+
+def run(args: argparse.Namespace) -> None:
+    for name in ("keep", "samples"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise SettingsError(f"--{name} must be at least 1, not {value}.")
+    if args.dry_run and args.action != "gc":
+        raise SettingsError(f"--dry-run is for gc, not for {args.action}.")
+    result = _ACTIONS[args.action](args)
+    if args.json:
+        say_json(result)
+    if result.get("damaged"):
+        raise ReelfeedError("The cache is damaged. Run `reelfeed encode` again: it redoes only that part.")
+
+
+def _info(args: argparse.Namespace) -> dict[str, Any]:
+    """List its manifests."""
+    result = upkeep.summarize(args.folder)
+    if not args.json:
+        shards = count_of(result["num_shards"], "shard")
+        say(f"Format version {result['version']}: {size_of(result['num_bytes'])} in {shards}.")
+        if result["damaged_shards"]:
+            say(f"Marked as damaged: {', '.join(result['damaged_shards'])}")
+        rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
+        say_table(["manifest", "created", "family", "samples"], rows)
+    return result
+
+
+def _verify(args: argparse.Namespace) -> dict[str, Any]:
+    """Check every checksum."""
+    result = upkeep.verify(args.folder)
+    if not args.json:
+        verdict = "." if result["damaged"] else ": all is sound."
+        say(f"Checked {count_of(result['shards_checked'], 'shard')}{verdict}")
+        say_reasons("Damaged", pa.Table.from_pylist(result["damaged"]))
+    return result
+
+
+def _gc(args: argparse.Namespace) -> dict[str, Any]:
+    """Remove what no manifest uses."""
+    result = upkeep.collect_garbage(
+        args.folder, args.keep, args.drop.split(",") if args.drop else [], args.dry_run
+    )
+    if not args.json:
+        manifests = count_of(len(result["manifests_removed"]), "manifest")
+        shards = f"{count_of(result['shards_removed'], 'shard')} ({size_of(result['bytes_freed'])})"
+        say(f"{'Would remove' if args.dry_run else 'Removed'} {manifests} and {shards}.")
+        if result["writer_running"]:
+            say("A run is writing to this cache and may need any shard. Try again when it has ended.")
+    return result
+
+
+def _import(args: argparse.Namespace) -> dict[str, Any]:
+    """Copy a NeMo Automodel cache into --cache."""
+    if args.cache is None:
+        raise SettingsError("import needs --cache DIR, the cache to add to.")
+    from reelfeed.cache.nemo import import_nemo
+
+    cache = import_nemo(args.folder, args.cache, families.load(args.model).spec if args.model else None)
+    if not args.json:
+        say_reasons("Left out", pa.Table.from_pylist(cache.failed))
+        say(f"Imported {count_of(len(cache), 'sample')} as manifest {cache.name} in {cache.location}")
+    return {"num_samples": len(cache), "manifest": cache.name, "failed": cache.failed}
+
+
+def _preview(args: argparse.Namespace) -> dict[str, Any]:
+    """Decode latents to pictures in --output."""
+    if args.output is None:
+        raise SettingsError("preview needs --output DIR, where the pictures go.")
+    cache = Cache(args.folder, args.manifest)
+    from reelfeed.cache.preview import write_previews
+
+    pictures = []
+    for picture in write_previews(cache, args.model, args.output, args.samples, choose_device(args.device)):
+        pictures.append(picture)
+        if not args.json:
+            say(f"{picture['picture']}: {picture['path']}")
+    return {"pictures": pictures}
+
+
+_ACTIONS = {"info": _info, "verify": _verify, "gc": _gc, "import": _import, "preview": _preview}

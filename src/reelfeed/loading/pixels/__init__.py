@@ -1,0 +1,1 @@
+"""Batches of pixels, decoded from a plan's files as they are needed."""

@@ -1,0 +1,59 @@
+"""Decoding one sample, on a thread or in a worker process. Arguments and results suit JSON."""
+
+import functools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed import media
+from reelfeed.errors import MediaError, SettingsError
+from reelfeed.planning import PlanSettings
+from reelfeed.planning.clock import Clock
+from reelfeed.planning.visits import Visit, choose_frames
+
+_CHANGED = "It changed after it was scanned. Scan and plan again."
+
+
+def decode_sample(
+    location: str, task: dict[str, Any], outputs: Sequence[NDArray[np.uint8]]
+) -> dict[str, Any]:
+    """Fills pixels (K, T, 3, H, W) and, if the sample has a mask, its pixels (K, 1, 3, h, w)."""
+    settings, clock = _parse_settings(task["settings"])
+    cpu_start, start = time.thread_time(), time.perf_counter()
+    red, green, blue = settings.background
+    with media.open_media(location, background=(red, green, blue)) as opened:
+        if opened.timeline.num_frames != task["source"][0]:
+            raise MediaError(location, _CHANGED)
+        open_seconds = time.perf_counter() - start
+        indices, valid = choose_frames(Visit(*task["visit"]), settings, clock, opened.timeline)
+        boxes = [box and tuple(box) for box in task["boxes"]]
+        try:
+            opened.read(list(map(media.FrameRequest, indices, outputs[0], boxes, task["flips"])))
+        except SettingsError as error:  # The box was drawn for the size that was scanned.
+            raise MediaError(location, _CHANGED) from error
+        info, bytes_read = opened.info, opened.bytes_read
+        if [info.height, info.width] != task["source"][1:]:
+            raise MediaError(location, _CHANGED)
+
+    if task["mask_location"]:
+        with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:
+            scale = np.tile([mask.info.width / info.width, mask.info.height / info.height], 2)
+            boxes = [box and tuple(box * scale) for box in boxes]
+            mask.read(list(map(media.FrameRequest, 0 * indices[:, :1], outputs[1], boxes, task["flips"])))
+    return {
+        "indices": indices.tolist(),
+        "valid": valid.tolist(),
+        "bytes_read": bytes_read,
+        "cpu_seconds": time.thread_time() - cpu_start,
+        "stage_seconds": {"open": open_seconds, "decode": time.perf_counter() - start - open_seconds},
+    }
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_settings(text: str) -> tuple[PlanSettings, Clock]:
+    settings = PlanSettings(**json.loads(text))
+    return settings, Clock.of(settings)

@@ -1,0 +1,42 @@
+"""Functions for worker processes that misbehave as a decoder might."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+
+def act(location, outputs=()):
+    print("noise on stdout")
+    if location == "crash":
+        ctypes.string_at(0)
+    if location == "hang":
+        time.sleep(600)
+    if location == "slow":
+        time.sleep(0.5)
+    if location == "raise":
+        raise IndexError("no such frame")
+    for number, output in enumerate(outputs, 1):
+        output[:] = number
+    return os.getpid()
+
+
+def probe(location, *arguments):
+    from reelfeed.catalog.probing import _probe
+
+    act(Path(location).stem)
+    return _probe(location, *arguments)
+
+
+def read_clips(location, *arguments, outputs):
+    from reelfeed.encoding.decoding import _read_clips
+
+    act(Path(location).stem)
+    return _read_clips(location, *arguments, outputs=outputs)
+
+
+def decode_sample(location, task, outputs):
+    from reelfeed.loading.pixels.decode import decode_sample
+
+    act(Path(location).stem)
+    return decode_sample(location, task, outputs)
