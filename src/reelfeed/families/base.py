@@ -41,7 +41,7 @@ class Model(ABC):
     pipeline_class: ClassVar[str]  # these two are names in diffusers
     denoiser_class: ClassVar[str]
     block_classes: ClassVar[tuple[str, ...]]  # the denoiser's repeated blocks
-    lora_targets: ClassVar[tuple[str, ...]]  # ends of module names, as peft matches them
+    lora_targets: ClassVar[tuple[str, ...]]  # ends of the names of layers within those blocks
 
     # Components are the subfolders of a diffusers checkpoint, grouped by the stage that loads them.
     text_components: ClassVar[tuple[str, ...]] = ("tokenizer", "text_encoder")
@@ -56,6 +56,7 @@ class Model(ABC):
     encoding_version: ClassVar[int] = 1  # in cache keys: goes up when the same weights encode differently
     vae_dtype: ClassVar[str] = "bfloat16"  # on an accelerator
     vae_has_time_axis: ClassVar[bool] = True
+    uses_every_weight: ClassVar[bool] = True  # False: some get no gradient, which DDP must be told
     can_pack: ClassVar[bool] = False
     needs_image: ClassVar[bool] = False  # to sample
     sampling_steps: ClassVar[int] = 50
@@ -130,9 +131,15 @@ class Model(ABC):
 
         return decode(self, latents)
 
+    def text_pipeline(self, components: dict[str, Any]) -> Any:
+        """What `encode_texts` is handed: the stock pipeline, with None for all but these components."""
+        from reelfeed.families.components import partial_pipeline
+
+        return partial_pipeline(self, components)
+
     @abstractmethod
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
-        """Each prompt's fields of `spec.text_shapes`. The pipeline holds only the text components."""
+        """Each prompt's fields of `spec.text_shapes`. Padding that the loader restores is left off."""
 
     def encode_conditions(self, encoder: LatentEncoder, pixels: Tensor, source_sizes: Tensor) -> Fields:
         """The fields of `spec.condition_shapes`. `source_sizes` is (B, 2): height and width of the files."""
@@ -240,10 +247,13 @@ class Model(ABC):
         seed: int = 0,
         targets: Sequence[str] | None = None,
     ) -> None:
-        """Freezes the denoiser and adds a new LoRA in float32. `alpha` defaults to the rank."""
+        """Freezes the denoiser and adds a new LoRA in float32. `alpha` defaults to the rank.
+
+        `targets` are ends of layer names, anywhere in the denoiser, in place of `lora_targets`.
+        """
         from reelfeed.families.lora import add_lora
 
-        add_lora(denoiser, rank, rank if alpha is None else alpha, seed, targets or self.lora_targets)
+        add_lora(self, denoiser, rank, rank if alpha is None else alpha, seed, targets)
 
     def load_lora(self, denoiser: nn.Module, path: str | Path) -> None:
         """Like `add_lora`, with the layers, ranks and weights of a safetensors file."""
@@ -267,6 +277,10 @@ class Model(ABC):
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         """Renames layers from the denoiser's module names to the whole key prefixes that ComfyUI reads."""
         return {f"diffusion_model.{name}": layer for name, layer in layers.items()}
+
+    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
+        """The way back, from a file's key prefixes. None leaves the conversion to the stock pipeline."""
+        return None
 
     # Sampling
 

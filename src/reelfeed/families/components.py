@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from reelfeed.errors import ReelfeedError, SettingsError
-from reelfeed.families.base import Model
+from reelfeed.families.base import Config, Model
 from reelfeed.families.checkpoints import RandomCheckpoint
 from reelfeed.settings import suggest
 
@@ -71,15 +71,15 @@ def load_denoiser(
         raise SettingsError(
             f"{model.name} has no expert {expert!r}. {suggest(expert, model.denoiser_components)}"
         )
-    dtype = dtype or torch.float32
+    checkpoint, dtype = model.checkpoint, dtype or torch.float32
     denoiser: nn.Module
     if torch.device(device).type == "meta":
-        denoiser = _empty_denoiser(model, expert)
+        denoiser = _empty_denoiser(model, expert, checkpoint.declared_configs or checkpoint.configs)
     elif weights_file is not None:
-        denoiser = _empty_denoiser(model, expert)
+        denoiser = _empty_denoiser(model, expert, checkpoint.configs)
         _fill_from_file(denoiser, Path(weights_file), model)
-    elif isinstance(model.checkpoint, RandomCheckpoint):
-        denoiser = _empty_denoiser(model, expert)
+    elif isinstance(checkpoint, RandomCheckpoint):
+        denoiser = _empty_denoiser(model, expert, checkpoint.configs)
         _fill_at_random(denoiser, device, dtype)
     else:
         denoiser = load_components(model, [expert], "cpu", dtype)[expert]
@@ -112,7 +112,9 @@ def _load_component(
             "Restore that file from the original checkpoint."
         )
     try:
-        component_class = getattr(importlib.import_module(library), class_name)
+        classes = importlib.import_module(library)
+        # Image processors resize differently with torchvision installed; their Pillow twins never change.
+        component_class = getattr(classes, f"{class_name}Pil", None) or getattr(classes, class_name)
         with building_modules():
             if not issubclass(component_class, nn.Module):
                 return component_class.from_pretrained(folder / name)
@@ -131,9 +133,8 @@ def _load_component(
     return module.to(device)
 
 
-def _empty_denoiser(model: Model, expert: str) -> Any:
+def _empty_denoiser(model: Model, expert: str, configs: Mapping[str, Config]) -> Any:
     """Parameters are on the meta device, and buffers are real."""
-    configs = model.checkpoint.declared_configs or model.checkpoint.configs
     config = configs.get(expert) or configs[model.denoiser_components[0]]
     with building_modules(), accelerate.init_empty_weights():
         return getattr(diffusers, model.denoiser_class).from_config(dict(config)).eval()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Config, Fields, Model
-from reelfeed.families.components import load_components, partial_pipeline
+from reelfeed.families.components import load_components
 from reelfeed.families.spec import ModelSpec
 
 
@@ -19,8 +19,8 @@ class TextEncoder:
         self.device = torch.device(device)
         self.dtype = dtype or _best_dtype(self.device, "bfloat16")
         self._model = model
-        self._pipeline = partial_pipeline(
-            model, load_components(model, model.text_components, device, self.dtype)
+        self._pipeline = model.text_pipeline(
+            load_components(model, model.text_components, device, self.dtype)
         )
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class LatentEncoder:
         self._model = model
         self._keeps_std = posterior == "sample"
         self._vae_encoder = model.vae_encoder(self.components["vae"], total_pixels)
-        self._shift, self._scale = _normalisation(self.components["vae"].config, self.device)
+        self._shift, self._scale = normalisation(self.components["vae"].config, self.device)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, source_sizes: Tensor | None = None) -> Fields:
@@ -99,7 +99,8 @@ def decode(model: Model, latents: Tensor) -> Tensor:
     # float16 suits the encoders that ask for it, but decoders have larger activations.
     dtype = _best_dtype(latents.device, "float32" if model.vae_dtype == "float32" else "bfloat16")
     vae = load_components(model, ["vae"], latents.device, dtype)["vae"]
-    shift, scale = _normalisation(vae.config, latents.device)
+    vae.enable_slicing()
+    shift, scale = normalisation(vae.config, latents.device)
     raw = (latents.float() / scale + shift).to(dtype)
 
     def run() -> Any:
@@ -139,7 +140,7 @@ def require_valid_size(spec: ModelSpec, frames: int, height: int, width: int) ->
         )
 
 
-def _normalisation(vae_config: Config, device: torch.device) -> tuple[Tensor, Tensor]:
+def normalisation(vae_config: Config, device: torch.device) -> tuple[Tensor, Tensor]:
     """The denoiser sees (raw latents - shift) * scale. Each VAE's config states a part of this formula."""
     shift = torch.tensor(vae_config.get("latents_mean") or vae_config.get("shift_factor") or 0.0)
     scale = (vae_config.get("scaling_factor") or 1.0) / torch.tensor(vae_config.get("latents_std") or 1.0)

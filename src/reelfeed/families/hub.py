@@ -20,12 +20,13 @@ class HubCheckpoint(Checkpoint):
             *(f"*/{name}" for name in CONFIG_FILES),
             *(f"{name}/*" for name in components),
         ]
-        folder = self._download(patterns)
+        folder = self.download(patterns)
         # Later stages read the same commit, even if the repository moves on meanwhile.
         self._commit = folder.name
         return FolderCheckpoint(folder).folder(components)
 
-    def _download(self, patterns: list[str]) -> Path:
+    def download(self, patterns: list[str]) -> Path:
+        """The local folder of the repository, with the files that match."""
         from huggingface_hub import errors, snapshot_download
 
         hub_id = self._hub_id

@@ -76,15 +76,23 @@ def _build(family: type[Model], folder: Path) -> None:
 
     from reelfeed.families.components import building_modules
 
-    with building_modules(), torch.no_grad():
-        family.build_tiny().save_pretrained(folder)
+    # One thread, so that sums are taken in one order, and the twin is the same on any number of cores.
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with building_modules(), torch.no_grad():
+            family.build_tiny().save_pretrained(folder)
+    finally:
+        torch.set_num_threads(num_threads)
 
 
 def _recipe_digest(family: type[Model]) -> str:
     """Changes with the code that builds the twin, so that an upgrade never meets a stale one."""
     digest = xxhash.xxh3_64(repr(family.tiny_configs).encode())
-    for code in (tiny_tokenizer, family.build_tiny):
-        source = Path(inspect.getfile(code))
+    for source in (
+        Path(inspect.getfile(family.build_tiny)),
+        *sorted(Path(__file__).parent.glob("*tiny*.py")),
+    ):
         if source.is_file():  # not so for a family defined at a prompt
             digest.update(source.read_bytes())
     return digest.hexdigest()

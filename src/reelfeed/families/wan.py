@@ -37,6 +37,10 @@ TINY_DENOISER = _SHARED | {
 VAE = {"z_dim": 16}
 TINY_VAE = VAE | {"base_dim": 4, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 1}
 
+_BLOCK_LAYERS = (
+    *(f"attn{number}.to_{layer}" for number in (1, 2) for layer in ("q", "k", "v", "out.0")),
+    *("attn2.add_k_proj", "attn2.add_v_proj", "ffn.net.0.proj", "ffn.net.2"),
+)
 _ORIGINAL_NAMES = {
     r"\.attn1\.": ".self_attn.",
     r"\.attn2\.": ".cross_attn.",
@@ -187,12 +191,22 @@ class Wan21TextToVideo(Model):
         return output
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
-        renamed = {}
-        for name, layer in layers.items():
-            for pattern, original in _ORIGINAL_NAMES.items():
-                name = re.sub(pattern, original, name)
-            renamed[name] = layer
-        return super().comfyui_layers(renamed)
+        return super().comfyui_layers({_original_name(name): layer for name, layer in layers.items()})
+
+    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
+        """Reads ComfyUI's names and musubi-tuner's; diffusers does so only if every layer has a LoRA."""
+        ours = {}
+        for block in range(self.checkpoint.configs["transformer"]["num_layers"]):
+            for name in (f"blocks.{block}.{layer}" for layer in _BLOCK_LAYERS):
+                original = _original_name(name)
+                ours[f"diffusion_model.{original}"] = ours[f"lora_unet_{original.replace('.', '_')}"] = name
+        return {ours[name]: layer for name, layer in layers.items()} if layers.keys() <= ours.keys() else None
+
+
+def _original_name(name: str) -> str:
+    for pattern, original in _ORIGINAL_NAMES.items():
+        name = re.sub(pattern, original, name)
+    return name
 
 
 def _cost(denoiser: Config) -> Cost:

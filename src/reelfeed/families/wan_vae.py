@@ -119,19 +119,20 @@ class FastWanEncoder(VaeEncoder):
         input_bias: Tensor | None = None,
     ) -> Tensor:
         """conv(silu(norm(x + input_bias))), or conv(x) with no norm. Its own bias is left to the caller."""
-        lead = 0 if past is None else 2
-        padded = x.new_empty(x.shape[0], lead + x.shape[1], *x.shape[2:])
+        # Images get a spare frame too: compiled code would need another graph for an offset of zero.
+        lead = 1 if past is None else 2
+        padded = x.new_empty(lead + x.shape[0] * x.shape[1], *x.shape[2:])
         if norm is None:
-            padded[:, lead:] = x
+            padded[lead:] = x.flatten(0, 1)
         else:
             bias = None if input_bias is None else input_bias.detach()
-            self._activate(_rows(padded[:, lead:]), _rows(x), norm.gamma.flatten().detach(), bias)
+            self._activate(_rows(padded[lead:]), _rows(x), norm.gamma.flatten().detach(), bias)
         if past is None:
-            y = F.conv2d(padded[:, 0].movedim(-1, 1), conv.weight[:, :, -1], padding=1).unsqueeze(2)
+            y = F.conv2d(padded[lead:].movedim(-1, 1), conv.weight[:, :, -1], padding=1).unsqueeze(2)
         else:
-            padded[:, :lead] = past.get(conv, 0)
-            past[conv] = padded[:, -lead:].clone()
-            y = F.conv3d(padded.movedim(-1, 1), conv.weight, padding=(0, 1, 1))
+            padded[:lead] = past.get(conv, 0)
+            past[conv] = padded[-lead:].clone()
+            y = F.conv3d(padded[None].movedim(-1, 1), conv.weight, padding=(0, 1, 1))
         return y.movedim(1, -1).contiguous()
 
 
