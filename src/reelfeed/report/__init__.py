@@ -1,0 +1,5 @@
+"""One self-contained page that shows what a plan will train on."""
+
+from reelfeed.report.page import write_report
+
+__all__ = ["write_report"]

@@ -1,0 +1,165 @@
+"""Filling in the page, within its limit of size."""
+
+import base64
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+import pyarrow as pa
+from markupsafe import Markup, escape
+from rich.filesize import decimal
+
+from reelfeed import storage
+from reelfeed.planning import Plan
+from reelfeed.report.fates import file_fates
+from reelfeed.report.findings import Finding, describe_buckets, describe_losses, find_causes, find_concerns
+from reelfeed.report.previews import choose_samples, draw_previews, with_findings
+from reelfeed.report.sampling import in_turns
+from reelfeed.scheduling import Forecast
+from reelfeed.tables import parquet_bytes
+
+MAX_LISTED_FILES = 10_000
+# Together with the rest of the page, these stay under 20 MB whatever the pictures and texts are.
+PREVIEW_BYTES = 11_000_000
+LISTING_BYTES = 7_000_000
+
+_MAX_TEXT_CHARACTERS = 1000
+_FLAG = re.compile(r"(?<= )--[a-z][a-z-]{1,24}")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def write_report(plan: Plan, path: str | os.PathLike[str], forecast: Forecast) -> None:
+    """Writes the page, and beside it `<name>.files.parquet`, with a row for every file."""
+    location = storage.absolute(path)
+    table_location = re.sub(r"(?i)\.html?$", "", location) + ".files.parquet"
+    storage.refuse_inside(location, plan.catalog.data, "report")
+
+    previews = draw_previews(plan, choose_samples(plan))
+    fates = with_findings(file_fates(plan), previews)
+    page = _render(plan, forecast, fates, previews, posixpath.basename(table_location.replace(os.sep, "/")))
+    storage.write_bytes(location, [page.encode()])
+    storage.write_bytes(table_location, [parquet_bytes(fates)])
+
+
+def _render(
+    plan: Plan, forecast: Forecast, fates: pa.Table, previews: list[dict[str, Any]], table_name: str
+) -> str:
+    concerns, causes = find_concerns(plan, fates), find_causes(fates)
+    findings = [*concerns, *causes]
+    templates = _templates()
+    parts: Any = templates.get_template("parts.html").module
+
+    shown = _describe_files(fates, [preview["row"] for preview in previews], findings, concerns)
+    cards = _within(
+        PREVIEW_BYTES,
+        lambda pair: parts.card(*pair),
+        [(preview, file) for preview, file in zip(previews, shown, strict=True) if "picture" in preview],
+    )
+    cards.sort(key=lambda card: card[0][0]["sample_id"])
+    listed = _describe_files(fates, _choose_files(fates, findings), findings, concerns)
+    lines = _within(LISTING_BYTES, parts.file_line, listed)
+    lines.sort(key=lambda line: (line[0]["reason"] is None, not line[0]["concerns"], line[0]["row"]))
+
+    script = _asset("page.js")
+    return templates.get_template("page.html").render(
+        plan=plan,
+        forecast=forecast,
+        samples_per_step=(int(plan.repeats[~plan.held_out].sum()) - forecast.num_dropped)
+        / forecast.steps_per_epoch,
+        num_files=len(fates),
+        num_used=fates["reason"].null_count,
+        num_looked_at=len(fates) - fates["border_share"].null_count,
+        concerns=concerns,
+        causes=causes,
+        buckets=describe_buckets(plan, forecast),
+        losses=describe_losses(plan, fates),
+        strips=[markup for (preview, _), markup in cards if not preview["is_still"]],
+        stills=[markup for (preview, _), markup in cards if preview["is_still"]],
+        lines=[markup for _, markup in lines],
+        table_name=table_name,
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _choose_files(fates: pa.Table, findings: Sequence[Finding]) -> list[int]:
+    """Files of every finding in turn with the unremarkable ones, so that a rare fate is always listed."""
+    groups = fates["reason"].is_valid().to_numpy().astype(np.int64)
+    for number, finding in enumerate(sorted(findings, key=lambda finding: -finding.count), 2):
+        groups[finding.rows] = number
+    return list(in_turns(groups)[:MAX_LISTED_FILES].tolist())
+
+
+def _describe_files(
+    fates: pa.Table, rows: list[int], findings: Sequence[Finding], concerns: Sequence[Finding]
+) -> list[dict[str, Any]]:
+    return [
+        file
+        | {
+            "row": row,
+            "tags": [file["status"], *(finding.tag for finding in findings if finding.rows[row])],
+            "concerns": [finding for finding in concerns if finding.rows[row]],
+        }
+        for row, file in zip(rows, fates.take(np.array(rows, np.int64)).to_pylist(), strict=True)
+    ]
+
+
+def _within(
+    max_bytes: int, render: Callable[[Any], Markup], items: Iterable[Any]
+) -> list[tuple[Any, Markup]]:
+    """The first items, each with its markup, as far as they fit."""
+    kept = []
+    for item in items:
+        markup = render(item)
+        max_bytes -= len(markup.encode())
+        if max_bytes < 0:
+            break
+        kept.append((item, markup))
+    return kept
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "text": _text,
+        "advice": _advice,
+        "number": "{:,}".format,
+        "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
+        "size": decimal,
+        "time": _time,
+    }
+    return templates
+
+
+def _asset(name: str) -> str:
+    return (resources.files("reelfeed.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _text(text: str) -> str:
+    """A user's text, of bounded length. Escaping is the template's job."""
+    cut = text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "\u2026"
+    return _UNPRINTABLE.sub("\ufffd", cut)
+
+
+def _advice(text: str) -> Markup:
+    """Escaped text with its flags marked up, so that no line breaks inside one."""
+    return Markup(_FLAG.sub(r"<code>\g<0></code>", str(escape(_text(text)))))
+
+
+def _time(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+import reelfeed as rf
+from reelfeed.report.fates import file_fates
+from reelfeed.report.findings import find_causes
+from reelfeed.report.pictures import border_share
+from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
+from support.catalogs import catalog_of, image, video
+
+
+def fates_of(*files, **options):
+    return file_fates(rf.plan(catalog_of(*files), **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "used_seconds"),
+    [
+        ({"clips": "head"}, [2, 2]),
+        ({"clips": "chunks"}, [6, 2]),
+        ({"clips": "sliding", "clip_stride": 5}, [7, 3]),
+        ({"clips": "even", "clips_per_video": 2}, [4, 3]),
+        ({"clips": "random"}, [7, 3]),
+    ],
+)
+def test_time_in_several_clips_counts_once(options, used_seconds):
+    files = video(70, 10), video(100, 10, start_seconds=4, end_seconds=7), image(64, 64), video(5, 10)
+    fates = fates_of(*files, fps=10, frames=20, **options)
+    assert fates["seconds"].to_pylist() == [7, 3, None, 0.5]
+    assert fates["used_seconds"].to_pylist() == [*map(pytest.approx, used_seconds), None, 0]
+    assert fates["status"].to_pylist() == ["ok", "ok", "ok", "skipped"]
+
+
+def test_cropping_and_scaling():
+    fates = fates_of(image(256, 128), image(32, 32), height=64, width=64, upscale=True)
+    assert (fates["crop_share"].to_pylist(), fates["scale"].to_pylist()) == ([0.5, 0], [0.5, 2])
+
+
+def test_only_the_same_part_of_the_same_bytes_is_a_duplicate():
+    same = {"content_hash": b"x" * 16}
+    files = [
+        video(99, path="skipped", reason="Left out.", **same),
+        video(99, path="first", **same),
+        video(99),
+    ]
+    files += [video(99, **same), video(99, start_seconds=1, **same), video(99, **same)]
+    assert fates_of(*files)["duplicate_of"].to_pylist() == [None, None, None, "first", None, "first"]
+
+
+def test_reasons_that_differ_in_particulars_are_one_cause():
+    missing = [
+        image(9, 9, reason=f"t.csv, line {n}: there is no file '{name}'.") for n, name in enumerate("abc")
+    ]
+    causes = find_causes(fates_of(video(2), *missing, video(3), video(99)))
+    assert [(cause.title, cause.count) for cause in causes] == [("1", 3), ("0", 2)]
+
+
+def test_previews_reach_rare_buckets_and_files():
+    files = [video(16 * 2000), *[image(512, 512)] * 300, image(256, 512)]
+    plan = rf.plan(catalog_of(*files), clips="chunks")
+    chosen = choose_samples(plan)
+    assert len(set(chosen)) == MAX_PREVIEWS
+    assert set(plan.clips.row[chosen]) == set(range(len(files)))
+    assert set(plan.bucket_ids[chosen[:3]]) == {0, 1, 2}
+
+
+def test_bars_are_told_from_dark_scenes():
+    letterboxed, night, moon, fading = frames = np.zeros((4, 2, 3, 100, 100), np.uint8)
+    letterboxed[..., 10:90, :] = 128
+    night[..., 40:, :] = 128
+    y, x = np.mgrid[-50:50, -50:50]
+    moon[..., x**2 + y**2 < 30**2] = 200
+    fading[1] = 128
+    assert [border_share(each) for each in frames] == [pytest.approx(0.2), 0, 0, 0]
+    assert border_share(letterboxed.swapaxes(2, 3)) == pytest.approx(0.2)
+    assert border_share(0 * night) == 0
