@@ -7,7 +7,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from reelfeed.errors import SettingsError
@@ -96,7 +96,7 @@ _KINDS: dict[type, tuple[type, str]] = {
     float: (numbers.Real, "a number"),
     str: (str, "text"),
 }
-_BOUNDS = (
+_BOUNDS: tuple[tuple[str, str, Callable[[Any, Any], bool]], ...] = (
     ("minimum", "at least", operator.ge),
     ("above", "above", operator.gt),
     ("maximum", "at most", operator.le),

@@ -112,7 +112,7 @@ class Cache(Samples):
 
     def unrepaired_shards(self) -> list[str]:
         """The damaged shards that hold the only copy of an entry."""
-        needed = np.unique(self._entry_shard) if self._unreadable else []
+        needed: list[int] = np.unique(self._entry_shard).tolist() if self._unreadable else []
         return [self.shards[number] for number in needed if self.shards[number] in self._unreadable]
 
     def _map_arrays(self) -> dict[str, NDArray[Any]]:

@@ -81,7 +81,7 @@ def write_manifest(index: Index, contents: Contents) -> str:
         )
         for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize)
     }
-    files = {
+    files: dict[str, list[bytes | memoryview]] = {
         "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
         "parquet": [parquet_bytes(contents.descriptions, ROWS_PER_GROUP)],
     }

@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns a user's mistake into a short message."""
 
 import argparse
+import errno
 import importlib
 import logging
 import os
@@ -48,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
+    except (OSError, MemoryError) as error:
+        if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+            return _fail("The machine is out of memory. Lower the batch, the resolution or the frames.")
         return _fail(f"{error}. Check the path, its permissions and the space on its disk.")
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command to go on.")

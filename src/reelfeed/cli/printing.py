@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FILES_LISTED = 100
+_NEVER_WRAP = 10_000
 
 
 def is_first_rank() -> bool:
@@ -40,12 +41,12 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = (Column(name, justify="right", overflow="fold") for name in header)
+    columns = (Column(name, justify="right") for name in header)
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
     if is_first_rank():
-        Console(markup=False, emoji=False, highlight=False).print(table)
+        Console(width=_NEVER_WRAP, markup=False, emoji=False, highlight=False).print(table)
 
 
 def say_reasons(title: str, files: "pa.Table") -> None:

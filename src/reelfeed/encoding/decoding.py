@@ -55,7 +55,7 @@ class Passes:
         dearest_first = np.argsort(-self.pixels, kind="stable")
         # Dealt forth and back, so that no rank always gets the dearest of a round.
         turns = np.arange(len(dearest_first)) % (2 * world_size)
-        own = dearest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank]
+        own: NDArray[np.intp] = dearest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank]
         return own[np.argsort(-plan.bucket_ids[self.sample_ids[self.bounds[own]]], kind="stable")]
 
     def members(self, group: int) -> SampleIds:

@@ -34,7 +34,7 @@ def choose_sizes(sources: Ints, settings: PlanSettings) -> tuple[Ints, Ints]:
         {settings.max_pixels} if settings.max_pixels else {side**2 for side in settings.resolution}
     ):
         buckets = _nearest_buckets(sources, area, multiple, settings.buckets)
-        fits = (sources >= buckets).all(1) | settings.upscale
+        fits = np.asarray((sources >= buckets).all(1) | settings.upscale)
         sizes = np.where(fits[:, None], buckets, _shrunk(buckets, sources, multiple))
         # Larger budgets that a source cannot fill would only repeat it.
         rows = np.flatnonzero(has_pixels_to_spare & (sizes > previous).any(1) & (sizes > 0).all(1))
