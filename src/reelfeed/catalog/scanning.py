@@ -29,6 +29,8 @@ def scan(data: str | os.PathLike[str], *, distributed: bool = False, **options: 
     records = listing.records
     wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))
     locations = pc.unique(pa.chunked_array([*wanted[0].chunks, *wanted[1].chunks], pa.string())).drop_null()
+    known = concat(PROBE_SCHEMA, []) if listing.probes is None else listing.probes
+    locations = locations.filter(pc.invert(pc.is_in(locations, known["location"])))
 
     ranks = Ranks.join(distributed)
     ranks.require_same(str(len(locations)), "numbers of files")
@@ -38,7 +40,7 @@ def scan(data: str | os.PathLike[str], *, distributed: bool = False, **options: 
 
     catalog = Catalog(
         data=os.fspath(data),
-        table=_join(records, probes),
+        table=_join(records, pa.concat_tables([probes, known], promote_options="default")),
         layout=listing.layout,
         warnings=listing.warnings,
         label_names=listing.label_names,
@@ -80,9 +82,9 @@ def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
     masks = probes.select(["kind", "reason", "content_hash"]).take(
         pc.index_in(records["mask_location"], probes["location"])
     )
-    video_masks = pc.if_else(pc.equal(masks["kind"], "video"), "it is a video; give one image", None)
+    video_masks = pc.if_else(pc.equal(masks["kind"], "video"), "It is a video. Give one image.", None)
     mask_reasons = pc.binary_join_element_wise(
-        "its mask", records["mask_location"], "is unusable:", pc.coalesce(masks["reason"], video_masks), " "
+        "Its mask", records["mask_location"], "is unusable.", pc.coalesce(masks["reason"], video_masks), " "
     )
     columns = {name: table[name] for table in (own, records) for name in table.column_names}
     columns["reason"] = pc.coalesce(records["reason"], own["reason"], mask_reasons)

@@ -22,6 +22,7 @@ from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.texts import encode_texts
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import Plan
+from reelfeed.planning.conversation_plan import ConversationPlan
 from reelfeed.workers import Ranks
 
 _log = logging.getLogger(__name__)
@@ -49,6 +50,10 @@ def encode_with_report(
             "Random clips, num_clips and spacing are for loading pixels: a latent holds one fixed clip. "
             "Use clips 'chunks', 'sliding' or 'even' instead."
         )
+    if settings.planner is not None and not isinstance(plan, ConversationPlan):
+        raise SettingsError(
+            "planner is for samples that are lists of messages, or have sources. Leave it out."
+        )
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
     ranks = Ranks.join(distributed)
     if ranks.world_size > 1:
@@ -56,6 +61,10 @@ def encode_with_report(
             plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
         )
     with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
+        if isinstance(plan, ConversationPlan):
+            from reelfeed.encoding.conversations import encode_conversations  # which builds on this module
+
+            return session.publish(encode_conversations(session, plan)), session.report
         return session.publish(_encode_stages(session, plan)), session.report
 
 

@@ -1,7 +1,7 @@
 """From a catalog to a plan."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from reelfeed import families
 from reelfeed.catalog import Catalog
 from reelfeed.errors import NoSamplesError, SettingsError
-from reelfeed.families import ModelSpec
+from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
 from reelfeed.planning.clips import Clips, VideoCutter, image_clips
 from reelfeed.planning.clock import Clock, Ints
@@ -40,7 +40,20 @@ def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **option
     if not isinstance(catalog, Catalog):
         raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
     loaded = None if model is None else families.load(os.fspath(model))
-    spec = loaded.spec if loaded else None
+    if catalog.conversations is None:
+        result = cut_files(catalog, loaded, options)
+    else:
+        from reelfeed.planning.conversations import plan_conversations  # which builds on this module
+
+        result = plan_conversations(catalog, loaded, options)
+    if len(result) == 0:
+        raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
+    return result
+
+
+def cut_files(catalog: Catalog, model: Model | None, options: Mapping[str, Any]) -> Plan:
+    """Each usable file as samples of its own."""
+    spec = model.spec if model else None
     settings = complete(options, {}, spec)
     planner = _Planner(catalog.table, spec, Clock.of(settings))
     usable = pc.is_null(catalog.table["reason"]).to_numpy()
@@ -54,8 +67,18 @@ def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **option
     ]
     clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
     order = np.argsort(clips.row, kind="stable")
-    clips, sizes = clips.take(order), sizes[order]
+    return assemble(catalog, model, settings, clips.take(order), sizes[order], planner.reasons())
 
+
+def assemble(
+    catalog: Catalog,
+    model: Model | None,
+    settings: PlanSettings,
+    clips: Clips,
+    sizes: Ints,
+    reasons: pa.ChunkedArray,
+) -> Plan:
+    """The plan of these clips at these sizes (N, 2)."""
     base = MAX_SIDE_PIXELS * 4  # above the long side of any bucket
     codes, bucket_ids = np.unique(
         (clips.frames * base + sizes[:, 0]) * base + sizes[:, 1], return_inverse=True
@@ -65,22 +88,19 @@ def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **option
         raise SettingsError(
             f"An epoch of {repeats.sum():,} visits is past the limit of 2^31. Lower the repeats."
         )
-    result = Plan(
+    return Plan(
         catalog=catalog,
-        model=loaded,
-        spec=spec,
+        model=model,
+        spec=model.spec if model else None,
         settings=settings,
-        clock=planner.clock,
+        clock=Clock.of(settings),
         clips=clips,
         buckets=np.stack([codes // base**2, codes // base % base, codes % base], axis=1),
         bucket_ids=bucket_ids.astype(np.int32),
         repeats=repeats.astype(np.int32),
         held_out=held_out(byte_rows(catalog.table["content_hash"]), settings.holdout)[clips.row],
-        reasons=planner.reasons(),
+        reasons=reasons,
     )
-    if len(result) == 0:
-        raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
-    return result
 
 
 def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:
@@ -106,7 +126,7 @@ class _Planner:
             is_large = self._size_bytes[rows] > limit
             self._skip(
                 rows[is_large],
-                [f"it is larger than {limit:,} bytes; raise --max-file-bytes"] * is_large.sum(),
+                [f"It is larger than {limit:,} bytes. Raise --max-file-bytes."] * is_large.sum(),
             )
             rows = rows[~is_large]
         small = np.setdiff1d(rows, rows[choose_sizes(self._sources[rows], settings)[0]])
@@ -132,7 +152,7 @@ class _Planner:
         if self._spec and self._spec.min_frames > 1:
             self._skip(
                 rows,
-                [f"{self._spec.family} trains on videos only; use a model that takes images"] * len(rows),
+                [f"{self._spec.family} trains on videos only. Use a model that takes images."] * len(rows),
             )
             rows = rows[:0]
         return image_clips(len(rows), settings)._replace(row=rows)
