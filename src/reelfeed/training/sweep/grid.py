@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, Any] = {
 } | _LEAN
 _NOT_OPTIONS = ("data", "model", "cache", "processes")
 _BATCH_SIZES = ("batch_size", "batch_tokens")
-_SAMPLE_SIZES = ("frames", "resolution", "height", "width")
+_SAMPLE_SIZES = ("frames", "resolution", "max_pixels", "height", "width")
 
 
 @dataclasses.dataclass(frozen=True)

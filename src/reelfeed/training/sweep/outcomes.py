@@ -22,7 +22,7 @@ _COMPLAINT = re.compile(
     r"^(?:\[rank\d+\]: ?)?(?:reelfeed: |(?=[\w.]*(?:Error|Exception)\b))(.+)$", re.MULTILINE
 )
 _CAUSES: dict[Status, re.Pattern[str]] = {
-    "oom": re.compile("out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE),
+    "oom": re.compile("out of memory|can(?:'t|not) allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE),
     "nan": re.compile("not finite"),
 }
 

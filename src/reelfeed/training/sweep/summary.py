@@ -37,7 +37,7 @@ class Summary:
         rows = [
             [
                 str(outcome.run.number),
-                *(spell(outcome.run.value(name)) for name in names),
+                *(spell(outcome.run.value(name)) or "default" for name in names),
                 *(outcome.ended.environment.get(name, "") if outcome.ended else "" for name in facts),
             ]
             for outcome in self.outcomes
