@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers
+from reelfeed.families.image_spec import image_spec
 from reelfeed.families.spec import ModelSpec
 from reelfeed.families.tiny import tiny_tokenizer
 
@@ -71,23 +72,13 @@ class Flux(joint.JointAttentionModel):
     }
 
     @classmethod
-    def recognises(cls, configs: Mapping[str, Config]) -> bool:
-        # FLUX.1-schnell has the same pipeline, but no guidance input and shorter text.
-        return super().recognises(configs) and bool(configs["transformer"].get("guidance_embeds"))
-
-    @classmethod
     def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
         vae, transformer = configs["vae"], configs["transformer"]
-        space_ratio = 2 ** (len(vae["block_out_channels"]) - 1)
-        return ModelSpec(
-            family=cls.family,
-            latent_channels=vae["latent_channels"],
-            space_ratio=space_ratio,
-            time_ratio=1,
-            patch=(1, 2, 2),
-            pixel_multiple=2 * space_ratio,
-            fps=None,
-            default_resolution=1024,
+        return image_spec(
+            cls.family,
+            channels=vae["latent_channels"],
+            halvings=len(vae["block_out_channels"]) - 1,
+            patch_side=2,
             cost=joint.joint_cost(transformer, TEXT_TOKENS),
             text_shapes={
                 "text_embeds": (TEXT_TOKENS, transformer["joint_attention_dim"]),

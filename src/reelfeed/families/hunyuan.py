@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Config, LoraLayers
-from reelfeed.families.fused_lora import BlockLayouts, fuse_layers
+from reelfeed.families.fused_lora import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.spec import ModelSpec, TextPadding
 
 if TYPE_CHECKING:
@@ -35,6 +35,16 @@ _COMFYUI_BLOCKS: BlockLayouts = {
             "modulation.linear": ("norm.linear",),
             "linear1": (*joint.PICTURE_QKV, "proj_mlp"),
             "linear2": ("proj_out",),
+        },
+    ),
+    "context_embedder.token_refiner.refiner_blocks": (
+        "txt_in.individual_token_refiner.blocks",
+        {
+            "adaLN_modulation.1": ("norm_out.linear",),
+            "self_attn_qkv": joint.PICTURE_QKV,
+            "self_attn_proj": ("attn.to_out.0",),
+            "mlp.fc1": ("ff.net.0.proj",),
+            "mlp.fc2": ("ff.net.2",),
         },
     ),
 }
@@ -81,6 +91,9 @@ class Hunyuan(joint.JointAttentionModel):
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         return fuse_layers(self, layers, _COMFYUI_BLOCKS)
+
+    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
+        return split_layers(self, layers, _COMFYUI_BLOCKS)
 
 
 def _mask_keys_only(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

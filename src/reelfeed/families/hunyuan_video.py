@@ -73,10 +73,6 @@ class HunyuanVideo(Hunyuan):
     }
 
     @classmethod
-    def recognises(cls, configs: Mapping[str, Config]) -> bool:
-        return super().recognises(configs) and bool(configs["transformer"].get("guidance_embeds", True))
-
-    @classmethod
     def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
         transformer = configs["transformer"]
         text_shapes = {

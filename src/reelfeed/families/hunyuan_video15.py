@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
@@ -37,6 +38,7 @@ class HunyuanVideo15(Hunyuan):
     denoiser_class = "HunyuanVideo15Transformer3DModel"
     block_classes = ("HunyuanVideo15TransformerBlock",)
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS)
+    uses_every_weight = False  # nothing reads the text that the last block gives
     sampling_guidance = 6.0
     default_frames = (1, 17, 33, 65, 121)
 
@@ -107,6 +109,9 @@ class HunyuanVideo15(Hunyuan):
             text_encoder_2=tiny_parts.t5_encoder(transformer["text_embed_2_dim"]),
             transformer=diffusers.HunyuanVideo15Transformer3DModel(**transformer),
         )
+
+    def text_pipeline(self, components: dict[str, Any]) -> Any:
+        return SimpleNamespace(**components)  # the stock pipeline cannot be built without its VAE
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         from diffusers.pipelines.hunyuan_video1_5 import pipeline_hunyuan_video1_5 as stock

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from reelfeed.families.base import Batch, Config, Model
@@ -22,6 +23,13 @@ SINGLE_STREAM_LAYERS = ("proj_mlp", "proj_out")
 
 
 class JointAttentionModel(Model):
+    @classmethod
+    def recognises(cls, configs: Mapping[str, Config]) -> bool:
+        if not super().recognises(configs):
+            return False
+        # FLUX.1-schnell, for one, has the same pipeline as FLUX.1-dev but no guidance input.
+        return bool(configs["transformer"].get("guidance_embeds")) == cls.has_embedded_guidance
+
     def default_shift(self, num_tokens: int) -> float:
         """What the checkpoint's flow-matching scheduler applies."""
         scheduler = (self.checkpoint.declared_configs or self.checkpoint.configs)["scheduler"]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
-from reelfeed.families.fused_lora import BlockLayouts, fuse_layers
+from reelfeed.families.fused_lora import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
 
@@ -156,8 +156,16 @@ class Mochi(Model):
         return list(linear_quadratic_schedule(steps, _LINEAR_SCHEDULE_SPAN)) if steps > 1 else [1.0]
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
-        # A gated feed-forward layer has its two halves in the other order there.
-        return {
-            name: (down, up.roll(len(up) // 2, dims=0) if name.endswith(".w1") else up)
-            for name, (down, up) in fuse_layers(self, layers, _COMFYUI_BLOCKS).items()
-        }
+        return fuse_layers(self, _swap_gates(layers), _COMFYUI_BLOCKS)
+
+    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
+        split = split_layers(self, layers, _COMFYUI_BLOCKS)
+        return split and _swap_gates(split)
+
+
+def _swap_gates(layers: LoraLayers) -> LoraLayers:
+    """ComfyUI keeps the two halves of a gated feed-forward layer in the other order."""
+    return {
+        name: (down, up.roll(len(up) // 2, dims=0) if name.endswith(".net.0.proj") else up)
+        for name, (down, up) in layers.items()
+    }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.image_spec import image_spec
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
 
@@ -39,6 +40,7 @@ class QwenImage(joint.JointAttentionModel):
         *joint.ATTENTION_LAYERS,
         *(f"{stream}_mlp.{layer}" for stream in ("img", "txt") for layer in ("net.0.proj", "net.2")),
     )
+    uses_every_weight = False  # nothing reads the text that the last block gives
     sampling_guidance = 4.0
 
     real_configs: ClassVar[Mapping[str, Config]] = {
@@ -70,16 +72,11 @@ class QwenImage(joint.JointAttentionModel):
     @classmethod
     def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
         vae, transformer = configs["vae"], configs["transformer"]
-        space_ratio = 2 ** len(vae["temperal_downsample"])
-        return ModelSpec(
-            family=cls.family,
-            latent_channels=vae["z_dim"],
-            space_ratio=space_ratio,
-            time_ratio=1,
-            patch=(1, 2, 2),
-            pixel_multiple=2 * space_ratio,
-            fps=None,
-            default_resolution=1024,
+        return image_spec(
+            cls.family,
+            channels=vae["z_dim"],
+            halvings=len(vae["temperal_downsample"]),
+            patch_side=2,
             cost=joint.joint_cost(transformer, joint.TYPICAL_TEXT_TOKENS),
             text_shapes={"text_embeds": (-1, transformer["joint_attention_dim"])},
             text_padding={"text_embeds": TextPadding(None, "text_mask")},

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
+from reelfeed.families.image_spec import image_spec
 from reelfeed.families.spec import Cost, ModelSpec
 
 if TYPE_CHECKING:
@@ -90,16 +91,11 @@ class Sdxl(Model):
     @classmethod
     def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
         vae, unet = configs["vae"], configs["unet"]
-        space_ratio = 2 ** (len(vae["block_out_channels"]) - 1)
-        return ModelSpec(
-            family=cls.family,
-            latent_channels=vae["latent_channels"],
-            space_ratio=space_ratio,
-            time_ratio=1,
-            patch=(1, 1, 1),
-            pixel_multiple=space_ratio,
-            fps=None,
-            default_resolution=unet["sample_size"] * space_ratio,
+        return image_spec(
+            cls.family,
+            channels=vae["latent_channels"],
+            halvings=len(vae["block_out_channels"]) - 1,
+            patch_side=1,
             cost=_unet_cost(unet),
             text_shapes={
                 "text_embeds": (TEXT_TOKENS, unet["cross_attention_dim"]),
