@@ -268,23 +268,21 @@ def test_a_saved_lora_reloads_with_equal_output(twin, tmp_path):
     assert any(name.endswith(".alpha") for name in load_file(tmp_path / "comfyui" / "lora.safetensors"))
 
 
-def test_our_sampler_recovers_our_latents_with_an_exact_denoiser(twin, monkeypatch):
+def test_our_sampler_recovers_our_latents_with_an_exact_denoiser(twin):
     model, denoisers, used = (
         twin.model,
         {name: twin.model.load_denoiser(name) for name in twin.model.experts},
         [],
     )
-    real_predict = model.predict
 
     def exact(denoiser, noisy, sigma, batch):
-        assert real_predict(denoiser, noisy, sigma, batch).shape == noisy.shape
+        assert model.predict(denoiser, noisy, sigma, batch).shape == noisy.shape
         used.append(denoiser)
         return twin.exact_prediction(noisy, sigma)
 
-    monkeypatch.setattr(model, "predict", exact)
     size = {"frames": twin.frames, "height": HEIGHT, "width": WIDTH}
     image = twin.pixels[0, 0] if twin.case.image else None
-    latents = model.sample(denoisers, *twin.texts, **size, device="cpu", image=image, steps=2)
+    latents = model.sample(denoisers, *twin.texts, **size, device="cpu", image=image, steps=2, predict=exact)
 
     torch.testing.assert_close(latents, twin.clean, atol=1e-3, rtol=0)
     assert list(dict.fromkeys(used)) == list(denoisers.values())

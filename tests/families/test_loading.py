@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 import reelfeed as rf
@@ -195,6 +196,24 @@ def test_twins_built_at_once_are_equal_and_leave_the_global_generator_alone(tmp_
         model.add_lora(model.load_denoiser(), rank=2)
         assert torch.equal(torch.get_rng_state(), state)
     assert built == [expected] * 3
+
+
+def test_any_rank_builds_the_whole_twin(tmp_path, monkeypatch):
+    expected = identities("tiny:wan2.1-i2v")
+    monkeypatch.setenv("REELFEED_HOME", str(tmp_path))
+    monkeypatch.setenv("RANK", "1")
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        assert identities("tiny:wan2.1-i2v") == expected
+        assert rf.families.load("tiny:wan2.1-i2v").load_denoiser().proj_out.weight.any()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_identities_need_no_writable_home(folder, monkeypatch):
+    expected = identities(folder)
+    monkeypatch.setenv("REELFEED_HOME", str(folder / "model_index.json"))
+    assert identities(folder) == expected
 
 
 def test_a_twin_is_not_saved_over_other_files(folder):

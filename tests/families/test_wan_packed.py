@@ -178,7 +178,7 @@ def test_one_compiled_graph_serves_every_pack():
             lambda *args, run=recomputed: run(*args), backend=backend, dynamic=True, fullgraph=True
         )
     with torch.fx.experimental._config.patch(use_duck_shape=False):
-        for grids in (GRIDS, [(2, 3, 3)], [(1, 2, 2)] * 5):
+        for grids in (GRIDS, [(2, 3, 3)], [(1, 2, 2)] * 4 + [(1, 1, 1)]):
             samples = Samples(model, grids)
             samples.loss(samples.predict_packed(packable)).backward()
             samples.loss(samples.predict_alone(stock)).backward()

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]
 Batch = Mapping[str, Any]
 Fields = dict[str, "Tensor"]
+Predict = Callable[["nn.Module", "Tensor", "Tensor", Batch], "Tensor"]
 LoraLayers = dict[
     str, tuple["Tensor", "Tensor"]
 ]  # name -> down (rank, in), up (out, rank) times alpha / rank
@@ -299,18 +300,22 @@ class Model(ABC):
         steps: int | None = None,
         guidance: float | None = None,
         seed: int = 0,
+        predict: Predict | None = None,
     ) -> Tensor:
         """Latents (1, C, T, H, W) for `decode`, by deterministic first-order steps through `predict`.
 
         `denoisers` maps names in `experts` to modules, which take inputs in `dtype`; an expert left out is
         loaded. The texts are items from the text encoder. `image`, uint8 (3, height, width), is frame 0.
+        `predict` stands in for the model's own, to add conditions such as the sources of an edit.
         """
         from reelfeed.families.sampling import sample
 
         steps = self.sampling_steps if steps is None else steps
         guidance = self.sampling_guidance if guidance is None else guidance
-        size = (frames, height, width)
-        return sample(self, denoisers, text, negative_text, size, device, dtype, image, steps, guidance, seed)
+        size, predict = (frames, height, width), predict or self.predict
+        return sample(
+            self, predict, denoisers, text, negative_text, size, device, dtype, image, steps, guidance, seed
+        )
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The noise level at the start of each step. The last step ends on clean latents."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from abc import ABC, abstractmethod
@@ -113,6 +114,7 @@ def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
             digest.update(chunk)
-    note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_bytes(digest.digest())
+    with contextlib.suppress(OSError):  # a read-only home costs only time
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(digest.digest())
     return digest.hexdigest()

@@ -87,7 +87,8 @@ def load_denoiser(
     # diffusers leaves some parameters in float32, and FSDP wants one dtype. Buffers keep their precision.
     for parameter in denoiser.parameters():
         parameter.data = parameter.data.to(dtype)
-    return denoiser.to(device)
+    denoiser.to(device)
+    return denoiser
 
 
 def read_safetensors(path: Path, what: str) -> dict[str, torch.Tensor]:

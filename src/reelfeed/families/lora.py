@@ -108,7 +108,8 @@ def save_lora(
         weight: Tensor = state[f"{name}.lora_{which}.{_ADAPTER}.weight"]
         return weight.detach().cpu()
 
-    tensors, metadata = {}, {"format": "pt"}
+    tensors: dict[str, Tensor] = {}
+    metadata = {"format": "pt"}
     if names == "diffusers":
         prefix = model.denoiser_components[0]
         for name in layers:

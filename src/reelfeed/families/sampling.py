@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from reelfeed.errors import SettingsError
-from reelfeed.families.base import Fields, Model
+from reelfeed.families.base import Fields, Model, Predict
 from reelfeed.families.encoders import require_valid_size
 
 
 @torch.no_grad()
 def sample(
     model: Model,
+    predict: Predict,
     denoisers: Mapping[str, nn.Module],
     text: Fields,
     negative_text: Fields,
@@ -57,7 +58,7 @@ def sample(
             loaded[expert] = model.load_denoiser(expert, device=device, dtype=dtype)
         sigma = torch.tensor([level], device=device)
         noisy = model.add_noise(clean, noise, sigma) if step else noise
-        outputs = [model.predict(loaded[expert], noisy.to(dtype), sigma, batch).float() for batch in batches]
+        outputs = [predict(loaded[expert], noisy.to(dtype), sigma, batch).float() for batch in batches]
         prediction = outputs[-1].lerp(outputs[0], guidance)
         clean, noise = _unmix(model, noisy, prediction, sigma)
 

@@ -7,6 +7,7 @@ allowed (`torch.nn.attention.sdpa_kernel`), or under compilation when it is PyTo
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -114,7 +115,10 @@ def _backward(
 
 def fused_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The kernels behind PyTorch's attention, which also give the log-sum-exp, (1, heads, tokens)."""
-    if q.is_cpu:
+    if q.shape[2] == 1:  # cuDNN refuses a span of one token, such as the last of a padded pack
+        scores = _scores(q, k)
+        output, log_sum = (scores.softmax(-1) @ v.float()).type_as(q), scores.logsumexp(-1)
+    elif q.is_cpu:
         output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
     else:
         output, log_sum, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
@@ -122,6 +126,11 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fused_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sum: Tensor) -> Any:
+    if q.shape[2] == 1:
+        shares, grad = _scores(q, k).softmax(-1), grad.float()
+        grad_scores = shares * (grad @ (v - output).float().mT) / math.sqrt(q.shape[3])
+        grads = (grad_scores @ k.float(), grad_scores.mT @ q.float(), shares.mT @ grad)
+        return [part.type_as(q) for part in grads]
     if q.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, q, k, v, output, log_sum, 0.0, False
@@ -132,6 +141,10 @@ def fused_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor
     return aten._scaled_dot_product_cudnn_attention_backward(
         grad, q, k, v, *saved, *no_bias_or_spans, 0.0, False
     )
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    return q.float() @ k.float().mT / math.sqrt(q.shape[3])
 
 
 @_forward.register_fake

@@ -81,7 +81,11 @@ def _build(family: type[Model], folder: Path) -> None:
     torch.set_num_threads(1)
     try:
         with building_modules(), torch.no_grad():
-            family.build_tiny().save_pretrained(folder)
+            pipeline = family.build_tiny()
+            for component in pipeline.components.values():
+                if hasattr(component, "should_save_on_this_rank"):  # transformers would save on rank 0 alone
+                    component.should_save_on_this_rank = lambda *_, **__: True
+            pipeline.save_pretrained(folder)
     finally:
         torch.set_num_threads(num_threads)
 

@@ -52,19 +52,18 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
             given = batch["seed"] % 2 == 1
         else:
             return None
-        mask: Tensor
         if is_packed:
             from reelfeed.families.wan_packed import sample_of_tokens
 
-            tokens = batch["tokens"]
+            tokens: Tensor = batch["tokens"]
             given = given.to(tokens.device) & (batch["grids"][:, 0].to(tokens.device) > 1)
             is_first_frame = batch["positions"][:, 0].to(tokens.device) == 0
-            mask = ~(given[sample_of_tokens(batch["cu_seqlens"], tokens)] & is_first_frame)[:, None]  # (N, 1)
-        else:
-            latents = batch["latents"]
-            mask = latents.new_ones(len(latents), 1, latents.shape[2], 1, 1, dtype=torch.bool)
-            if latents.shape[2] > 1:
-                mask[:, 0, 0, 0, 0] = ~given.to(latents.device)
+            is_given: Tensor = given[sample_of_tokens(batch["cu_seqlens"], tokens)] & is_first_frame
+            return ~is_given[:, None]  # (N, 1)
+        latents: Tensor = batch["latents"]
+        mask = latents.new_ones(len(latents), 1, latents.shape[2], 1, 1, dtype=torch.bool)
+        if latents.shape[2] > 1:
+            mask[:, 0, 0, 0, 0] = ~given.to(latents.device)
         return mask
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:

@@ -43,7 +43,9 @@ def calibrated_vae(vae: Any) -> Any:
     for conv in vae.encoder.modules():
         if isinstance(conv, nn.Conv2d | nn.Conv3d):
             # Most weight goes to the current frame's own pixel, or padding would drown the picture.
-            tap = (-1, *(size // 2 for size in conv.kernel_size[1:])) if conv.weight.ndim == 5 else (0, 0)
+            tap: Any = (
+                (-1, *(size // 2 for size in conv.kernel_size[1:])) if conv.weight.ndim == 5 else (0, 0)
+            )
             conv.weight.mul_(0.15)
             nn.init.orthogonal_(own := torch.empty(conv.out_channels, conv.in_channels))
             conv.weight[:, :, *tap] += own

@@ -138,7 +138,8 @@ class FastWanEncoder(VaeEncoder):
 
 def _downsample(layer: Any, x: Tensor, past: dict[nn.Module, Tensor] | None) -> Tensor:
     frames = F.pad(x.flatten(0, 1), (0, 0, 0, 1, 0, 1)).movedim(-1, 1)
-    x = layer.resample[1](frames).movedim(1, -1).contiguous().unflatten(0, x.shape[:2])
+    halved: Tensor = layer.resample[1](frames)
+    x = halved.movedim(1, -1).contiguous().view(*x.shape[:2], *halved.shape[2:], -1)
     if layer.mode != "downsample3d" or past is None:
         return x
     # A clip's first frame passes through; every later pair is merged with the frame before it.
