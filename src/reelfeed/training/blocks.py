@@ -13,14 +13,10 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 import torch.fx.experimental._config
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-    noop_context_fn,
-)
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from reelfeed.errors import SettingsError
 from reelfeed.settings import suggest
@@ -51,14 +47,13 @@ def prepare_blocks(
         share = float(device.type != "cpu" and launch.activation_budget is None)
     # Without recomputation, the device's copy of an offloaded weight would stay until the backward pass.
     recomputed = first_share(blocks, max(share, offloaded_share))
-    compiled = functools.partial(torch.compile, dynamic=True)
     for block in blocks:
         wrappers: list[Callable[[Forward], Forward]] = []
         if block in recomputed:
             wrappers.append(functools.partial(_recomputed, keep_attention=launch.keep_attention))
         if launch.compile:
             # Ulysses breaks the graph, and a break inside a checkpoint would leave all of it uncompiled.
-            wrappers.insert(0 if launch.sequence_ranks > 1 else len(wrappers), compiled)
+            wrappers.insert(0 if launch.sequence_ranks > 1 else len(wrappers), _compiled)
         for wrap in wrappers:
             block.forward = wrap(block.forward)
 
@@ -92,28 +87,42 @@ def step_context(launch: LaunchSettings) -> Iterator[None]:
             # One graph for each block already lets DDP overlap its reductions.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False))
             # Otherwise sizes that happen to be equal in the first batch are taken to be equal always.
-            stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
-        if launch.activation_budget is not None:
+            shape_config: Any = torch.fx.experimental._config
+            stack.enter_context(shape_config.patch(use_duck_shape=False))
+        if (budget := launch.activation_budget) is not None:
+            # Without the second, the attention of a packed sequence would count as free to recompute.
             stack.enter_context(
-                torch._functorch.config.patch(activation_memory_budget=launch.activation_budget)
+                torch._functorch.config.patch(activation_memory_budget=budget, is_non_builtin_to_include=True)
             )
         yield
 
 
-def _recomputed(forward: Forward, keep_attention: bool) -> Forward:
-    context_fn = _keep_attention if keep_attention else noop_context_fn
+def _compiled(forward: Forward) -> Forward:
+    compiled = torch.compile(forward, dynamic=True)
 
+    def with_uniform_inputs(*args: Any, **kwargs: Any) -> Any:
+        # Graphs depend on the shape behind a view: a rotary table would tell images from videos.
+        args, kwargs = tree_map_only(Tensor, _without_base, (args, kwargs))
+        if args and not args[0].requires_grad:  # Under a LoRA, the first block would get a graph of its own.
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        return compiled(*args, **kwargs)
+
+    return with_uniform_inputs
+
+
+def _without_base(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor._is_view() and not tensor.requires_grad else tensor
+
+
+def _recomputed(forward: Forward, keep_attention: bool) -> Forward:
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(
-            forward, *args, use_reentrant=False, preserve_rng_state=False, context_fn=context_fn, **kwargs
-        )
+        if keep_attention:  # Made here, because the compiler refuses a context_fn from outside.
+            kwargs["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_attention)
+        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     return recomputed
 
 
-def _keep_attention() -> Any:
-    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_attention = "attention" in operator.name()
-        return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
+def _keep_attention(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    is_attention = "attention" in operator.name() or "attn" in operator.name()
+    return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from torch import Tensor
+from torch.multiprocessing.spawn import ProcessException, start_processes
 
 import reelfeed as rf
 from reelfeed.devices import choose_device
@@ -85,13 +85,10 @@ def layouts(model: Model, world_size: int) -> dict[str, dict[str, Any]]:
 
 
 def check_in_new_processes(model: Model, device_name: str, num_processes: int) -> list[Comparison]:
-    model.checkpoint.folder()  # A tiny twin is built once, here.
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(
-                _run_rank, (num_processes, model.name, device_name, folder), num_processes
-            )
-        except torch.multiprocessing.ProcessException as error:
+            start_processes(_run_rank, (num_processes, model.name, device_name, folder), num_processes)
+        except ProcessException as error:
             raise ReelfeedError(f"The check could not run to its end. {str(error).strip()}") from error
         return [Comparison(*row) for row in json.loads(Path(folder, "result.json").read_bytes())]
 
@@ -99,9 +96,9 @@ def check_in_new_processes(model: Model, device_name: str, num_processes: int) -
 def _run_rank(rank: int, world_size: int, model: str, device_name: str, folder: str) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
-    device, store = choose_device(device_name), dist.FileStore(os.path.join(folder, "store"), world_size)
+    device, meeting_place = choose_device(device_name), Path(folder, "store").as_uri()
     dist.init_process_group(
-        dist.get_default_backend_for_device(device), store=store, rank=rank, world_size=world_size
+        dist.get_default_backend_for_device(device), meeting_place, rank=rank, world_size=world_size
     )
     comparisons = check_here(rf.families.load(model), device)
     if rank == 0:

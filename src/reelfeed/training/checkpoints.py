@@ -1,14 +1,16 @@
 """Checkpoints and final weights, which appear whole or not at all. Every function here is collective."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor
 
-from reelfeed.errors import StorageError
+from reelfeed.errors import ReelfeedError, StorageError
 from reelfeed.families import Model
 from reelfeed.training.denoisers import lora_path
 from reelfeed.training.experts import Expert
@@ -17,6 +19,7 @@ from reelfeed.training.state import DamagedCheckpointError, RunState, checkpoint
 from reelfeed.workers import Ranks
 
 _PARTIAL = ".partial"
+_log = logging.getLogger(__name__)
 
 
 def save_checkpoint(
@@ -62,15 +65,24 @@ def save_weights(folder: Path, model: Model, experts: Sequence[Expert], ranks: R
             if ranks.rank:
                 continue
             if expert.is_lora:
-                for_comfyui = folder / "comfyui" / f"{expert.name}.safetensors"
-                model.save_lora(expert.denoiser, lora_path(folder, model, expert.name), weights=weights)
-                model.save_lora(expert.denoiser, for_comfyui, names="comfyui", weights=weights)
+                _save_lora(folder, model, expert, weights)
             else:
                 plain: Any = model.load_denoiser(expert.name, device="meta")
                 plain.load_state_dict(weights, assign=True)
                 plain.save_pretrained(partial)
                 _remove(folder / expert.name)
                 partial.rename(folder / expert.name)
+
+
+def _save_lora(folder: Path, model: Model, expert: Expert, weights: dict[str, Tensor]) -> None:
+    model.save_lora(expert.denoiser, lora_path(folder, model, expert.name), weights=weights)
+    for_comfyui = folder / "comfyui" / f"{expert.name}.safetensors"
+    try:
+        model.save_lora(expert.denoiser, for_comfyui, names="comfyui", weights=weights)
+    except StorageError:
+        raise
+    except ReelfeedError as error:  # Some layers have no name there, which is no reason to lose a run.
+        _log.warning("The LoRA has no copy for ComfyUI: %s", error)
 
 
 @contextlib.contextmanager

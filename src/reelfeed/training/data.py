@@ -17,6 +17,7 @@ from reelfeed.families import Model
 from reelfeed.planning import PlanSettings, Samples
 from reelfeed.sources import ScanSettings
 from reelfeed.tables import parquet_bytes, read_parquet
+from reelfeed.training.context_sampling import require_editable
 from reelfeed.training.options import Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
 
@@ -25,6 +26,11 @@ Pin = dict[str, Any]
 
 _MUST_MATCH = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "condition_shapes")
 _log = logging.getLogger(__name__)
+
+
+def has_sources(samples: Samples) -> bool:
+    """Whether these are samples for editing, with sources beside their targets."""
+    return isinstance(samples, rf.Cache) and "context" in samples.extras
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,8 +48,8 @@ class DataSource:
         if not self.data.startswith(SYNTHETIC_PREFIX):
             storage.refuse_inside(str(self.output), self.data, "output")
 
-    def open(self) -> tuple[Samples, Pin]:
-        """DATA as it is now. What the cache lacks of it is encoded."""
+    def open(self, earlier: Mapping[str, Any]) -> tuple[Samples, Pin]:
+        """DATA as it is now. What is missing is encoded, by default into the cache of an `earlier` pin."""
         pin: Pin = {"source": self._source}
         if self.data.startswith(SYNTHETIC_PREFIX) or is_cache(self._source):
             if self.options.train.from_pixels or self.cache:
@@ -60,12 +66,16 @@ class DataSource:
         else:
             samples = plan = self._plan(self._scan())
             self.on_plan(plan)
+            if plan.catalog.conversations is not None:  # Before the wait for encoding.
+                require_editable(self.model)
+                self.options.for_sources(True)
             pin["fingerprint"] = plan.fingerprint
             if self.options.train.from_pixels:
                 paths = parquet_bytes(plan.catalog.table.select(["path"]))
                 storage.write_bytes(self._paths_file(plan.fingerprint), [paths])
             else:
-                location = self.cache or self.output / "cache"
+                was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
+                location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
                 samples = rf.encode(plan, location, distributed=True, **self.options.of(EncodeSettings))
         if isinstance(samples, rf.Cache):
             # The default cache moves with its run.
@@ -136,6 +146,8 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
+        if has_sources(cache):
+            require_editable(self.model)
         return cache
 
     def _paths_file(self, fingerprint: str) -> str:
@@ -144,6 +156,7 @@ class DataSource:
 
     def _other_data(self, pin: Pin) -> SettingsError:
         return SettingsError(
-            f"This run cannot resume: DATA, {self.data}, gives other samples than {pin['source']} gave it. "
-            "Name that again, add --new-data to go on in a new epoch, or choose another output folder."
+            f"This run cannot resume: DATA, {self.data}, gives other samples than it was trained on, from "
+            f"{pin['source']}. Give it those, add --new-data to go on in a new epoch, or choose another "
+            "output folder."
         )

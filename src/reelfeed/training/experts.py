@@ -98,6 +98,8 @@ def _load_expert(
     base_digest = _digest(denoiser)
     layout.ranks.require_same(base_digest, "weights of the denoiser")
 
+    if stored_dtype != dtype:  # Norms then compute in fp32, as intended.
+        warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
     denoiser.requires_grad_(not is_lora)
     if start:
         model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, name))
@@ -110,13 +112,12 @@ def _load_expert(
     denoisers.place(model, denoiser, options.denoiser, first_device)
 
     choose_attention(denoiser, options.launch.attention)
-    if options.schedule.pack:
+    if options.schedule.pack or options.sample.sample_source:
         model.enable_packing(denoiser)
     if layout.sequence_group:
         split_sequences(denoiser, layout.sequence_group)
-    blocks = model.blocks(denoiser)
-    prepare_blocks(blocks, options.launch, options.denoiser.offload_blocks, device)
-    wrapped = _distribute(denoiser, blocks, layout, dtype)
+    prepare_blocks(model.blocks(denoiser), options.launch, options.denoiser.offload_blocks, device)
+    wrapped = _distribute(model, denoiser, layout, dtype)
 
     parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
     return Expert(
@@ -131,21 +132,20 @@ def _load_expert(
     )
 
 
-def _distribute(
-    denoiser: nn.Module, blocks: list[nn.Module], layout: Layout, dtype: torch.dtype
-) -> nn.Module:
+def _distribute(model: Model, denoiser: nn.Module, layout: Layout, dtype: torch.dtype) -> nn.Module:
     if layout.shard_mesh:
         # Casting the inputs would round timesteps and rotary tables: in bf16, 999 becomes 1000.
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # That warning is about changing the output in place, which no objective does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        for module in (*blocks, denoiser):
+        for module in (*model.blocks(denoiser), denoiser):
             fully_shard(module, mesh=layout.shard_mesh, mp_policy=policy)
     elif layout.ranks.world_size > 1:
-        # Ranks start out equal. Some denoisers have weights that no output depends on, such as the last
-        # block's for text.
         return DistributedDataParallel(
-            denoiser, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
+            denoiser,
+            init_sync=False,  # The digests agree, and a new LoRA is seeded.
+            find_unused_parameters=not model.uses_every_weight,
+            gradient_as_bucket_view=True,
         )
     return denoiser
 

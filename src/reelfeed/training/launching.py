@@ -17,13 +17,15 @@ from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.planning import Samples
 from reelfeed.training.checkpoints import load_checkpoint
-from reelfeed.training.data import DataSource
+from reelfeed.training.context_objective import EditDenoising
+from reelfeed.training.data import DataSource, has_sources
 from reelfeed.training.denoisers import trained_weights
 from reelfeed.training.experts import load_experts
 from reelfeed.training.faults import explaining_faults
 from reelfeed.training.layout import Layout, cap_memory
 from reelfeed.training.loaders import FixedSamples, count_steps, resume_loader, training_loader
 from reelfeed.training.loop import Loop, TrainResult
+from reelfeed.training.objective import Denoising
 from reelfeed.training.options import Options
 from reelfeed.training.pixels import BatchEncoder
 from reelfeed.training.samples import Sampler
@@ -74,7 +76,9 @@ def train(
 
 def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before: RunState | None) -> Loop:
     model, options = source.model, source.options
-    samples, pin = source.reopen(before.data) if before and not options.launch.new_data else source.open()
+    earlier_pin = before.data if before else {}
+    samples, pin = (source.reopen if before and not options.launch.new_data else source.open)(earlier_pin)
+    options = options.for_sources(has_sources(samples))
     loader, num_steps = training_loader(samples, options, layout), count_steps(samples, options, layout)
     if before:
         if num_steps < before.step:
@@ -90,7 +94,9 @@ def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before
         sampler = Sampler(model, options.sample, _commonest_size(samples), layout.device)
     experts = load_experts(model, options, layout, checkpoint)
     encoder = BatchEncoder(model, options.encode, layout.device) if options.train.from_pixels else None
-    stepper = Stepper(model, experts, options, layout, encoder)
+    stepper = Stepper(
+        model, experts, options, layout, EditDenoising if has_sources(samples) else Denoising, encoder
+    )
     state = RunState(
         step=before.step if before else 0,
         model=model.name,

@@ -9,9 +9,11 @@ from typing import Any
 import reelfeed as rf
 from reelfeed.errors import ReelfeedError
 from reelfeed.families.base import Batch
+from reelfeed.loading.context_settings import ContextSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.planning import Samples
+from reelfeed.training.data import has_sources
 from reelfeed.training.layout import Layout
 from reelfeed.training.options import Options
 from reelfeed.training.settings import DEFAULT_STEPS
@@ -23,7 +25,7 @@ def training_loader(
     samples: Samples, options: Options, layout: Layout, epochs: int | None = None
 ) -> rf.Loader:
     reading = options.of(LoaderSettings, PixelSettings if options.train.from_pixels else LatentSettings)
-    reading["caption_dropout"] = options.values["caption_dropout"]
+    reading |= _source_options(samples, options) | {"caption_dropout": options.values["caption_dropout"]}
     return rf.Loader(
         samples, epochs=epochs, **dataclasses.asdict(options.schedule), **reading, **_place(layout)
     )
@@ -62,6 +64,11 @@ class FixedSamples:
             batches_per_step=min(options.output.eval_samples, num_held_out or len(samples)),
             balance_ranks=1,
             split="holdout" if num_held_out else "train",
+            **{
+                name: value
+                for name, value in _source_options(samples, options).items()
+                if "dropout" not in name
+            },
             **_place(layout),
         )
 
@@ -72,6 +79,10 @@ class FixedSamples:
                 yield batch
                 if batch["is_last_in_step"]:
                     return
+
+
+def _source_options(samples: Samples, options: Options) -> dict[str, Any]:
+    return options.of(ContextSettings) | {"planner_stream": False} if has_sources(samples) else {}
 
 
 def _place(layout: Layout) -> dict[str, Any]:

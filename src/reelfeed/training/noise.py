@@ -24,16 +24,17 @@ class NoiseLevels:
     """Draws sigma from a shifted distribution, cut to a range without rejecting any draw."""
 
     def __init__(self, model: Model, settings: NoiseSettings, sigma_range: tuple[float, float]) -> None:
-        self._model, self._settings, self._range = model, settings, sigma_range
+        self._model, self._settings, self.sigma_range = model, settings, sigma_range
+        self.is_by_task = settings.timesteps == "by-task"  # The objective then draws them itself.
         self._table = self._quantiles(_SHARES)
 
     def draw(self, seeds: Ints, num_tokens: Ints) -> tuple[Floats, Floats]:
         """Each sample's sigma, and the weight of its loss."""
         shift = self._shifts(num_tokens)
-        low, high = (np.interp(_shifted(end, 1 / shift), self._table, _SHARES) for end in self._range)
+        low, high = (np.interp(_shifted(end, 1 / shift), self._table, _SHARES) for end in self.sigma_range)
         shares = low + (high - low) * uniform(seeds, "sigma")
-        sigma = np.clip(_shifted(self._quantiles(shares), shift), *self._range)
-        return sigma, self._weights(sigma, shift)
+        sigma = np.clip(_shifted(self._quantiles(shares), shift), *self.sigma_range)
+        return sigma, self.weights(sigma, shift)
 
     def _shifts(self, num_tokens: Ints) -> Floats:
         shift, at_tokens = self._settings.shift, self._settings.shift_tokens
@@ -47,10 +48,10 @@ class NoiseLevels:
             normal = torch.special.ndtri(torch.from_numpy(shares))
             return torch.sigmoid(settings.logit_mean + settings.logit_std * normal).numpy()
         if settings.timesteps == "mode":
-            return shares - settings.mode_scale * (np.sin(np.pi / 2 * shares) ** 2 - shares)
+            return np.asarray(shares - settings.mode_scale * (np.sin(np.pi / 2 * shares) ** 2 - shares))
         return shares
 
-    def _weights(self, sigma: Floats, shift: Floats) -> Floats:
+    def weights(self, sigma: Floats, shift: Floats) -> Floats:
         match self._settings.loss_weighting:
             case "linear":
                 return 1 + shift * sigma

@@ -18,6 +18,8 @@ Objective = Callable[[nn.Module, Batch], Tensor]
 
 def count_tokens(batch: Batch, spec: ModelSpec) -> Ints:
     """The denoiser's tokens in each row of a batch, read without waiting for the device."""
+    if "segment_grids" in batch:
+        return np.bincount(batch["segment_rows"], batch["segment_grids"].prod(1)).astype(np.int64)
     if "grids" in batch:
         return np.asarray(batch["grids"].prod(1), np.int64)
     latents = batch["latents"]
@@ -38,7 +40,7 @@ class Denoising:
             torch.from_numpy(np.stack(drawn)).float().to(batch["weight"].device, non_blocking=True)
         )
         error, count = (self._packed if "tokens" in batch else self._stacked)(denoiser, batch, sigma)
-        return weight * error / count.clamp(min=1e-6)
+        return error / count.clamp(min=1e-6) * weight
 
     def _stacked(self, denoiser: nn.Module, batch: Batch, sigma: Tensor) -> tuple[Tensor, Tensor]:
         clean = batch["latents"].float()  # (B, C, T, H, W)
@@ -50,7 +52,7 @@ class Denoising:
         noisy = self.model.add_noise(clean, noise, sigma).to(self.dtype)
         with autocast(clean.device, self.dtype):
             predicted = self.model.predict(denoiser, noisy, sigma, batch)
-        return _masked_sums(predicted, self.model.target(clean, noise, sigma), masks)
+        return masked_sums(predicted, self.model.target(clean, noise, sigma), masks)
 
     def _packed(self, denoiser: nn.Module, batch: Batch, sigma: Tensor) -> tuple[Tensor, Tensor]:
         clean, spec = batch["tokens"].float(), self.model.spec  # (N, C * patch cells)
@@ -71,7 +73,7 @@ class Denoising:
         noisy = self.model.add_noise(clean, noise, sigma[rows]).to(self.dtype)
         with autocast(clean.device, self.dtype):
             predicted = self.model.predict_packed(denoiser, noisy, sigma, batch)
-        error, count = _masked_sums(predicted, self.model.target(clean, noise, sigma[rows]), masks)
+        error, count = masked_sums(predicted, self.model.target(clean, noise, sigma[rows]), masks)
         zeros = torch.zeros_like(sigma)
         return zeros.index_add(0, rows, error), zeros.index_add(0, rows, count)
 
@@ -82,7 +84,7 @@ class Denoising:
         return torch.cat([first_alone, frame_mask], 1).float().view(len(frame_mask), -1, ratio).mean(2)
 
 
-def _masked_sums(predicted: Tensor, target: Tensor, masks: list[Tensor | None]) -> tuple[Tensor, Tensor]:
+def masked_sums(predicted: Tensor, target: Tensor, masks: list[Tensor | None]) -> tuple[Tensor, Tensor]:
     """For each row: the sum of the squared errors that count, and how many do."""
     counts = torch.ones_like(target)
     for mask in masks:

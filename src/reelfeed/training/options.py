@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from reelfeed.encoding import EncodeSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.loading.context_settings import ContextSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.planning import PlanSettings
@@ -41,6 +42,7 @@ SETTINGS_CLASSES: tuple[type[Settings], ...] = (
     EncodeSettings,
     LatentSettings,
     PixelSettings,
+    ContextSettings,
     LoaderSettings,
 )
 
@@ -65,7 +67,7 @@ _OF_THE_TENSORS = {
 # They decide which samples each step holds.
 _OF_THE_DATA = {
     *names_of(ScheduleSettings, ScanSettings, PlanSettings, EncodeSettings),
-    *("from_pixels", "synthetic_samples"),
+    *("from_pixels", "synthetic_samples", "image_dropout", "video_dropout", "max_latent_frames"),
 } - _OF_THE_LAUNCH
 # Giving one side of any of these drops what a checkpoint remembers of the others.
 _ALTERNATIVES = (
@@ -111,6 +113,21 @@ class Options:
     def for_world(self, data_world_size: int) -> Self:
         """With the schedule's defaults filled in, so that it stays the same on any number of ranks."""
         return type(self)(self.given | dataclasses.asdict(self.schedule.for_world(data_world_size)))
+
+    def for_sources(self, has_sources: bool) -> Self:
+        """Samples with sources are always packed, and only they take the options for editing."""
+        if has_sources:
+            return type(self)(self.given | {"pack": True})
+        unusable = [
+            name
+            for name, value in dataclasses.asdict(ContextSettings()).items()
+            if self.values[name] != value
+        ]
+        for name in unusable + ["timesteps"] * (self.noise.timesteps == "by-task"):
+            raise SettingsError(
+                f"{name}={self.values[name]} is for samples with sources, and DATA has none. Leave it out."
+            )
+        return self
 
     def to_remember(self) -> dict[str, Any]:
         """What a checkpoint stores. A dataset's layout may set what was not given, so that stays unset."""
@@ -191,7 +208,7 @@ class Options:
                 is_full and not values["master_weights"] and values["precision"] == "fp16",
                 ("precision",),
             ),
-            ("sequence_ranks", self.launch.sequence_ranks > 1, ("pack",)),
+            ("sequence_ranks", self.launch.sequence_ranks > 1, ("pack", "sample_source")),
             ("from_pixels", self.train.from_pixels, ("pack", "num_clips")),
             ("from_pixels", not self.train.from_pixels, ("crop_scale", "flip")),
             ("activation_budget", self.launch.activation_budget is not None, ("offload_blocks",)),

@@ -18,10 +18,10 @@ from reelfeed import storage
 from reelfeed.devices import release_memory
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.training.context_sampling import Size, Sources, size_of_edit
 from reelfeed.training.layout import autocast
 from reelfeed.training.settings import SampleSettings
 
-Size = tuple[int, int, int]  # frames, height, width
 _BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
 
 
@@ -33,13 +33,16 @@ class Sampler:
     ) -> None:
         self._model, self._settings, self._device = model, settings, device
         self.prompts = read_prompts(settings)
-        self._size = _choose_size(model, settings, default_size)
+        self._size = _choose_size(model, settings, size_of_edit(model, settings, default_size))
         self.suffix = ".png" if self._size[0] == 1 else ".mp4"
         self._image = None
         if settings.sample_image:
             self._image = torch.from_numpy(rf.read_image(settings.sample_image, *self._size[1:]))
         elif model.needs_image:
             raise SettingsError(f"{model.family} continues an image. Name one with sample_image.")
+        self._predict = (
+            Sources(model, settings, self._size, device).predict if settings.sample_source else None
+        )
         encode = model.text_encoder(device)
         self._negative, *self._texts = (
             encode([text])[0] for text in (settings.negative_prompt, *self.prompts)
@@ -50,6 +53,8 @@ class Sampler:
     def generate(self, denoisers: Mapping[str, nn.Module], dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """The latents of each prompt. Ranks that share a denoiser all make this call."""
         settings, (frames, height, width) = self._settings, self._size
+        for denoiser in denoisers.values() if self._predict else ():
+            self._model.enable_packing(denoiser)
         for text in self._texts:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self._model.sample(
@@ -65,6 +70,7 @@ class Sampler:
                     steps=settings.sample_steps,
                     guidance=settings.sample_guidance,
                     seed=settings.sample_seed,
+                    predict=self._predict,
                 )
             yield latents
 

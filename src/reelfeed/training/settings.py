@@ -77,8 +77,9 @@ class OptimizerSettings(Settings):
 class NoiseSettings(Settings):
     """How noise levels are drawn and weighted. Sigma runs from 0 (clean) to 1 (pure noise)."""
 
-    timesteps: Literal["uniform", "logit-normal", "mode"] = setting(
-        "uniform", "Distribution of sigma before the shift."
+    timesteps: Literal["uniform", "logit-normal", "mode", "by-task"] = setting(
+        "uniform",
+        "Distribution of sigma before the shift. by-task: Bernini's, and its shift, for each editing task.",
     )
     logit_mean: float = setting(0.0, "Mean of the logit-normal distribution.", minimum=-10, maximum=10)
     logit_std: float = setting(1.0, "Its standard deviation.", above=0, maximum=10)
@@ -99,6 +100,8 @@ class NoiseSettings(Settings):
         super().__post_init__()
         if self.min_sigma >= self.max_sigma:
             raise SettingsError(f"min_sigma ({self.min_sigma}) must be below max_sigma ({self.max_sigma}).")
+        if self.timesteps == "by-task" and self.shift:
+            raise SettingsError(f"by-task timesteps bring their own shifts. Leave shift ({self.shift}) out.")
         if self.shift_tokens and self.shift is None:
             raise SettingsError(f"shift_tokens ({self.shift_tokens}) scales a shift. Set shift too.")
 
@@ -127,12 +130,20 @@ class SampleSettings(Settings):
     prompt_file: str | None = setting(None, "A UTF-8 file of further prompts, one on each line.")
     negative_prompt: str = setting("", "What guidance steers away from.")
     sample_image: str | None = setting(None, "The first frame, for an image-to-video model.")
+    sample_source: tuple[str, ...] = setting(
+        (), "An image or video to edit or refer to. Repeat the flag for several."
+    )
     sample_frames: int | None = setting(None, "Frames in a sample; 1 gives an image.", minimum=1)
     sample_height: int | None = setting(None, "Height of a sample, in pixels.", minimum=1)
     sample_width: int | None = setting(None, "Width of a sample, in pixels.", minimum=1)
     sample_steps: int | None = setting(None, "Denoising steps. Default: the family's.", minimum=1)
     sample_guidance: float | None = setting(None, "Guidance scale. Default: the family's.", minimum=0)
     sample_seed: int = setting(0, "Seed of the starting noise.", minimum=0, maximum=2**63 - 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sample_image and self.sample_source:
+            raise SettingsError("sample_image continues a frame, and sample_source edits. Give only one.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,7 @@ class ShardReader:
         self.shapes: dict[str, list[int]] = {}
         self._pieces: dict[str, list[_Piece]] = collections.defaultdict(list)
         for path in sorted(folder.glob("rank-*.safetensors")):
-            file = safetensors.safe_open(path, "pt")
+            file: Any = safetensors.safe_open(path, "pt")
             for name, place in json.loads(file.metadata()["places"]).items():
                 self.shapes[name] = place["shape"]
                 self._pieces[name].append(

@@ -36,13 +36,14 @@ class Stepper:
         experts: Sequence[Expert],
         options: Options,
         layout: Layout,
+        make_objective: Callable[[Model, NoiseLevels, torch.dtype], Objective] = Denoising,
         to_latents: Callable[[Batch], Batch] | None = None,
     ) -> None:
         self._model, self._experts, self._layout = model, experts, layout
         self._launch, self._to_latents = options.launch, to_latents or dict
         dtype = compute_dtype(options.denoiser.precision, layout.device)
-        self._objectives: list[Objective] = [
-            Denoising(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
+        self._objectives = [
+            make_objective(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
             for expert in experts
         ]
         self.scaler = torch.amp.GradScaler(layout.device.type, enabled=dtype == torch.float16)
@@ -72,7 +73,7 @@ class Stepper:
         """Steps every optimizer, and returns the norm of all gradients before clipping."""
         norms = [expert.optimizer.step(learning_rate, self.scaler) for expert in self._experts]
         self.scaler.update()
-        return torch.stack(norms).float().norm()
+        return torch.stack(norms).float().square().sum().sqrt()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:

@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,32 +87,29 @@ class _Split:
     def join_output(self, rule: Any, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self._gather(output, rule.gather_dim, self._tokens["hidden_states"])
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
     ) -> Any:
         tokens = (_TOKEN_AXIS, [sum(counts) for counts in zip(*self._tokens.values(), strict=True)])
         heads = (_HEAD_AXIS, self._shares(query.shape[_HEAD_AXIS]))
-        by_head = [
-            _Exchange.apply(x.to(value.dtype), self._group, heads, tokens) for x in (query, key, value)
-        ]
+        by_head = [_exchange(x.to(value.dtype), self._group, heads, tokens) for x in (query, key, value)]
         if attn_mask is not None:  # bool (B, 1, 1, this rank's tokens)
             attn_mask = self._gather(attn_mask.to(torch.uint8), attn_mask.ndim - 1, tokens[1]).bool()
         attended = dispatch_attention_fn(*by_head, attn_mask=attn_mask, **options)
-        return _Exchange.apply(attended, self._group, tokens, heads)
+        return _exchange(attended, self._group, tokens, heads)
 
     def _shares(self, total: int) -> list[int]:
         each, left = divmod(total, self._group.size())
         return [each + (rank < left) for rank in range(self._group.size())]
 
     def _own_part(self, whole: Tensor, axis: int) -> Tensor:
-        return whole.split(self._shares(whole.shape[axis]), axis)[self._group.rank()].contiguous()
+        return torch.split(whole, self._shares(whole.shape[axis]), axis)[self._group.rank()].contiguous()
 
     def _gather(self, part: Tensor, axis: int, sizes: list[int]) -> Tensor:
         """Its backward pass sums over the ranks, which makes up for DDP's and FSDP's mean."""
         copies = part.expand(len(sizes), *part.shape)
-        joined: Tensor = _Exchange.apply(copies, self._group, (0, [1] * len(sizes)), (axis + 1, sizes))
-        return joined[0]
+        return _exchange(copies, self._group, (0, [1] * len(sizes)), (axis + 1, sizes))[0]
 
 
 class _Exchange(torch.autograd.Function):
@@ -132,4 +130,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
+        return _exchange(gradient, *ctx.reverse), None, None, None
+
+
+_exchange: Callable[[Tensor, dist.ProcessGroup, Cut, Cut], Tensor] = _Exchange.apply

@@ -1,0 +1,180 @@
+"""The options that trade time for memory leave the arithmetic alone, and do save what they claim."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import reelfeed as rf
+from reelfeed.training import denoisers
+from reelfeed.training.experts import load_experts
+from reelfeed.training.layout import Layout
+from reelfeed.training.meters import StepMeter
+from reelfeed.training.options import Options
+from reelfeed.training.steps import Stepper
+from support.training import MODEL, losses, run, trained_weights
+
+STEPS = {"steps": 3, "learning_rate": 1e-2}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    output = tmp_path_factory.mktemp("plain")
+    run(output, **STEPS)
+    return output
+
+
+def prepared(**given):
+    model, options, layout = rf.families.load(MODEL), Options(given), Layout(torch.device("cpu"))
+    experts = load_experts(model, options, layout)
+    return experts[0], Stepper(model, experts, options, layout)
+
+
+def run_batch(stepper, shape=(5, 32, 32), batch_size=1):
+    loader = rf.Loader(rf.synthetic.latents([shape] * batch_size, MODEL), batch_size=batch_size)
+    return stepper.accumulate(iter(list(loader)), StepMeter(Layout(torch.device("cpu"))))[0].weighted.item()
+
+
+class OperatorNames(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(operator.name())
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"recompute": 0.5, "keep_attention": True}, 1e-6),
+        ({"offload_blocks": 1}, 1e-6),
+        ({"attention": "math"}, 1e-4),
+        ({"precision": "bf16"}, 2e-2),
+        ({"precision": "fp16"}, 2e-3),
+        ({"fp8_base": True, "offload_blocks": 0.5, "precision": "bf16"}, 5e-2),
+    ],
+)
+def test_losses_and_gradients_stay_the_same(plain, tmp_path, options, tolerance):
+    run(tmp_path, **STEPS, **options)
+    for key in ("loss", "grad_norm"):
+        assert losses(tmp_path, key) == pytest.approx(losses(plain, key), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("options", "attention_calls"),
+    [
+        ({}, 4),  # Two blocks, each with two attentions.
+        ({"recompute": 0.5}, 6),
+        ({"recompute": 1}, 8),
+        ({"recompute": 1, "keep_attention": True}, 4),
+        ({"attention": "math"}, 0),
+    ],
+)
+def test_what_is_recomputed(options, attention_calls):
+    _, stepper = prepared(**options)
+    with OperatorNames() as seen:
+        run_batch(stepper)
+    assert seen.names.count("aten::_scaled_dot_product_flash_attention_for_cpu") == attention_calls
+
+
+def test_fp8_halves_the_frozen_blocks_and_leaves_the_lora_alone():
+    expert, _ = prepared(fp8_base=True, precision="bf16")
+    layer = expert.denoiser.blocks[0].ffn.net[2]
+    original = rf.families.load(MODEL).load_denoiser().blocks[0].ffn.net[2].weight
+    assert layer.base_layer.weight.qdata.dtype == torch.float8_e4m3fn
+    assert (layer.base_layer.weight.dequantize() - original).norm() < 0.04 * original.norm()
+    assert {weight.dtype for weight in expert.parameters.values()} == {torch.float32}
+
+
+def test_offloaded_weights_stay_behind_when_the_rest_moves():
+    model = rf.families.load(MODEL)
+    denoiser = model.load_denoiser()
+    model.add_lora(denoiser, 2)
+    denoisers.place(model, denoiser, Options({"offload_blocks": 0.5}).denoiser, torch.device("meta"))
+    first, second = (block.attn1.to_q for block in denoiser.blocks)
+    assert (first.base_layer.weight.device.type, second.base_layer.weight.device.type) == ("cpu", "meta")
+    assert {weight.device.type for weight in denoiser.parameters()} == {"meta"}
+    first(torch.empty(3, first.in_features, device="meta")).sum().backward()
+    assert first.lora_B["default"].weight.grad.is_meta
+
+
+def test_only_one_offloaded_block_is_on_the_device_at_a_time(monkeypatch):
+    copies, most_alive = [], []
+
+    def linear_on_a_copy(layer, inputs):
+        copy = layer.weight.clone()  # What moving it to a GPU does.
+        copies.append(weakref.ref(copy.untyped_storage()))
+        most_alive.append(sum(storage() is not None for storage in copies))
+        return torch.nn.functional.linear(inputs, copy, layer.bias)
+
+    monkeypatch.setattr(denoisers, "_offloaded_linear", linear_on_a_copy)
+    _, stepper = prepared(offload_blocks=1, recompute=0)
+    gc.disable()  # Freed as they go out of use, not by a later collection.
+    try:
+        run_batch(stepper)
+    finally:
+        gc.enable()
+    assert len(copies) == 40 and max(most_alive) <= 10  # Ten matrices in a block, each used twice.
+    assert not any(storage() for storage in copies)
+
+
+def test_the_8_bit_optimizer_is_small_close_and_resumes_exactly(tmp_path):
+    options = {"method": "full", "learning_rate": 1e-3}
+    run(tmp_path / "adamw", steps=3, **options)
+    with torch.compiler.set_stance("force_eager"):  # torchao would compile its step for every shape.
+        run(tmp_path / "whole", steps=3, optimizer="adamw-8bit", **options)
+        run(tmp_path / "parts", steps=2, optimizer="adamw-8bit", **options)
+        run(tmp_path / "parts", steps=3)
+    torch.testing.assert_close(
+        trained_weights(tmp_path / "parts"), trained_weights(tmp_path / "whole"), rtol=0, atol=0
+    )
+    assert losses(tmp_path / "whole") == pytest.approx(losses(tmp_path / "adamw"), rel=1e-2)
+    stored = load_file(
+        tmp_path / "whole/checkpoints/step-000000003/tensors/transformer/rank-00000.safetensors"
+    )
+    assert stored["blocks.0.attn1.to_q.weight/exp_avg.codes"].dtype == torch.uint8
+
+
+def test_blocks_compile_once_for_all_shapes(monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_with(function, backend=count, **options)
+    )
+    (_, compiled), (_, eager) = (
+        prepared(compile=flag, recompute=1, lora_targets=["attn1.to_q"]) for flag in (True, False)
+    )
+    # In the first, the batch size equals the number of tokens by chance.
+    for shape, batch_size in [((1, 32, 32), 4), ((5, 32, 48), 2), ((9, 48, 48), 3)]:
+        assert run_batch(compiled, shape, batch_size) == pytest.approx(run_batch(eager, shape, batch_size))
+    assert len(graphs) == 1
+
+
+def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total of")
+
+    monkeypatch.setattr(Stepper, "update", fail)
+    with pytest.raises(rf.ReelfeedError, match=r"out of memory.*2\.00 GiB\).*--offload-blocks"):
+        run(tmp_path, steps=1)
+
+
+@pytest.mark.parametrize("family", [name for name in rf.families.names() if name != "wan2.1-t2v"])
+def test_every_family_trains_in_bf16_with_its_base_offloaded(tmp_path, family):
+    model = f"tiny:{family}"
+    options = {"data": "synthetic:1x64x64", "batch_size": 2, "precision": "bf16", "learning_rate": 1e-2}
+    run(tmp_path / "full", model=model, method="full", steps=1, save=False, **options)
+    run(tmp_path / "lora", model=model, offload_blocks=1, steps=1, **options)
+    run(tmp_path / "lora", model=model, steps=2, data=options["data"])
+    # A new LoRA changes nothing yet.
+    assert losses(tmp_path / "lora")[0] == pytest.approx(losses(tmp_path / "full")[0], rel=3e-2)
+    assert min(losses(tmp_path / "lora", "grad_norm")) > 0
