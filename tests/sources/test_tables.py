@@ -1,6 +1,7 @@
 import json
 import unicodedata
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -240,3 +241,19 @@ def test_a_filter_names_a_value_that_is_no_number(openvid):
         "line 2: camera_motion 'static' is not a plain number"
         in skipped(read(openvid, where="camera_motion > 1"))["part0/a.mp4"]
     )
+
+
+def test_a_misspelt_path_column_is_named(tmp_path):
+    with pytest.raises(ReelfeedError, match="no header with a column such as 'clipp'"):
+        read(write(tmp_path, {"t.csv": "clip,caption\na.mp4,x\n"}) / "t.csv", path_column="clipp")
+
+
+def test_a_json_file_of_settings_is_no_broken_table(tmp_path):
+    listing = read(write(tmp_path, {"a.jpg": "", "info.json": json.dumps({"a": [1, 2]}, indent=2)}))
+    assert (listing.layout, listing.warnings, list(skipped(listing))) == ("folder", (), ["info.json"])
+
+
+def test_a_table_behind_a_url(tmp_path):
+    files = {"t.csv": CLEAN.encode(), **dict.fromkeys(MEDIA, b"")}
+    fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/{name}": data for name, data in files.items()})
+    assert clips(read(f"memory://{tmp_path.name}/t.csv")) == EXPECTED

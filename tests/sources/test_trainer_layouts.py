@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+import reelfeed as rf
 from reelfeed.errors import ReelfeedError
+from support.catalogs import catalog_of, video
 from support.datasets import jsonl, make_tar, read, skipped, usable, write
 
 
@@ -240,3 +242,25 @@ def test_broken_json_captions_do_not_pass_in_silence(tmp_path):
     assert "a.json, line 1: not valid JSON" in listing.warnings[0]
     with pytest.raises(ReelfeedError, match=r"captions\.json, line 1.*--layout folder"):
         read(write(tmp_path, {"captions.json": '// mine\n{"a.jpg": ["a cat"]}'}))
+
+
+@pytest.mark.parametrize(
+    ("keys", "clips"),
+    [
+        ('frame_extraction = "head"', {(5, 0), (17, 0)}),
+        ('frame_extraction = "chunk"', {(5, 0), (5, 5), (5, 10), (5, 15), (17, 0)}),
+        ('frame_extraction = "slide"\nframe_stride = 8', {(5, 0), (5, 8), (5, 16), (17, 0)}),
+        (
+            'frame_extraction = "uniform"\nframe_sample = 3',
+            {(5, 0), (5, 9), (5, 18), (17, 0), (17, 3), (17, 6)},
+        ),
+        ('frame_extraction = "full"', {(21, 0)}),
+    ],
+)
+def test_a_plan_cuts_as_musubi_does(tmp_path, keys, clips):
+    toml = f'[[datasets]]\nvideo_directory = "."\nresolution = [64, 48]\ntarget_frames = [5, 18, 41]\n{keys}'
+    (group,) = read(write(tmp_path, {"d.toml": toml})).groups
+    plan = rf.plan(catalog_of(video(23, 16), groups=(group,)), "wan2.1-t2v")
+    starts = [round(16 * sample["start_seconds"]) for sample in plan.describe(range(len(plan)))]
+    assert set(zip(plan.clips.frames.tolist(), starts, strict=True)) == clips
+    assert plan.buckets[0, 1:].tolist() == [48, 64]

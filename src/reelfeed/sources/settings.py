@@ -52,6 +52,10 @@ class ScanSettings(Settings):
     scan_workers: int | None = setting(None, "Processes that probe files. Default: one per core.", minimum=1)
     time_limit_seconds: float = setting(120.0, "Time after which work on one file is given up.", above=0)
 
+    @property
+    def asks_for_columns(self) -> bool:
+        return bool(self.where or self.path_column or self.caption_column)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if webencodings.lookup(self.encoding) is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from reelfeed.sources.names import is_numbered_image, stem
+from reelfeed.sources.names import extension, is_numbered_image, stem
 from reelfeed.sources.records import make_records
 from reelfeed.sources.settings import CaptionLines
 from reelfeed.sources.source import Source
@@ -71,8 +71,8 @@ def _index_by_stem(folder: Folder, endings: Sequence[str]) -> dict[str, str]:
     exact = {
         name[: -len(ending)]: name
         for ending in reversed(endings)
-        for name in folder.files
-        if name[-len(ending) :].lower() == ending
+        for name in folder.files_of_type([extension(ending)])
+        if name.lower().endswith(ending)
     }
     return {fold(bare): name for bare, name in exact.items()} | exact
 

@@ -62,13 +62,7 @@ class Source:
         """The locations of the dataset's files that have one of these extensions."""
         if not self.is_folder:
             return [self.location] if extension(self.location) in extensions else []
-        endings = tuple(extensions)
-        return [
-            folder.locate(name)
-            for folder in self.folders
-            for name in folder.files
-            if name.lower().endswith(endings)
-        ]
+        return [folder.locate(name) for folder in self.folders for name in folder.files_of_type(extensions)]
 
     def show(self, location: str) -> str:
         """The path that users see."""

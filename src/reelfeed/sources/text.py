@@ -1,5 +1,6 @@
 """The one place where a dataset's bytes become text."""
 
+import functools
 import json
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from reelfeed.errors import ReelfeedError
 T = TypeVar("T")
 
 _REMOTE_READERS = 32
+_look_up = functools.cache(webencodings.lookup)
 
 
 class BadFile(ReelfeedError):
@@ -35,7 +37,7 @@ def unopened(name: str, error: OSError) -> BadFile:
 
 def decode(data: bytes, name: str, encoding: str) -> str:
     try:
-        text: str = webencodings.decode(data, encoding, errors="strict")[0]
+        text: str = webencodings.decode(data, _look_up(encoding), errors="strict")[0]
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadFile(

@@ -99,7 +99,7 @@ def find_config(source: Source, entries_key: str) -> str | None:
             source.location if is_toml and _has_entries(_load(source, source.location), entries_key) else None
         )
     found = []
-    for location in (source.top.locate(name) for name in source.top.files if extension(name) == ".toml"):
+    for location in map(source.top.locate, source.top.files_of_type([".toml"])):
         try:
             if _has_entries(_load(source, location), entries_key):
                 found.append(location)

@@ -1,13 +1,15 @@
 """Listing folders, once each, on a disk or a remote store."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from reelfeed import storage
-from reelfeed.sources.names import is_media, is_system_name
-from reelfeed.sources.text import fold, map_reads
+from reelfeed.sources.names import MEDIA_EXTENSIONS, extension, is_system_name
+from reelfeed.sources.text import map_reads
 
 _CACHE_MARKER = "reelfeed-cache.json"
 _SYSTEM_FILE = "A hidden or system file. Nothing needs doing; if it is media, rename it."
@@ -29,25 +31,29 @@ class Folder:
 
     @functools.cached_property
     def media(self) -> list[str]:
-        return [name for name in self.files if is_media(name)]
+        return self.files_of_type(MEDIA_EXTENSIONS)
+
+    def files_of_type(self, extensions: Collection[str]) -> list[str]:
+        found = (names for ending, names in self._files_by_extension.items() if ending in extensions)
+        return sorted(itertools.chain.from_iterable(found))
 
     def locate(self, name: str) -> str:
         return f"{self.location}/{name}"
 
     def find(self, *wanted: str) -> str | None:
-        """The location of the first of these files that is here, in any letter case."""
+        """The location of the first of these lower-case names that is here, in any letter case."""
         for name in wanted:
-            if (found := self._files_by_folded_name.get(fold(name))) is not None:
-                return self.locate(name if name in self._file_set else found)
+            same_type = self._files_by_extension.get(extension(name), [])
+            if fitting := [each for each in same_type if each.lower() == name]:
+                return self.locate(fitting[-1])  # The one in lower case, if there are two.
         return None
 
     @functools.cached_property
-    def _files_by_folded_name(self) -> dict[str, str]:
-        return {fold(name): name for name in self.files}
-
-    @functools.cached_property
-    def _file_set(self) -> frozenset[str]:
-        return frozenset(self.files)
+    def _files_by_extension(self) -> dict[str, list[str]]:
+        grouped = collections.defaultdict(list)
+        for name in self.files:
+            grouped[extension(name)].append(name)
+        return dict(grouped)
 
 
 class Tree:
@@ -108,20 +114,18 @@ def _list(location: str) -> Folder:
     try:
         # The slash keeps the root of a disk a root.
         entries = storage.list_folder(location if storage.is_remote(location) else location + "/")
-    except OSError as error:
-        folder.error = f"The folder cannot be listed ({error.strerror or error}). Check its permissions."
+    except (OSError, ValueError) as error:  # A listed path may hold a character that no path can.
+        cause = getattr(error, "strerror", None) or error
+        folder.error = f"The folder cannot be listed ({cause}). Check its path and permissions."
         return folder
-    if any(entry.name == _CACHE_MARKER for entry in entries):
+    if (_CACHE_MARKER, False) in entries:
         folder.error = "A cache that reelfeed wrote. It is not data, so keep it outside the dataset."
         return folder
-    for entry in entries:
-        name = entry.name
+    for name, is_folder in entries:
         if not name.isascii() and (shown := name.encode(errors="backslashreplace").decode()) != name:
             folder.passed_over[shown] = "Its name is not valid UTF-8. Rename it."
         elif is_system_name(name):
             folder.passed_over[name] = _SYSTEM_FILE
         else:
-            (folder.subfolders if entry.is_folder else folder.files).append(name)
-    folder.files.sort()
-    folder.subfolders.sort()
+            (folder.subfolders if is_folder else folder.files).append(name)
     return folder

@@ -27,8 +27,9 @@ _TABLE_START = re.compile(r'\s*(\[|\{\s*"[^".]*")')  # a list, or a first key th
 def recognise(source: Source) -> bool:
     if find_config(source, "directory"):
         return True
-    location = source.top.find(_CAPTIONS)
-    if location is None or (not source.is_folder and location != source.location):
+    if not source.is_folder and source.show(source.location).lower() != _CAPTIONS:
+        return False
+    if (location := source.top.find(_CAPTIONS)) is None:
         return False
     # Other tools give this name to a list of objects, or to JSONL: those are tables.
     return _TABLE_START.match(source.read_text(location)) is None
@@ -64,7 +65,7 @@ def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Tabl
         each.location for each in below if f"{each.location}/".startswith(folder.locate("cache/"))
     )
     items = [Item(folder, name) for name in folder.media]
-    tars = [folder.locate(name) for name in folder.files if extension(name) == ".tar"]
+    tars = [folder.locate(name) for name in folder.files_of_type([".tar"])]
     packed = [read_tar(source, tar, list_members(tar)) for tar in tars]
 
     if captions := folder.find(_CAPTIONS):

@@ -14,14 +14,13 @@ _PROMPT_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 
 
 def recognise(source: Source) -> bool:
-    paths, prompts = source.top.find(*_PATH_LISTS), source.top.find(*_PROMPT_LISTS)
     if not source.is_folder:
-        return prompts is not None and source.location in map(source.top.find, _PATH_LISTS)
+        return source.show(source.location).lower() in _PATH_LISTS and bool(source.top.find(*_PROMPT_LISTS))
+    paths = source.top.find(*_PATH_LISTS)
+    if paths is None or source.top.find(*_PROMPT_LISTS) is None:
+        return False
     # `video.txt` may be the caption of `video.mp4`.
-    sidecars = (
-        paths and prompts and find_sidecars(list_items(source, [source.top]), caption_extensions(source))
-    )
-    return bool(paths and prompts and paths not in (sidecars or []))
+    return paths not in find_sidecars(list_items(source, [source.top]), caption_extensions(source))
 
 
 def read(source: Source) -> pa.Table:

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from reelfeed import storage
 from reelfeed.sources.names import MEDIA_ENDING, extension
 from reelfeed.sources.source import Source
-from reelfeed.sources.tables.files import NoHeader, read_table
+from reelfeed.sources.tables.files import read_table
 from reelfeed.sources.tables.records import TableReader
-from reelfeed.sources.tables.rows import NO_TEXT, Rows, split_lines, trimmed
+from reelfeed.sources.tables.rows import NO_TEXT, NoHeader, Rows, split_lines, trimmed
 from reelfeed.sources.tables.values import are_numbered
 from reelfeed.sources.text import BadFile, unopened
 
@@ -31,7 +31,7 @@ def recognise(source: Source) -> bool:
     try:
         read_table(source, source.location)
     except NoHeader:
-        return True
+        return not source.settings.asks_for_columns
     return False
 
 

@@ -6,7 +6,8 @@ from reelfeed.sources.layouts import imagenet
 from reelfeed.sources.layouts.table import read_tables
 from reelfeed.sources.source import Source
 from reelfeed.sources.splits import choose_split
-from reelfeed.sources.tables.files import NoHeader, read_table
+from reelfeed.sources.tables.files import read_table
+from reelfeed.sources.tables.rows import NoHeader
 
 _LISTS = ("train.csv", "val.csv", "test.csv")
 

@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
-from reelfeed.sources.names import extension
 from reelfeed.sources.records import join_records, skip_where, with_columns
 from reelfeed.sources.sidecars import Item, read_sidecars
 from reelfeed.sources.source import Source
@@ -67,7 +66,7 @@ def _read_folder(source: Source, section: Section, key: str, extensions: frozens
     folder = section.folder(key)
     assert folder is not None
     source.searched += source.tree.walk(folder.location)
-    items = [Item(folder, name) for name in folder.files if extension(name) in extensions]
+    items = [Item(folder, name) for name in folder.files_of_type(extensions)]
     ending = "." + section.get("caption_extension", ".txt").strip().lstrip(".")
     records = read_sidecars(source, items, [ending], blank=[""])
     reason = f"It has no {ending} caption file, and musubi leaves such files out. Add one."

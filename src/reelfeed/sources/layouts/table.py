@@ -6,24 +6,24 @@ import re
 import pyarrow as pa
 
 from reelfeed.sources.conversations.columns import names_conversations
-from reelfeed.sources.names import extension, is_media
+from reelfeed.sources.names import extension, stem
 from reelfeed.sources.records import join_records
 from reelfeed.sources.sidecars import has_sidecars
 from reelfeed.sources.source import Source
 from reelfeed.sources.splits import choose_split, set_aside, split_of
-from reelfeed.sources.tables.files import TABLE_EXTENSIONS, NoHeader, open_parquet, path_keys, read_table
+from reelfeed.sources.tables.files import TABLE_EXTENSIONS, open_parquet, path_keys, read_table
 from reelfeed.sources.tables.records import CAPTION_KEYS, LABEL_KEYS, TableReader
-from reelfeed.sources.tables.rows import column_key
+from reelfeed.sources.tables.rows import NoHeader, column_key
 from reelfeed.sources.text import BadFile
 
 
 def recognise(source: Source) -> bool:
     if not source.is_folder:
         return extension(source.location) in (*TABLE_EXTENSIONS, ".txt")
-    settings = source.settings
-    wants_table = settings.where or settings.path_column or settings.caption_column
     return bool(
-        _candidates(source) and (wants_table or not has_sidecars(source, source.folders)) and _find(source)
+        _candidates(source)
+        and (source.settings.asks_for_columns or not has_sidecars(source, source.folders))
+        and _find(source)
     )
 
 
@@ -54,15 +54,11 @@ def read_tables(source: Source, wanted: list[str], others: list[str], folder: st
 def _candidates(source: Source) -> list[str]:
     # Below the root, a .json file is far more often the sidecar of one sample.
     top = source.top
-    stems = {name.rpartition(".")[0] for name in top.files if is_media(name)}
-    lists = [
-        name
-        for name in top.files
-        if extension(name) == ".json" and name[:-5] not in stems and not is_media(name[:-5])
-    ]
-    return source.files_of_type([each for each in TABLE_EXTENSIONS if each != ".json"]) + list(
-        map(top.locate, lists)
-    )
+    lists = top.files_of_type([".json"])
+    if lists:
+        sidecar_stems = {*top.media, *map(stem, top.media)}
+        lists = [top.locate(name) for name in lists if stem(name) not in sidecar_stems]
+    return source.files_of_type(set(TABLE_EXTENSIONS) - {".json"}) + lists
 
 
 def _find(source: Source) -> list[str]:
@@ -81,11 +77,9 @@ def _describes_media(source: Source, location: str) -> bool:
     except BadFile as error:
         keys = set()
         source.unused_reasons[location] = str(error)
-        if extension(location) != ".json":
-            source.warn(str(error))
+        source.warn(str(error))
     source.used.discard(location)
-    settings = source.settings
-    is_asked_for = settings.path_column or settings.caption_column or settings.where
+    is_asked_for = source.settings.asks_for_columns
     has_paths = keys & set(path_keys(source))
     return bool(has_paths and (is_asked_for or keys & {*CAPTION_KEYS, *LABEL_KEYS})) or names_conversations(
         list(keys)

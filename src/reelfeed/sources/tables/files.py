@@ -12,7 +12,7 @@ from reelfeed.sources.names import extension
 from reelfeed.sources.source import Source
 from reelfeed.sources.tables.delimited import HEADER_SEARCH_LINES, find_header, read_delimited
 from reelfeed.sources.tables.json_rows import read_json_rows
-from reelfeed.sources.tables.rows import Rows, column_key
+from reelfeed.sources.tables.rows import NoHeader, Rows, column_key
 from reelfeed.sources.text import BadFile, unopened
 
 JSON_EXTENSIONS = (".jsonl", ".ndjson", ".json")
@@ -31,10 +31,6 @@ def path_keys(source: Source) -> Sequence[str]:
     """The columns that may name the media."""
     given = source.settings.path_column
     return _PATH_KEYS if given is None else [column_key(given)]
-
-
-class NoHeader(BadFile):
-    """A text file has no line that names a column of media files."""
 
 
 def read_table(source: Source, location: str) -> Rows:

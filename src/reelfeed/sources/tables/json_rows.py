@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from reelfeed.sources.tables.rows import Rows, column_key, join_lines, split_lines
+from reelfeed.sources.tables.rows import NoHeader, Rows, column_key, join_lines, split_lines
 from reelfeed.sources.text import BadFile, parse_json
 
 _BLOCK_BYTES = 1 << 24
@@ -30,6 +30,10 @@ def read_json_rows(text: str, name: str) -> Rows:
         has_dates = any(pa.types.is_timestamp(kind) for kind in table.schema.types)
         if len(table) == len(lines) and len(set(keys)) == len(keys) and not has_dates:
             return Rows(name, table.rename_columns(keys), numbers)
+
+    if len(lines) > 1 and lines[0].as_py().strip() == "{":
+        parse_json(text, name)
+        raise NoHeader(f"{name} holds one JSON object. Write a list of objects, or one object on each line.")
 
     objects, problems = [], []
     for number, line in zip(numbers.tolist(), lines.to_pylist(), strict=True):

@@ -16,6 +16,10 @@ from reelfeed.sources.text import BadFile, fold
 NO_TEXT = pa.scalar(None, pa.string())
 
 
+class NoHeader(BadFile):
+    """A text file may be sound, but it is no table with named columns."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Columns are named by `column_key`. `problems` has a message for each row that could not be read."""
