@@ -89,13 +89,8 @@ def write_video(
         if configure:
             configure(stream)
         for index, frame in enumerate(frames):
-            frame = frame.reformat(format=pix_fmt, threads=1)
-            if (
-                not frame.format.is_rgb
-                and stream.colorspace == 2
-                and (stream.width >= 1280 or stream.height > 576)
-            ):
-                frame = frames[index].reformat(format=pix_fmt, dst_colorspace="ITU709", threads=1)
+            is_hd_rgb = frame.format.is_rgb and (stream.width >= 1280 or stream.height > 576)
+            frame = frame.reformat(format=pix_fmt, dst_colorspace="ITU709" if is_hd_rgb else None, threads=1)
             frame.pts, frame.time_base = times[index] if times else index, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

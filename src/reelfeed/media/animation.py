@@ -1,19 +1,23 @@
 """Animated GIF, APNG and WebP files, which are videos. Their timing is read without decoding them."""
 
+import io
 import math
 import struct
 from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
+from PIL.ImageFile import ImageFile
 
 from reelfeed.media.base import Colour, Wanted
 from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.pillow import open_header
 from reelfeed.media.still import Still
 from reelfeed.media.timeline import Timeline, constant_rate
 
 # Browsers show a frame for a tenth of a second if it asks for a hundredth or less.
 _TOO_SHORT, _INSTEAD = Fraction(1, 100), Fraction(1, 10)
+_WEBP_HAS_ALPHA = 0x10
 _FINEST_TICK = Fraction(1, 10**6)
 
 
@@ -36,19 +40,32 @@ class Animation(Still):
 
     def decode_all(self) -> None:
         for index in range(self.timeline.num_frames):
-            self._image.seek(self._first + index)
+            self._seek(index)
             self._image.load()
 
     def _read(self, wanted: Wanted) -> None:
         for index, targets in wanted.items():
-            self._image.seek(self._first + index)
+            self._seek(index)
             self.write(targets, self._displayed_size())
+
+    def _seek(self, index: int) -> None:
+        if self._first + index < self._image.tell():  # Pillow cannot always rewind an APNG.
+            self._image = self._open()
+        self._image.seek(self._first + index)
+
+    def _open(self) -> ImageFile:
+        if self._format_name != "webp":
+            return super()._open()
+        # What no frame covers is transparent, even if every frame is opaque and the header says so.
+        data = bytearray(self._file.read_at(0, self._file.size_bytes))
+        data[20] |= _WEBP_HAS_ALPHA
+        return open_header(io.BytesIO(data), "webp")
 
 
 def _timeline(delays: list[Fraction]) -> Timeline:
-    tick = max(Fraction(1, math.lcm(*(delay.denominator for delay in delays))), _FINEST_TICK)
+    tick = max(Fraction(1, math.lcm(100, *(delay.denominator for delay in delays))), _FINEST_TICK)
     edges, keyframes = np.cumsum([0, *(round(delay / tick) for delay in delays)]), np.zeros(1, np.int64)
-    rate = constant_rate(edges, min(tick, _TOO_SHORT))
+    rate = constant_rate(edges, tick)
     return Timeline.constant(len(delays), rate, keyframes) if rate else Timeline(edges, tick, keyframes)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.media.files import blame
+from reelfeed.media.files import UnreadableError, blame
 from reelfeed.media.geometry import Box, Geometry, Orientation, PixelBox, cover_box
 from reelfeed.media.limits import check_frame_count
 from reelfeed.media.timeline import Integers, Timeline
@@ -67,7 +67,7 @@ class View(NamedTuple):
         box = request.box or cover_box(*canvas, width, height)
         left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
         if not (0 <= left < right <= canvas[0] + 0.5 and 0 <= top < bottom <= canvas[1] + 0.5):
-            raise SettingsError(
+            raise UnreadableError(
                 f"The box {tuple(box)} does not lie inside the picture of {canvas[0]}x{canvas[1]}. "
                 "If the file has changed, scan it again."
             )

@@ -7,6 +7,8 @@ import numpy as np
 from av.video.frame import VideoFrame
 from numpy.typing import NDArray
 
+from reelfeed.media.base import Pixels
+
 Floats = NDArray[np.float64]
 
 # Code points of ITU-T H.273.
@@ -25,6 +27,9 @@ _WIDE_PRIMARIES = {9: ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)), 11: _P3,
 _WHITE_NITS, _PEAK_NITS = 203, 1000  # BT.2408
 _DISPLAY_GAMMA = 2.4  # BT.1886
 _TABLE_LEVEL = 8  # A Hald table of level n has n * n steps for each primary.
+# The table holds asinh(light / toe). That is straight through 0, where the edge of the gamut and the
+# display's gamma both have kinks that interpolation would round off. `mapped_planes` applies those two.
+_TOE, _STEPS_PER_UNIT, _BLACK = 0.1, 10_000, 2**15
 _PQ_M1, _PQ_M2, _PQ_C1, _PQ_C2, _PQ_C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128
 _HLG_A, _HLG_B, _HLG_C = 0.17883277, 0.28466892, 0.55991073
 
@@ -34,6 +39,10 @@ class ColourTags(NamedTuple):
     range: int
     transfer: int  # UNSPECIFIED for any SDR curve
     primaries: int
+
+    @staticmethod
+    def given(frame: VideoFrame) -> tuple[int, int, int, int]:
+        return frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries
 
     @classmethod
     def of(cls, frame: VideoFrame) -> "ColourTags":
@@ -63,10 +72,23 @@ class ColourTags(NamedTuple):
         return self.transfer != UNSPECIFIED or self.primaries != _PRIMARIES_BT709
 
     def table(self) -> VideoFrame:
-        """The mapping to SDR BT.709, as the picture that the `haldclut` filter takes."""
+        """The mapping to SDR BT.709 light, as the picture that the `haldclut` filter takes."""
         frame = VideoFrame.from_numpy_buffer(_hald_table(self.transfer, self.primaries), "rgb48le")
         frame.pts, frame.colorspace, frame.color_range = 0, MATRIX_RGB, RANGE_FULL
         return frame
+
+
+def mapped_planes(frame: VideoFrame) -> list[Pixels]:
+    """Red, green and blue for display, from a frame that has been through `ColourTags.table`."""
+    levels = np.asarray(frame.to_ndarray(), np.uint16)
+    return [_display_levels().take(levels[..., channel]) for channel in range(3)]
+
+
+@functools.cache
+def _display_levels() -> Pixels:
+    light = _TOE * np.sinh((np.arange(2**16) - _BLACK) / _STEPS_PER_UNIT)
+    levels: Pixels = np.rint(255 * np.clip(light, 0, 1) ** (1 / _DISPLAY_GAMMA)).astype(np.uint8)
+    return levels
 
 
 @functools.cache
@@ -79,13 +101,14 @@ def _hald_table(transfer: int, primaries: int) -> NDArray[np.uint16]:
     else:
         light = _pq_to_nits(signal) if transfer == _TRANSFER_PQ else _hlg_to_nits(signal)
     to_bt709 = np.linalg.solve(_to_xyz(_BT709), _to_xyz(_WIDE_PRIMARIES.get(primaries, _BT709)))
-    light = np.maximum(light @ to_bt709.T, 0)
+    light = light @ to_bt709.T
     if transfer != UNSPECIFIED:
         brightest = np.maximum(
             light.max(axis=-1, keepdims=True), 1e-6
         )  # One gain for all three keeps the hue.
         light *= _roll_off(brightest) / brightest / _WHITE_NITS
-    table: NDArray[np.uint16] = np.rint(np.minimum(light, 1) ** (1 / _DISPLAY_GAMMA) * 65535).astype("<u2")
+    stored = _BLACK + _STEPS_PER_UNIT * np.arcsinh(np.clip(light, -1, 1.25) / _TOE)
+    table: NDArray[np.uint16] = np.rint(stored).astype("<u2")
     return table
 
 

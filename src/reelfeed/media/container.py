@@ -1,5 +1,7 @@
 """Opening a video file with FFmpeg: cheaply, and without letting it reach for anything else."""
 
+from typing import Any, cast
+
 import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition
@@ -7,7 +9,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from reelfeed.media import mp4
-from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
+from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe
 from reelfeed.media.limits import MAX_FRAME_PIXELS, check_frame_size
 
 # Playlists, concat scripts and image sequences name other files, so their demuxers are left out.
@@ -20,9 +22,11 @@ _CONFINED = {
 _SELF_DESCRIBING = ("mov", "matroska")
 _TRUST_HEADER = {"probesize": "32", "analyzeduration": "0", "codec_whitelist": "none"}
 _ONE_THREAD = {"threads": "1", "max_pixels": str(MAX_FRAME_PIXELS)}
+# PyAV 18 refuses a file whose title is not UTF-8, unless it has this argument. PyAV 19 does neither.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
-_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's alpha.
+_REFERENCE_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop alpha and check less.
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -30,14 +34,14 @@ def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
     file.require_bytes(_promised_bytes(file, format_name))
     file.seek(0)
     try:
-        container = av.open(
+        container: InputContainer = av.open(
             file,
             "r",
             format=format_name,
             options=_ONE_THREAD,
             container_options=_CONFINED | (_TRUST_HEADER if format_name in _SELF_DESCRIBING else {}),
-            metadata_errors="replace",
             buffer_size=1 << 16,
+            **_ANY_METADATA,
         )
     except av.FFmpegError as error:
         if format_name is None:
@@ -73,28 +77,22 @@ def choose_stream(container: InputContainer) -> VideoStream:
     return chosen
 
 
-def make_decoder(stream: VideoStream) -> VideoCodecContext:
+def make_decoder(stream: VideoStream, is_thorough: bool) -> VideoCodecContext:
+    """A thorough decoder is slower, and notices more kinds of damage."""
     codec = stream.codec_context
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
-    if has_alpha and codec.name in _ALPHA_DECODERS:
-        tagged, codec = codec, av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")  # type: ignore[assignment]
+    if (has_alpha or is_thorough) and codec.name in _REFERENCE_DECODERS:
+        tagged, codec = (
+            codec,
+            cast(VideoCodecContext, av.CodecContext.create(_REFERENCE_DECODERS[codec.name], "r")),
+        )
         codec.colorspace, codec.color_range = tagged.colorspace, tagged.color_range
     codec.thread_count = 1  # Callers run many files at once, which costs less CPU time than threads in one.
     codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
     if codec.name != "h264":
         # H.264 flags the frames that it had to patch up, and would "explode" over harmless metadata too.
-        codec.options["err_detect"] = "crccheck+explode" if codec.name == "ffv1" else "explode"
+        codec.options["err_detect"] = "explode+crccheck" if is_thorough else "explode"
     return codec
-
-
-def check_complete(file: MediaFile, container: InputContainer, stream: VideoStream) -> None:
-    """Finds the truncations that are too costly to look for at every opening."""
-    if container.format.name == "mpegts" and all(file.size_bytes % size for size in (188, 192, 204)):
-        raise truncated("it ends inside a transport packet")
-    if container.format.name.startswith("mov") and len(stream.index_entries):
-        last = stream.index_entries[-1]
-        if stream.name != "rawvideo" and last.size and not any(file.read_at(last.pos, min(last.size, 64))):
-            raise truncated("zeros stand where its last frames should be")
 
 
 def _promised_bytes(file: MediaFile, format_name: str | None) -> int:

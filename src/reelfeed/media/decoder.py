@@ -1,8 +1,9 @@
 """Decoding chosen frames of a video with the least work, and never the wrong ones."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from typing import cast
 
 import av
 import numpy as np
@@ -10,18 +11,19 @@ from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
 
 from reelfeed.media.container import choose_stream, make_decoder, open_container
-from reelfeed.media.files import MediaFile, damaged, describe
-from reelfeed.media.index import FrameIndex, index_frames
-from reelfeed.media.packets import HIDDEN, demux, list_packets, time_of
+from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
+from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
+from reelfeed.media.packets import AFTER_LOSS, HIDDEN, demux, list_packets, time_of
 from reelfeed.media.timeline import Integers
 
 # Other decoders lose wanted frames when they are told to skip some.
 _EXACT_SKIPPING = ("h264", "hevc")
-_UNTIMED_FORMATS = ("avi", "asf")
-_BYTE_SEEKING_FORMATS = ("mpegts", "mpeg")
 _MAX_DELAY_FRAMES = 16
+_BATCH_PACKETS = 32
+_HOLE_BYTES = 128
 
 Frames = Iterator[tuple[int, VideoFrame]]
+Numbered = Iterator[tuple[int, int, "av.Packet[VideoStream] | None"]]
 PacketStream = Iterator["av.Packet[VideoStream]"]
 
 
@@ -33,13 +35,14 @@ class Decoder:
     """A file's video stream, with random access by frame index."""
 
     def __init__(self, file: MediaFile, format_name: str | None) -> None:
-        self._file, self._format_name = file, format_name
+        self._file, self._format_name, self._is_thorough = file, format_name, False
         self._open()
         try:
             # The decoder overwrites these with the values of each frame.
             self.first_size = (self.stream.width, self.stream.height)
             self.first_pixel_aspect = self.stream.sample_aspect_ratio
             self._packets = list_packets(file, self.container, self.stream)
+            self._losses = np.flatnonzero(self._packets.flags & AFTER_LOSS).tolist()
             self.index = self._index()
             self._hide_undecodable_start()
         except BaseException:
@@ -62,11 +65,38 @@ class Decoder:
         for start, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
             yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
 
+    def decode_all(self) -> None:
+        self.close()
+        self._is_thorough = True
+        self._open()
+        for _ in self.frames(np.arange(len(self.index.packet_of_frame))):
+            pass
+
+    def check_complete(self) -> None:
+        """Finds the truncations that are too costly to look for at every opening."""
+        file, index, entries = self._file, self.index, self.stream.index_entries
+        if self.container.format.name in BROADCAST_FORMATS:  # Nothing in them says where they should end.
+            try:
+                for _ in self.frames(index.frame_of_packet[index.packet_of_frame.max(keepdims=True)]):
+                    pass
+            except UnreadableError as error:
+                raise truncated("its last frame does not decode") from error
+        # A download may reserve the whole size before it fills it.
+        if self._format_name == "mov" and len(entries) and self.codec.name != "rawvideo":
+            is_blank = entries[-1].size > 0 and not any(
+                file.read_at(entries[-1].pos, min(entries[-1].size, 64))
+            )
+        else:
+            is_short = index.timeline.duration < 0.99 * (self.container.duration or 0) / av.time_base
+            is_blank = is_short and not any(file.read_tail(1024))
+        if is_blank:
+            raise truncated("zeros stand where its last frames should be")
+
     def _open(self) -> None:
         self.container = open_container(self._file, self._format_name)
         try:
             self.stream = choose_stream(self.container)
-            self.codec = make_decoder(self.stream)
+            self.codec = make_decoder(self.stream, self._is_thorough)
         except BaseException:
             self.close()
             raise
@@ -78,7 +108,7 @@ class Decoder:
             self._packets,
             Fraction(tick.numerator, tick.denominator),
             Fraction(rate.numerator, rate.denominator) if rate else None,
-            is_timed=self.container.format.name not in _UNTIMED_FORMATS,
+            self.container.format.name,
         )
 
     def _hide_undecodable_start(self) -> None:
@@ -104,79 +134,82 @@ class Decoder:
 
     def _decode(self, key: int, wanted: Integers) -> Frames:
         """Decodes from a keyframe to the last wanted frame, and checks every frame on the way."""
-        index, wanted_set = self.index, set(wanted.tolist())
+        index, packets = self.index, self._seek(key)
+        codec, is_reordered = self.codec, index.is_reordered
         first_frame, first_packet = int(index.key_frames[key]), int(index.key_packets[key])
-        owed: set[int] = set()  # packets that were sent, and whose frames must come out
-        previous = first_frame - 1
-        for number, frame in self._send(key, wanted, owed):
-            position = int(index.frame_of_packet[number])
-            if number == first_packet and key and not self._can_start(frame):
-                raise _BadStartError(f"frame {first_frame} is marked as a keyframe, but is none")
-            if index.is_reordered and 0 <= position < first_frame:
-                continue
-            if frame.is_corrupt:
-                raise damaged(f"frame {max(position, previous + 1)} does not decode cleanly")
-            if position < 0:
-                continue
-            if not index.is_reordered:
-                position = previous + 1
-            elif position <= previous:
-                raise damaged(f"its timestamps contradict the order of its frames at frame {position}")
-            previous = position
-            owed.discard(number)
-            if position in wanted_set:
-                wanted_set.remove(position)
-                yield position, frame
-        if owed or wanted_set:
-            missing = min([*wanted_set, *(int(index.frame_of_packet[number]) for number in owed)])
-            raise _BadStartError(f"frame {missing} does not decode")
+        last_packet, missing = int(index.packet_of_frame[wanted].max()), set(wanted.tolist())
+        may_skip = is_reordered and codec.name in _EXACT_SKIPPING
+        if codec.name == "h264":
+            # A stream need not declare how far it reorders, and the decoder drops frames until it knows.
+            codec.reorder_depth = max(codec.reorder_depth, min(index.reorder_depth, _MAX_DELAY_FRAMES))
+
+        owed: dict[int | None, int] = {}  # by packet: the frames that have to come out
+        shown = first_frame - 1
+        # Without display times, only the frames that have come out tell how far decoding has got.
+        for number, position, packet in self._number(
+            packets, first_packet, last_packet, wants_more=lambda: bool(missing) and not is_reordered
+        ):
+            if packet is not None:
+                is_skipping = may_skip and position not in missing
+                if may_skip:
+                    codec.skip_frame = "NONREF" if is_skipping else "DEFAULT"
+                if position >= first_frame and not is_skipping:
+                    owed[number] = position
+            try:
+                frames = codec.decode(packet)
+            except av.FFmpegError as error:
+                detail = f"frame {max(position, shown + 1)} does not decode: {describe(error)}"
+                raise (damaged(detail) if shown >= first_frame else _BadStartError(detail)) from error
+
+            for frame in frames:
+                source = frame.pts
+                if source == first_packet and key and not self._can_start(frame):
+                    raise _BadStartError(f"frame {first_frame} is marked as a keyframe, but is none")
+                position = owed.pop(source, -1)
+                if frame.is_corrupt and (position >= 0 or not self._precedes(source, first_frame)):
+                    raise damaged(f"frame {max(position, shown + 1)} does not decode cleanly")
+                if position < 0:
+                    continue
+                if is_reordered and position <= shown:
+                    raise damaged(f"its timestamps contradict the order of its frames at frame {position}")
+                shown = position if is_reordered else shown + 1
+                if shown in missing:
+                    missing.remove(shown)
+                    yield shown, frame
+        if owed or missing:
+            raise _BadStartError(f"frame {min([*missing, *owed.values()])} does not decode")
+
+    def _number(
+        self, packets: PacketStream, first: int, last: int, wants_more: Callable[[], bool]
+    ) -> Numbered:
+        """Each packet with its number and its frame, and then None, which drains the decoder.
+
+        The number replaces the timestamp, so that the frame carries it out of the decoder. Reading a
+        batch at a time keeps the demuxer and the decoder from pushing each other out of the CPU's caches.
+        """
+        while first <= last or wants_more():
+            batch = list(itertools.islice(packets, min(max(last + 1 - first, 1), _BATCH_PACKETS)))
+            if not batch:
+                break
+            numbers = range(first, first + len(batch))
+            if list(map(time_of, batch)) != self._packets.times[first : numbers.stop].tolist():
+                raise _BadStartError(f"its packets from number {first} on do not match its index")
+            if lost := [number for number in self._losses if number in numbers]:
+                raise damaged(f"data is missing near frame {lost[0]}")
+            if self.codec.name == "hevc" and any(map(_has_hole, batch)):
+                raise damaged(f"zeros stand in place of data near frame {first}")
+            positions = self.index.frame_of_packet[first : numbers.stop].tolist()
+            yield from zip(numbers, positions, list(map(_with_number, batch, numbers)), strict=True)
+            first = numbers.stop
+        yield first, -1, None
 
     def _can_start(self, frame: VideoFrame) -> bool:
         # H.264 may refresh gradually, and holds frames back until it has. Others would show grey.
         return self.codec.name == "h264" or frame.key_frame or frame.pict_type == PictureType.I
 
-    def _send(self, key: int, wanted: Integers, owed: set[int]) -> Frames:
-        """Feeds the decoder. Yields each frame that comes out, with the number of its packet."""
-        index, packets = self.index, self._seek(key)
-        codec, wanted_set = self.codec, set(wanted.tolist())
-        first, last = int(index.key_packets[key]), int(index.packet_of_frame[wanted].max())
-        first_frame = int(index.key_frames[key])
-        may_skip = index.is_reordered and codec.name in _EXACT_SKIPPING
-        if codec.name == "h264":
-            # A stream need not declare how far it reorders, and the decoder drops frames until it knows.
-            codec.reorder_depth = max(codec.reorder_depth, min(index.reorder_depth, _MAX_DELAY_FRAMES))
-
-        num_decoded = 0
-        for number, packet in zip(range(first, len(index.frame_of_packet)), packets, strict=False):
-            position = int(index.frame_of_packet[number])
-            if time_of(packet) != self._packets.times[number]:
-                raise _BadStartError(f"packet {number} is not where the index says")
-            if packet.is_corrupt:
-                raise damaged(f"data is missing near frame {max(position, first_frame)}")
-            is_skippable = may_skip and position not in wanted_set
-            if may_skip:
-                codec.skip_frame = "NONREF" if is_skippable else "DEFAULT"
-            if position >= first_frame and not is_skippable:
-                owed.add(number)
-            for frame in self._decode_packet(_numbered(packet, number), num_decoded, position):
-                assert frame.pts is not None
-                num_decoded += index.frame_of_packet[frame.pts] >= 0
-                yield frame.pts, frame
-            # Without display times, only the frames that have come out show how far decoding has got.
-            if number >= last and (index.is_reordered or first_frame + num_decoded > wanted[-1]):
-                break
-        for frame in self._decode_packet(None, num_decoded, int(wanted[-1])):
-            if frame.pts is not None:
-                yield frame.pts, frame
-
-    def _decode_packet(
-        self, packet: "av.Packet[VideoStream] | None", num_decoded: int, position: int
-    ) -> list[VideoFrame]:
-        try:
-            return self.codec.decode(packet)
-        except av.FFmpegError as error:
-            detail = f"frame {max(position, 0)} does not decode: {describe(error)}"
-            raise (damaged(detail) if num_decoded else _BadStartError(detail)) from error
+    def _precedes(self, number: int | None, first_frame: int) -> bool:
+        """Whether a packet holds a leading frame of an open GOP, which nothing later refers to."""
+        return number is not None and bool(0 <= self.index.frame_of_packet[number] < first_frame)
 
     def _seek(self, key: int) -> PacketStream:
         """The packets from a keyframe on. FFmpeg lands only near its target, so the landing is checked."""
@@ -186,7 +219,7 @@ class Decoder:
         aims = self.index.key_packets[max(key - 2, 0) : key + 1][::-1] if position >= 0 else ()
         for aim in aims:
             try:
-                if self.container.format.name in _BYTE_SEEKING_FORMATS:
+                if self.container.format.name in BROADCAST_FORMATS:
                     self.container.seek(int(table.positions[aim]), unsupported_byte_offset=True)
                 else:
                     self.container.seek(int(table.times[aim]), stream=self.stream)
@@ -203,10 +236,15 @@ class Decoder:
         return itertools.islice(demux(self.container, self.stream), target, None)
 
 
-def _numbered(packet: "av.Packet[VideoStream]", number: int) -> "av.Packet[VideoStream]":
-    """Replaces the packet's timestamp with its number, which the decoder hands on to the frame."""
+def _has_hole(packet: "av.Packet[VideoStream]") -> bool:
+    """HEVC allows a run of zeros only before a start code or the end, but its decoder reads on."""
+    after = bytes(packet).partition(bytes(_HOLE_BYTES))[2].lstrip(b"\0")
+    return after[:1] not in (b"", b"\1")
+
+
+def _with_number(packet: "av.Packet[VideoStream]", number: int) -> "av.Packet[VideoStream]":
     if packet.is_discard:  # The decoder would swallow its frame, and with it any sign of damage.
-        original, packet = packet, av.Packet(bytes(packet))
+        original, packet = packet, cast("av.Packet[VideoStream]", av.Packet(bytes(packet)))
         packet.is_keyframe = original.is_keyframe
         for side_data in original.iter_sidedata():
             packet.set_sidedata(side_data)

@@ -11,7 +11,7 @@ VIDEO_EXTENSIONS = frozenset(
     | {".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
 )
 
-SIGNATURE_BYTES = 64
+SIGNATURE_BYTES = 400
 _IMAGE_SIGNATURES = {
     "jpeg": rb"\xff\xd8\xff",
     "png": rb"\x89PNG",
@@ -19,13 +19,14 @@ _IMAGE_SIGNATURES = {
     "webp": rb"RIFF....WEBP",
     "tiff": rb"II[*+]\0|MM\0[*+]",
     "bmp": rb"BM.{12}[\x0c-\x7c]\0\0\0",
-    "avif": rb"....ftyp(avi[fs]|(mif1|msf1)(....)+avif)",
+    "avif": rb"....ftyp(avi[fs]|(mif1|msf1)(....){1,8}avif)",
     "heif": rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)",
 }
 _VIDEO_SIGNATURES = {
     "mov": rb"....(ftyp|moov|mdat|free|skip|wide)",
     "matroska": rb"\x1a\x45\xdf\xa3",
     "avi": rb"RIFF....AVI ",
+    "mpegts": rb"(G.{187}){2}G|(....G.{187}){2}....G",
 }
 _PATTERNS = {
     name: re.compile(signature, re.DOTALL)

@@ -61,7 +61,7 @@ class FilterChain:
 
 def plane_array(plane: VideoPlane) -> Pixels:
     """A view (h, w) of an 8-bit plane."""
-    return np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
+    return np.ndarray((plane.height, plane.width), np.uint8, memoryview(plane), strides=(plane.line_size, 1))
 
 
 def rgb_planes(frame: VideoFrame) -> list[Pixels]:

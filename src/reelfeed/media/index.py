@@ -10,6 +10,9 @@ from reelfeed.media.files import UnreadableError
 from reelfeed.media.packets import HIDDEN, KEY, NO_TIME, Packets
 from reelfeed.media.timeline import Integers, Timeline, constant_rate
 
+BROADCAST_FORMATS = ("mpegts", "mpeg")  # They have no index, and their clock may be reset at any point.
+_UNTIMED_FORMATS = ("avi", "asf")  # They store the times of decoding only.
+_CLOCK_RESET_SECONDS = 10
 _DEFAULT_RATE = Fraction(25)
 
 
@@ -34,9 +37,8 @@ class FrameIndex:
 
 
 def index_frames(
-    packets: Packets, tick: Fraction, declared_rate: Fraction | None, is_timed: bool
+    packets: Packets, tick: Fraction, declared_rate: Fraction | None, format_name: str
 ) -> FrameIndex:
-    """`is_timed` says whether the container stores display times at all."""
     is_key = packets.flags & KEY > 0
     if not is_key.any():
         is_key[:1] = True
@@ -48,7 +50,11 @@ def index_frames(
     times, keys = packets.times, np.flatnonzero(is_key)
     ticks = np.sort(times[shown])
     has_times = ticks[0] != NO_TIME and bool(np.all(np.diff(ticks) > 0))
-    is_reordered = is_timed and has_times and bool(np.any(np.diff(times[shown]) < 0))
+    if has_times and format_name in BROADCAST_FORMATS:
+        has_times = bool(np.all(np.abs(np.diff(times[shown])) < float(_CLOCK_RESET_SECONDS / tick)))
+    is_reordered = (
+        format_name not in _UNTIMED_FORMATS and has_times and bool(np.any(np.diff(times[shown]) < 0))
+    )
     packet_of_frame = shown[np.argsort(times[shown])] if is_reordered else shown
     frame_of_packet = np.full(len(times), -1)
     frame_of_packet[packet_of_frame] = np.arange(len(shown))

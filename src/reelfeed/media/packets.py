@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import itertools
+import operator
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +23,7 @@ from reelfeed.media.files import MediaFile, truncated
 from reelfeed.media.timeline import Integers
 
 NO_TIME = -(2**63)
-KEY, HIDDEN = 1, 2  # As in FFmpeg's index entries.
+KEY, HIDDEN, AFTER_LOSS = 1, 2, 4  # The first two are as in FFmpeg's index entries.
 
 # These codecs have packets without a picture, which only their bytes give away.
 _EMPTY_PACKET_CODECS = ("mpeg4", "vp8")
@@ -46,7 +48,7 @@ def time_of(packet: "av.Packet[Any]") -> int:
 
 
 def demux(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
-    return (packet for packet in container.demux(stream) if packet.size)
+    return filter(operator.attrgetter("size"), container.demux(stream))
 
 
 def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
@@ -83,8 +85,9 @@ def _from_sample_table(file: MediaFile, container: InputContainer, stream: Video
     if len(entries) != stream.frames or stream.name in _EMPTY_PACKET_CODECS:
         return None
     offsets = mp4.composition_offsets(file, stream.id, len(entries))
-    rows = [(entry.timestamp, entry.pos, entry.flags, entry.size) for entry in entries]
-    decode_times, positions, flags, sizes = np.array(rows, np.int64).T
+    rows = map(operator.attrgetter("timestamp", "pos", "flags", "size"), entries)
+    values = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+    decode_times, positions, flags, sizes = values.reshape(-1, 4).T
     if offsets is None or not sizes.all() or np.any(np.diff(positions) <= 0):
         return None
     first = next(demux(container, stream), None)
@@ -95,18 +98,26 @@ def _from_sample_table(file: MediaFile, container: InputContainer, stream: Video
     durations = np.zeros_like(times)
     if stream.duration and not flags[-1] & HIDDEN:
         durations[times.argmax()] = max(0, (stream.start_time or 0) + stream.duration - times.max())
-    return Packets(times, positions, flags, durations)
+    return Packets(times, positions, flags & (KEY | HIDDEN), durations)
 
 
 def _from_demuxing(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
-    rows, packet = [], None
+    rows, follows_loss = [], False
     is_empty = _EmptyPackets(stream)
     for packet in demux(container, stream):
-        flags = KEY * packet.is_keyframe + HIDDEN * (is_empty(packet) or packet.is_discard)
+        flags = (
+            KEY * packet.is_keyframe
+            + HIDDEN * (is_empty(packet) or packet.is_discard)
+            + AFTER_LOSS * follows_loss
+        )
         rows.append((time_of(packet), -1 if packet.pos is None else packet.pos, flags, packet.duration or 0))
-    if packet is not None and packet.is_corrupt:
+        follows_loss = packet.is_corrupt  # FFmpeg's parser reports a gap one packet early.
+    if follows_loss:
         raise truncated("it ends inside a frame")
-    return Packets(*np.array(rows, np.int64).reshape(-1, 4).T)
+    packets = Packets(*np.array(rows, np.int64).reshape(-1, 4).T)
+    # A gap just before a keyframe harms no other frame. It is what joining two recordings leaves.
+    packets.flags[:-1][packets.flags[1:] & KEY > 0] &= ~AFTER_LOSS
+    return packets
 
 
 class _EmptyPackets:

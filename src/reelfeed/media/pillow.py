@@ -4,13 +4,12 @@ import functools
 import importlib
 import io
 import struct
-from typing import IO, cast
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from reelfeed.media.base import Colour
-from reelfeed.media.files import MediaFile
 from reelfeed.media.geometry import EXIF_ORIENTATIONS, Geometry, Orientation
 from reelfeed.media.limits import check_frame_size
 
@@ -28,10 +27,10 @@ _PLUGINS = {
 _PROFILE_SPACES = {"RGB": b"RGB ", "L": b"GRAY", "CMYK": b"CMYK"}
 
 
-def open_header(file: MediaFile, format_name: str) -> ImageFile.ImageFile:
+def open_header(file: IO[bytes], format_name: str) -> ImageFile.ImageFile:
     module, name = _PLUGINS[format_name]
     file.seek(0)
-    image: ImageFile.ImageFile = getattr(importlib.import_module(module), name)(cast(IO[bytes], file))
+    image: ImageFile.ImageFile = getattr(importlib.import_module(module), name)(file)
     check_frame_size(*image.size)
     return image
 

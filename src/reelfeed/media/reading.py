@@ -85,12 +85,14 @@ def read_frames(
     The picture covers the given size, keeps its aspect and is cropped at the centre. One side alone
     scales the whole picture. Transparent areas show `background`.
     """
-    check_frame_count(len(indices))
+    if isinstance(indices, range):
+        check_frame_count(len(indices))
     array = np.asarray(indices)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise SettingsError(
             f"indices must be a list of whole numbers, not {array.dtype} of shape {array.shape}."
         )
+    check_frame_count(len(array))
     with open_media(path, background=background) as media:
         return _read(media, array, height, width)
 

@@ -4,14 +4,15 @@ import math
 
 import numpy as np
 from av.video.frame import VideoFrame
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 from PIL.ImageCms import ImageCmsTransform
 
 from reelfeed.media.base import Pixels, View
 from reelfeed.media.graph import plane_array, rgb_planes
 
-_UNNOTICED_SHIFT_PIXELS = 0.1  # of the output
+_BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND
+_UNNOTICED_SHIFT_PIXELS = 0.03  # of the output
 
 
 def write_view(
@@ -63,6 +64,6 @@ def _scale_planes(picture: Pixels, width: int, height: int) -> list[Pixels]:
     scaler = VideoReformatter()
     greys = (VideoFrame.from_numpy_buffer(plane, "gray") for plane in planes)
     return [
-        plane_array(scaler.reformat(grey, width, height, interpolation="BICUBIC", threads=1).planes[0])
+        plane_array(scaler.reformat(grey, width, height, interpolation=_BICUBIC, threads=1).planes[0])
         for grey in greys
     ]

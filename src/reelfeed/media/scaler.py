@@ -1,15 +1,19 @@
 """One fused pass from a decoded frame to the caller's pixels: crop, scale, colour and turn."""
 
+import av
 import numpy as np
 from av.video.frame import VideoFrame
 
 from reelfeed.media.base import Colour, Pixels, View
-from reelfeed.media.colour import UNSPECIFIED, ColourTags
+from reelfeed.media.colour import UNSPECIFIED, ColourTags, mapped_planes
 from reelfeed.media.geometry import Orientation
 from reelfeed.media.graph import FilterChain, Step, plane_array, rgb_planes
 
-# These codecs put chroma on the left column of its block, and the others at its centre.
-_LEFT_SITED_CODECS = ("h264", "hevc", "mpeg2video", "mpeg4")
+_FLAGS = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp"
+# These codecs put chroma on the left of its block. Before FFmpeg 9, the scaler takes all chroma for centred.
+_LEFT_SITED_CODECS = (
+    ("h264", "hevc", "mpeg2video", "mpeg4") if av.library_versions["libswscale"] >= (10,) else ()
+)
 _TRANSPOSE_DIRECTIONS = {
     (False, False): "cclock_flip",
     (True, False): "clock",
@@ -36,19 +40,20 @@ class Scaler:
     ) -> None:
         left, top, width, height = view.box
         steps: list[Step] = [("crop", f"{width}:{height}:{left}:{top}:exact=1")]
-        size = f"{view.width}:{view.height}:flags=bicubic+full_chroma_int+full_chroma_inp"
+        size = f"{view.width}:{view.height}:{_FLAGS}"
         siting = _chroma_siting(template, left, top, codec_name)
         self._flatten, self._background = None, background
         if _has_alpha(template):  # Composite first, or colours that the alpha hides would bleed into edges.
-            self._flatten = FilterChain(
-                template, [*steps, ("scale", f"flags=bicubic{siting}"), ("format", "gbrap")]
-            )
+            self._flatten = FilterChain(template, [*steps, ("scale", _FLAGS + siting), ("format", "gbrap")])
             template, steps, siting = _planar_frame(width, height), [], ""
         steps.append(("scale", size + siting))
         if tags.needs_table:
-            steps += [("format", "rgb48le"), ("haldclut", "clut=first"), ("scale", "sws_dither=none")]
-        steps += [("format", "gbrp"), *_turning_steps(view.orientation)]
+            steps += [("format", "rgb48le"), ("haldclut", "clut=first")]
+        else:
+            steps.append(("format", "gbrp"))
+        steps += _turning_steps(view.orientation)
         self._chain = FilterChain(template, steps, tags.table() if tags.needs_table else None)
+        self._planes_of = mapped_planes if tags.needs_table else rgb_planes
         self._num_frames = 0
 
     def write(self, frame: VideoFrame, out: Pixels) -> None:
@@ -58,7 +63,7 @@ class Scaler:
             frame = self._composite(self._flatten.pull())
         frame.pts, self._num_frames = self._num_frames, self._num_frames + 1
         self._chain.push(frame)
-        for channel, plane in enumerate(rgb_planes(self._chain.pull())):
+        for channel, plane in enumerate(self._planes_of(self._chain.pull())):
             out[channel] = plane
 
     def close(self) -> None:
@@ -90,10 +95,10 @@ def _planar_frame(width: int, height: int) -> VideoFrame:
 def _chroma_siting(frame: VideoFrame, left: int, top: int, codec_name: str) -> str:
     """Scaler options that keep chroma in place when a crop starts inside a chroma block."""
     block_width, block_height = 4 // frame.format.chroma_width(4), 4 // frame.format.chroma_height(4)
-    skipped_x, skipped_y = left % block_width, top % block_height
-    if not skipped_x and not skipped_y:
+    if left % block_width == top % block_height == 0:
         return ""
-    # Positions count 256ths of a luma sample, from the first one.
+    # Positions count 256ths of a luma sample, from the first one, and the scaler takes -512 at least.
     x = 0 if codec_name in _LEFT_SITED_CODECS else 128 * (block_width - 1)
-    y = 128 * (block_height - 1)
-    return f":in_h_chr_pos={max(x - 256 * skipped_x, -512)}:in_v_chr_pos={y - 256 * skipped_y}"
+    x = max(x - 256 * (left % block_width), -512)
+    y = 128 * (block_height - 1) - 256 * (top % block_height)
+    return f":in_h_chr_pos={x}:in_v_chr_pos={y}"

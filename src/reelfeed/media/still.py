@@ -1,9 +1,11 @@
 """A still image as a viewer shows it."""
 
 from fractions import Fraction
+from typing import IO, cast
 
 import numpy as np
 from PIL.ImageCms import ImageCmsTransform
+from PIL.ImageFile import ImageFile
 
 from reelfeed.media import jpeg, mp4
 from reelfeed.media.base import Colour, FrameRequest, Media, Pixels, View, Wanted
@@ -25,7 +27,7 @@ class Still(Media):
             file.require_bytes(8 + int.from_bytes(file.read_at(4, 4), "little"))
         elif format_name in ("avif", "heif"):
             mp4.check_boxes(file)
-        self._image = open_header(file, format_name)
+        self._image = self._open()
         self._geometry = geometry_of(self._image)
 
     @property
@@ -46,6 +48,9 @@ class Still(Media):
     def close(self) -> None:
         self._image.close()
         self._file.close()
+
+    def _open(self) -> ImageFile:
+        return open_header(cast(IO[bytes], self._file), self._format_name)
 
     def _displayed_size(self) -> tuple[int, int]:
         return self._geometry.displayed_size

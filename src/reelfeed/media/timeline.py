@@ -60,7 +60,7 @@ class Timeline:
         # A frame takes over half a frame early. That picks the nearest one at a constant rate, and
         # otherwise the one on screen, without letting jitter in the timestamps repeat or drop frames.
         lengths = np.diff(self.edges)
-        typical = np.partition(lengths, len(lengths) // 2)[len(lengths) // 2]
+        typical = np.partition(lengths, len(lengths) // 4)[len(lengths) // 4]
         lead = np.minimum(np.minimum(lengths[:-1], lengths[1:]), typical)
         return np.searchsorted(2 * self.edges[1:-1] - lead, times, side="right"), times < end
 
@@ -68,12 +68,15 @@ class Timeline:
 def constant_rate(ticks: Integers, tick: Fraction, declared: Fraction | None = None) -> Fraction | None:
     """The rate whose rounded timestamps `ticks` are, if there is one. Needs two or more of them."""
     mean = (len(ticks) - 1) / (int(ticks[-1] - ticks[0]) * tick)
+    is_even = np.ptp(np.diff(ticks)) == 0
+    if is_even and mean == declared:
+        return mean
     # A file that has passed through Matroska keeps its rounding to milliseconds, whatever its own tick.
     tolerance = min(max(float(tick), 0.001), 0.3 / mean) * 1.001
     seconds, counts = ticks * float(tick), np.arange(len(ticks))
 
     candidates = [declared] if declared and declared.denominator in (1, 2, 1001) else []
-    if np.ptp(np.diff(ticks)) == 0:
+    if is_even:
         candidates.append(mean)
     candidates += [Fraction(round(mean)), round(mean / _NTSC) * _NTSC, mean.limit_denominator(100), mean]
     return next(

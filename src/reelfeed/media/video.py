@@ -7,7 +7,6 @@ from fractions import Fraction
 import numpy as np
 from av.video.frame import VideoFrame
 
-from reelfeed.media import container
 from reelfeed.media.base import Colour, FrameRequest, Media, View, Wanted
 from reelfeed.media.colour import ColourTags
 from reelfeed.media.decoder import Decoder, Frames
@@ -30,12 +29,15 @@ class Video(Media):
     def bytes_read(self) -> int:
         return self._file.bytes_read
 
+    @property
+    def comment(self) -> str | None:
+        return self._decoder.container.metadata.get("comment")
+
     def check_complete(self) -> None:
-        container.check_complete(self._file, self._decoder.container, self._decoder.stream)
+        self._decoder.check_complete()
 
     def decode_all(self) -> None:
-        for _ in self._decoder.frames(np.arange(self.timeline.num_frames)):
-            pass
+        self._decoder.decode_all()
 
     def close(self) -> None:
         self._decoder.close()
@@ -62,12 +64,11 @@ class Video(Media):
         scalers_fit = None
         try:
             for index, frame in self._pictures(indices):
-                tags = ColourTags.of(frame)
-                retag(frame, tags)
-                kind = (frame.width, frame.height, frame.format.name, tags)
+                kind = (frame.width, frame.height, frame.format.name, ColourTags.given(frame))
                 if kind != scalers_fit:
                     _close_all(scalers)
-                    scalers_fit = kind
+                    scalers_fit, tags = kind, ColourTags.of(frame)
+                retag(frame, tags)
                 for request, rows in targets_of(index).items():
                     if request not in scalers:
                         scalers[request] = self._make_scaler(frame, tags, request)
