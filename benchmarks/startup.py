@@ -53,7 +53,6 @@ def build_catalog(path, count, seed_folder):
     import numpy as np
     import pyarrow as pa
     import pyarrow.compute as pc
-    import pyarrow.parquet as pq
 
     random, table = np.random.default_rng(0), rf.scan(seed_folder).table.take(np.zeros(count, int))
     numbers = pa.array(np.arange(count)).cast(pa.string())
@@ -75,9 +74,9 @@ def build_catalog(path, count, seed_folder):
         "duration_num": frames,
         "duration_den": rates,
     }
-    pq.write_table(
-        pa.table({name: columns.get(name, table[name]) for name in table.column_names}, table.schema), path
-    )
+    table = pa.table({name: columns.get(name, table[name]) for name in table.column_names}, table.schema)
+    with pa.ipc.new_file(path, table.schema) as file:
+        file.write_table(table)
 
 
 def build(root):
@@ -103,11 +102,12 @@ def work(case, path):
         cache = rf.Cache(path)
         cache.describe([len(cache) // 2])
     else:
-        import pyarrow.parquet as pq
+        import pyarrow as pa
 
         from reelfeed.scheduling import ScheduleSettings, forecast
 
-        catalog = dataclasses.replace(rf.scan(Path(path).parent / "seed"), table=pq.read_table(path))
+        table = pa.ipc.open_file(pa.OSFile(path)).read_all()  # read whole, not mapped
+        catalog = dataclasses.replace(rf.scan(Path(path).parent / "seed"), table=table)
         plan = rf.plan(catalog, "wan2.1-t2v", resolution=632, frames=[1, 33, 81])
         forecast(plan.workload(), ScheduleSettings(batch_tokens=32768), 64)
         plan.expected_cache_bytes()

@@ -2,27 +2,49 @@
 
 import contextlib
 import io
+import mmap
 import os
 import shutil
 import threading
 from pathlib import Path
 
 import filelock
+import numpy as np
 import xxhash
 
 from reelfeed import storage
 from reelfeed.cache.folder import CacheFolder
 
 _OPEN_FILES_PER_THREAD = 32
+# Copying from a map is twice as fast as a read, once its pages have been touched. That pays for a cache
+# that stays in memory from one epoch to the next; a large one is better read.
+_MAPPED_SHARDS = 64
 
 
 class DiskShards:
     def __init__(self, folder: CacheFolder) -> None:
         self._folder = folder
         self._local = threading.local()
+        self._mapped: dict[str, mmap.mmap] = {}
 
     def read_into(self, shard: str, offset: int, buffer: memoryview) -> int:
         """Returns how many bytes there were."""
+        mapped = self._mapped.get(shard) or self._map(shard)
+        # The file may have shrunk, and touching a map past its file's end kills the process.
+        if mapped is None or offset + len(buffer) > min(len(mapped), mapped.size()):
+            return self._read_file(shard, offset, buffer)
+        np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(mapped, np.uint8, len(buffer), offset)
+        return len(buffer)
+
+    def _map(self, shard: str) -> mmap.mmap | None:
+        if len(self._mapped) >= _MAPPED_SHARDS:
+            return None
+        # An empty file cannot be mapped, and some file systems map none.
+        with open(self._folder.shard_path(shard), "rb") as file, contextlib.suppress(ValueError, OSError):
+            return self._mapped.setdefault(shard, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return None
+
+    def _read_file(self, shard: str, offset: int, buffer: memoryview) -> int:
         try:
             files = self._local.files
         except AttributeError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed import families
+from reelfeed import families, storage
 from reelfeed.cli import scan
 from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.printing import count_of, is_first_rank, say, say_json, say_reasons, say_table, size_of
@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> None:
     schedule = ScheduleSettings(**given(args, ScheduleSettings))
     if args.world_size < 1:
         raise SettingsError(f"--world-size must be at least 1, not {args.world_size}.")
+    if args.report:
+        storage.refuse_inside(args.report, args.data, "report")
     result = plan_from(args)
     outlook = forecast_plan(result, schedule, args.world_size)
     if args.report and is_first_rank():

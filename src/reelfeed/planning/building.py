@@ -14,7 +14,7 @@ from reelfeed.catalog import Catalog
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
-from reelfeed.planning.clips import Clips, VideoCutter, image_clips
+from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.result import Plan
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, complete
@@ -29,7 +29,7 @@ _TIME_COLUMNS = (
     "start_seconds",
     "end_seconds",
 )
-_REASONS_AT_ONCE = 65536
+_ROWS_AT_ONCE = 65536  # bounds the memory of intermediate columns
 
 
 def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **options: Any) -> Plan:
@@ -58,16 +58,17 @@ def cut_files(catalog: Catalog, model: Model | None, options: Mapping[str, Any])
     planner = _Planner(catalog.table, spec, Clock.of(settings))
     usable = pc.is_null(catalog.table["reason"]).to_numpy()
     groups = catalog.table["group"].to_numpy()
-    parts = [
-        part
-        for group, from_layout in enumerate(catalog.groups)
-        for part in planner.cut(
-            np.flatnonzero(usable & (groups == group)), complete(options, from_layout, spec)
-        )
-    ]
+    parts: list[tuple[Clips, Ints]] = []
+    for group, from_layout in enumerate(catalog.groups):
+        rows = np.flatnonzero(usable & (groups == group))
+        for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
+            parts += planner.cut(some, complete(options, from_layout, spec))
+            require_few_enough(sum(len(sizes) for _, sizes in parts))
     clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
     order = np.argsort(clips.row, kind="stable")
-    return assemble(catalog, model, settings, clips.take(order), sizes[order], planner.reasons())
+    parts.clear()
+    clips, sizes = clips.take(order), sizes[order]
+    return assemble(catalog, model, settings, clips, sizes, planner.reasons())
 
 
 def assemble(
@@ -129,9 +130,9 @@ class _Planner:
                 [f"It is larger than {limit:,} bytes. Raise --max-file-bytes."] * is_large.sum(),
             )
             rows = rows[~is_large]
-        small = np.setdiff1d(rows, rows[choose_sizes(self._sources[rows], settings)[0]])
-        self._skip(small, [why_too_small(*source, settings) for source in self._sources[small].tolist()])
-        rows = np.setdiff1d(rows, small, assume_unique=True)
+        is_small = np.bincount(choose_sizes(self._sources[rows], settings)[0], minlength=len(rows)) == 0
+        small, rows = rows[is_small], rows[~is_small]
+        self._skip(small, [why_too_small(height, width, settings) for height, width in self._sources[small]])
 
         for clips in (
             self._cut_images(rows[~self._is_video[rows]], settings),
@@ -164,9 +165,7 @@ class _Planner:
         cutter = VideoCutter(videos, settings, self.clock, self._spec.time_ratio if self._spec else 1)
         clips = cutter.cut()
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
-        for start in range(0, len(short), _REASONS_AT_ONCE):
-            some = short[start : start + _REASONS_AT_ONCE]
-            self._skip(rows[some], list(map(cutter.why_too_short, some)))
+        self._skip(rows[short], list(map(cutter.why_too_short, short)))
         return clips._replace(row=rows[clips.row])
 
     def _skip(self, rows: Ints, reasons: list[str]) -> None:

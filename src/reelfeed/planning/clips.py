@@ -144,12 +144,16 @@ class VideoCutter:
         return Clips(rows, ones, ones, starts, 0 * ones, self._ends[rows])
 
 
-def _expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Each row as often as its count, and each copy's rank within its row."""
-    if counts.sum() > MAX_SAMPLES:
+def require_few_enough(num_samples: int) -> None:
+    if num_samples > MAX_SAMPLES:
         raise SettingsError(
-            f"These options give {counts.sum():,} clips, and a plan holds at most {MAX_SAMPLES:,}. "
+            f"These options give {num_samples:,} clips or more, and a plan holds at most {MAX_SAMPLES:,}. "
             "Raise clip_stride or lower clips_per_video."
         )
+
+
+def _expand(counts: Ints) -> tuple[Ints, Ints]:
+    """Each row as often as its count, and each copy's rank within its row."""
+    require_few_enough(counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ _VISIT_OPTIONS = (
 )
 _BYTES_PER_VALUE = 2
 _CHARACTERS_PER_TOKEN = 4
+_CAPTIONS_AT_ONCE = 65536
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -74,9 +76,8 @@ class Plan(Samples):
         arrays = [byte_rows(files[0]), byte_rows(files[1]), files[2].fill_null(-1).to_numpy()]
         for array in (*arrays, *self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
             digest.update(np.ascontiguousarray(array).data)
-        captions = pc.binary_join(self.catalog.table["captions"], "\0").filter(pc.is_null(self.reasons))
-        for start in range(0, len(captions), 65536):
-            digest.update("\1".join(captions.slice(start, 65536).to_pylist()).encode())
+        for captions in self._used_captions():
+            digest.update("\1".join(pc.binary_join(captions, "\0").to_pylist()).encode())
         return digest.hexdigest()
 
     def workload(self, split: str = "train") -> Workload:
@@ -119,11 +120,18 @@ class Plan(Samples):
             num_values += count * sum(
                 int(np.prod(field)) for field in self.spec.latent_fields(*shape).values()
             )
-        captions = pc.unique(pc.list_flatten(self.catalog.table["captions"].filter(pc.is_null(self.reasons))))
-        tokens = pc.binary_length(captions).to_numpy() // _CHARACTERS_PER_TOKEN + 2
+        lengths = [pc.binary_length(pc.unique(pc.list_flatten(some))) for some in self._used_captions()]
+        tokens = pa.chunked_array(lengths).to_numpy() // _CHARACTERS_PER_TOKEN + 2
         for name, text_shape in self.spec.text_shapes.items():
             rows = len(tokens)
             if name in self.spec.text_padding:
                 rows = int(np.minimum(tokens, self.spec.text_padding[name].length or tokens).sum())
             num_values += rows * abs(int(np.prod(text_shape)))
         return num_values * _BYTES_PER_VALUE
+
+    def _used_captions(self) -> Iterator[pa.ChunkedArray]:
+        """Those of the files that give samples, some at a time: all at once would double the catalog."""
+        rows = np.flatnonzero(pc.is_null(self.reasons).to_numpy())
+        for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
+            some = rows[start : start + _CAPTIONS_AT_ONCE]
+            yield self.catalog.table["captions"][some[0] : some[-1] + 1].take(some - some[0])
