@@ -21,7 +21,9 @@ def patchify(latents: torch.Tensor, patch: Grid, out: torch.Tensor) -> None:
         latents, out, pw = latents.view(_INTEGERS[row_bytes]), out.view(_INTEGERS[row_bytes]), 1
     channels, t, h, w = len(latents), latents.shape[1] // pt, latents.shape[2] // ph, latents.shape[3] // pw
     patches = latents.view(channels, t, pt, h, ph, w, pw).permute(1, 3, 5, 0, 2, 4, 6)
-    out.view(patches.shape).copy_(patches)
+    cells = out.view(patches.shape)
+    for row in range(ph):  # Then the copy's inner loop runs over the channels, not over a patch's few rows.
+        cells[..., row, :].copy_(patches[..., row, :])
 
 
 def describe_sequence(grids: Sequence[Grid], positions: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 _MIN_POOLED_BYTES = 1 << 16
+_MIN_SCANNED_BYTES = 1 << 20
+_SCAN_BYTES = 1 << 15
 
 
 class BufferPool:
@@ -38,6 +40,15 @@ class BufferPool:
         weakref.finalize(lease, _release, weakref.ref(self), key, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
+    def clear(self, memory: NDArray[np.uint8]) -> None:
+        """Makes a stretch of a buffer all zeros, such as the padding after a text."""
+        if not self._pinned and len(memory) >= _MIN_SCANNED_BYTES:
+            # Padding can be most of a batch. Pages that were never written are all one page of zeros, which
+            # stays in the CPU's cache: so looking for what was written is cheaper than writing it all.
+            written = np.maximum.reduceat(memory, np.arange(0, len(memory), _SCAN_BYTES)).nonzero()[0]
+            memory = memory[: (written[-1] + 1) * _SCAN_BYTES if len(written) else 0]
+        memory.fill(0)
+
     def _take(self, key: str, num_bytes: int) -> mmap.mmap:
         with self._lock:
             while self._released:
@@ -62,8 +73,3 @@ def _release(pool: "weakref.ref[BufferPool]", key: str, block: mmap.mmap) -> Non
 def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     """The memory of a contiguous tensor (B, ...), as (B, bytes in a row)."""
     return tensor.view(len(tensor), -1).view(torch.uint8).numpy()
-
-
-def clear(memory: NDArray[np.uint8]) -> None:
-    """Makes a stretch of a buffer all zeros."""
-    memory.fill(0)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from reelfeed.errors import ReelfeedError, SettingsError
-from reelfeed.loading.buffers import as_bytes, clear
+from reelfeed.loading.buffers import as_bytes
 from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
 from reelfeed.loading.reader import Batch, Reader, Request, Split
 from reelfeed.loading.settings import LatentSettings
@@ -64,7 +65,7 @@ class LatentReader(Reader):
                 tasks += self._lay_out_stacked(
                     request, batch, name, rows + rows[-1:] * request.num_padding_rows
                 )
-        request.map(lambda task: task(), tasks)
+        request.map(operator.call, tasks)
         if self._has_frame_mask:
             batch["frame_mask"] = self._frame_mask(visits)
         return batch
@@ -88,17 +89,23 @@ class LatentReader(Reader):
         memory, stored_dtype = as_bytes(stacked), str(dtype).removeprefix("torch.")
         is_drawn = name == "latents" and "latent_std" in self._dtypes
 
-        def read(index: int) -> None:
-            dataset, entry, field = parts[index]
-            num_values = math.prod(field.shape)
-            if field.dtype == stored_dtype and not is_drawn:
-                dataset.read_into(entry, field, memory[index, : field.num_bytes])
-            else:
-                stacked[index].view(-1)[:num_values] = self._load(request, rows, index, name).view(-1)
-            if padding:
-                clear(memory[index, num_values * dtype.itemsize :])
+        def convert(index: int) -> None:
+            values = self._load(request, rows, index, name).view(-1)
+            stacked[index].view(-1)[: len(values)] = values
 
-        return [functools.partial(read, index) for index in range(len(rows))]
+        # Each read empties the CPU's cache, which slows the Python after it. So all else is done first.
+        tasks, paddings = list[_Task](), []
+        for index, (dataset, entry, field) in enumerate(parts):
+            num_bytes = math.prod(field.shape) * dtype.itemsize
+            if field.dtype == stored_dtype and not is_drawn:
+                tasks.append(functools.partial(dataset.read_into, entry, field, memory[index, :num_bytes]))
+            else:
+                tasks.append(functools.partial(convert, index))
+            if padding:
+                paddings.append(memory[index, num_bytes:])
+        for each in paddings:
+            request.buffers.clear(each)
+        return tasks
 
     def _lay_out_packed(
         self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]], grids: list[Grid]

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from reelfeed import storage
 from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.buffers import BufferPool
@@ -29,7 +30,7 @@ from reelfeed.loading.settings import LoaderSettings
 from reelfeed.loading.state import Position
 from reelfeed.loading.stats import Stats
 from reelfeed.loading.transfer import Transfer, parse_device
-from reelfeed.planning import Samples
+from reelfeed.planning import Plan, Samples
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
 from reelfeed.settings import Settings, setting, suggest
 
@@ -136,8 +137,7 @@ class Loader:
             raise SettingsError(f"collate must be a function of the batch, or 'nemo', not {collate!r}.")
         self._collate = NemoCollate(self._reader) if collate == "nemo" else collate
 
-        folder = self._settings.stats_dir
-        self._stats = Stats(None if folder is None else Path(folder, f"loader-rank{rank}.jsonl"))
+        self._stats = Stats(_log_path(self._settings.stats_dir, rank, mix.datasets))
         self._ledger = Ledger(self._stats, self._replica, self._settings.max_failures)
         self._buffers = BufferPool(self._is_pinned)
         self._position, self._is_just_loaded = Position(), False
@@ -237,7 +237,7 @@ class Loader:
         asked_at = delivered_at = time.perf_counter()
         num_threads, prefetch = self._concurrency()
         transfer = Transfer(self._device, self._is_pinned)
-        self._feed = Feed(
+        feed = self._feed = Feed(
             self._reader,
             self._collate,
             self._buffers,
@@ -246,7 +246,7 @@ class Loader:
             num_threads=num_threads,
             prefetch=prefetch,
         )
-        with closing(self._feed) as feed:
+        try:
             for job, batch, failures in feed.run(self._jobs(), max(prefetch, min_window)):
                 self._ledger.record(job, failures)
                 now = time.perf_counter()
@@ -255,7 +255,9 @@ class Loader:
                 delivered_at = now
                 yield job, batch
                 asked_at = time.perf_counter()
-        stats.log()
+        finally:
+            feed.close()
+            stats.log()
 
     def _jobs(self) -> Iterator[Job]:
         for step in remaining_steps(self._schedule, self._position, self._epochs):
@@ -269,6 +271,15 @@ class Loader:
             epoch = self._schedule.epoch(self._position.epoch)
         enough = math.ceil(2 * num_threads * len(epoch.batches) / epoch.num_visits)
         return num_threads, self._settings.prefetch or max(_MIN_PREFETCH, enough)
+
+
+def _log_path(folder: str | None, rank: int, datasets: Sequence[Samples]) -> Path | None:
+    if folder is None:
+        return None
+    for dataset in datasets:
+        if isinstance(dataset, Plan):
+            storage.refuse_inside(folder, dataset.catalog.data, "stats_dir")
+    return Path(folder, f"loader-rank{rank}.jsonl")
 
 
 def _sort_options(

@@ -11,9 +11,13 @@ from reelfeed.loading.reader import Reader
 from reelfeed.planning import Plan, Samples
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
+_CONTEXT = "context:ContextReader"
+
 
 def choose_reader(datasets: Sequence[Any]) -> type[Reader]:
     names = [_reader_name(dataset) for dataset in datasets]
+    if all(isinstance(dataset, Cache) for dataset in datasets):
+        names = [_CONTEXT] if _CONTEXT in names else names  # It reads plain samples too.
     for index, name in enumerate(names):
         if name != names[0]:
             raise SettingsError(
@@ -26,7 +30,7 @@ def choose_reader(datasets: Sequence[Any]) -> type[Reader]:
 
 def _reader_name(dataset: Any) -> str:
     if isinstance(dataset, Cache) and "context" in dataset.extras:
-        return "context:ContextReader"
+        return _CONTEXT
     if isinstance(dataset, Cache | SyntheticLatents):
         return "latents:LatentReader"
     if isinstance(dataset, Plan):

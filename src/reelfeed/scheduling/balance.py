@@ -33,8 +33,8 @@ def arrange(
 
     is_short = np.zeros(num_groups, bool)
     is_short[(np.arange(num_short) * num_groups + int(phase * num_groups)) // max(num_short, 1)] = True
-    sizes = np.where(is_short, short_size, group_size)
-    starts = np.cumsum(sizes) - sizes
+    sizes = np.where(is_short, np.int32(short_size), np.int32(group_size))
+    starts = np.cumsum(sizes, dtype=np.int32) - sizes
 
     def ordered(chosen: NDArray[np.bool_], size: int) -> Integers:
         groups = by_cost[join_ranges(starts[chosen], sizes[chosen])].reshape(chosen.sum(), size)

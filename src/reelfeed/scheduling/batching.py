@@ -20,16 +20,16 @@ _Pattern = tuple[tuple[int, int], ...]
 class Batches:
     """M batches as rows of seats, each seat reserved for a sample of one bucket."""
 
-    sizes: NDArray[np.int64]  # (M,)
+    sizes: NDArray[np.int32]  # (M,)
     seats: Integers  # (sum of sizes,) bucket ids, batch after batch
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @cached_property
-    def bounds(self) -> NDArray[np.int64]:
+    def bounds(self) -> NDArray[np.int32]:
         """(M + 1,) where each batch's seats start and end."""
-        return np.concatenate([[0], np.cumsum(self.sizes)])
+        return np.insert(np.cumsum(self.sizes, dtype=np.int32), 0, 0)
 
     def reduce(self, operation: np.ufunc, per_seat: NDArray[Any]) -> NDArray[Any]:
         """(M,) the sum, the minimum or the like over each batch's seats."""
@@ -40,9 +40,9 @@ class Batches:
         return Batches(sizes, self.seats[join_ranges(self.bounds[rows], sizes)])
 
 
-def join_ranges(starts: Integers, sizes: Integers) -> NDArray[np.int32]:
+def join_ranges(starts: NDArray[np.int32], sizes: NDArray[np.int32]) -> NDArray[np.int32]:
     """`range(start, start + size)` for each pair, end to end."""
-    numbers = np.repeat((starts - (np.cumsum(sizes) - sizes)).astype(np.int32), sizes)
+    numbers = np.repeat(starts - np.cumsum(sizes, dtype=np.int32) + sizes, sizes)
     numbers += np.arange(len(numbers), dtype=np.int32)
     return numbers
 
@@ -61,8 +61,8 @@ def cut_batches(
         packs = _pack(counts, mixture.tokens, settings.batch_tokens, seed if settings.shuffle else None)
         return _from_patterns(packs, queue.dtype)
     only_full = settings.drop_last and settings.batch_size is not None
-    sizes, bucket_ids = _even_sizes(counts, _capacities(mixture, settings), only_full)
-    return Batches(sizes, np.repeat(bucket_ids.astype(queue.dtype), sizes))
+    sizes, seated = _even_sizes(counts, _capacities(mixture, settings), only_full)
+    return Batches(sizes, np.repeat(np.arange(len(counts), dtype=queue.dtype), seated))
 
 
 def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
@@ -78,16 +78,15 @@ def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int6
 
 def _even_sizes(
     counts: NDArray[np.int64], capacities: NDArray[np.int64], only_full: bool
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Size and bucket of the fewest batches that hold `counts`. Within a bucket they differ by at most 1."""
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Sizes of the fewest batches, which within a bucket differ by at most 1, and each bucket's seats."""
     if only_full:
         # A bucket smaller than one batch stays: dropped, it would be dropped in every epoch.
         counts = np.where(counts < capacities, counts, counts - counts % capacities)
     num_batches = -(-counts // capacities)
     small, num_large = np.divmod(counts, np.maximum(num_batches, 1))
     copies = np.column_stack([num_large, num_batches - num_large]).reshape(-1)
-    sizes = np.repeat(np.column_stack([small + 1, small]).reshape(-1), copies)
-    return sizes, np.repeat(np.arange(len(counts)), num_batches)
+    return np.repeat(np.column_stack([small + 1, small]).astype(np.int32), copies), counts
 
 
 def _pack(
@@ -127,4 +126,4 @@ def _from_patterns(packs: list[tuple[_Pattern, int]], dtype: np.dtype[Any]) -> B
     rows = [np.repeat(*np.transpose(pattern)).astype(dtype) for pattern, _ in packs]
     copies = [copies for _, copies in packs]
     seats = np.concatenate([np.tile(row, count) for row, count in zip(rows, copies, strict=True)])
-    return Batches(np.repeat([len(row) for row in rows], copies), seats)
+    return Batches(np.repeat(np.array([len(row) for row in rows], np.int32), copies), seats)

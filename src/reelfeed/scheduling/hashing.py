@@ -15,11 +15,10 @@ _BLOCK = 1 << 15  # Small enough that every round works in the CPU's cache.
 
 def random_bits(seeds: ArrayLike, counters: ArrayLike) -> NDArray[np.uint64]:
     """Output number `counter` of the SplitMix64 generator that starts at `seed`. The two broadcast."""
-    seeds, counters = np.broadcast_arrays(seeds, counters)
-    bits = np.array(counters, np.uint64, order="C")
-    bits += np.uint64(1)
+    bits = np.empty(np.broadcast(seeds, counters).shape, np.uint64)
+    np.add(counters, 1, out=bits, dtype=np.uint64, casting="unsafe")
     bits *= _GOLDEN
-    np.add(bits, seeds, out=bits, dtype=np.uint64, casting="unsafe")
+    np.add(bits, np.asarray(seeds), out=bits, dtype=np.uint64, casting="unsafe")
     flat = bits.reshape(-1)
     for start in range(0, len(flat), _BLOCK):
         block = flat[start : start + _BLOCK]

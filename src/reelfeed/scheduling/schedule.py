@@ -53,7 +53,8 @@ class Epoch:
         queued_buckets = self._visits.bucket_ids[queue]
         seed = count_seeds(derive_seeds(settings.seed, "epoch"), number)
         batches = cut_batches(queued_buckets, mixture, settings, seed)
-        self.batches = batches.take(_order_batches(batches, queued_buckets, mixture, settings, seed))
+        batches = batches.take(_order_batches(batches, queued_buckets, mixture, settings, seed))
+        self.batches = batches
         self._seated = queue[_take_seats(self.batches.seats, queued_buckets)]
 
         self.num_steps = -(-len(self.batches) // self.batches_per_step)
@@ -61,7 +62,7 @@ class Epoch:
         self.num_dropped = len(queue) - self.num_visits
         self.num_tokens = int(np.bincount(self.batches.seats, minlength=len(mixture.tokens)) @ mixture.tokens)
 
-    def step_bounds(self, step: int) -> NDArray[np.int64]:
+    def step_bounds(self, step: int) -> Integers:
         """The seats at which a step's batches start and end. The last step may have fewer batches."""
         first = step * self.batches_per_step
         return self.batches.bounds[first : first + self.batches_per_step + 1]
@@ -98,7 +99,7 @@ def _order_batches(
     """The batches that run, in their order."""
     assert settings.batches_per_step is not None and settings.balance_ranks is not None
     if settings.shuffle:
-        kept = permutation(derive_seeds(seed, "ties"), len(batches))
+        kept = permutation(derive_seeds(seed, "ties"), len(batches)).astype(np.int32)
         frames = np.unique(mixture.shapes[:, 0], return_inverse=True)[1].astype(queue.dtype)
         fewest_frames = batches.reduce(np.minimum, frames[batches.seats])
 
@@ -107,7 +108,7 @@ def _order_batches(
 
     else:
         due = batches.reduce(np.minimum, _take_seats(batches.seats, queue)[: len(batches.seats)])
-        kept = np.argsort(due)
+        kept = np.argsort(due).astype(np.int32)
 
         def order_groups(groups: Integers) -> Integers:
             return np.argsort(due[groups].min(axis=1))
@@ -120,8 +121,8 @@ def _order_batches(
                 f"takes {settings.batches_per_step}. Turn drop_last off, or make batches or steps smaller."
             )
     # Sums of whole numbers are the same on every machine, so all ranks sort alike.
-    whole_cost = np.rint(mixture.cost * (2**31 / (mixture.cost.max() or 1))).astype(np.int64)
-    by_cost = kept[np.argsort(-batches.reduce(np.add, whole_cost[batches.seats])[kept], kind="stable")]
+    minus_cost = -np.rint(mixture.cost * (2**31 / (mixture.cost.max() or 1))).astype(np.int64)
+    by_cost = kept[np.argsort(batches.reduce(np.add, minus_cost[batches.seats])[kept], kind="stable")]
     phase = float(uniform(seed, "phase")) if settings.shuffle else 0.99
     return arrange(by_cost, settings.batches_per_step, settings.balance_ranks, order_groups, phase)
 

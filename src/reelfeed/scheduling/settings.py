@@ -9,18 +9,24 @@ from reelfeed.settings import Settings, setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(Settings):
-    batch_size: int | None = setting(None, "Samples in a batch. Default: 1, without batch_tokens.", minimum=1)
+    batch_size: int | None = setting(
+        None, "Samples in a batch. Default: 1, without batch_tokens.", minimum=1, maximum=2**31
+    )
     batch_tokens: int | None = setting(
-        None, "Most tokens in a batch: a budget that counts frames and area.", minimum=1
+        None, "Most tokens in a batch: a budget that counts frames and area.", minimum=1, maximum=2**40
     )
     base_resolution: tuple[int, ...] | None = setting(
         None,
         "The side, or height and width, at which batch_size holds. Other sizes scale it by area.",
         minimum=1,
+        maximum=2**15,
     )
     pack: bool = setting(False, "Join samples of different shapes in one token sequence.")
     batches_per_step: int | None = setting(
-        None, "Batches in one optimizer step, over all ranks. Default: the number of ranks.", minimum=1
+        None,
+        "Batches in one optimizer step, over all ranks. Default: the number of ranks.",
+        minimum=1,
+        maximum=2**20,
     )
     balance_ranks: int | None = setting(
         None,

@@ -88,7 +88,9 @@ def _share_out(
     lengths = [workload.cycle_length for workload in workloads]
     sizes = [length * count for length, count in zip(lengths, repeats or [1] * len(lengths), strict=True)]
     if not any(sizes):
-        raise SettingsError("There is no sample to load: the data is empty, or all its repeats are 0.")
+        raise SettingsError(
+            "There is no sample to load: all are held out or have 0 repeats. Change holdout or repeats."
+        )
     total = samples_per_epoch or sum(sizes)
     if max(total, *lengths) > MAX_VISITS_PER_EPOCH:
         raise SettingsError(
