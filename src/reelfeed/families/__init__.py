@@ -3,8 +3,8 @@
 Experimental: the protocol may change until it has met released weights.
 """
 
-from reelfeed.families.base import Model
+from reelfeed.families.base import Batch, Model
 from reelfeed.families.registry import load, names, register
 from reelfeed.families.spec import Cost, ModelSpec, TextPadding
 
-__all__ = ["Cost", "Model", "ModelSpec", "TextPadding", "load", "names", "register"]
+__all__ = ["Batch", "Cost", "Model", "ModelSpec", "TextPadding", "load", "names", "register"]

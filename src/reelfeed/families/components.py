@@ -72,7 +72,6 @@ def load_denoiser(
             f"{model.name} has no expert {expert!r}. {suggest(expert, model.denoiser_components)}"
         )
     checkpoint, dtype = model.checkpoint, dtype or torch.float32
-    denoiser: nn.Module
     if torch.device(device).type == "meta":
         denoiser = _empty_denoiser(model, expert, checkpoint.declared_configs or checkpoint.configs)
     elif weights_file is not None:
@@ -87,8 +86,8 @@ def load_denoiser(
     # diffusers leaves some parameters in float32, and FSDP wants one dtype. Buffers keep their precision.
     for parameter in denoiser.parameters():
         parameter.data = parameter.data.to(dtype)
-    denoiser.to(device)
-    return denoiser
+    placed: nn.Module = denoiser.to(device)
+    return placed
 
 
 def read_safetensors(path: Path, what: str) -> dict[str, torch.Tensor]:
