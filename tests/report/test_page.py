@@ -155,6 +155,14 @@ def test_searching_and_filtering(browser, written):
         assert shown(browser, "#files") == [name], tag
 
 
+def test_long_lists_come_a_page_at_a_time(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("reelfeed.report.previews.MAX_PREVIEWS", 0)
+    browser.open(report(rf.plan(catalog_of(*[image(64, 64)] * 60)), tmp_path / "r.html"))
+    assert len(shown(browser, "#files")) == 50
+    browser.evaluate("document.querySelector('#files .more').click()")
+    assert len(shown(browser, "#files")) == 60
+
+
 def test_light_and_dark_at_the_width_of_a_phone(browser, written):
     levels = {}
     for scheme in ("light", "dark"):

@@ -48,3 +48,4 @@ for (const link of document.querySelectorAll("[data-show]")) {
 }
 form.hidden = false;
 showAll();
+document.body.classList.add("ready");
