@@ -1,6 +1,6 @@
 """What a user waits for before any work starts: a rescan, a plan, opening a cache, and --help.
 
-    python benchmarks/startup.py [--folder DIR] [--build-only]
+    python benchmarks/startup.py [--folder DIR] [--build-only] [--video FILE]
 
 Each figure is the wall time of a fresh process, imports included, at the stated size and at a tenth of it.
 Memory is read from /proc, so this needs Linux.
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import print_machine, print_table
+from harness import interleave, print_machine, print_table
 
 import reelfeed as rf
 
@@ -143,12 +143,27 @@ def compare(root):
     print_table(["Case", "Size", "Seconds", "Over a tenth of the size", "Peak GB", "Target"], rows)
 
 
+def time_probe(video):
+    """What a first scan spends on one file, in its worker process."""
+    from reelfeed import storage
+
+    def probe():
+        rf.probe(video)
+        storage.content_hash(video, storage.stamp(video))
+
+    seconds = interleave({"probe": probe}, 21, time.process_time)["probe"]
+    print(f"First scan of {Path(video).stat().st_size / 1e6:.1f} MB: {1000 * seconds:.1f} CPU ms\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="Keeps the generated files, 1 GB, for the next run.")
     parser.add_argument("--build-only", action="store_true")
+    parser.add_argument("--video", help="Also times the first scan of this file.")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
+    if flags.video:
+        time_probe(flags.video)
     if flags.work:
         work(*flags.work)
     elif flags.folder and not flags.build_only and Path(flags.folder, "built").exists():
