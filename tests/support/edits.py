@@ -7,11 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+import reelfeed as rf
+from reelfeed.training import train
 from support.datasets import jsonl
 from support.media import write_image, write_video
 
 MODEL = "tiny:wan2.1-t2v"
 PLAN = {"resolution": 96, "frames": [1, 5, 9]}
+ENCODE = {"cache_dtype": "float32", "decode_workers": 1, "vit_resolution": 84, "vit_fps": 8}
 
 
 def write_edits(root):
@@ -54,6 +57,19 @@ def write_edits(root):
     ]
     (root / "edits.jsonl").write_text(jsonl(*samples))
     return root / "edits.jsonl"
+
+
+def encode_and_train(data, folder, planner, **options):
+    """For `on_ranks`. Returns the fingerprint of the cache that it filled."""
+    options |= {
+        "batch_tokens": 60,
+        "batches_per_step": 2,
+        "balance_ranks": 2,
+        "image_dropout": 0.5,
+        "steps": 3,
+    }
+    train(data, MODEL, folder, planner=planner, scan_workers=1, eval_samples=0, **PLAN, **ENCODE, **options)
+    return rf.Cache(folder / "cache").fingerprint
 
 
 def saved(value):

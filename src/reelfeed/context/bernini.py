@@ -37,7 +37,7 @@ def bernini_keys(
     if len(lengths):
         shared["input_vae_rope"] = built["rotary"] if "rotary" in built else _rope(built, head_dim)
 
-    keys = {}
+    keys: dict[str, Tensor] = {}
     for suffix in ("", "_low") if "sigma_low" in built else ("",):
         copy = {**shared, "timesteps": built[f"sigma{suffix}"] * _TIMESTEPS}
         for name, ours in (("input_vae_latents", "noisy_tokens"), ("target_velocity", "velocity")):

@@ -50,10 +50,11 @@ class ChatTemplate:
         own.no_padding()
         own.no_truncation()
         own.encode_special_tokens = True  # A caption that spells <|image_pad|> stays text.
-        self._marks = {name: own.token_to_id(f"<|{name}|>") for name in _MARKS}
-        for name, token_id in self._marks.items():
-            if token_id is None:
+        self._marks: dict[str, int] = {}
+        for name in _MARKS:
+            if (token_id := own.token_to_id(f"<|{name}|>")) is None:
                 raise SettingsError(f"The tokenizer has no token <|{name}|>. Use that of a Qwen2.5-VL model.")
+            self._marks[name] = token_id
         self._encode = functools.lru_cache(256)(lambda text: own.encode(text, add_special_tokens=False).ids)
         self._system_prompts = {**_SYSTEM_PROMPTS, **(system_prompts or {})}
 

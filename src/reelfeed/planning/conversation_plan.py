@@ -49,7 +49,7 @@ class ConversationPlan(Plan):
         """Also each sample's `task`, and the paths of its `sources`."""
         ids = np.asarray(sample_ids, np.int64)
         counts = np.diff(self.media_offsets)[ids]
-        media = join_ranges(self.media_offsets[ids], counts)
+        media = join_ranges(self.media_offsets[ids].astype(np.int32), counts.astype(np.int32))
         is_source = ~self.is_target[media]
         offsets = np.append(0, np.cumsum(is_source))[np.append(0, np.cumsum(counts))].astype(np.int32)
         paths = self.media.files(media[is_source], "path")[0].combine_chunks()

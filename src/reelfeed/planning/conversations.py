@@ -54,9 +54,10 @@ def plan_conversations(catalog: Catalog, model: Model | None, options: Mapping[s
 
     starts = partners.leads.searchsorted(leads.clips.row)
     counts = partners.leads.searchsorted(leads.clips.row, side="right") - starts
-    uses, samples = join_ranges(starts, counts), np.repeat(np.arange(len(leads)), counts)
+    uses = join_ranges(starts.astype(np.int32), counts.astype(np.int32)).astype(np.intp)
+    samples = np.repeat(np.arange(len(leads)), counts)
     is_timed, is_paired = partners.is_timed[uses], partners.is_paired[uses]
-    timed = zip(leads.clips.take(samples), own_clips.take(uses.astype(np.intp)), strict=True)
+    timed = zip(leads.clips.take(samples), own_clips.take(uses), strict=True)
     clips = Clips(*(np.where(is_timed, lead, own) for lead, own in timed))._replace(row=partners.rows[uses])
     sizes = np.where(is_paired[:, None], leads.buckets[leads.bucket_ids[samples], 1:], own_sizes[uses])
 
@@ -128,7 +129,7 @@ def _check_stored(partners: Partners, spec: ModelSpec | None, options: Mapping[s
             f"{stored.TIME_RATIO}, and that of {spec.family} does not. Use the model that encoded them."
         )
     partners.skip(
-        (partners.sizes % spec.pixel_multiple).any(1),
+        (partners.sizes % spec.pixel_multiple).sum(1) > 0,
         lambda use: (
             f"The latents of {partners.path(use)} have an odd height or width, so they do not divide into "
             f"patches. Encode it at a multiple of {spec.pixel_multiple} pixels."

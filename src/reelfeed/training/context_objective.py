@@ -1,7 +1,5 @@
 """The objective for samples with sources: they stay clean, and only targets are noised and scored."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,17 +10,12 @@ from reelfeed.families import Model
 from reelfeed.families.base import Batch
 from reelfeed.scheduling import count_seeds
 from reelfeed.training.layout import autocast
-from reelfeed.training.noise import Floats, NoiseLevels, draw_noise
-from reelfeed.training.objective import masked_sums
+from reelfeed.training.noise import Floats, draw_noise
+from reelfeed.training.objective import Denoising, masked_sums
 
 
-@dataclass(frozen=True)
-class EditDenoising:
+class EditDenoising(Denoising):
     """With no source, a sample has the noise level, the noise and the loss that `Denoising` gives it."""
-
-    model: Model
-    levels: NoiseLevels
-    dtype: torch.dtype
 
     def __call__(self, denoiser: nn.Module, batch: Batch) -> Tensor:
         clean, spec = batch["tokens"].float(), self.model.spec  # (N, C * patch cells)
@@ -37,7 +30,8 @@ class EditDenoising:
         loss_mask = batch["loss_mask"].repeat(1, spec.latent_channels) if "loss_mask" in batch else None
         sums = masked_sums(predicted, self.model.target(clean, noise, sigma[rows]), [is_target, loss_mask])
         error, count = (torch.zeros_like(sigma).index_add(0, rows, each) for each in sums)
-        return weight * error / count.clamp(min=1e-6)
+        loss: Tensor = weight * error / count.clamp(min=1e-6)
+        return loss
 
     def _draw_levels(self, batch: Batch) -> tuple[Floats, Floats]:
         """Each sample's sigma and the weight of its loss, which go by its targets alone."""
