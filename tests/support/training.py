@@ -91,6 +91,7 @@ def run_each(runs):
 def check_families(families, wrong_scale=None):
     from reelfeed.training import checking, ulysses
 
+    checking._STEPS = 2  # The second is the first in which a LoRA has all its gradients.
     if wrong_scale:
         gather = ulysses._Split._gather
 

@@ -47,6 +47,7 @@ def test_flags_override_a_recipe(tmp_path):
         ({"sharding": "full", "optimizer": "adamw-8bit"}, "optimizer=adamw-8bit and sharding=full"),
         ({"method": "full", "master_weights": False, "precision": "fp16"}, "precision=fp16"),
         ({"flip": 0.5}, "from_pixels=False and flip=0.5"),
+        ({"image_dropout": 0.1, "timesteps": "by-task"}, "sources take image_dropout=0.1, timesteps=by-task"),
         ({"activation_budget": 0.5}, "needs compile"),
         ({"sequence_ranks": 2}, r"must divide the number of processes \(1\)"),
         ({"experts": "low"}, "has one"),

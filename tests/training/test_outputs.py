@@ -230,7 +230,7 @@ def test_wandb_resumes_one_run_and_is_asked_for_by_name(tmp_path, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init))
     run(tmp_path, steps=1, trackers=["wandb"])
-    run(tmp_path, steps=2)
+    run(tmp_path, steps=2, trackers=["wandb"])
     assert logged == [(logged[0][0], step, loss) for step, loss in enumerate(losses(tmp_path), 1)]
 
 

@@ -45,13 +45,13 @@ class DataSource:
     on_plan: Callable[[rf.Plan], None]
 
     def protect_data(self) -> None:
-        if not self.data.startswith(SYNTHETIC_PREFIX):
+        if not self._is_synthetic:
             storage.refuse_inside(str(self.output), self.data, "output")
 
     def open(self, earlier: Mapping[str, Any]) -> tuple[Samples, Pin]:
         """DATA as it is now. What is missing is encoded, by default into the cache of an `earlier` pin."""
         pin: Pin = {"source": self._source}
-        if self.data.startswith(SYNTHETIC_PREFIX) or is_cache(self._source):
+        if self._is_synthetic or is_cache(self._source):
             if self.options.train.from_pixels or self.cache:
                 unusable = "from_pixels" if self.options.train.from_pixels else "cache"
                 raise SettingsError(
@@ -59,16 +59,14 @@ class DataSource:
                 )
             if self.data != SYNTHETIC_PREFIX and (unused := self.options.of(ScanSettings, PlanSettings)):
                 _log.info("%s is encoded already, so these have no effect: %s.", self.data, ", ".join(unused))
-            samples = (
-                self._synthetic() if self.data.startswith(SYNTHETIC_PREFIX) else self._open_cache(self.data)
-            )
+            samples = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
             pin["fingerprint"] = samples.fingerprint
         else:
             samples = plan = self._plan(self._scan())
             self.on_plan(plan)
-            if plan.catalog.conversations is not None:  # Before the wait for encoding.
+            if is_for_editing := plan.catalog.conversations is not None:
                 require_editable(self.model)
-                self.options.for_sources(True)
+            self.options.for_sources(is_for_editing)  # What it refuses need not wait for encoding.
             pin["fingerprint"] = plan.fingerprint
             if self.options.train.from_pixels:
                 paths = parquet_bytes(plan.catalog.table.select(["path"]))
@@ -89,7 +87,7 @@ class DataSource:
         if "manifest" in pin:
             return self._reopen_cache(pin), pin
         samples: Samples
-        if self.data.startswith(SYNTHETIC_PREFIX):
+        if self._is_synthetic:
             samples = self._synthetic()
         elif self.options.train.from_pixels:
             catalog, paths = self._scan(), read_parquet(self._paths_file(pin["fingerprint"]))["path"]
@@ -105,7 +103,7 @@ class DataSource:
         if self.cache:
             pin["cache"] = storage.absolute(self.cache)
         if self._source != pin["source"]:  # Moved, or another dataset by mistake?
-            if self.data.startswith(SYNTHETIC_PREFIX):
+            if self._is_synthetic:
                 raise self._other_data(pin)
             if is_cache(self._source):
                 pin["cache"] = self._source
@@ -122,8 +120,12 @@ class DataSource:
         return cache
 
     @property
+    def _is_synthetic(self) -> bool:
+        return self.data.startswith(SYNTHETIC_PREFIX)
+
+    @property
     def _source(self) -> str:
-        return self.data if self.data.startswith(SYNTHETIC_PREFIX) else storage.absolute(self.data)
+        return self.data if self._is_synthetic else storage.absolute(self.data)
 
     def _scan(self) -> rf.Catalog:
         return rf.scan(self.data, distributed=True, **self.options.of(ScanSettings))

@@ -90,7 +90,7 @@ def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before
         resume_loader(loader, before.loader, may_restart=options.launch.new_data)
 
     sampler = None
-    if options.sample.prompt is not None or options.sample.prompt_file:
+    if options.sample.prompt or options.sample.prompt_file:
         sampler = Sampler(model, options.sample, _commonest_size(samples), layout.device)
     experts = load_experts(model, options, layout, checkpoint)
     encoder = BatchEncoder(model, options.encode, layout.device) if options.train.from_pixels else None

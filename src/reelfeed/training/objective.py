@@ -40,7 +40,7 @@ class Denoising:
             torch.from_numpy(np.stack(drawn)).float().to(batch["weight"].device, non_blocking=True)
         )
         error, count = (self._packed if "tokens" in batch else self._stacked)(denoiser, batch, sigma)
-        return error / count.clamp(min=1e-6) * weight
+        return torch.mul(weight, error / count.clamp(min=1e-6))
 
     def _stacked(self, denoiser: nn.Module, batch: Batch, sigma: Tensor) -> tuple[Tensor, Tensor]:
         clean = batch["latents"].float()  # (B, C, T, H, W)

@@ -57,7 +57,7 @@ def names_of(*classes: type[Settings]) -> list[str]:
 _OF_THE_LAUNCH = {
     *names_of(LaunchSettings, LoaderSettings),
     *("device", "decode_workers", "scan_workers", "verify", "time_limit_seconds", "offload_blocks"),
-    *("decode_processes", "save", "log_format"),
+    *("decode_processes", "save", "log_format", "trackers"),
 }
 # They decide what a checkpoint's tensors mean.
 _OF_THE_TENSORS = {
@@ -119,14 +119,13 @@ class Options:
         if has_sources:
             return type(self)(self.given | {"pack": True})
         unusable = [
-            name
-            for name, value in dataclasses.asdict(ContextSettings()).items()
-            if self.values[name] != value
+            name for name in names_of(ContextSettings) if self.values[name] != getattr(ContextSettings, name)
         ]
-        for name in unusable + ["timesteps"] * (self.noise.timesteps == "by-task"):
-            raise SettingsError(
-                f"{name}={self.values[name]} is for samples with sources, and DATA has none. Leave it out."
-            )
+        if self.noise.timesteps == "by-task":
+            unusable.append("timesteps")
+        if unusable:
+            named = ", ".join(f"{name}={self.values[name]}" for name in unusable)
+            raise SettingsError(f"Only samples with sources take {named}, and DATA has none. Leave that out.")
         return self
 
     def to_remember(self) -> dict[str, Any]:
@@ -199,15 +198,12 @@ class Options:
     def _refuse_conflicts(self) -> None:
         values = self.values
         is_full, is_sharded = self.train.method == "full", self.launch.sharding != "none"
+        is_pure_fp16 = is_full and not self.train.master_weights and self.denoiser.precision == "fp16"
         conflicts = (
             ("method", is_full, ("init_lora", "fp8_base", "offload_blocks")),
             ("sharding", is_sharded, ("fp8_base", "offload_blocks")),
             ("optimizer", self.optimizer.optimizer == "adamw-8bit" and is_sharded, ("sharding",)),
-            (
-                "master_weights",
-                is_full and not values["master_weights"] and values["precision"] == "fp16",
-                ("precision",),
-            ),
+            ("master_weights", is_pure_fp16, ("precision",)),
             ("sequence_ranks", self.launch.sequence_ranks > 1, ("pack", "sample_source")),
             ("from_pixels", self.train.from_pixels, ("pack", "num_clips")),
             ("from_pixels", not self.train.from_pixels, ("crop_scale", "flip")),

@@ -98,7 +98,7 @@ class _Autocast(nn.Module):
 
 
 def read_prompts(settings: SampleSettings) -> list[str]:
-    prompts = [] if settings.prompt is None else [settings.prompt]
+    prompts = [settings.prompt] if settings.prompt else []
     if path := settings.prompt_file:
         try:
             text, _ = webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")
