@@ -380,3 +380,14 @@ def test_hunyuans_text_refiner_takes_its_original_names():
 
     expected = {f"transformer.{name}.lora_B.weight": up for name, (_, up) in layers.items()}
     torch.testing.assert_close(_convert_hunyuan_video_lora_to_diffusers(stored), expected)
+
+
+def test_a_llama_3_tokenizer_is_read_as_it_was_saved(tmp_path):
+    folder = rf.synthetic.save_tiny_model("hunyuan-video", tmp_path)
+    [expected] = rf.families.load(folder).text_encoder("cpu")(["a red fox runs"])
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(
+        json.dumps(index | {"tokenizer": ["transformers", "LlamaTokenizerFast"]})
+    )
+    [found] = rf.families.load(folder).text_encoder("cpu")(["a red fox runs"])
+    assert torch.equal(found["text_embeds"], expected["text_embeds"])

@@ -111,6 +111,9 @@ def _load_component(
             f"The model_index.json of {model.name} names no diffusers or transformers class for {name}. "
             "Restore that file from the original checkpoint."
         )
+    # transformers 5 rebuilds this class as Llama 2's tokenizer, which splits Llama 3's words wrongly.
+    if class_name in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        class_name = "PreTrainedTokenizerFast"
     try:
         classes = importlib.import_module(library)
         # Image processors resize differently with torchvision installed; their Pillow twins never change.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +12,7 @@ from reelfeed.families.fused_lora import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.spec import ModelSpec, TextPadding
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 _COMFYUI_BLOCKS: BlockLayouts = {
     "transformer_blocks": (
@@ -101,8 +102,14 @@ def _mask_keys_only(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, 
     from torch.nn.functional import pad
 
     video, text, time, mask, *rest = arguments
-    mask = mask.flatten(1)
-    if len(mask) == 1 and mask.all():
+    if len(mask) == 1 and _masks_nothing(mask):
         return video, text, time, None, *rest
+    mask = mask.flatten(1)
     mask = pad(mask, (video.shape[1] + text.shape[1] - mask.shape[1], 0), value=True)
     return video, text, time, mask[:, None, None], *rest
+
+
+@functools.lru_cache(maxsize=1)
+def _masks_nothing(mask: Tensor) -> bool:
+    """Every block gets the same tensor, so one wait for the device serves them all."""
+    return bool(mask.all())
