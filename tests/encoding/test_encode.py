@@ -167,6 +167,10 @@ def test_padding_and_masks_reach_the_batch(data, cache, tmp_path):
     assert batches["video0.mp4", 0]["loss_mask"][0, 0, 0].round().tolist() == [[0, 0, 1, 1]] * 4
     assert (batches["video1.mp4", 0]["loss_mask"] == 1).all()
 
+    Image.new("RGB", (96, 96)).save(tmp_path / "masks/video0.png")
+    [failure] = rf.encode(plan, tmp_path / "other").failed
+    assert "changed after it was scanned" in failure["reason"]
+
 
 def test_a_full_disk_leaves_a_cache_that_opens(data, cache, monkeypatch, capsys):
     encode_counts(capsys, data, cache)

@@ -127,7 +127,7 @@ def test_a_file_that_fails_in_mid_run_becomes_a_filler_until_the_budget_is_spent
         write_video(tmp_path / f"{name}.mp4")
     plan = rf.plan(rf.scan(tmp_path), **SIZE, frames=4)
     (tmp_path / "gone.mp4").unlink()
-    write_video(tmp_path / "replaced.mp4", width=96)
+    write_video(tmp_path / "replaced.mp4", tint=1)
 
     [batch] = rf.Loader(plan, batch_size=3, shuffle=False, max_failures=2)
     assert batch["sample_id"].tolist() == [0, -1, -1]

@@ -72,6 +72,19 @@ def test_even_spacing(options, expected):
     assert valid == [[i == 0 or clip[i] != clip[i - 1] for i in range(4)] for clip in expected]
 
 
+@pytest.mark.parametrize("draw", [0.0, 0.4, 0.6, 0.999])
+def test_a_random_clip_at_the_files_own_rate_repeats_no_frame(draw):
+    assert frames_of(9, 16, draw, frames=9, fps=16, clips="random")[0] == [list(range(9))]
+
+
+@pytest.mark.parametrize("end_seconds", [38 / 30, 1.267, 1.26])
+def test_a_clip_never_shows_the_frame_at_which_its_row_ends(end_seconds):
+    plan = rf.plan(catalog_of(video(60, 30, end_seconds=end_seconds)), frames=99, fps=16, clips="full")
+    timeline = Timeline.constant(60, Fraction(30), np.zeros(1, int))
+    visit = Visit(*(int(column[0]) for column in plan.clips[1:]), [0.0])
+    assert choose_frames(visit, plan.settings, plan.clock, timeline)[0][0, -1] == 36
+
+
 @pytest.mark.parametrize("pace", [{"frame_step": 2}, {"fps": 15}])
 def test_random_starts_reach_every_place_or_every_keyframe_that_leaves_room(pace):
     def starts(**options):

@@ -85,10 +85,14 @@ class Cache(Samples):
         return self._fingerprint
 
     def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
-        groups, rows = np.divmod(np.asarray(sample_ids, np.int64), ROWS_PER_GROUP)
-        with storage.open_file(manifest_path(self._folder, self.name, "parquet")) as file:
-            parquet = pq.ParquetFile(file)
-            tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
+        groups, rows = np.divmod(self.checked_ids(sample_ids), ROWS_PER_GROUP)
+        location = manifest_path(self._folder, self.name, "parquet")
+        try:
+            with storage.open_file(location) as file:
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
+        except (OSError, ValueError) as error:
+            raise DamagedFileError(location) from error
         return [tables[group].slice(row, 1).to_pylist()[0] for group, row in zip(groups, rows, strict=True)]
 
     def fields(self, entry: int) -> tuple[Field, ...]:

@@ -20,7 +20,7 @@ _CHUNK_BYTES = 16 << 20
 
 class DamagedFileError(ReelfeedError):
     def __init__(self, location: str) -> None:
-        super().__init__(f"{location} is damaged. Delete it and run `reelfeed encode` again.")
+        super().__init__(f"{location} is damaged. Delete it, and run `reelfeed encode` again.")
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
 """Getting byte ranges out of shards: from a disk, from a store, or from a local copy of one."""
 
 import contextlib
-import io
 import mmap
-import os
 import shutil
-import threading
+import weakref
 from pathlib import Path
 
 import filelock
@@ -15,51 +13,38 @@ import xxhash
 from reelfeed import storage
 from reelfeed.cache.folder import CacheFolder
 
-_OPEN_FILES_PER_THREAD = 32
 # Copying from a map is twice as fast as a read, once its pages have been touched. That pays for a cache
-# that stays in memory from one epoch to the next; a large one is better read.
-_MAPPED_SHARDS = 64
+# that stays in memory from one epoch to the next; a large one is better read. Each map holds a file
+# descriptor, so the limit is for the whole process.
+_MOST_MAPS = 96
+_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class DiskShards:
     def __init__(self, folder: CacheFolder) -> None:
         self._folder = folder
-        self._local = threading.local()
         self._mapped: dict[str, mmap.mmap] = {}
 
     def read_into(self, shard: str, offset: int, buffer: memoryview) -> int:
         """Returns how many bytes there were."""
         mapped = self._mapped.get(shard) or self._map(shard)
         # The file may have shrunk, and touching a map past its file's end kills the process.
-        if mapped is None or offset + len(buffer) > min(len(mapped), mapped.size()):
-            return self._read_file(shard, offset, buffer)
-        np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(mapped, np.uint8, len(buffer), offset)
-        return len(buffer)
+        if mapped is not None and offset + len(buffer) <= min(len(mapped), mapped.size()):
+            np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(mapped, np.uint8, len(buffer), offset)
+            return len(buffer)
+        with open(self._folder.shard_path(shard), "rb") as file:
+            file.seek(offset)
+            return file.readinto(buffer)
 
     def _map(self, shard: str) -> mmap.mmap | None:
-        if len(self._mapped) >= _MAPPED_SHARDS:
+        if len(_maps) >= _MOST_MAPS:
             return None
         # An empty file cannot be mapped, and some file systems map none.
         with open(self._folder.shard_path(shard), "rb") as file, contextlib.suppress(ValueError, OSError):
-            return self._mapped.setdefault(shard, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _maps.add(mapped)
+            return self._mapped.setdefault(shard, mapped)
         return None
-
-    def _read_file(self, shard: str, offset: int, buffer: memoryview) -> int:
-        try:
-            files = self._local.files
-        except AttributeError:
-            files = self._local.files = _OpenFiles()
-        key = os.getpid(), shard  # A forked process must not share a file position.
-        file = files.get(key)
-        if file is None:
-            if len(files) >= _OPEN_FILES_PER_THREAD:
-                files.pop(next(iter(files))).close()
-            file = files[key] = io.FileIO(self._folder.shard_path(shard))
-        file.seek(offset)
-        filled: int = file.readinto(buffer)
-        while filled < len(buffer) and (count := file.readinto(buffer[filled:])):
-            filled += count
-        return filled
 
 
 class StoreShards:
@@ -117,11 +102,3 @@ class LocalCopy:
                 self._usage.write_bytes(used_bytes.to_bytes(8))
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(data)
-
-
-class _OpenFiles(dict[tuple[int, str], io.FileIO]):
-    """Closes its files when its thread ends."""
-
-    def __del__(self) -> None:
-        for file in self.values():
-            file.close()

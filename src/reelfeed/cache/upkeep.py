@@ -67,7 +67,7 @@ def verify(location: str) -> dict[str, Any]:
     for name in sound:
         for shard in Cache(location, name).unrepaired_shards():
             damaged.setdefault(
-                f"shards/{shard}.safetensors", "It was found damaged before, and is not redone yet."
+                f"shards/{shard}.safetensors", f"It is marked as damaged, and {name} needs it."
             )
     return {
         "shards_checked": len(shards),

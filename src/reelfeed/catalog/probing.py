@@ -41,6 +41,13 @@ def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
     return size_bytes / _SLOW_BYTES_PER_SECOND + num_pixels / _SLOW_PIXELS_PER_SECOND
 
 
+def require_unchanged(location: str, stamp: str | None, content_hash: str) -> None:
+    """Raises if a file no longer holds what was scanned. A new stamp alone, as on a copy, is no change."""
+    new_stamp = storage.stamp(location)
+    if new_stamp != stamp and storage.content_hash(location, new_stamp).hex() != content_hash:
+        raise MediaError(location, "It changed after it was scanned. Scan it again.")
+
+
 def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[dict[str, Any]]:
     """A row of PROBE_SCHEMA for each location, in order."""
     num_threads = _REMOTE_THREADS if any(map(storage.is_remote, locations)) else 1

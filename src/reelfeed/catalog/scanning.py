@@ -88,5 +88,7 @@ def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
     )
     columns = {name: table[name] for table in (own, records) for name in table.column_names}
     columns["reason"] = pc.coalesce(records["reason"], own["reason"], mask_reasons)
+    # Ten million captions pass the 2 GB of a plain string column.
+    columns["captions"] = records["captions"].cast(pa.list_(pa.large_string()))
     columns["mask_hash"] = masks["content_hash"]
-    return pa.table({"path": columns.pop("path"), **columns})
+    return pa.table({"path": columns.pop("path"), **columns}).combine_chunks()

@@ -40,7 +40,10 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         say_json(result)
     if result.get("damaged"):
-        raise ReelfeedError("The cache is damaged. Run `reelfeed encode` again: it redoes only that part.")
+        raise ReelfeedError(
+            "The cache is damaged. Run `reelfeed encode` again: it redoes only that part. If an older "
+            "manifest is still named then, remove it with `reelfeed cache gc --drop NAME`."
+        )
 
 
 def _info(args: argparse.Namespace) -> dict[str, Any]:

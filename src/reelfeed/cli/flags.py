@@ -140,6 +140,8 @@ class _Converter:
 
 
 def _convert(action: argparse.Action, text: Any) -> Any:
+    if action.choices and isinstance(text, str) and text not in action.choices:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(action.choices)}")
     if isinstance(action.type, _Converter):
         return action.type(text)
     return _Converter(bool if action.nargs == 0 else action.type or str)(text)

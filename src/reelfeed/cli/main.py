@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import logging
 import os
 import sys
@@ -32,6 +33,8 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = _choose_command(arguments[:1])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a file's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     try:
         from reelfeed.cli.flags import Parser

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed import media, storage
-from reelfeed.catalog.probing import slow_seconds
+from reelfeed import media
+from reelfeed.catalog.probing import require_unchanged, slow_seconds
 from reelfeed.errors import MediaError
 from reelfeed.planning import Plan
 from reelfeed.planning.clock import Clock
@@ -127,6 +127,4 @@ def _read_clips(
             ]
         )
     # These pixels would be stored under the key of the content that was scanned.
-    new_stamp = storage.stamp(location)
-    if new_stamp != stamp and storage.content_hash(location, new_stamp).hex() != content_hash:
-        raise MediaError(location, "It changed after it was scanned. Run again.")
+    require_unchanged(location, stamp, content_hash)

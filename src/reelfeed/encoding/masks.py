@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.cache.keys import Keys, make_keys
+from reelfeed.catalog.probing import require_unchanged
 from reelfeed.encoding.latents import Failures
 from reelfeed.encoding.session import Session
 from reelfeed.errors import MediaError
@@ -29,7 +30,7 @@ def encode_masks(session: Session, plan: Plan) -> tuple[Keys, Failures]:
         mask = np.full((1, 3, *sizes[sample_id]), 255, np.uint8)
         try:
             if location := plan.catalog.table["mask_location"][plan.clips.row[sample_id]].as_py():
-                pool.call(_read_mask, location, outputs=[mask])
+                pool.call(_read_mask, location, contents[sample_id].tobytes().hex(), outputs=[mask])
         except MediaError as error:
             return error
         return mask
@@ -47,7 +48,8 @@ def encode_masks(session: Session, plan: Plan) -> tuple[Keys, Failures]:
     return keys, {key: reason for part in session.gather(failures) for key, reason in part.items()}
 
 
-def _read_mask(location: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
+def _read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
     """Runs in a worker process. What is transparent does not train."""
     with media.open_media(location, background=(0, 0, 0)) as opened:
         opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
+    require_unchanged(location, None, content_hash)

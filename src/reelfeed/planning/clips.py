@@ -62,7 +62,7 @@ class VideoCutter:
             )
         else:
             num_parts = 1 if settings.clip_overlap else settings.num_clips or 1
-            parts = self._spans // clock.grain_ticks // num_parts * clock.grain_ticks
+            parts = self._paced_spans(videos) // clock.grain_ticks // num_parts * clock.grain_ticks
             self._available = -(-parts // clock.step_ticks)
 
     def cut(self) -> Clips:
@@ -97,6 +97,13 @@ class VideoCutter:
             f"It is too short: it gives {given}, and {self._shortest()} are needed. "
             "List a shorter length in --frames, or use --short pad."
         )
+
+    def _paced_spans(self, videos: pa.Table) -> Ints:
+        """The spans in which a clip's times may lie. Just before a cut, the next scene is nearer."""
+        frames_before_end = np.rint(self._ends / self._frame_ticks)
+        is_cut = (frames_before_end < videos["num_frames"].to_numpy()) & (not self._clock.counts_frames)
+        ends = np.minimum(self._ends, ((frames_before_end - 0.5) * self._frame_ticks).astype(np.int64))
+        return np.where(is_cut, np.maximum(self._spans > 0, ends - self._starts), self._spans)
 
     def _shortest(self) -> int:
         return (

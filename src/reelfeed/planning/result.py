@@ -77,7 +77,7 @@ class Plan(Samples):
         for array in (*arrays, *self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
             digest.update(np.ascontiguousarray(array).data)
         for captions in self._used_captions():
-            digest.update("\1".join(pc.binary_join(captions, "\0").to_pylist()).encode())
+            digest.update("\1".join(map("\0".join, captions.to_pylist())).encode())
         return digest.hexdigest()
 
     def workload(self, split: str = "train") -> Workload:
@@ -88,7 +88,7 @@ class Plan(Samples):
 
     def files(self, sample_ids: ArrayLike, *columns: str) -> pa.Table:
         """Columns of the catalog, with a row for each of these samples."""
-        return self.catalog.table.select(columns).take(self.clips.row[np.asarray(sample_ids, np.int64)])
+        return self.catalog.table.select(columns).take(self.clips.row[self.checked_ids(sample_ids)])
 
     def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
         described: list[dict[str, Any]] = self.descriptions(sample_ids).to_pylist()
@@ -96,7 +96,7 @@ class Plan(Samples):
 
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """`describe` as a table. Times are null for images; for clips drawn per visit they bound the draw."""
-        clips = self.clips.take(np.asarray(sample_ids, np.int64))
+        clips = self.clips.take(self.checked_ids(sample_ids))
         files = self.files(sample_ids, "path", "captions", "width", "height", "rate_num", "rate_den")
         ends = np.minimum(clips.end_ticks, clips.start_ticks + clips.valid_frames * clips.step_ticks)
         if self.settings.is_drawn_per_visit:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.scheduling import Workload
 
@@ -33,6 +34,14 @@ class Samples(abc.ABC):
     @abc.abstractmethod
     def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
         """Each sample's `path`, `start_seconds`, `end_seconds` and `captions`."""
+
+    def checked_ids(self, sample_ids: ArrayLike) -> NDArray[np.int64]:
+        ids = np.asarray(sample_ids, np.int64).reshape(-1)
+        for wrong in ids[(ids < 0) | (ids >= len(self))]:
+            raise SettingsError(
+                f"There is no sample {wrong}: ids run from 0 to {len(self) - 1}, and -1 is a filler's."
+            )
+        return ids
 
     def workload(self, split: str = "train") -> Workload:
         """What the schedule needs to know. A held-out sample is visited once, whatever its repeats."""

@@ -60,6 +60,8 @@ def _even_clip(
     grain, num_clips = clock.grain_ticks, len(visit.draws)
     origin, span = visit.start_ticks // grain, (visit.end_ticks - visit.start_ticks) // grain
     needed = (visit.frames - 1) * visit.step_ticks // grain + 1
+    if not clock.counts_frames:  # A time in the second half of a frame would show the next one.
+        needed += math.ceil(clock.ticks_per_unit / timeline.rate / 2)
     part, slack = span // num_clips, max(0, span - needed)
     if part >= needed or not settings.clip_overlap:
         earliest = number * span // num_clips

@@ -59,7 +59,7 @@ class SupervisedPool:
             "arguments": [location, *arguments],
             "shapes": [output.shape for output in outputs],
         }
-        limit_seconds = self._time_limit_seconds + extra_seconds
+        limit_seconds = min(self._time_limit_seconds + extra_seconds, threading.TIMEOUT_MAX)
         with self._free:
             reply = self._ask(request, outputs, limit_seconds, self._threads_per_process)
             if "died" in reply and self._threads_per_process > 1:

@@ -61,10 +61,18 @@ class Ranks:
 
 @functools.cache
 def _gloo_group() -> Any:
+    import torch
     import torch.distributed as dist
 
     if dist.is_initialized():
         return dist.new_group(backend="gloo", timeout=_PATIENCE)
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    try:
+        # This becomes the program's default group, so it has to serve GPUs too. NCCL connects on first use.
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
+    except (ValueError, RuntimeError) as error:
+        raise ReelfeedError(
+            f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun, or unset it."
+        ) from error
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.group.WORLD

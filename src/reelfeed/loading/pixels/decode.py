@@ -10,12 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import media
-from reelfeed.errors import MediaError, SettingsError
+from reelfeed.catalog.probing import require_unchanged
 from reelfeed.planning import PlanSettings
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.visits import Visit, choose_frames
-
-_CHANGED = "It changed after it was scanned. Scan and plan again."
 
 
 def decode_sample(
@@ -26,18 +24,12 @@ def decode_sample(
     cpu_start, start = time.thread_time(), time.perf_counter()
     red, green, blue = settings.background
     with media.open_media(location, background=(red, green, blue)) as opened:
-        if opened.timeline.num_frames != task["source"][0]:
-            raise MediaError(location, _CHANGED)
+        require_unchanged(location, task["stamp"], task["content_hash"])
         open_seconds = time.perf_counter() - start
         indices, valid = choose_frames(Visit(*task["visit"]), settings, clock, opened.timeline)
         boxes = [box and tuple(box) for box in task["boxes"]]
-        try:
-            opened.read(list(map(media.FrameRequest, indices, outputs[0], boxes, task["flips"])))
-        except SettingsError as error:  # The box was drawn for the size that was scanned.
-            raise MediaError(location, _CHANGED) from error
+        opened.read(list(map(media.FrameRequest, indices, outputs[0], boxes, task["flips"])))
         info, bytes_read = opened.info, opened.bytes_read
-        if [info.height, info.width] != task["source"][1:]:
-            raise MediaError(location, _CHANGED)
 
     if task["mask_location"]:
         with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:

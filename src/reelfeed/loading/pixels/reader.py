@@ -34,7 +34,8 @@ _FILE_COLUMNS = (
     "mask_location",
     "captions",
     "label",
-    "num_frames",
+    "stamp",
+    "content_hash",
     "height",
     "width",
     "size_bytes",
@@ -153,13 +154,14 @@ class PixelReader(Reader):
         clip_seeds = count_seeds(
             derive_seeds(seeds, "clips")[:, None], np.arange(self._num_clips or 1)
         )  # (B, K)
-        sources = np.array([[file["num_frames"], file["height"], file["width"]] for file in files])
-        boxes = draw_boxes(clip_seeds, sources[:, 1:], aspect, self._settings)
+        sources = np.array([[file["height"], file["width"]] for file in files])
+        boxes = draw_boxes(clip_seeds, sources, aspect, self._settings)
         flips, starts = draw_flips(clip_seeds, self._settings), uniform(clip_seeds, "clip start")
         return [
             {
                 "settings": self._plan_settings[dataset],
-                "source": sources[row].tolist(),
+                "stamp": files[row]["stamp"],
+                "content_hash": files[row]["content_hash"].hex(),
                 "visit": [
                     *(int(column[sample]) for column in self._plans[dataset].clips[1:]),
                     starts[row].tolist(),
