@@ -41,12 +41,13 @@ def write_video(source: Path, path: Path, width: int, height: int, num_frames: i
     ).configure()
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 30, options={"preset": "medium", "crf": "22", "g": "250"})
-        stream.width, stream.height, stream.colorspace, stream.color_range = width, height, _BT709, 1
-        stream.thread_count = 1  # More threads would cut each frame into slices.
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.colorspace, encoder.color_range = width, height, _BT709, 1
+        encoder.thread_count = 1  # More threads would cut each frame into slices.
         for index, frame in enumerate(itertools.chain([first], frames)):
             graph.push(frame)
             scaled = graph.pull()
-            scaled.pts, scaled.time_base, scaled.pict_type = index, 1 / stream.codec_context.framerate, 0
+            scaled.pts, scaled.time_base, scaled.pict_type = index, 1 / encoder.framerate, 0
             container.mux(stream.encode(scaled))
         container.mux(stream.encode())
 

@@ -9,6 +9,7 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.media import FrameRequest, open_media, verify
+from reelfeed.media.container import skips_exactly
 from reelfeed.media.decoder import Decoder
 from support.media import frame_indices, make_frame, write_video
 from support.streams import plain_decode, remux, replace_box, with_bytes, write_field_pictures
@@ -68,15 +69,14 @@ def with_unchanged_mpeg4_frame(packets):
 
 
 def with_packed_b_frames(packets):
-    """As XviD writes AVI: each B-frame rides with the frame before it, and leaves a stand-in."""
-    packed = list(packets)
-    for number, packet in enumerate(packets):
-        data = bytes(packet)
-        if data[:4] == b"\0\0\1\xb6" and data[4] >> 6 == 2:
-            packed[number - 1] = with_bytes(packets[number - 1], bytes(packed[number - 1]) + data)
-            packed[number] = with_bytes(packet, b"\0\0\1\xb6\x55\xcf")
+    """As XviD writes AVI: P B B becomes PB, B and a stand-in."""
+    packed = [bytes(packet) for packet in packets]
+    is_b = [data[:4] == b"\0\0\1\xb6" and data[4] >> 6 == 2 for data in packed]
+    for number in np.flatnonzero(is_b):
+        packed[number - 1] = bytes(packets[number - 1]) * (not is_b[number - 1]) + bytes(packets[number])
+        packed[number] = b"\0\0\1\xb6\x55\xcf"
     signature = b"\0\0\1\xb2DivX503b1393p\0\0\1\xb3"
-    return [with_bytes(packet, bytes(packet).replace(b"\0\0\1\xb3", signature)) for packet in packed]
+    return list(map(with_bytes, packets, (data.replace(b"\0\0\1\xb3", signature) for data in packed)))
 
 
 def joined_recordings(path):
@@ -130,6 +130,9 @@ FILES = {
     "joined_recordings.ts": joined_recordings,
     "hevc.mp4": coded_by("libx265"),
     "hevc_gop_2.mp4": coded_by("libx265", gop=2),
+    "hevc_temporal_layers.mp4": coded_by(
+        "libx265", gop=32, options={"x265-params": "log-level=none:pools=none:temporal-layers=4"}
+    ),
     "hevc.mkv": coded_by("libx265"),
     "hevc.ts": coded_by("libx265"),
     "vp8.webm": coded_by("libvpx"),
@@ -143,7 +146,7 @@ FILES = {
     "mpeg4.avi": coded_by("mpeg4"),
     "mpeg4_b_frames.avi": coded_by("mpeg4", options={"bf": "2"}),
     "mpeg4_b_frames.mp4": coded_by("mpeg4", options={"bf": "2"}),
-    "mpeg4_packed.avi": remuxed(with_packed_b_frames, source=".avi", codec="mpeg4", options={"bf": "1"}),
+    "mpeg4_packed.avi": remuxed(with_packed_b_frames, source=".avi", codec="mpeg4", options={"bf": "2"}),
     "mpeg4_unchanged.avi": remuxed(
         with_unchanged_mpeg4_frame, ALL[:11] + ALL[12:], ".avi", codec="mpeg4", options=None
     ),
@@ -204,6 +207,21 @@ def test_decoding_starts_at_the_keyframe_and_stops_at_the_frame(name, tmp_path, 
     assert 20 <= min(sent) <= max(sent) <= 32
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    {
+        "h264.mp4": True,
+        "hevc.mp4": True,
+        "hevc.ts": True,
+        "hevc_temporal_layers.mp4": False,
+        "av1.mp4": False,
+    }.items(),
+)
+def test_frames_are_skipped_only_where_that_is_exact(name, expected, tmp_path):
+    with av.open(str(FILES[name](tmp_path / name)[0])) as container:
+        assert skips_exactly(container.streams.video[0].codec_context) == expected
+
+
 def test_several_requests_share_one_pass(tmp_path):
     path = write_video(tmp_path / "a.mp4", N)
     plain = plain_decode(path)
@@ -252,7 +270,10 @@ def test_the_best_stream_is_read_and_cover_art_is_not(tmp_path, extension):
         streams = [
             container.add_stream(codec, 25, width=w, height=h) for codec, (w, h, _, _) in shapes.items()
         ]
-        streams[0].pix_fmt, streams[0].disposition = "yuvj420p", av.stream.Disposition.attached_pic.value
+        streams[0].codec_context.pix_fmt, streams[0].disposition = (
+            "yuvj420p",
+            av.stream.Disposition.attached_pic.value,
+        )
         for stream in streams[1:]:
             stream.disposition = av.stream.Disposition.default.value
         streams[0].metadata.update(filename="cover.jpg", mimetype="image/jpeg")
@@ -271,3 +292,12 @@ def test_a_title_that_is_not_utf8(tmp_path):
     path = write_video(tmp_path / "a.avi", 3, codec="mpeg4")
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xe9t\xe9\xff"))
     assert rf.probe(path).num_frames == 3
+
+
+def test_a_palette_reaches_later_frames(tmp_path):
+    palette = np.random.default_rng(0).integers(0, 256, (256, 4), np.uint8) | np.uint8([255, 0, 0, 0])
+    frames = [
+        av.VideoFrame.from_ndarray((np.full((8, 8), index, np.uint8), palette), "pal8") for index in range(5)
+    ]
+    path = write_video(tmp_path / "a.avi", frames=frames, codec="rawvideo", pix_fmt="pal8")
+    np.testing.assert_array_equal(rf.read_frames(path, [3])[0, :, 0, 0], palette[3, 1:])

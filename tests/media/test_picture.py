@@ -43,7 +43,7 @@ def write_patches(path, signal, matrix, *, is_full=False, bits=8, size=(96, 32),
 
     def configure(stream):
         for name, value in (tags or {}).items():
-            setattr(stream, name, value)
+            setattr(stream.codec_context, name, value)
 
     return write_video(
         path, frames=[frame], pix_fmt=pix_fmt, configure=configure, **{"options": LOSSLESS, **options}
@@ -120,8 +120,8 @@ def test_a_change_of_size_keeps_the_first_size_and_the_aspect(tmp_path, second_s
     assert frame_indices(rf.read_frames(path, [20], 24, 32)) == [20]
 
 
-@pytest.mark.parametrize(("name", "codec", "options"), [("a.mp4", "libx264", {}), ("a.ts", "mpeg2video", {})])
-def test_interlaced_frames_show_one_moment_and_keep_still_detail(tmp_path, name, codec, options):
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "mpeg2video")])
+def test_interlaced_frames_show_one_moment_and_keep_still_detail(tmp_path, name, codec):
     def moment(field):
         picture = np.full((64, 96, 3), 30, np.uint8)
         picture[:32, 4 * field : 4 * field + 16] = 220

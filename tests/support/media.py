@@ -84,12 +84,13 @@ def write_video(
     rate = Fraction(fps).limit_denominator(1001)
     with open(path, "w+b") as file, av.open(file, "w", container_options=container_options) as container:
         stream = container.add_stream(codec, rate, options=_CODEC_OPTIONS.get(codec, {}) | (options or {}))
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
-        stream.gop_size, stream.thread_count = gop, 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = frames[0].width, frames[0].height, pix_fmt
+        encoder.gop_size, encoder.thread_count = gop, 1
         if configure:
             configure(stream)
         for index, frame in enumerate(frames):
-            is_hd_rgb = frame.format.is_rgb and (stream.width >= 1280 or stream.height > 576)
+            is_hd_rgb = frame.format.is_rgb and (frame.width >= 1280 or frame.height > 576)
             frame = frame.reformat(format=pix_fmt, dst_colorspace="ITU709" if is_hd_rgb else None, threads=1)
             frame.pts, frame.time_base = times[index] if times else index, 1 / rate
             container.mux(stream.encode(frame))

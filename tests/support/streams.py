@@ -96,7 +96,7 @@ def plain_decode(path, *filters):
     steps = [*filters, "scale=flags=bicubic+accurate_rnd+full_chroma_int", "format=rgb24"]
     frames, graph = [], None
     with av.open(str(path)) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         for frame in container.decode(video=0):
             if graph is None:
                 graph = av.filter.Graph()

@@ -1,5 +1,6 @@
 """Opening a video file with FFmpeg: cheaply, and without letting it reach for anything else."""
 
+import re
 from typing import Any, cast
 
 import av
@@ -27,6 +28,7 @@ _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__
 
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _REFERENCE_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop alpha and check less.
+_HEVC_VIDEO_PARAMETERS = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -67,10 +69,10 @@ def choose_stream(container: InputContainer) -> VideoStream:
         key=lambda stream: (
             stream.frames != 1,
             bool(stream.disposition & Disposition.default),
-            stream.width * stream.height,
+            stream.codec_context.width * stream.codec_context.height,
         ),
     )
-    check_frame_size(chosen.width, chosen.height)
+    check_frame_size(chosen.codec_context.width, chosen.codec_context.height)
     for stream in container.streams:
         if stream is not chosen:
             stream.discard = Discard.all
@@ -93,6 +95,14 @@ def make_decoder(stream: VideoStream, is_thorough: bool) -> VideoCodecContext:
         # H.264 flags the frames that it had to patch up, and would "explode" over harmless metadata too.
         codec.options["err_detect"] = "explode+crccheck" if is_thorough else "explode"
     return codec
+
+
+def skips_exactly(codec: VideoCodecContext) -> bool:
+    """Whether leaving out "non-reference" frames keeps the others intact. Most decoders lose some."""
+    if codec.name == "hevc":  # With several temporal layers, a higher one may still refer to such a frame.
+        parameters = _HEVC_VIDEO_PARAMETERS.search(codec.extradata or b"")
+        return parameters is not None and parameters[1][0] & 0b1110 == 0
+    return codec.name == "h264"
 
 
 def _promised_bytes(file: MediaFile, format_name: str | None) -> int:

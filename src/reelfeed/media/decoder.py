@@ -10,14 +10,12 @@ import numpy as np
 from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
 
-from reelfeed.media.container import choose_stream, make_decoder, open_container
+from reelfeed.media.container import choose_stream, make_decoder, open_container, skips_exactly
 from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
 from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
-from reelfeed.media.packets import AFTER_LOSS, HIDDEN, demux, list_packets, time_of
+from reelfeed.media.packets import AFTER_LOSS, HIDDEN, KEY, demux, list_packets, time_of
 from reelfeed.media.timeline import Integers
 
-# Other decoders lose wanted frames when they are told to skip some.
-_EXACT_SKIPPING = ("h264", "hevc")
 _MAX_DELAY_FRAMES = 16
 _BATCH_PACKETS = 32
 _HOLE_BYTES = 128
@@ -39,9 +37,14 @@ class Decoder:
         self._open()
         try:
             # The decoder overwrites these with the values of each frame.
-            self.first_size = (self.stream.width, self.stream.height)
+            self.first_size = (self.stream.codec_context.width, self.stream.codec_context.height)
             self.first_pixel_aspect = self.stream.sample_aspect_ratio
             self._packets = list_packets(file, self.container, self.stream)
+            # A palette comes with the first packet only, and only once for each opening.
+            picture_format = self.codec.format
+            self._can_seek = picture_format is None or not picture_format.has_palette
+            if not self._can_seek:
+                self._packets.flags[1:] &= ~KEY
             self._losses = np.flatnonzero(self._packets.flags & AFTER_LOSS).tolist()
             self.index = self._index()
             self._hide_undecodable_start()
@@ -138,7 +141,7 @@ class Decoder:
         codec, is_reordered = self.codec, index.is_reordered
         first_frame, first_packet = int(index.key_frames[key]), int(index.key_packets[key])
         last_packet, missing = int(index.packet_of_frame[wanted].max()), set(wanted.tolist())
-        may_skip = is_reordered and codec.name in _EXACT_SKIPPING
+        may_skip = is_reordered and skips_exactly(codec)
         if codec.name == "h264":
             # A stream need not declare how far it reorders, and the decoder drops frames until it knows.
             codec.reorder_depth = max(codec.reorder_depth, min(index.reorder_depth, _MAX_DELAY_FRAMES))
@@ -216,7 +219,11 @@ class Decoder:
         table, target = self._packets, int(self.index.key_packets[key])
         position, time = int(table.positions[target]), int(table.times[target])
         self.codec.flush_buffers()
-        aims = self.index.key_packets[max(key - 2, 0) : key + 1][::-1] if position >= 0 else ()
+        aims = (
+            self.index.key_packets[max(key - 2, 0) : key + 1][::-1]
+            if self._can_seek and position >= 0
+            else ()
+        )
         for aim in aims:
             try:
                 if self.container.format.name in BROADCAST_FORMATS:

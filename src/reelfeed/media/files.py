@@ -33,7 +33,7 @@ def blame(location: str) -> Iterator[None]:
         raise
     except UnreadableError as error:
         raise MediaError(location, str(error)) from error.__cause__
-    except FileNotFoundError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise MediaError(location, "It does not exist. Check the path.") from error
     except PermissionError as error:
         raise MediaError(location, "It may not be read. Check its permissions.") from error

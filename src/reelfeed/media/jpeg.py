@@ -1,8 +1,10 @@
 """JPEGs, decoded at no more than the size that is needed, and checked for damage."""
 
 import re
+import threading
 from collections.abc import Iterable
 
+import numpy as np
 import simplejpeg
 
 from reelfeed.media.base import Pixels, View
@@ -13,6 +15,8 @@ _MARGIN = 4 / 3
 _DAMAGE = re.compile(r"premature end of data|bad (Huffman|arithmetic) code|instead of RST")
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _HARMLESS_LEFT_OVER_BYTES = 8
+_KEPT_BYTES = 16 * 2**20
+_scratch = threading.local()
 
 
 def largest_reduction(views: Iterable[View]) -> int:
@@ -21,10 +25,12 @@ def largest_reduction(views: Iterable[View]) -> int:
 
 
 def decode(data: bytes, size: tuple[int, int], reduction: int) -> Pixels | None:
-    """(h, w, 3), or None for a JPEG that is sound but irregular, which Pillow can read."""
+    """(h, w, 3), valid until this thread's next call. None for a JPEG that is sound but irregular."""
     width, height = (-(-side // reduction) for side in size)
     try:
-        picture: Pixels = simplejpeg.decode_jpeg(data, "RGB", min_width=width, min_height=height, strict=True)
+        picture: Pixels = simplejpeg.decode_jpeg(
+            data, "RGB", min_width=width, min_height=height, buffer=_buffer(3 * width * height), strict=True
+        )
     except ValueError as error:
         message = str(error)
         if "Premature end of JPEG file" in message:
@@ -33,6 +39,16 @@ def decode(data: bytes, size: tuple[int, int], reduction: int) -> Pixels | None:
             raise damaged(message) from error
         return None
     return picture
+
+
+def _buffer(num_bytes: int) -> Pixels | None:
+    """This thread's buffer. Fresh pages for each picture would cost a third as much as decoding it."""
+    if num_bytes > _KEPT_BYTES:
+        return None
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)
+    buffer: Pixels = _scratch.buffer
+    return buffer
 
 
 def _has_lost_step(data: bytes, message: str) -> bool:

@@ -82,7 +82,7 @@ def _memory_path(file: MediaFile) -> Path:
 def _from_sample_table(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets | None:
     entries = stream.index_entries
     # The counts differ in a fragmented file, and where an edit list has dropped or repeated samples.
-    if len(entries) != stream.frames or stream.name in _EMPTY_PACKET_CODECS:
+    if len(entries) != stream.frames or stream.codec_context.name in _EMPTY_PACKET_CODECS:
         return None
     offsets = mp4.composition_offsets(file, stream.id, len(entries))
     rows = map(operator.attrgetter("timestamp", "pos", "flags", "size"), entries)
@@ -135,9 +135,12 @@ class _EmptyPackets:
         if self._codec_name == "vp8":
             return not memoryview(packet)[0] & 0x10  # A reference frame that is never shown.
         if self._codec_name == "mpeg4":
-            # A tiny packet means "no change", or stands in for a B-frame packed into the one before.
-            was_packed, self._is_half_done = self._is_half_done, bytes(packet).count(_MPEG4_PICTURE) > 1
-            return packet.size <= _MPEG4_EMPTY_BYTES and not was_packed
+            # A tiny packet means "no change", or makes up for a B-frame that was packed into an earlier one.
+            if packet.size > _MPEG4_EMPTY_BYTES:
+                self._is_half_done |= bytes(packet).count(_MPEG4_PICTURE) > 1
+                return False
+            was_packed, self._is_half_done = self._is_half_done, False
+            return not was_packed
         if self._codec_name == "h264":
             # Camcorders code each field as a packet, and the second completes the frame of the first.
             is_field = 0 < (packet.duration or 0) < 0.75 * self._frame_ticks
