@@ -174,10 +174,11 @@ def test_without_shuffling_samples_come_in_their_order():
     assert ids_of(mixed.epoch(0)) == ids_of(mixed.epoch(1))
 
 
-def test_repeats_of_a_sample_keep_their_distance():
-    data = workload([(1, 32, 32)] * 10, repeats=np.full(10, 4))
-    rounds = flat(schedule(data, batch_size=2).epoch(0)).sample_ids.reshape(4, 10)
-    assert (np.sort(rounds) == np.arange(10)).all() and len(np.unique(rounds, axis=0)) == 4
+@pytest.mark.parametrize("count", [10, 50_001])
+def test_repeats_of_a_sample_keep_their_distance(count):
+    data = workload([(1, 32, 32)] * count, repeats=np.full(count, 4))
+    rounds = flat(schedule(data, batch_size=2).epoch(0)).sample_ids.reshape(4, count)
+    assert (np.sort(rounds) == np.arange(count)).all() and len(set(map(bytes, rounds))) == 4
 
 
 def test_a_mix_follows_its_weights_and_cycles_through_each_dataset():

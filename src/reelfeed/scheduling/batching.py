@@ -36,6 +36,8 @@ class Batches:
         return operation.reduceat(per_seat, self.bounds[:-1])
 
     def take(self, rows: Integers) -> "Batches":
+        if len(self.seats) == len(self):  # One seat each: a third of the random reads will do.
+            return Batches(self.sizes[: len(rows)], self.seats[rows])
         sizes = self.sizes[rows]
         return Batches(sizes, self.seats[join_ranges(self.bounds[rows], sizes)])
 

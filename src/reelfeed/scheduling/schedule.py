@@ -120,11 +120,19 @@ def _order_batches(
                 f"drop_last leaves nothing: {len(queue)} samples make {len(batches)} batches, and a step "
                 f"takes {settings.batches_per_step}. Turn drop_last off, or make batches or steps smaller."
             )
-    # Sums of whole numbers are the same on every machine, so all ranks sort alike.
-    minus_cost = -np.rint(mixture.cost * (2**31 / (mixture.cost.max() or 1))).astype(np.int64)
-    by_cost = kept[np.argsort(batches.reduce(np.add, minus_cost[batches.seats])[kept], kind="stable")]
+    by_cost = kept[np.argsort(_cost_ranks(batches, mixture)[kept], kind="stable")]
     phase = float(uniform(seed, "phase")) if settings.shuffle else 0.99
     return arrange(by_cost, settings.batches_per_step, settings.balance_ranks, order_groups, phase)
+
+
+def _cost_ranks(batches: Batches, mixture: Mixture) -> Integers:
+    """0 for the dearest batches, 1 for the next, and so on: small numbers, which sort in linear time."""
+    # Sums of whole numbers are the same on every machine, so all ranks sort alike.
+    whole_cost = np.rint(mixture.cost * (2**31 / (mixture.cost.max() or 1))).astype(np.int64)
+    costs = batches.reduce(np.add, whole_cost[batches.seats])
+    run_starts = np.flatnonzero(np.r_[True, costs[1:] != costs[:-1]])
+    distinct, ranks = np.unique(-costs[run_starts], return_inverse=True)
+    return np.repeat(ranks.astype(np.min_scalar_type(len(distinct))), np.diff(run_starts, append=len(costs)))
 
 
 def _take_seats(seats: Integers, queue: Integers) -> NDArray[np.int32]:

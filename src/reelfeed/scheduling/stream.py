@@ -14,6 +14,7 @@ from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.scheduling.workload import Integers, Mixture, Workload
 
 _END_OF_CYCLE = np.uint64(2**64 - 1)
+_BLOCK = 1 << 16  # Bounds the memory of intermediate results.
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,8 @@ def _stretch(workload: Workload, seed: NDArray[np.int64] | None, start: int, cou
     """Sample ids at `count` places of a dataset's stream, from `start` on. Without a seed, in their order."""
     length, repeats = workload.cycle_length, workload.repeats
     cycles = np.arange(start // length, (start + count - 1) // length + 1)
+    if repeats is not None and (repeats == 1).all():
+        repeats = None
     ids = np.arange(len(workload.bucket_ids), dtype=np.int32)
     ids = ids if repeats is None else np.repeat(ids, repeats)
 
@@ -80,10 +83,17 @@ def _stretch(workload: Workload, seed: NDArray[np.int64] | None, start: int, cou
     else:
         times = random_bits(count_seeds(seed, cycles)[:, None], np.arange(length, dtype=np.int32))
     if repeats is not None and repeats.max() > 1:
-        # Visit k of r falls in part k of r of the cycle, so repeats of a sample keep their distance.
-        parts = repeats[ids].astype(np.uint64)
-        part = (np.arange(length) - (np.cumsum(repeats) - repeats)[ids]).astype(np.uint64)
-        times //= parts
-        times += part * (_END_OF_CYCLE // parts)
-    stretch: Integers = ids[order_by(times).reshape(-1)[start % length :][:count]]
-    return stretch
+        _space_repeats(times, ids, repeats)
+    order = order_by(times).reshape(-1)[start % length :][:count]
+    return order if repeats is None else ids[order]
+
+
+def _space_repeats(times: NDArray[np.uint64], ids: Integers, repeats: Integers) -> None:
+    """Moves visit k of r into part k of r of the cycle, so that repeats of a sample keep their distance."""
+    firsts = np.cumsum(repeats, dtype=np.int32) - repeats
+    for start in range(0, len(ids), _BLOCK):
+        block, block_ids = times[:, start : start + _BLOCK], ids[start : start + _BLOCK]
+        parts = repeats[block_ids].astype(np.uint64)
+        part = (np.arange(start, start + len(block_ids)) - firsts[block_ids]).astype(np.uint64)
+        block //= parts
+        block += part * (_END_OF_CYCLE // parts)
