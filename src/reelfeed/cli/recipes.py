@@ -21,7 +21,7 @@ def read_recipe(path: str) -> dict[str, Any]:
         if storage.size_bytes(path) > _LARGEST_BYTES:
             raise SettingsError(f"The recipe {path} is over the limit of 1 MB. Is it the right file?")
         text, _ = webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader)
     except OSError as error:
         raise SettingsError(f"The recipe {path} cannot be read: {error.strerror}. Check its path.") from error
     except UnicodeDecodeError as error:
