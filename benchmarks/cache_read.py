@@ -15,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ import litdata
 WORKLOADS = {"video": ((16, 21, 60, 104), 200, 4), "image": ((16, 1, 64, 64), 400, 16)}
 # name: the length that texts are padded to. A denoiser that takes a mask needs only the batch's longest.
 PADDINGS = {"512": 512, "longest": None}
-PASSES, ROUNDS = 3, 5
+PASSES, ROUNDS = 2, 5
 PT, SAFETENSORS, LITDATA, MEMCPY = (
     ".pt files, 2 workers",
     "safetensors files",
@@ -163,19 +164,26 @@ def cpu_seconds():
     return time.process_time() + workers.ru_utime + workers.ru_stime
 
 
-def compare(loaders, count):
-    wall = {name: [] for name in loaders}
+def time_passes(loader, passes):
+    """CPU and wall seconds of one pass."""
+    cpu_start, start = cpu_seconds(), time.perf_counter()
+    for _ in range(passes):
+        for _ in loader:
+            pass
+    return (cpu_seconds() - cpu_start) / passes, (time.perf_counter() - start) / passes
+
+
+def compare(loaders, count, forking_process):
+    runs = {name: [] for name in loaders}
 
     def read(name):
-        start = time.perf_counter()
-        for _ in range(1 if name[0] == PT else PASSES):
-            for _ in loaders[name]:
-                pass
-        wall[name].append(time.perf_counter() - start)
+        if name[0] == PT:
+            runs[name].append(forking_process.submit(time_passes, loaders[name], 1).result())
+        else:
+            runs[name].append(time_passes(loaders[name], PASSES))
 
-    cpu = interleave({name: functools.partial(read, name) for name in loaders}, ROUNDS, cpu_seconds)
-    samples_read = {name: count * (1 if name[0] == PT else PASSES) for name in loaders}
-    cpu_ms = {name: 1000 * seconds / samples_read[name] for name, seconds in cpu.items()}
+    interleave({name: functools.partial(read, name) for name in loaders}, ROUNDS)
+    cpu_ms = {name: 1000 * statistics.median(cpu for cpu, _ in runs[name]) / count for name in loaders}
     rows = []
     for (name, padding), own_ms in sorted(cpu_ms.items(), key=lambda item: (item[0][1], -item[1])):
         note = ""
@@ -186,7 +194,7 @@ def compare(loaders, count):
         elif name == "reelfeed":
             share = cpu_ms[MEMCPY, "none"] / own_ms
             note = f"{share:.0%} of memcpy; aim of 80%: {'met' if share >= 0.8 else 'not reached'}"
-        rate = samples_read[name, padding] / statistics.median(wall[name, padding])
+        rate = count / statistics.median(wall for _, wall in runs[name, padding])
         rows.append([name, padding, f"{own_ms:.3f}", f"{rate:,.0f}", note])
     print_table(["Reader", "Text padded to", "CPU ms per sample", "Samples per second", "In CPU time"], rows)
 
@@ -199,7 +207,9 @@ def main():
     flags = parser.parse_args()
     torch.set_num_threads(1)  # More threads only add CPU time to the copies of the other readers.
     print_machine("torch", "safetensors", "litdata")
-    with tempfile.TemporaryDirectory() as temporary:
+    # A fork makes every buffer of its parent fault once more, which would slow the other readers.
+    with tempfile.TemporaryDirectory() as temporary, ProcessPoolExecutor(1) as forking_process:
+        forking_process.submit(torch.set_num_threads, 1).result()
         for name in [flags.only] if flags.only else WORKLOADS:
             shape, count, batch_size = WORKLOADS[name]
             loaders = make_loaders(
@@ -207,7 +217,7 @@ def main():
             )
             if not flags.build_only:
                 print(f"{name.capitalize()}: {count} latents of {shape}, in batches of {batch_size}\n")
-                compare(loaders, count)
+                compare(loaders, count, forking_process)
 
 
 if __name__ == "__main__":

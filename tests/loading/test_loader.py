@@ -215,3 +215,15 @@ def test_bad_data_is_refused_at_once(make, message):
 def test_dropout_needs_the_empty_caption(tmp_path):
     with pytest.raises(rf.ReelfeedError, match="empty caption"):
         rf.Loader(write_cache(tmp_path, SHAPES[:2]), caption_dropout=0.1)
+
+
+@pytest.mark.parametrize(
+    ("key", "encoder"), [("latent_identity", "VAEs"), ("text_identity", "text encoders")]
+)
+def test_caches_from_different_encoders_do_not_mix(tmp_path, key, encoder):
+    first, second, imported = (write_cache(tmp_path / name, SHAPES[:2]) for name in "abc")
+    first.provenance[key] = second.provenance[key] = "one"
+    assert len(rf.Loader(rf.mix([first, second, imported]))) == 6
+    second.provenance[key] = "another"
+    with pytest.raises(rf.ReelfeedError, match=f"different {encoder}"):
+        rf.Loader(rf.mix([first, imported, second]))

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+_Block = NDArray[np.uint8]
+
+_ALIGNMENT_BYTES = 64
 _MIN_POOLED_BYTES = 1 << 16
 _MIN_SCANNED_BYTES = 1 << 20
 _SCAN_BYTES = 1 << 15
@@ -25,18 +28,26 @@ class BufferPool:
     def __init__(self, pinned: bool = False) -> None:
         self._pinned = pinned
         self._lock = threading.Lock()
-        self._free: dict[str, list[mmap.mmap]] = {}
+        self._free: dict[str, list[_Block]] = {}
         # Any thread may release a tensor at any time, even one that holds the lock.
-        self._released: deque[tuple[str, mmap.mmap]] = deque()
+        self._released: deque[tuple[str, _Block]] = deque()
 
-    def empty(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """A tensor of any contents. Tensors with the same `key`, their batch key, reuse the same memory."""
+    def empty(
+        self, key: str, shape: Sequence[int], dtype: torch.dtype, *, padded: bool = False
+    ) -> torch.Tensor:
+        """A tensor of any contents. Tensors with the same `key`, their batch key, reuse the same memory.
+
+        `padded` says that most of it may be padding, for `clear`.
+        """
         num_bytes = math.prod(shape) * dtype.itemsize
         if self._pinned or num_bytes < _MIN_POOLED_BYTES:
             # torch pools pinned memory itself, and also waits for the copies that still read from it.
             return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=self._pinned)
         block = self._take(key, num_bytes)
-        lease = np.frombuffer(block, np.uint8, num_bytes)
+        if block is None:
+            # Pages cost nothing until they are touched, so there is room to grow.
+            block = _allocate(1 << (num_bytes - 1).bit_length(), padded)
+        lease = block[:num_bytes]
         weakref.finalize(lease, _release, weakref.ref(self), key, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
@@ -49,7 +60,7 @@ class BufferPool:
             memory = memory[: (written[-1] + 1) * _SCAN_BYTES if len(written) else 0]
         memory.fill(0)
 
-    def _take(self, key: str, num_bytes: int) -> mmap.mmap:
+    def _take(self, key: str, num_bytes: int) -> _Block | None:
         with self._lock:
             while self._released:
                 released_key, block = self._released.popleft()
@@ -61,11 +72,18 @@ class BufferPool:
                 block = free.pop()
                 if len(block) >= num_bytes:
                     return block
-        # Pages cost nothing until they are touched, so there is room to grow.
-        return mmap.mmap(-1, 1 << (num_bytes - 1).bit_length(), access=mmap.ACCESS_COPY)
+        return None
 
 
-def _release(pool: "weakref.ref[BufferPool]", key: str, block: mmap.mmap) -> None:
+def _allocate(num_bytes: int, padded: bool) -> _Block:
+    # NumPy asks for huge pages, which copy faster. Padding wants small ones, to leave most unwritten.
+    if padded:
+        return np.frombuffer(mmap.mmap(-1, num_bytes, access=mmap.ACCESS_COPY), np.uint8)
+    memory = np.empty(num_bytes + _ALIGNMENT_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT_BYTES :][:num_bytes]
+
+
+def _release(pool: "weakref.ref[BufferPool]", key: str, block: _Block) -> None:
     if (alive := pool()) is not None:
         alive._released.append((key, block))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from reelfeed.cache import Cache
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.loading.buffers import as_bytes
 from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
@@ -85,7 +86,8 @@ class LatentReader(Reader):
             if padding.mask:
                 batch[padding.mask] = prefix_mask(lengths, shape[0])
 
-        stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype)
+        is_long = bool(padding and padding.length)
+        stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype, padded=is_long)
         memory, stored_dtype = as_bytes(stacked), str(dtype).removeprefix("torch.")
         is_drawn = name == "latents" and "latent_std" in self._dtypes
 
@@ -150,6 +152,15 @@ class LatentReader(Reader):
     def _check(self) -> None:
         if self.settings.pad_multiple > 1 and not self.pack:
             raise SettingsError("pad_multiple pads a packed sequence. Turn pack on, or leave it out.")
+        caches = [dataset for dataset in self.datasets if isinstance(dataset, Cache)]
+        for key, encoder in (("latent_identity", "VAEs"), ("text_identity", "text encoders")):
+            by_identity = {cache.provenance[key]: cache for cache in caches if cache.provenance.get(key)}
+            if len(by_identity) > 1:
+                first, second, *_ = by_identity.values()
+                raise SettingsError(
+                    f"{first!r} and {second!r} come from different {encoder}. "
+                    "Encode both with the same model."
+                )
         for dataset in self.datasets:
             if any(getattr(dataset.spec, name) != getattr(self._spec, name) for name in _SAME_IN_A_MIX):
                 raise SettingsError(

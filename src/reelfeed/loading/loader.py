@@ -36,7 +36,7 @@ from reelfeed.settings import Settings, setting, suggest
 
 _logger = logging.getLogger("reelfeed")
 
-_MIN_PREFETCH = 2
+_MIN_BATCHES_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -247,7 +247,7 @@ class Loader:
             prefetch=prefetch,
         )
         try:
-            for job, batch, failures in feed.run(self._jobs(), max(prefetch, min_window)):
+            for job, batch, failures in feed.run(self._jobs(), max(prefetch, min_window, _MIN_BATCHES_AHEAD)):
                 self._ledger.record(job, failures)
                 now = time.perf_counter()
                 stats.add(wait_seconds=now - asked_at, elapsed_seconds=now - delivered_at)
@@ -264,13 +264,14 @@ class Loader:
             yield from deal(step, self._replica)
 
     def _concurrency(self) -> tuple[int, int]:
-        """Threads for samples, and batches in flight: by default, two samples for every thread."""
+        """Threads for samples, and batches read at once: by default, two samples for every thread."""
         num_threads = self._settings.num_threads
         num_threads = self._reader.num_threads if num_threads is None else num_threads
         with self._stats.counting_cpu(), self._stats.stage("schedule"):
             epoch = self._schedule.epoch(self._position.epoch)
         enough = math.ceil(2 * num_threads * len(epoch.batches) / epoch.num_visits)
-        return num_threads, self._settings.prefetch or max(_MIN_PREFETCH, enough)
+        # Copies from memory share its bandwidth, so a second thread mostly adds CPU time.
+        return num_threads, self._settings.prefetch or (max(2, enough) if num_threads else 1)
 
 
 def _log_path(folder: str | None, rank: int, datasets: Sequence[Samples]) -> Path | None:

@@ -13,7 +13,7 @@ class LoaderSettings(Settings):
         minimum=0,
     )
     prefetch: int | None = setting(
-        None, "Batches read ahead. Default: enough to keep the threads busy.", minimum=1
+        None, "Batches read at once. Default: enough to keep the threads busy.", minimum=1
     )
     max_failures: int | None = setting(
         None,
