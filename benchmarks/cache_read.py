@@ -1,6 +1,6 @@
 """Reading cached latents and texts into batches, beside other formats and a plain copy in memory.
 
-pip install litdata
+pip install ".[bench]"
 python benchmarks/cache_read.py [--folder DIR] [--build-only] [--only video|image]
 
 Samples are bf16, with a text of 40 to 120 tokens of width 4096. The page cache is warm. CPU time is user
