@@ -5,17 +5,18 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reelfeed as rf
 from reelfeed.training import denoisers
 from reelfeed.training.experts import load_experts
+from reelfeed.training.generating import load_frozen
 from reelfeed.training.layout import Layout
 from reelfeed.training.meters import StepMeter
 from reelfeed.training.options import Options
 from reelfeed.training.steps import Stepper
-from support.training import MODEL, losses, run, trained_weights
+from support.training import LORA_FILE, MODEL, losses, run, trained_weights
 
 STEPS = {"steps": 3, "learning_rate": 1e-2}
 
@@ -89,6 +90,32 @@ def test_fp8_halves_the_frozen_blocks_and_leaves_the_lora_alone():
     assert layer.base_layer.weight.qdata.dtype == torch.float8_e4m3fn
     assert (layer.base_layer.weight.dequantize() - original).norm() < 0.04 * original.norm()
     assert {weight.dtype for weight in expert.parameters.values()} == {torch.float32}
+
+
+def test_sampling_shrinks_the_base_and_not_the_lora(plain):
+    settings = Options({"fp8_base": True, "offload_blocks": 1}).denoiser
+    denoiser = load_frozen(
+        rf.families.load(MODEL), "transformer", settings, torch.device("cpu"), plain / LORA_FILE
+    )
+    stored = trained_weights(plain)["transformer.blocks.0.attn1.to_q.lora_A.weight"]
+    assert torch.equal(denoiser.get_parameter("blocks.0.attn1.to_q.lora_A.default.weight"), stored)
+
+
+def test_weights_load_narrow_only_if_they_are_stored_so(tmp_path):
+    model, file = rf.families.load(MODEL), tmp_path / "narrow.safetensors"
+    save_file({"weight": torch.zeros(2, dtype=torch.bfloat16)}, file)
+    dtypes = [
+        denoisers.lossless_dtype(model, "transformer", Options(given).denoiser)
+        for given in ({}, {"denoiser_file": file})
+    ]
+    assert dtypes == [torch.float32, torch.bfloat16]
+
+
+def test_a_backend_of_diffusers_gets_queries_in_the_type_of_the_values():
+    expert, _ = prepared(attention="diffusers:_native_math", method="full")
+    norm = expert.denoiser.blocks[0].attn1.norm_q
+    norm.forward = lambda inputs: inputs.float()  # As under autocast on CUDA.
+    assert norm(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_offloaded_weights_stay_behind_when_the_rest_moves():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import reelfeed as rf
 from reelfeed.cli import main
@@ -141,7 +142,10 @@ def test_sigterm_to_torchrun_leaves_a_checkpoint_of_the_last_step(tmp_path):
 
 def test_sharding_in_half_precision_packed_and_with_two_experts(tmp_path):
     options = OPTIONS | {"steps": 3, "recompute": 1}
+    narrow = tmp_path / "narrow.safetensors"  # Sharding loads this as it is, and widens block by block.
+    save_file(rf.families.load(MODEL).load_denoiser(dtype=torch.bfloat16).state_dict(), narrow)
     cases = {
+        "narrow": (options | {"denoiser_file": narrow, "method": "full"}, 1e-4),
         "bf16": (options | {"precision": "bf16"}, 2e-2),
         "fp16": (options | {"precision": "fp16", "method": "full"}, 2e-2),
         "packed": (options | {"pack": True, "batch_tokens": 40, "method": "full"}, 1e-4),

@@ -75,6 +75,10 @@ def choose_attention(denoiser: Any, attention: str) -> None:
         denoiser.set_attention_backend(attention.removeprefix(_DIFFUSERS_PREFIX))
     except (ValueError, RuntimeError) as error:
         raise SettingsError(f"attention cannot be {attention!r}: {error}") from error
+    # Under autocast the norms of queries and keys give fp32, and only PyTorch's attention casts it back.
+    for name, module in denoiser.named_modules():
+        if name.endswith((".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k")):
+            module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
 
 
 @contextlib.contextmanager

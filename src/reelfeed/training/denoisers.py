@@ -3,8 +3,10 @@
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 import diffusers
+import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -48,9 +50,24 @@ def load(
                 f"Cannot load {folder}: {error} Run the training command again to rewrite it."
             ) from error
         return trained.to(first_device)
-    file = settings.denoiser_file if expert == next(iter(model.experts)) else settings.second_denoiser_file
-    weights_file = file and os.path.expanduser(file)
+    weights_file = _single_file(model, expert, settings)
     return model.load_denoiser(expert, device=first_device, dtype=dtype, weights_file=weights_file).eval()
+
+
+def lossless_dtype(model: Model, expert: str, settings: DenoiserSettings) -> torch.dtype:
+    """bf16 if the weights lose nothing by being loaded in it, and otherwise fp32."""
+    if file := _single_file(model, expert, settings):
+        files = [Path(file)]
+    elif model.name.startswith("random:"):
+        files = []
+    else:
+        files = list((model.checkpoint.folder([expert]) / expert).glob("*.safetensors"))
+    try:
+        opened: list[Any] = [safetensors.safe_open(path, "pt") for path in files]
+    except safetensors.SafetensorError:  # Loading says what is wrong with it.
+        return torch.float32
+    stored = {each.get_slice(name).get_dtype() for each in opened for name in each.offset_keys()}
+    return torch.bfloat16 if stored <= {"BF16"} else torch.float32
 
 
 def place(model: Model, denoiser: nn.Module, settings: DenoiserSettings, device: torch.device) -> None:
@@ -62,6 +79,11 @@ def place(model: Model, denoiser: nn.Module, settings: DenoiserSettings, device:
         if block in offloaded:
             _offload(block, device)
     denoiser.to(device)
+
+
+def _single_file(model: Model, expert: str, settings: DenoiserSettings) -> str | None:
+    file = settings.denoiser_file if expert == next(iter(model.experts)) else settings.second_denoiser_file
+    return os.path.expanduser(file) if file else None
 
 
 def _store_in_fp8(block: nn.Module) -> None:

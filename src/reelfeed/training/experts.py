@@ -94,7 +94,10 @@ def _load_expert(
     stored_dtype = torch.float32 if train.master_weights and not is_lora else dtype
     # Sharding moves one block at a time, so that no device ever holds the whole model.
     first_device = torch.device("cpu") if layout.shard_mesh else device
-    denoiser = denoisers.load(model, name, options.denoiser, first_device, stored_dtype)
+    loaded_dtype = stored_dtype
+    if layout.shard_mesh and not is_lora and train.master_weights:  # Every rank holds it whole until then.
+        loaded_dtype = denoisers.lossless_dtype(model, name, options.denoiser)
+    denoiser = denoisers.load(model, name, options.denoiser, first_device, loaded_dtype)
     base_digest = _digest(denoiser)
     layout.ranks.require_same(base_digest, "weights of the denoiser")
 
@@ -117,7 +120,7 @@ def _load_expert(
     if layout.sequence_group:
         split_sequences(denoiser, layout.sequence_group)
     prepare_blocks(model.blocks(denoiser), options.launch, options.denoiser.offload_blocks, device)
-    wrapped = _distribute(model, denoiser, layout, dtype)
+    wrapped = _distribute(model, denoiser, layout, dtype, widen=loaded_dtype != stored_dtype)
 
     parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
     return Expert(
@@ -132,13 +135,19 @@ def _load_expert(
     )
 
 
-def _distribute(model: Model, denoiser: nn.Module, layout: Layout, dtype: torch.dtype) -> nn.Module:
+def _distribute(
+    model: Model, denoiser: nn.Module, layout: Layout, dtype: torch.dtype, widen: bool
+) -> nn.Module:
+    """With `widen`, each block becomes fp32 as it is sharded."""
     if layout.shard_mesh:
         # Casting the inputs would round timesteps and rotary tables: in bf16, 999 becomes 1000.
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # That warning is about changing the output in place, which no objective does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         for module in (*model.blocks(denoiser), denoiser):
+            for weight in module.parameters():
+                if widen and not isinstance(weight, DTensor):
+                    weight.data = weight.data.float()
             fully_shard(module, mesh=layout.shard_mesh, mp_policy=policy)
     elif layout.ranks.world_size > 1:
         return DistributedDataParallel(

@@ -53,9 +53,10 @@ def load_frozen(
     denoiser = denoisers.load(
         model, expert, settings, device, dtype, trained if trained and trained.is_dir() else None
     )
+    denoiser.requires_grad_(False)  # Before the LoRA is added, so that `place` leaves that as it is.
     if trained and trained.is_file():
         model.load_lora(denoiser, trained)
-    denoisers.place(model, denoiser.requires_grad_(False), settings, device)
+    denoisers.place(model, denoiser, settings, device)
     return denoiser
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import reelfeed as rf
 from reelfeed.errors import ReelfeedError
-from reelfeed.families.base import Batch
+from reelfeed.families import Batch
 from reelfeed.loading.context_settings import ContextSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings

@@ -12,8 +12,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed.devices import release_memory
-from reelfeed.families import Model
-from reelfeed.families.base import Batch
+from reelfeed.families import Batch, Model
 from reelfeed.training.checkpoints import save_checkpoint, save_weights
 from reelfeed.training.experts import Expert
 from reelfeed.training.faults import deferring_signals, not_finite

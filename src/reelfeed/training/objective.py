@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reelfeed.families import Model, ModelSpec
-from reelfeed.families.base import Batch
+from reelfeed.families import Batch, Model, ModelSpec
 from reelfeed.training.layout import autocast
 from reelfeed.training.noise import Ints, NoiseLevels, draw_noise
 

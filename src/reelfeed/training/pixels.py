@@ -3,8 +3,7 @@
 import torch
 
 from reelfeed.encoding import EncodeSettings
-from reelfeed.families import Model
-from reelfeed.families.base import Batch
+from reelfeed.families import Batch, Model
 from reelfeed.scheduling import derive_seeds
 from reelfeed.training.noise import draw_noise
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reelfeed.families import Model
-from reelfeed.families.base import Batch
+from reelfeed.families import Batch, Model
 from reelfeed.training.blocks import step_context
 from reelfeed.training.experts import Expert
 from reelfeed.training.layout import Layout, compute_dtype
