@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import filelock
+import fsspec
 import pytest
 import safetensors
 import torch
@@ -157,6 +158,16 @@ def test_a_lost_cache_is_named_and_found_again(footage_run, tmp_path):
     run(output, root / "footage", steps=4)
     run(output, root / "footage", steps=5, new_data=True)
     assert losses(output) == unbroken[:5] and not (output / "cache").exists()
+
+
+def test_a_cache_behind_a_url_trains_and_resumes_with_a_local_copy(footage_run, tmp_path):
+    root, unbroken = footage_run
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").put(str(root / "run" / "cache"), url, recursive=True)
+    for steps in (2, 4):
+        run(tmp_path / "run", url, steps=steps, learning_rate=1e-2, local_copy=tmp_path / f"copy-{steps}")
+        assert any(path.is_file() and path.stat().st_size for path in (tmp_path / f"copy-{steps}").rglob("*"))
+    assert losses(tmp_path / "run") == unbroken[:4]
 
 
 def test_training_from_pixels_equals_training_from_the_cache_and_resumes(tmp_path):

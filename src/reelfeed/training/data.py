@@ -75,6 +75,8 @@ class DataSource:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
                 location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
                 samples = rf.encode(plan, location, distributed=True, **self.options.of(EncodeSettings))
+                if samples.is_remote:
+                    samples = self._cache(samples.location, samples.name)
         if isinstance(samples, rf.Cache):
             # The default cache moves with its run.
             is_default = samples.location == str(self.output / "cache")
@@ -110,7 +112,7 @@ class DataSource:
             elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != pin["fingerprint"]:
                 raise self._other_data(pin)
         try:
-            cache = rf.Cache(pin["cache"] or self.output / "cache", pin["manifest"])
+            cache = self._cache(pin["cache"] or self.output / "cache", pin["manifest"])
         except ReelfeedError as error:
             raise ReelfeedError(
                 f"This run cannot resume without its manifest {pin['manifest']}. {error} If the cache has "
@@ -139,8 +141,14 @@ class DataSource:
             synthetic_shapes(self.data, count, plan_options, self.model.spec), self.model.name
         )
 
+    def _cache(self, location: str | Path, name: str | None = None) -> rf.Cache:
+        launch = self.options.launch
+        return rf.Cache(
+            location, name, local_copy=launch.local_copy, local_copy_bytes=launch.local_copy_bytes
+        )
+
     def _open_cache(self, location: str) -> rf.Cache:
-        cache = rf.Cache(location)
+        cache = self._cache(location)
         for name in _MUST_MATCH:
             stored, needed = getattr(cache.spec, name), getattr(self.model.spec, name)
             if stored != needed:

@@ -73,7 +73,7 @@ _OF_THE_DATA = {
 _ALTERNATIVES = (
     ({"steps"}, {"epochs"}),
     ({"batch_size", "base_resolution"}, {"batch_tokens"}),
-    ({"resolution"}, {"height", "width"}),
+    ({"resolution"}, {"max_pixels"}, {"height", "width"}),
     ({"fps"}, {"frame_step"}, {"duration_seconds"}),
 )
 

@@ -174,6 +174,8 @@ class LaunchSettings(Settings):
         minimum=0,
         maximum=1,
     )
+    local_copy: str | None = setting(None, "A folder that keeps what is read of a remote cache.")
+    local_copy_bytes: int = setting(50_000_000_000, "The most that this folder holds.", minimum=1)
     memory_cap_gb: float | None = setting(None, "Fail above this much GPU memory, in 10^9 bytes.", above=0)
     peak_tflops: float | None = setting(None, "Peak of one device, for MFU. Default: by its name.", above=0)
     profile_step: int | None = setting(None, "Write a profiler trace of this step.", minimum=1)
