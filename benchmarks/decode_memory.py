@@ -11,7 +11,7 @@ import resource
 import sys
 from pathlib import Path
 
-from decode import jobs_a
+from decode import jobs_a, on_keyframe
 from decode_contenders import reelfeed_read
 from harness import print_machine, print_table
 
@@ -28,7 +28,7 @@ def main() -> None:
     jobs, peaks = jobs_a(args.corpus / "256p", args.clips), {}
     gc.disable()
     for count, job in enumerate(jobs, 1):
-        reelfeed_read(job)
+        reelfeed_read(on_keyframe(job))
         if count in (args.clips // 50, args.clips // 5, args.clips // 2, args.clips):
             peaks[count] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _RSS_UNITS_PER_MB
     print_table(["clips read", "peak MB"], [(count, f"{peak:.1f}") for count, peak in peaks.items()])
