@@ -87,9 +87,10 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
         limit = field.metadata.get(bound)
         if limit is not None and not holds(value, limit):
             raise SettingsError(f"{field.name} must be {words} {limit}, not {value!r}.")
+    value = hint(value)
     if hint is int and field.metadata.get("maximum") is None and abs(value) >= 2**63:
         raise SettingsError(f"{field.name} must be below 2^63, not {value!r}.")
-    return hint(value)
+    return value
 
 
 _KINDS: dict[type, tuple[type, str]] = {

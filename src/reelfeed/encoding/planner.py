@@ -14,7 +14,7 @@ from reelfeed.families.hub import HubCheckpoint
 
 class Planner:
     def __init__(self, name: str, needs_weights: bool) -> None:
-        from reelfeed.families.components import transformers
+        import transformers
 
         self._name, self._folder = name, Path(name).expanduser()
         if not self._folder.is_dir():
@@ -47,7 +47,7 @@ class Planner:
 
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
             vit = Qwen2_5_VisionTransformerPretrainedModel._from_config(self.vision_config)
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         try:
             for path in sorted(self._folder.glob("*.safetensors")):
                 with safe_open(path, "pt") as file:

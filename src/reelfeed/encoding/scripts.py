@@ -32,7 +32,8 @@ def encode_scripts(
     offsets = np.append(0, np.cumsum(np.diff(plan.media_offsets)[kept]))
     leads = plan.messages["lead"].to_numpy()
 
-    scripts, num_tokens = [], []
+    scripts: list[bytes] = []
+    num_tokens = []
     for place in np.array_split(np.arange(len(kept)), ranks.world_size)[ranks.rank].tolist():
         own_layouts = layouts[offsets[place] : offsets[place + 1]].to_pylist()
         variants = list(_variants(plan, kept[place], leads, own_layouts))

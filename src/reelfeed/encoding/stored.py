@@ -45,6 +45,7 @@ def copy_latents(session: Session, plan: Plan) -> tuple[Keys, Failures]:
                 f"{model.spec.latent_channels}. Use the model that encoded them."
             )
         medium = Medium.from_moments("video", moments)
+        assert medium.latents is not None and medium.latent_std is not None
         fields = {"latents": (medium.latents - shift) * scale, "latent_std": medium.latent_std * scale}
         return fields if posterior == "sample" else {"latents": fields["latents"]}
 

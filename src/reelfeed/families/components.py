@@ -24,7 +24,7 @@ try:
     import transformers
 except ModuleNotFoundError as missing:
     raise ReelfeedError(
-        f"Running a model needs {missing.name}, which is not installed. Run: pip install 'reelfeed[train]'"
+        f"Running a model needs {missing.name}. Install reelfeed with its extra `train`."
     ) from None
 
 

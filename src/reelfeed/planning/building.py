@@ -165,7 +165,7 @@ class _Planner:
         cutter = VideoCutter(videos, settings, self.clock, self._spec.time_ratio if self._spec else 1)
         clips = cutter.cut()
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
-        self._skip(rows[short], list(map(cutter.why_too_short, short)))
+        self._skip(rows[short], list(map(cutter.why_too_short, short.tolist())))
         return clips._replace(row=rows[clips.row])
 
     def _skip(self, rows: Ints, reasons: list[str]) -> None:

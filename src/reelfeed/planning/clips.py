@@ -103,7 +103,8 @@ class VideoCutter:
         frames_before_end = np.rint(self._ends / self._frame_ticks)
         is_cut = (frames_before_end < videos["num_frames"].to_numpy()) & (not self._clock.counts_frames)
         ends = np.minimum(self._ends, ((frames_before_end - 0.5) * self._frame_ticks).astype(np.int64))
-        return np.where(is_cut, np.maximum(self._spans > 0, ends - self._starts), self._spans)
+        spans: Ints = np.where(is_cut, np.maximum(self._spans > 0, ends - self._starts), self._spans)
+        return spans
 
     def _shortest(self) -> int:
         return (
