@@ -5,9 +5,9 @@ import io
 import itertools
 import operator
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -48,7 +48,10 @@ def time_of(packet: "av.Packet[Any]") -> int:
 
 
 def demux(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
-    return filter(operator.attrgetter("size"), container.demux(stream))
+    # PyAV's generator leaks a packet unless it is closed, and those few bytes fragment the heap for good.
+    packets = cast("Generator[av.Packet[VideoStream]]", container.demux(stream))
+    with contextlib.closing(packets):
+        yield from filter(operator.attrgetter("size"), packets)
 
 
 def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
