@@ -30,7 +30,7 @@ from decode_contenders import Job
 from decode_corpus import PHOTOS, VIDEOS
 from harness import interleave, print_machine, print_table
 
-OURS, FLOOR, VJEPA, PIL = "reelfeed", "bare decoding", "V-JEPA 2's way", "per-frame PIL"
+OURS, FLOOR, VJEPA = "reelfeed", "bare decoding", "V-JEPA 2's way"
 ON_KEYFRAMES, FROM_PROXIES = "reelfeed, keyframe starts", "reelfeed, from proxies"
 BASE = {OURS: ("reelfeed_read",), FLOOR: ("pyav_bare",)}
 PEERS = {
@@ -46,6 +46,7 @@ BICUBIC_PEERS = {
     "SPDL, bicubic": ("spdl_filter", "bicubic+full_chroma_int"),
     "video-reader-rs, bicubic": ("videoreader_filter", "bicubic"),
 }
+PER_FRAME_PIL = {"per-frame PIL after decord": ("decord_pil",), "per-frame PIL after PyAV": ("pyav_pil",)}
 EQUAL_QUALITY_DB, LEAST_DB = 50, 40
 
 
@@ -205,7 +206,7 @@ def workload_b(libraries: Libraries, folder: Path, rounds: int) -> None:
         Job(str(path), (1920, 1080), indices, (24, 0, 1872, 1080), (832, 480))
         for path in sorted(folder.glob("*.mp4"))
     ]
-    contenders = BASE | PEERS | BICUBIC_PEERS | {PIL: ("pyav_pil",)}
+    contenders = BASE | PEERS | BICUBIC_PEERS | PER_FRAME_PIL
     rows = {name: [(job, *call) for job in jobs] for name, call in contenders.items()}
     results = libraries.measure(rows, [(jobs[0], "pyav_reference")] * len(rows), rounds)
     ms = {name: result[0] for name, result in results.items()}
@@ -219,7 +220,7 @@ def workload_b(libraries: Libraries, folder: Path, rounds: int) -> None:
             1,
             None,
         ),
-        (f"speed-up over {PIL}", ms[PIL] / ms[OURS], 4, None),
+        *((f"speed-up over {name}", ms[name] / ms[OURS], 4, None) for name in PER_FRAME_PIL),
         (f"cost over {FLOOR}", ms[OURS] / ms[FLOOR], None, -1.3),
     ]
     report(f"B, 1920x1080: {len(jobs)} clips, {rounds} rounds", results, targets)

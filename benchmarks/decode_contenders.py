@@ -145,6 +145,19 @@ def decord_vjepa(job: Job):
     return torch.nn.functional.interpolate(cropped, job.size[::-1], mode="bilinear").transpose(0, 1)
 
 
+def decord_pil(job: Job) -> np.ndarray:
+    """AMDiffusionBenchmark's calls: decord's defaults, full-size frames, and Pillow's bilinear on each."""
+    import decord
+    from PIL import Image
+
+    decord.bridge.set_bridge("native")
+    left, top, width, height = job.box
+    box = (left, top, left + width, top + height)
+    frames = decord.VideoReader(job.path).get_batch(list(job.indices)).asnumpy()
+    resized = [Image.fromarray(frame).resize(job.size, Image.Resampling.BILINEAR, box) for frame in frames]
+    return np.stack(resized).transpose(0, 3, 1, 2)
+
+
 def torchcodec_torch(job: Job, mode: str = "bilinear"):
     from torchcodec.decoders import VideoDecoder
 

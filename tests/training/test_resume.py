@@ -258,3 +258,15 @@ def test_weights_without_a_checkpoint_are_not_overwritten(earlier):
 def test_two_runs_cannot_share_a_folder(earlier):
     with filelock.FileLock(earlier / ".lock"), pytest.raises(rf.ReelfeedError, match="Another run"):
         run(earlier, steps=5)
+
+
+def test_a_cache_of_another_vae_gets_a_warning(tmp_path, caplog):
+    cache = rf.encode(
+        rf.plan(rf.scan(write_footage(tmp_path / "data", [0])), MODEL, **PLAN), tmp_path / "cache"
+    )
+    run(tmp_path / "same", cache.location, steps=1)
+    assert "VAE" not in caplog.text
+    config = rf.synthetic.save_tiny_model(MODEL, tmp_path / "model") / "vae/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"latents_mean": [5.0] * 16}))
+    run(tmp_path / "other", cache.location, tmp_path / "model", steps=1)
+    assert "whose VAE is not that of" in caplog.text

@@ -156,6 +156,18 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
+        # Only a warning: one VAE saved in two precisions has two identities.
+        stored_vae = (
+            None if self.model.name.startswith("random:") else cache.provenance.get("latent_identity")
+        )
+        if stored_vae and stored_vae != self.model.latent_identity():
+            _log.warning(
+                "Warning: %s was encoded by %s, whose VAE is not that of %s. Unless the two give the same "
+                "latents, encode the data for this model.",
+                location,
+                cache.provenance["model"],
+                self.model.name,
+            )
         if has_sources(cache):
             require_editable(self.model)
         return cache
