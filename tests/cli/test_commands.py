@@ -24,7 +24,7 @@ def test_scan(data, capsys):
     assert files["a_red_door.jpg"]["captions"] == ["ohwx a red door"]
     assert "empty" in files["[bold]\x1b[31m.mp4"]["reason"]
 
-    assert main(["scan", str(data)]) == 0
+    assert main(["scan", "--verify", str(data), "--frame-folders", "false"]) == 0
     printed = capsys.readouterr().out
     assert "2 videos and 2 images" in printed
     assert "No caption for 1 file" in printed

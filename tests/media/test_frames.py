@@ -88,6 +88,24 @@ def joined_recordings(path):
     return path, ALL
 
 
+def overlapping_at_second_key(packets):
+    """As stream-copied cuts are when they are joined: the second part starts before the first has ended."""
+    for packet in from_second_key(packets):
+        packet.pts -= 600
+    for number, packet in enumerate(packets):
+        packet.dts = 100 * number - 5000
+    return packets
+
+
+def cut_at_second_key(packets):
+    """As `ffmpeg -ss ... -c copy` cuts: the keyframe is at time 0, and its leading frames come before."""
+    kept = from_second_key(packets)
+    start = kept[0].pts
+    for packet in kept:
+        packet.pts, packet.dts = packet.pts - start, packet.dts - start
+    return kept
+
+
 def edit_list(*spans):
     """Spans of frames to show, for a file of 25 fps whose B-frames delay it by two frames."""
     rows = (struct.pack(">IiI", 40 * (stop - start), 512 * (start + 2), 1 << 16) for start, stop in spans)
@@ -128,6 +146,9 @@ FILES = {
     "starts_between_keys.ts": remuxed(lambda packets: packets[4:], ALL[12:], source=".ts"),
     "starts_at_open_gop.ts": remuxed(from_second_key, ALL[12:], source=".ts", options=OPEN_GOP),
     "joined_recordings.ts": joined_recordings,
+    "joined_cuts.mp4": remuxed(overlapping_at_second_key),
+    "starts_at_open_gop.mkv": remuxed(cut_at_second_key, ALL[12:], codec="libx265", options=None),
+    "starts_at_open_gop.avi": remuxed(from_second_key, ALL[12:], ".avi", codec="mpeg4", options={"bf": "2"}),
     "hevc.mp4": coded_by("libx265"),
     "hevc_gop_2.mp4": coded_by("libx265", gop=2),
     "hevc_temporal_layers.mp4": coded_by(

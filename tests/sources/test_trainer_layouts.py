@@ -264,3 +264,27 @@ def test_a_plan_cuts_as_musubi_does(tmp_path, keys, clips):
     starts = [round(16 * sample["start_seconds"]) for sample in plan.describe(range(len(plan)))]
     assert set(zip(plan.clips.frames.tolist(), starts, strict=True)) == clips
     assert plan.buckets[0, 1:].tolist() == [48, 64]
+
+
+@pytest.mark.parametrize(
+    ("data", "files", "warning"),
+    [
+        (
+            "t.csv",
+            {"t.csv": "video,caption,start_frame,end_frame\na.mp4,x,0,20"},
+            "'start_frame', 'end_frame'",
+        ),
+        ("t.csv", {"t.csv": "video,caption,start,duration\na.mp4,x,0,0.5"}, "'duration' are not read"),
+        (".", {"videos.txt": "a.mp4\na.mp4\na.mp4", "prompts.txt": "one\n\nthree\nmore"}, "blank lines"),
+        (".", {"dataset/img/10_ohwx man/x.jpg": b""}, "--layout kohya"),
+        (
+            "d.toml",
+            {"d.toml": "resolutions = [512]\n[[directory]]\npath = '.'\nnum_repeats = 0.5", "a.txt": "x"},
+            "0.5 counts as 1",
+        ),
+    ],
+)
+def test_what_may_have_been_meant_otherwise_gets_a_warning(tmp_path, data, files, warning):
+    listing = read(write(tmp_path, {"a.mp4": b"", **files}) / data)
+    assert warning in " ".join(listing.warnings)
+    assert "a.mp4" in usable(listing)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
@@ -30,6 +31,7 @@ class Parser(argparse.ArgumentParser):
         for action in needed:  # The recipe may give it.
             action.required = False
 
+        arguments = self._close_switches(arguments)
         args, unknown = self.parse_known_args(arguments)
         if args.config:
             from_recipe = argparse.Namespace(**self.convert(args.config, read_recipe(args.config)))
@@ -68,6 +70,14 @@ class Parser(argparse.ArgumentParser):
             except (argparse.ArgumentTypeError, ValueError) as error:
                 raise SettingsError(f"{path}: {key}: {error}.") from error
         return values
+
+    def _close_switches(self, arguments: Sequence[str]) -> list[str]:
+        """In `--verify footage/`, the switch must not take DATA for its optional value."""
+        switches = {flag for flag, action in self._option_string_actions.items() if action.nargs == "?"}
+        return [
+            f"{word}=true" if word in switches and following.lower() not in _BOOLEANS else word
+            for word, following in itertools.pairwise([*arguments, ""])
+        ]
 
     def _recipe_actions(self) -> dict[str, argparse.Action]:
         own = [action for action in self._actions if action.dest not in ("help", "config")]

@@ -16,6 +16,8 @@ from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
 from reelfeed.media.packets import AFTER_LOSS, HIDDEN, KEY, demux, list_packets, time_of
 from reelfeed.media.timeline import Integers
 
+# Even where their times give no order, frames that were cut loose come with an earlier time, or none.
+_FORMATS_THAT_MARK_LEADING_FRAMES = ("matroska", "avi")
 _MAX_DELAY_FRAMES = 16
 _BATCH_PACKETS = 32
 _HOLE_BYTES = 128
@@ -118,11 +120,18 @@ class Decoder:
         """A stream cut at an open GOP opens with frames whose references are gone."""
         index, times = self.index, self._packets.times
         first_key = index.key_packets[0]
-        if not index.is_reordered or times[index.packet_of_frame[0]] >= times[first_key]:
-            return
+        if not index.is_reordered and self._format_name in _FORMATS_THAT_MARK_LEADING_FRAMES:
+            is_leading = np.logical_and.accumulate(times[first_key + 1 :] < times[first_key])
+            if is_leading.any():
+                self._packets.flags[first_key + 1 :][is_leading] |= HIDDEN
+                self.index = self._index()
+        elif index.is_reordered and times[index.packet_of_frame[0]] < times[first_key]:
+            self._hide_before_first_decoded()
+
+    def _hide_before_first_decoded(self) -> None:
         for packet in self._seek(0):
             for frame in self.codec.decode(packet):
-                self._packets.flags[times < (frame.pts or 0)] |= HIDDEN
+                self._packets.flags[self._packets.times < (frame.pts or 0)] |= HIDDEN
                 self.index = self._index()
                 return
 

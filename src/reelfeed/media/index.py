@@ -52,6 +52,9 @@ def index_frames(
     has_times = ticks[0] != NO_TIME and bool(np.all(np.diff(ticks) > 0))
     if has_times and format_name in BROADCAST_FORMATS:
         has_times = bool(np.all(np.abs(np.diff(times[shown])) < float(_CLOCK_RESET_SECONDS / tick)))
+    # Cuts that were joined without re-encoding overlap: a keyframe is timed before frames that precede it.
+    is_overlapped = is_key[shown] & (times[shown] < np.maximum.accumulate(times[shown]))
+    has_times = has_times and not is_overlapped.any()
     is_reordered = (
         format_name not in _UNTIMED_FORMATS and has_times and bool(np.any(np.diff(times[shown]) < 0))
     )

@@ -43,7 +43,8 @@ def _why_unused(source: Source, location: str) -> str:
         return source.unused_media_reason
     if ending in caption_extensions(source):
         return (
-            "A text file that no media file takes its caption from. If it is a caption, name it as its media."
+            "A text file that no media file takes its caption from. If it is a caption, name it as its "
+            "media; if a table or metadata file gives the captions instead, --layout folder reads it."
         )
     if ending in _OWN_LAYOUTS:
         return "Not read, as the dataset has another layout. To read what this file holds, pass it as DATA."

@@ -82,7 +82,7 @@ def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Tabl
         records = skip_where(records, pc.invert(has_caption), reason)
     variants = pc.coalesce(records["captions"], pa.scalar([""], records["captions"].type))
     # Each caption of a file counts as one more sample in an epoch.
-    num_repeats = section.count("num_repeats", 1, minimum=0)
+    num_repeats = _whole_repeats(source, section)
     records = with_columns(
         records,
         captions=with_prefix(variants, section.get("caption_prefix", "")),
@@ -95,6 +95,18 @@ def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Tabl
     if masks := section.folder("mask_path"):
         return attach_masks(source, records, masks.location, default_mask)
     return with_columns(records, mask_location=default_mask)
+
+
+def _whole_repeats(source: Source, section: Section) -> int:
+    """diffusion-pipe takes a fraction by leaving samples out, which reelfeed does only when asked."""
+    repeats = section.raw("num_repeats", 1)
+    if isinstance(repeats, float) and repeats > 0 and repeats % 1 > 0:
+        whole = max(1, round(repeats))
+        source.warn(
+            f"{section.name}: num_repeats = {repeats} counts as {whole}. For exact shares, use rf.mix."
+        )
+        repeats = whole
+    return section.as_count("num_repeats", repeats, minimum=0)
 
 
 def _with_listed_captions(source: Source, location: str, parts: dict[str, pa.Table]) -> pa.Table:

@@ -33,6 +33,12 @@ def read(source: Source) -> pa.Table:
     prompts = dict(numbered_lines(source.read_text(prompts_file)))
 
     if len(prompts) == len(paths):
+        # Blank lines may space a whole list out. One among the prompts alone may also stand for a prompt.
+        if len(set(np.diff(list(prompts)))) > 1 and np.ptp(np.subtract(list(prompts), list(paths))):
+            source.warn(
+                f"{prompts_name} has blank lines where {name} has none. They are passed over, so check that "
+                "each prompt still belongs to its file."
+            )
         captions: list[str | None] = list(prompts.values())
     elif prompts and prompts.keys() < paths.keys() and max(prompts) == max(paths):
         captions = [prompts.get(line) for line in paths]  # A blank line holds the place of a prompt.

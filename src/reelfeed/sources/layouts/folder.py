@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from reelfeed.sources.layouts.kohya import warn_of_unread_concepts
 from reelfeed.sources.names import is_media
 from reelfeed.sources.records import join_records, with_columns
 from reelfeed.sources.sidecars import Item, list_items, read_sidecars
@@ -19,6 +20,8 @@ def recognise(source: Source) -> bool:
 def read(source: Source) -> pa.Table:
     if not source.is_folder:
         return read_sidecars(source, [Item(source.top, posixpath.basename(source.location))])
+    if source.settings.layout is None:
+        warn_of_unread_concepts(source)
     splits = [source.top.locate(name) for name in source.top.subfolders if is_split_name(name)]
     others = choose_split(source, splits)[1] if source.settings.split else []
     if len(splits) > 1 and not source.settings.split:

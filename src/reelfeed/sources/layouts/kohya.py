@@ -28,6 +28,17 @@ def recognise(source: Source) -> bool:
     return bool(concepts) and 4 * _count(concepts) >= _count(filled)
 
 
+def warn_of_unread_concepts(source: Source) -> None:
+    """For a dataset that is read as a plain folder."""
+    for folder in source.folders:
+        if folder.media and _CONCEPT.fullmatch(folder.name) and not _DATED_OR_ORDERED.match(folder.name):
+            source.warn(
+                f"The folder name {folder.name!r} gives no repeats or caption here. "
+                "If it is kohya's, pass the folder that holds it, with --layout kohya."
+            )
+            return
+
+
 def read(source: Source) -> pa.Table:
     concepts = _concept_folders(source) if source.is_folder else []
     if len(concepts) > 1:

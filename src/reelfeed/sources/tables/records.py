@@ -85,6 +85,7 @@ def _describe(source: Source, rows: Rows, folder: str) -> tuple[dict[str, Any], 
         for key in rows.present(keys)[:1]:
             columns[name], unreadable = read_seconds(rows, key)
             reasons.append(unreadable)
+    _warn_of_unread_times(source, rows, columns)
     if "end_seconds" in columns:
         start = pc.fill_null(columns["start_seconds"], 0.0) if "start_seconds" in columns else 0.0
         backwards = pc.less_equal(columns["end_seconds"], start)
@@ -94,6 +95,20 @@ def _describe(source: Source, rows: Rows, folder: str) -> tuple[dict[str, Any], 
         columns["mask_location"] = pc.if_else(masks.reason.is_null(), masks.location, NO_TEXT)
         reasons.append(pc.if_else(rows.text(key).is_valid(), masks.reason, NO_TEXT))
     return columns, reasons
+
+
+def _warn_of_unread_times(source: Source, rows: Rows, columns: dict[str, Any]) -> None:
+    """Left unread, they would give each row of a file the same clip."""
+    if "end_seconds" in columns:
+        return
+    beginnings = ("start", "end_", "timestamp", *(["duration"] if "start_seconds" in columns else []))
+    if unread := [
+        key for key in rows.table.column_names if key.startswith(beginnings) and key not in _START_KEYS
+    ]:
+        source.warn(
+            f"{rows.name}: the columns {', '.join(map(repr, unread))} are not read, so they do not bound the "
+            "clips. If they should, give the times in seconds, as 'start' and 'end'."
+        )
 
 
 def _label_texts(rows: Rows) -> tuple[pa.Array, pa.Array]:
