@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_the_cache_holds_what_diffusers_encodes(data, cache, tmp_path):
     text_lengths = []
     for shard in cache.glob("shards/*"):
         with safe_open(shard, "pt") as file:
-            assert file.metadata()["torch"] == torch.__version__
+            assert file.metadata()["torch"] == metadata.version("torch")
             text_lengths += [len(file.get_tensor(name)) for name in file.keys() if "text_embeds" in name]  # noqa: SIM118
     assert len(text_lengths) == 6
     assert max(text_lengths) < 30
