@@ -55,6 +55,7 @@ def test_batches_show_the_frames_and_labels_that_they_name(catalog):
 
 def test_a_visit_is_the_same_on_any_threads_processes_and_batch_size(catalog):
     options = {"crop_scale": (0.3, 1.0), "flip": 0.5, "epochs": 2}
+    children_before = set(psutil.Process().children())
     expected = by_visit(rf.Loader(random_plan(catalog), batch_size=1, num_threads=0, **options))
     found = by_visit(
         rf.Loader(random_plan(catalog), batch_size=3, num_threads=4, decode_processes=2, **options)
@@ -62,7 +63,7 @@ def test_a_visit_is_the_same_on_any_threads_processes_and_batch_size(catalog):
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[visit], expected[visit]) for visit in expected)
     assert not torch.equal(expected[0, 0], expected[1, 0])
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= children_before
 
 
 def test_one_crop_and_flip_serve_a_whole_clip_and_its_mask(tmp_path):
