@@ -49,6 +49,7 @@ def main():
                 **loader.state_dict()
             )
         )
+    del parallel  # If DDP outlives a gloo group, freeing it can deadlock.
     dist.destroy_process_group()
 
 

@@ -216,6 +216,7 @@ def test_wrappers_hook_the_packed_pass(wrapper):
                 fully_shard(module, mesh=mesh)
         wrapped = DistributedDataParallel(packable) if wrapper == "ddp" else packable
         samples.loss(samples.predict_packed(wrapped)).backward()
+        del wrapped  # If DDP outlives a gloo group, freeing it can deadlock.
         assert_same_gradients(packable, stock)
     finally:
         dist.destroy_process_group()

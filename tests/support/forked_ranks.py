@@ -82,4 +82,5 @@ def save_gradients(folder):
                 (sample_losses(model, batch) * batch["weight"]).sum().backward()
             gradients.append(model.module.weight.grad.clone())
     torch.save(torch.stack(gradients), folder / f"{dist.get_rank()}.pt")
+    del model  # If DDP outlives a gloo group, freeing it can deadlock.
     dist.destroy_process_group()
