@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import typing
 from collections.abc import Sequence
@@ -166,6 +167,7 @@ def _metavar(hint: Any) -> str:
     return {bool: "true|false", int: "N", float: "X", str: "TEXT"}[hint]
 
 
+@functools.cache
 def _other_commands_keys() -> set[str]:
     """One training recipe also serves `scan`, `plan` and `encode`, which pass over what is not theirs."""
     from reelfeed.cli import train
