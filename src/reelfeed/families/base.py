@@ -176,6 +176,9 @@ class Model(ABC):
 
         return load_denoiser(self, expert or self.denoiser_components[0], device, dtype, weights_file)
 
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:  # noqa: B027
+        """Changes how a new denoiser computes, such as its attention processors. It has no weights yet."""
+
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """The repeated blocks, to shard, checkpoint, compile or offload."""
         return [

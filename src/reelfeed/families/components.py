@@ -86,6 +86,7 @@ def load_denoiser(
     # diffusers leaves some parameters in float32, and FSDP wants one dtype. Buffers keep their precision.
     for parameter in denoiser.parameters():
         parameter.data = parameter.data.to(dtype)
+    model._prepare_denoiser(denoiser)
     placed: nn.Module = denoiser.to(device)
     return placed
 

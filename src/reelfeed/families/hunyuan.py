@@ -80,15 +80,13 @@ class Hunyuan(joint.JointAttentionModel):
             text_padding=text_padding,
         )
 
-    def load_denoiser(self, expert: str | None = None, **options: Any) -> nn.Module:
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:
         from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideoAttnProcessor2_0
 
-        denoiser = super().load_denoiser(expert, **options)
         for block in self.blocks(denoiser):
             # Version 1.5's own processor computes the same, through a mask of tokens x tokens: gigabytes.
             block.attn.set_processor(HunyuanVideoAttnProcessor2_0())  # type: ignore[union-attr, operator]
             block.register_forward_pre_hook(_mask_keys_only)
-        return denoiser
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         return fuse_layers(self, layers, _COMFYUI_BLOCKS)
