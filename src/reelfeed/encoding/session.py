@@ -98,6 +98,6 @@ class Session:
 
     def publish(self, contents: Contents) -> Cache:
         """Writes the manifest, once every rank's shards are in."""
-        self.ranks.gather(b"")
+        self.ranks.wait()
         name = "" if self.ranks.rank else write_manifest(Index(self.folder), contents)
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())

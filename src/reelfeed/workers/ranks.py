@@ -4,7 +4,7 @@ import atexit
 import datetime
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reelfeed.errors import ReelfeedError
@@ -17,6 +17,7 @@ _PATIENCE = datetime.timedelta(days=14)
 class Ranks:
     rank: int = 0
     world_size: int = 1
+    _group: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def join(cls, distributed: bool) -> "Ranks":
@@ -24,7 +25,15 @@ class Ranks:
         if not distributed or int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
         group = _gloo_group()
-        return cls(group.rank(), group.size())
+        return cls(group.rank(), group.size(), group)
+
+    def for_thread(self) -> "Ranks":
+        """The same ranks on a second group, which one background thread may use meanwhile. Collective."""
+        return self if self.world_size == 1 else replace(self, _group=_thread_group())
+
+    def wait(self) -> None:
+        """Waits for all ranks, however long they take. A collective on a GPU gives up after 10 minutes."""
+        self.gather(b"")
 
     def gather(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, on every rank."""
@@ -36,11 +45,11 @@ class Ranks:
         gathered = []
         try:
             sizes = [torch.zeros(1, dtype=torch.int64) for _ in range(self.world_size)]
-            dist.all_gather(sizes, torch.tensor([len(data)]), group=_gloo_group())
+            dist.all_gather(sizes, torch.tensor([len(data)]), group=self._group)
             for source, size in enumerate(sizes):
                 buffer = bytearray(data if source == self.rank else int(size))
                 if buffer:
-                    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=_gloo_group())
+                    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=self._group)
                 gathered.append(bytes(buffer))
         except RuntimeError as error:
             raise ReelfeedError(
@@ -76,3 +85,10 @@ def _gloo_group() -> Any:
         ) from error
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.group.WORLD
+
+
+@functools.cache
+def _thread_group() -> Any:
+    import torch.distributed as dist
+
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
