@@ -9,9 +9,9 @@ from reelfeed.context.noise_levels import task_shift
 from reelfeed.families import Model
 from reelfeed.families.base import Batch
 from reelfeed.scheduling import count_seeds
-from reelfeed.training.layout import autocast
 from reelfeed.training.noise import Floats, draw_noise
 from reelfeed.training.objective import Denoising, masked_sums
+from reelfeed.training.precision import autocast
 
 
 class EditDenoising(Denoising):

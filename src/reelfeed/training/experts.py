@@ -18,9 +18,10 @@ from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.training import denoisers
 from reelfeed.training.blocks import choose_attention, prepare_blocks
-from reelfeed.training.layout import Layout, compute_dtype
+from reelfeed.training.layout import Layout
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
+from reelfeed.training.precision import compute_dtype, exempt_from_autocast
 from reelfeed.training.ulysses import split_sequences
 
 _DIGESTED_VALUES = 64
@@ -101,8 +102,7 @@ def _load_expert(
     base_digest = _digest(denoiser)
     layout.ranks.require_same(base_digest, "weights of the denoiser")
 
-    if stored_dtype != dtype:  # Norms then compute in fp32, as intended.
-        warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
+    exempt_from_autocast(denoiser)
     denoiser.requires_grad_(not is_lora)
     if start:
         model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, name))

@@ -12,7 +12,7 @@ from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.training import denoisers
 from reelfeed.training.faults import explaining_faults
-from reelfeed.training.layout import compute_dtype
+from reelfeed.training.precision import compute_dtype
 from reelfeed.training.samples import Sampler
 from reelfeed.training.settings import DenoiserSettings, SampleSettings
 

@@ -72,18 +72,6 @@ class Layout:
         return torch.stack(rows).cpu().numpy()
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        precision = "fp32" if device.type == "cpu" else "bf16"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    # The cache would hold a second copy of every weight until the forward pass ends.
-    enabled = dtype != torch.float32
-    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
-
-
 def cap_memory(device: torch.device, cap_gb: float) -> None:
     if device.type != "cuda":
         raise SettingsError(f"memory_cap_gb ({cap_gb}) needs a CUDA or ROCm device, and this is {device}.")

@@ -17,12 +17,13 @@ from reelfeed.training.checkpoints import save_checkpoint, save_weights
 from reelfeed.training.experts import Expert
 from reelfeed.training.faults import deferring_signals, not_finite
 from reelfeed.training.generating import load_frozen
-from reelfeed.training.layout import Layout, compute_dtype
+from reelfeed.training.layout import Layout
 from reelfeed.training.loaders import FixedSamples
 from reelfeed.training.meters import StepMeter, known_peak_tflops
 from reelfeed.training.metrics import MetricsLog
 from reelfeed.training.optimizer import learning_rate
 from reelfeed.training.options import Options
+from reelfeed.training.precision import compute_dtype
 from reelfeed.training.samples import Sampler
 from reelfeed.training.state import RunState
 from reelfeed.training.steps import Stepper

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from reelfeed.families import Batch, Model, ModelSpec
-from reelfeed.training.layout import autocast
 from reelfeed.training.noise import Ints, NoiseLevels, draw_noise
+from reelfeed.training.precision import autocast
 
 Objective = Callable[[nn.Module, Batch], Tensor]
 """Calls the denoiser once, and returns float32 (B,). It draws from nothing but `batch["seed"]`."""

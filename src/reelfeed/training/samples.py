@@ -19,7 +19,7 @@ from reelfeed.devices import release_memory
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.training.context_sampling import Size, Sources, size_of_edit
-from reelfeed.training.layout import autocast
+from reelfeed.training.precision import autocast
 from reelfeed.training.settings import SampleSettings
 
 _BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike

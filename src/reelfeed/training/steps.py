@@ -10,11 +10,12 @@ from torch import Tensor
 from reelfeed.families import Batch, Model
 from reelfeed.training.blocks import step_context
 from reelfeed.training.experts import Expert
-from reelfeed.training.layout import Layout, compute_dtype
+from reelfeed.training.layout import Layout
 from reelfeed.training.meters import StepMeter, training_flops
 from reelfeed.training.noise import NoiseLevels
 from reelfeed.training.objective import Denoising, Objective, count_tokens
 from reelfeed.training.options import Options
+from reelfeed.training.precision import compute_dtype
 
 
 @dataclass(frozen=True)
