@@ -2,10 +2,11 @@
 
 The default is one call of PyTorch's attention per span, which wastes nothing and gets the best kernel. Under
 `torch.compile` that loop hides in a custom operator, so that one graph serves any number of spans of any
-lengths. `varlen_attn`, one call of the flash kernel for all spans, runs on CUDA when flash is the only kernel
-allowed (`torch.nn.attention.sdpa_kernel`), or under compilation when it is PyTorch's own choice.
+lengths. `varlen_attn`, one call of the flash kernel for all spans, runs on CUDA when flash is allowed and
+cuDNN is not (`torch.nn.attention.sdpa_kernel`), or under compilation when flash is PyTorch's own choice.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,11 +15,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry, register_flop_formula
+
+from reelfeed.families.sdpa import first_choice
 
 aten = torch.ops.aten
+
+_LONGEST_FILLER_TOKENS = 511
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # "fused": the custom operator has a kernel. "flash": CUDA's flash is PyTorch's choice. "varlen": the user's.
 Kernel = Literal["fused", "flash", "varlen", "other"]
@@ -29,24 +35,19 @@ class Spans(NamedTuple):
 
     on_cpu: Tensor
     on_device: Tensor
+    longest: int  # tokens, and at least 2: compiled code would need another graph for 1
 
     @classmethod
     def of(cls, bounds: Tensor, device: torch.device) -> "Spans":
         bounds = bounds.to("cpu", torch.int32)
-        return cls(bounds, bounds.to(device, non_blocking=True, copy=True))
+        return cls(bounds, bounds.to(device, non_blocking=True, copy=True), max(2, *bounds.diff().tolist()))
 
 
-def choose_kernel(heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Kernel:
+def choose_kernel(head_dim: int, dtype: torch.dtype, device: torch.device) -> Kernel:
     """Asks PyTorch which kernel it would take. It is called outside compiled code."""
-    if device.type not in ("cpu", "cuda"):
-        return "other"
-    probe = torch.empty(1, 128, heads, head_dim, dtype=dtype, device=device, requires_grad=True).transpose(
-        1, 2
-    )
-    backend = SDPBackend(torch._fused_sdp_choice(probe, probe, probe))
+    backend = first_choice(dtype, device, head_dim)
     if backend == SDPBackend.FLASH_ATTENTION and device.type == "cuda":
-        cuda = torch.backends.cuda
-        return "flash" if cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled() else "varlen"
+        return "flash" if torch.backends.cuda.cudnn_sdp_enabled() else "varlen"
     return "fused" if backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION) else "other"
 
 
@@ -55,20 +56,37 @@ def attend(query: Tensor, key: Tensor, value: Tensor, queries: Spans, keys: Span
     is_compiling = torch.compiler.is_compiling()
     output: Any
     if kernel == "varlen" or (kernel == "flash" and is_compiling):
-        # The totals bound the longest span, and unlike it they need no new graph.
-        output = varlen_attn(query, key, value, queries.on_device, keys.on_device, len(query), len(key))
+        bounds = (queries.on_device, keys.on_device)
+        output = varlen_attn(query, key, value, *bounds, queries.longest, keys.longest)
     elif kernel == "fused" and is_compiling:
         output = _forward(query, key, value, queries.on_cpu, keys.on_cpu)[0]
     else:
-        output = _each_span(query, key, value, queries.on_cpu, keys.on_cpu)
+        output = _each_span(query, key, value, queries.on_cpu, keys.on_cpu, kernel)
     attended: Tensor = output
     return attended
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _each_span(query: Tensor, key: Tensor, value: Tensor, query_bounds: Tensor, key_bounds: Tensor) -> Tensor:
+def _each_span(
+    query: Tensor, key: Tensor, value: Tensor, query_bounds: Tensor, key_bounds: Tensor, kernel: Kernel
+) -> Tensor:
+    outputs = []
     spans = zip(_split(query_bounds, query), _split(key_bounds, key, value), strict=True)
-    return _join([F.scaled_dot_product_attention(q, k, v) for (q,), (k, v) in spans])
+    for ((q,), (k, v)), skips_cudnn in zip(spans, _skips_cudnn(query_bounds, query), strict=True):
+        with sdpa_kernel(_ALL_BUT_CUDNN) if skips_cudnn and kernel == "fused" else contextlib.nullcontext():
+            outputs.append(F.scaled_dot_product_attention(q, k, v))
+    return _join(outputs)
+
+
+def _skips_cudnn(bounds: Tensor, query: Tensor) -> list[bool]:
+    """For each span. cuDNN refuses a single token, and builds a plan for every new length.
+
+    Samples have the few lengths of their buckets, but the filler that ends a padded pack has any.
+    """
+    lengths = bounds.diff().tolist()
+    skips = [length == 1 for length in lengths]
+    skips[-1] |= len(lengths) > 1 and lengths[-1] <= _LONGEST_FILLER_TOKENS
+    return [skip and query.is_cuda for skip in skips]
 
 
 def _split(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -88,8 +106,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores, float32 (tokens, heads)."""
     outputs, sums = [], []
-    for (q,), (k, v) in zip(_split(query_bounds, query), _split(key_bounds, key, value), strict=True):
-        output, log_sum = fused_forward(q, k, v)
+    spans = zip(_split(query_bounds, query), _split(key_bounds, key, value), strict=True)
+    for ((q,), (k, v)), skips_cudnn in zip(spans, _skips_cudnn(query_bounds, query), strict=True):
+        output, log_sum = (_plain_forward if skips_cudnn else fused_forward)(q, k, v)
         outputs.append(output)
         sums.append(log_sum)
     return _join(outputs), _join(sums)
@@ -107,18 +126,18 @@ def _backward(
     log_sums: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     queries = _split(query_bounds, grad.contiguous(), query, output, log_sums)
-    spans = zip(queries, _split(key_bounds, key, value), strict=True)
-    grads = [fused_backward(g, q, k, v, out, log_sum) for (g, q, out, log_sum), (k, v) in spans]
+    spans = zip(queries, _split(key_bounds, key, value), _skips_cudnn(query_bounds, query), strict=True)
+    grads = [
+        (_plain_backward if skips_cudnn else fused_backward)(g, q, k, v, out, log_sum)
+        for (g, q, out, log_sum), (k, v), skips_cudnn in spans
+    ]
     grad_query, grad_key, grad_value = (_join(list(parts)) for parts in zip(*grads, strict=True))
     return grad_query, grad_key, grad_value
 
 
 def fused_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The kernels behind PyTorch's attention, which also give the log-sum-exp, (1, heads, tokens)."""
-    if q.shape[2] == 1:  # cuDNN refuses a span of one token, such as the last of a padded pack
-        scores = _scores(q, k)
-        output, log_sum = (scores.softmax(-1) @ v.float()).type_as(q), scores.logsumexp(-1)
-    elif q.is_cpu:
+    if q.is_cpu:
         output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
     else:
         output, log_sum, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
@@ -126,11 +145,6 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fused_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sum: Tensor) -> Any:
-    if q.shape[2] == 1:
-        shares, grad = _scores(q, k).softmax(-1), grad.float()
-        grad_scores = shares * (grad @ (v - output).float().mT) / math.sqrt(q.shape[3])
-        grads = (grad_scores @ k.float(), grad_scores.mT @ q.float(), shares.mT @ grad)
-        return [part.type_as(q) for part in grads]
     if q.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, q, k, v, output, log_sum, 0.0, False
@@ -141,6 +155,20 @@ def fused_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor
     return aten._scaled_dot_product_cudnn_attention_backward(
         grad, q, k, v, *saved, *no_bias_or_spans, 0.0, False
     )
+
+
+def _plain_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """`fused_forward` in matrix products, which suit a short span."""
+    scores = _scores(q, k)
+    return (scores.softmax(-1) @ v.float()).type_as(q), scores.logsumexp(-1)
+
+
+def _plain_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sum: Tensor) -> Any:
+    shares, grad = (_scores(q, k) - log_sum[..., None]).exp(), grad.float()
+    grad_shares = grad @ v.float().mT - (grad * output).sum(-1, keepdim=True)
+    grad_scores = shares * grad_shares / math.sqrt(q.shape[3])
+    grads = (grad_scores @ k.float(), grad_scores.mT @ q.float(), shares.mT @ grad)
+    return [part.type_as(q) for part in grads]
 
 
 def _scores(q: Tensor, k: Tensor) -> Tensor:
@@ -176,3 +204,5 @@ def _flops(
 
 _forward.register_autograd(_gradients, setup_context=_save)
 register_flop_formula(torch.ops.reelfeed.segment_attention)(_flops)
+if torch.ops.torch_attn._varlen_attn not in flop_registry:  # as in torch 2.11
+    register_flop_formula(torch.ops.torch_attn._varlen_attn)(_flops)

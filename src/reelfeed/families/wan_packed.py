@@ -111,7 +111,7 @@ class WanTransformer3DModel(diffusers.WanTransformer3DModel):  # type: ignore[mi
             text=_equal_spans(text),
             image=None if image is None else _equal_spans(image),
             image_states=None if image is None else _own(image.flatten(0, 1)),
-            kernel=choose_kernel(config.num_attention_heads, config.attention_head_dim, x.dtype, device),
+            kernel=choose_kernel(config.attention_head_dim, x.dtype, device),
         )
         x, shared = _own(x), (_own(text.flatten(0, 1)), _own(modulation.unflatten(1, (6, -1))), turns, layout)
         for block in self.blocks:
