@@ -8,6 +8,7 @@ demo: .venv/.train
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,25 @@
+"""These tests run on a real GPU if torch has one, and else on the simulated one."""
+
+import os
+
+import pytest
+
+from support import gpu
+
+# isort: split
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device_is_there():
+    if gpu.missing_reason:
+        # A CI run that skipped them all would pass.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(gpu.missing_reason)
+
+
+@pytest.fixture(autouse=True)
+def fresh_device(device_is_there):
+    """A run chooses its device and caps its memory for the whole process."""
+    yield
+    torch.cuda.set_device(0)
+    torch.cuda.set_per_process_memory_fraction(1.0)
