@@ -1,4 +1,4 @@
-"""Wan's rotary position embedding, computed from compact positions."""
+"""Rotary position embeddings: Wan's phases, computed from compact positions, and turning heads by them."""
 
 import torch
 from torch import Tensor
@@ -22,3 +22,10 @@ def rotary_phases(
     shares = (head_dim - 2 * side, side, side)
     phases = torch.cat([turn(positions[:, axis], channels) for axis, channels in enumerate(shares)], dim=1)
     return phases if source_ids is None else phases + turn(source_ids, head_dim)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair of neighbouring channels. The tables are float32, with one value for each pair."""
+    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+    turned = [(first * cos - second * sin).type_as(x), (first * sin + second * cos).type_as(x)]
+    return torch.stack(turned, dim=-1).flatten(-2)

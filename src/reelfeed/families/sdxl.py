@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
+from reelfeed.families.host import upload
 from reelfeed.families.image_spec import image_spec
 from reelfeed.families.spec import Cost, ModelSpec
 
@@ -171,7 +172,7 @@ class Sdxl(Model):
 
     def _scales(self, sigma: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
         """Of the clean latent and of the noise."""
-        self._signal_shares = self._signal_shares.to(sigma.device)
+        self._signal_shares = upload(self._signal_shares, sigma.device)
         share = self._signal_shares[self._timesteps(sigma).long()].view(-1, *[1] * (ndim - 1))
         return share.sqrt(), (1 - share).sqrt()
 

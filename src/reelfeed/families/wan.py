@@ -166,14 +166,21 @@ class Wan21TextToVideo(Model):
     ) -> Tensor:
         from reelfeed.families.wan_packed import describe_pack
 
-        pack = describe_pack(batch, noisy, segment_ids, source_ids, rotary_phases)
-        tokens, sigma, pack["segment_ids"] = self._condition_tokens(noisy, sigma, pack["segment_ids"], batch)
+        bounds, segment_ids = describe_pack(batch, noisy, segment_ids)
+        tokens, sigma, segment_ids = self._condition_tokens(noisy, sigma, segment_ids, batch)
+        pack = {
+            "bounds": bounds.numpy(),
+            "segment_ids": segment_ids.long().numpy(),
+            "positions": batch["positions"] if rotary_phases is None else None,
+            "source_ids": source_ids,
+            "phases": rotary_phases,
+        }
         return self._call(denoiser, tokens, 1000 * sigma, batch, pack=pack)
 
     def _condition_tokens(
         self, noisy: Tensor, sigma: Tensor, segment_ids: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The packed denoiser's input, noise levels and segment ids, once an image condition is in them."""
+        """The packed input, noise levels and segment ids (on the CPU), with an image condition in them."""
         return noisy, sigma, segment_ids
 
     def _call(

@@ -8,21 +8,24 @@ and all that describes a pack travels in arguments, where a recomputed block fin
 from typing import Any, NamedTuple
 
 import diffusers
+import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers import transformer_wan
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from reelfeed.errors import ReelfeedError
 from reelfeed.families.base import Batch
-from reelfeed.families.rotary import rotary_phases
+from reelfeed.families.modulation import Segments, add_gated, modulate
+from reelfeed.families.rotary import rotary_phases, rotate
 from reelfeed.families.segment_attention import Kernel, Spans, attend, choose_kernel
 
 
 class _Layout(NamedTuple):
     """What every block of one call shares."""
 
-    segment_ids: Tensor  # (N,): each token's row of the time embedding
+    segments: Segments  # each token's row of the time embedding
     tokens: Spans
     text: Spans
     image: Spans | None
@@ -45,31 +48,19 @@ def enable_packing(denoiser: Any) -> None:
     denoiser.__class__ = WanTransformer3DModel
     for block in denoiser.blocks:
         block.__class__ = PackableBlock
+    for layer in denoiser.patch_embedding.modules():  # Under a LoRA there are three.
+        if type(layer) is nn.Conv3d:
+            layer.__class__ = _PatchConv3d
 
 
-def describe_pack(
-    batch: Batch, noisy: Tensor, segment_ids: Tensor | None, source_ids: Tensor | None, phases: Tensor | None
-) -> dict[str, Any]:
-    """The `pack` argument of the denoiser."""
-    bounds = batch["cu_seqlens"]
-    if segment_ids is None:
-        segment_ids = sample_of_tokens(bounds, noisy)
-        if "grids" in batch:  # they stay on the CPU, so reading them does not wait for the device
-            bounds = F.pad(batch["grids"].prod(dim=1).cumsum(dim=0), (1, 0))
-    positions = batch["positions"] if phases is None else None
-    return {
-        "bounds": bounds,
-        "segment_ids": segment_ids,
-        "positions": positions,
-        "source_ids": source_ids,
-        "phases": phases,
-    }
-
-
-def sample_of_tokens(cu_seqlens: Tensor, tokens: Tensor) -> Tensor:
-    """int64 (N,): the sample that each token belongs to. Padding counts as the last."""
-    indices = torch.arange(len(tokens), device=tokens.device)
-    return torch.bucketize(indices, cu_seqlens[1:-1].to(indices), right=True)
+def describe_pack(batch: Batch, noisy: Tensor, segment_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """On the CPU: the bounds of the spans, and each token's segment, which by default is its sample."""
+    if segment_ids is not None:
+        return batch["cu_seqlens"].cpu(), segment_ids.cpu()
+    # Grids stay on the CPU, so reading them does not wait for the device.
+    has_grids = "grids" in batch
+    bounds = (F.pad(batch["grids"].prod(1).cumsum(0), (1, 0)) if has_grids else batch["cu_seqlens"]).cpu()
+    return bounds, torch.bucketize(torch.arange(len(noisy)), bounds[1:-1].long(), right=True)
 
 
 # The stock name, because save_pretrained writes it into the config.
@@ -84,16 +75,15 @@ class WanTransformer3DModel(diffusers.WanTransformer3DModel):  # type: ignore[mi
         encoder_hidden_states: Tensor,  # (B, L, text width)
         encoder_hidden_states_image: Tensor | None,
         return_dict: bool,
-        bounds: Tensor,
-        segment_ids: Tensor,
+        bounds: NDArray[np.int64],  # arrays, since FSDP would move tensors to the device
+        segment_ids: NDArray[np.int64],
         positions: Tensor | None,
         source_ids: Tensor | None,
         phases: Tensor | None,
     ) -> Tensor:
         config, device = self.config, hidden_states.device
-        tokens = Spans.of(bounds, device)
-        length = int(tokens.on_cpu[-1])
-        segment_ids = segment_ids[:length].to(device).clone()
+        tokens, length = Spans.of(torch.from_numpy(bounds), device), int(bounds[-1])
+        segments = Segments.of(segment_ids[:length], device)
         if phases is None:
             assert positions is not None
             phases = rotary_phases(positions.to(device), source_ids, config.attention_head_dim)
@@ -106,7 +96,7 @@ class WanTransformer3DModel(diffusers.WanTransformer3DModel):  # type: ignore[mi
             F.pad(timestep, (0, 1)), encoder_hidden_states, encoder_hidden_states_image
         )
         layout = _Layout(
-            segment_ids=segment_ids,
+            segments=segments,
             tokens=tokens,
             text=_equal_spans(text),
             image=None if image is None else _equal_spans(image),
@@ -121,7 +111,7 @@ class WanTransformer3DModel(diffusers.WanTransformer3DModel):  # type: ignore[mi
                 x = block(x, *shared)
 
         shift, scale = (self.scale_shift_table + time[:, None]).unbind(1)
-        x = _modulate(self.norm_out, x, shift, scale, segment_ids)
+        x = _modulate(self.norm_out, x, shift, scale, segments)
         # The output layer has the channel fastest, and tokens have it slowest.
         output = self.proj_out(x).unflatten(1, (-1, config.out_channels)).transpose(1, 2).flatten(1)
         return F.pad(output, (0, 0, 0, len(hidden_states) - length))
@@ -140,24 +130,33 @@ class PackableBlock(transformer_wan.WanTransformerBlock):  # type: ignore[misc]
             return super().forward(hidden_states, encoder_hidden_states, temb, rotary_emb)
         # Modulation stays one row per segment until it is used: per token, it is six times x in float32.
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(1)
-        x, ids = hidden_states, pack.segment_ids
+        x, segments = hidden_states, pack.segments
 
-        attended = _self_attention(self.attn1, _modulate(self.norm1, x, shift, scale, ids), rotary_emb, pack)
-        x = (x.float() + attended * gate.index_select(0, ids)).type_as(x)
+        modulated = _modulate(self.norm1, x, shift, scale, segments)
+        x = add_gated(x, _self_attention(self.attn1, modulated, rotary_emb, pack), gate, segments)
+        del modulated
         x = x + _cross_attention(self.attn2, self.norm2(x.float()).type_as(x), encoder_hidden_states, pack)
-        fed = self.ffn(_modulate(self.norm3, x, ffn_shift, ffn_scale, ids))
-        return (x.float() + fed.float() * ffn_gate.index_select(0, ids)).type_as(x)
+        fed = self.ffn(_modulate(self.norm3, x, ffn_shift, ffn_scale, segments))
+        return add_gated(x, fed, ffn_gate, segments)
 
 
-def _modulate(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor, ids: Tensor) -> Tensor:
-    normed: Tensor = norm(x.float())
-    return (normed * (1 + scale.float()).index_select(0, ids) + shift.float().index_select(0, ids)).type_as(x)
+class _PatchConv3d(nn.Conv3d):
+    """On single patches a convolution is a matrix product, and that needs no plan from cuDNN for each N."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.shape[2:] != self.kernel_size:
+            return super().forward(input)
+        return F.linear(input.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
+
+
+def _modulate(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor, segments: Segments) -> Tensor:
+    return modulate(norm(x.float()), 1 + scale.float(), shift.float(), segments, x.dtype)
 
 
 def _self_attention(attn: Any, x: Tensor, turns: tuple[Tensor, Tensor], pack: _Layout) -> Any:
     query, key, value = _heads(attn, attn.norm_q(attn.to_q(x)), attn.norm_k(attn.to_k(x)), attn.to_v(x))
     attended = attend(
-        _rotate(query, *turns), _rotate(key, *turns), value, pack.tokens, pack.tokens, pack.kernel
+        rotate(query, *turns), rotate(key, *turns), value, pack.tokens, pack.tokens, pack.kernel
     )
     return attn.to_out[0](attended.flatten(1))
 
@@ -175,13 +174,6 @@ def _cross_attention(attn: Any, x: Tensor, text: Tensor, pack: _Layout) -> Any:
 def _heads(attn: Any, *projections: Tensor) -> list[Tensor]:
     """(tokens, heads, head width) in the values' dtype: under autocast, the norms give float32."""
     return [x.type_as(projections[-1]).unflatten(1, (attn.heads, -1)) for x in projections]
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return (
-        torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1).flatten(-2).type_as(x)
-    )
 
 
 def _equal_spans(states: Tensor) -> Spans:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.host import upload
 from reelfeed.families.spec import ModelSpec
 from reelfeed.families.wan import DENOISER_5B, TINY_DENOISER, TINY_VAE, Wan21TextToVideo, wan_configs
 
@@ -45,25 +46,14 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
     def loss_mask(self, batch: Batch) -> Tensor | None:
         import torch
 
-        is_packed = "cu_seqlens" in batch
-        if "first_frame_given" in batch:
-            given = batch["first_frame_given"]
-        elif "seed" in batch and ("tokens" if is_packed else "latents") in batch:
-            given = batch["seed"] % 2 == 1
-        else:
+        if (given := _first_frames_given(batch)) is None:
             return None
-        if is_packed:
-            from reelfeed.families.wan_packed import sample_of_tokens
-
-            tokens: Tensor = batch["tokens"]
-            given = given.to(tokens.device) & (batch["grids"][:, 0].to(tokens.device) > 1)
-            is_first_frame = batch["positions"][:, 0].to(tokens.device) == 0
-            is_given: Tensor = given[sample_of_tokens(batch["cu_seqlens"], tokens)] & is_first_frame
-            return ~is_given[:, None]  # (N, 1)
+        if "cu_seqlens" in batch:
+            return upload(~_given_tokens(given, batch)[:, None], batch["tokens"].device)  # (N, 1)
         latents: Tensor = batch["latents"]
         mask = latents.new_ones(len(latents), 1, latents.shape[2], 1, 1, dtype=torch.bool)
         if latents.shape[2] > 1:
-            mask[:, 0, 0, 0, 0] = ~given.to(latents.device)
+            mask[:, 0, 0, 0, 0] = upload(~given, latents.device)
         return mask
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
@@ -80,11 +70,12 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
     ) -> tuple[Tensor, Tensor, Tensor]:
         import torch
 
-        if (mask := self.loss_mask(batch)) is None:
+        if (given := _first_frames_given(batch)) is None:
             return noisy, sigma, segment_ids
         # Given frames form one more segment, at time 0.
-        tokens = noisy.where(mask, batch["tokens"].to(noisy.dtype))
-        return tokens, torch.cat([sigma, sigma.new_zeros(1)]), segment_ids.where(mask[:, 0], len(sigma))
+        is_given = _given_tokens(given, batch)
+        tokens = batch["tokens"].to(noisy.dtype).where(upload(is_given[:, None], noisy.device), noisy)
+        return tokens, torch.cat([sigma, sigma.new_zeros(1)]), segment_ids.masked_fill(is_given, len(sigma))
 
     def sampling_conditions(
         self, size: tuple[int, int, int], image: Tensor | None, device: torch.device
@@ -96,3 +87,22 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
         first_frame = self.latent_encoder(device)(image[None, None])["latents"]
         latents = first_frame.expand(1, *self.spec.latent_shape(*size))
         return {"latents": latents, "first_frame_given": torch.tensor([True])}
+
+
+def _first_frames_given(batch: Batch) -> Tensor | None:
+    """Bool (B,), or None for a batch that gives none."""
+    given: Tensor | None = batch.get("first_frame_given")
+    if given is None and "seed" in batch and ("tokens" if "cu_seqlens" in batch else "latents") in batch:
+        given = batch["seed"] % 2 == 1
+    return given
+
+
+def _given_tokens(given: Tensor, batch: Batch) -> Tensor:
+    """Bool (N,), on the CPU: the tokens of a pack that lie in a given first frame."""
+    import torch
+
+    is_given, start = torch.zeros(len(batch["tokens"]), dtype=torch.bool), 0
+    for (frames, height, width), has_frame in zip(batch["grids"].tolist(), given.tolist(), strict=True):
+        is_given[start : start + height * width] = has_frame and frames > 1
+        start += frames * height * width
+    return is_given
