@@ -1,10 +1,9 @@
-"""What both versions of HunyuanVideo share: geometry, masked attention and ComfyUI's layer names."""
+"""What both versions of HunyuanVideo share: geometry and ComfyUI's layer names."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Config, LoraLayers
@@ -12,7 +11,7 @@ from reelfeed.families.fused_lora import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.spec import ModelSpec, TextPadding
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 _COMFYUI_BLOCKS: BlockLayouts = {
     "transformer_blocks": (
@@ -81,33 +80,12 @@ class Hunyuan(joint.JointAttentionModel):
         )
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:
-        from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideoAttnProcessor2_0
+        from reelfeed.families.hunyuan_denoisers import prepare
 
-        for block in self.blocks(denoiser):
-            # Version 1.5's own processor computes the same, through a mask of tokens x tokens: gigabytes.
-            block.attn.set_processor(HunyuanVideoAttnProcessor2_0())  # type: ignore[union-attr, operator]
-            block.register_forward_pre_hook(_mask_keys_only)
+        prepare(denoiser, self.blocks(denoiser))
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         return fuse_layers(self, layers, _COMFYUI_BLOCKS)
 
     def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
         return split_layers(self, layers, _COMFYUI_BLOCKS)
-
-
-def _mask_keys_only(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Gives a block its mask as (B, 1, 1, tokens), or none for one unpadded clip, so that flash can run."""
-    from torch.nn.functional import pad
-
-    video, text, time, mask, *rest = arguments
-    if len(mask) == 1 and _masks_nothing(mask):
-        return video, text, time, None, *rest
-    mask = mask.flatten(1)
-    mask = pad(mask, (video.shape[1] + text.shape[1] - mask.shape[1], 0), value=True)
-    return video, text, time, mask[:, None, None], *rest
-
-
-@functools.lru_cache(maxsize=1)
-def _masks_nothing(mask: Tensor) -> bool:
-    """Every block gets the same tensor, so one wait for the device serves them all."""
-    return bool(mask.all())

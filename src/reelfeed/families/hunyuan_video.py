@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.host import host_mask, mask_arguments
 from reelfeed.families.hunyuan import Hunyuan
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
@@ -123,5 +124,6 @@ class HunyuanVideo(Hunyuan):
             encoder_attention_mask=batch["text_mask"],
             pooled_projections=batch["pooled_embeds"].to(noisy.dtype),
             return_dict=False,
+            **mask_arguments(batch, host_mask(batch, "text_mask")),
         )[0]
         return prediction

@@ -8,9 +8,12 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.host import host_mask, mask_arguments
 from reelfeed.families.hunyuan import Hunyuan
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
@@ -151,9 +154,11 @@ class HunyuanVideo15(Hunyuan):
 
         # Text to video leaves the first frame's latents and their mask at zero.
         unconditioned = noisy.new_zeros(len(noisy), noisy.shape[1] + 1, *noisy.shape[2:])
-        # The pipeline's 729 image tokens are all masked out, as most glyphs are. Without them, a single
-        # clip needs no attention mask.
-        used_glyphs = batch["glyph_mask"].any(dim=0)
+        # The pipeline's 729 image tokens are all masked out, as are its glyphs for most prompts. Without
+        # them, a single clip needs no attention mask.
+        is_glyph = host_mask(batch, "glyph_mask")
+        used_glyphs = slice(None if is_glyph.any() else 0)
+        on_host = np.hstack([host_mask(batch, "text_mask"), is_glyph[:, used_glyphs]])
         image_width = self.checkpoint.configs["transformer"]["image_embed_dim"]
         # The time embedding takes the timestep's dtype, so float32 times meet narrower weights.
         is_narrow = noisy.dtype != torch.float32
@@ -167,6 +172,7 @@ class HunyuanVideo15(Hunyuan):
                 encoder_attention_mask_2=batch["glyph_mask"][:, used_glyphs],
                 image_embeds=noisy.new_zeros(len(noisy), 0, image_width),
                 return_dict=False,
+                **mask_arguments(batch, on_host),
             )[0]
         return prediction
 

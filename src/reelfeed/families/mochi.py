@@ -10,6 +10,7 @@ from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
 from reelfeed.families.fused_lora import BlockLayouts, fuse_layers, split_layers
+from reelfeed.families.host import host_mask, mask_arguments
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
 
@@ -137,6 +138,11 @@ class Mochi(Model):
 
         return MochiVaeEncoder(vae)
 
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:
+        from reelfeed.families.mochi_attention import prepare
+
+        prepare(denoiser)
+
     def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return clean - noise
 
@@ -147,6 +153,7 @@ class Mochi(Model):
             encoder_hidden_states=batch["text_embeds"].to(noisy.dtype),
             encoder_attention_mask=batch["text_mask"],
             return_dict=False,
+            **mask_arguments(batch, host_mask(batch, "text_mask")),
         )[0]
         return prediction
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.host import host_mask, upload
 from reelfeed.families.image_spec import image_spec
 from reelfeed.families.spec import ModelSpec, TextPadding
 from reelfeed.families.tiny import tiny_tokenizer
@@ -27,6 +29,7 @@ _SCHEDULER = {
     "max_image_seq_len": 8192,
     "shift_terminal": 0.02,
 }
+_MASK = "encoder_hidden_states_mask"
 _VAE = {"z_dim": 16, "temperal_downsample": [False, True, True]}
 
 
@@ -120,13 +123,19 @@ class QwenImage(joint.JointAttentionModel):
 
         return FastWanEncoder(vae, total_pixels)
 
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:
+        denoiser.register_forward_pre_hook(_carry_mask, with_kwargs=True)
+        denoiser.get_submodule("pos_embed").register_forward_pre_hook(_upload_tables, with_kwargs=True)
+        for block in self.blocks(denoiser):
+            block.register_forward_pre_hook(_deliver_mask, with_kwargs=True)
+
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
-        mask = batch["text_mask"]
+        mask = None if host_mask(batch, "text_mask").all() else batch["text_mask"]  # flash takes no mask
         patches = denoiser(
             hidden_states=joint.to_patches(noisy),
             timestep=sigma,
             encoder_hidden_states=batch["text_embeds"].to(noisy.dtype),
-            encoder_hidden_states_mask=None if mask.all() else mask,  # flash attention takes no mask
+            encoder_hidden_states_mask=mask,
             img_shapes=[[(1, noisy.shape[3] // 2, noisy.shape[4] // 2)]] * len(noisy),
             return_dict=False,
         )[0]
@@ -139,3 +148,26 @@ class QwenImage(joint.JointAttentionModel):
         if not terminal or steps == 1:
             return sigmas
         return [1 - (1 - sigma) * (1 - terminal) / (1 - sigmas[-1]) for sigma in sigmas]
+
+
+def _carry_mask(denoiser: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Takes the mask past the stock forward pass, which would wait for the device to measure it."""
+    if (mask := kwargs.get(_MASK)) is None:
+        return None
+    carried = {**(kwargs.get("attention_kwargs") or {}), _MASK: mask.bool()}
+    return args, kwargs | {_MASK: None, "attention_kwargs": carried}
+
+
+def _deliver_mask(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = inspect.signature(type(block).forward).bind(block, *args, **kwargs)
+    carried = dict(call.arguments.get("joint_attention_kwargs") or {})
+    if _MASK not in carried:
+        return None
+    named = {name: value for name, value in call.arguments.items() if name != "self"}
+    return (), named | {_MASK: carried.pop(_MASK), "joint_attention_kwargs": carried or None}
+
+
+def _upload_tables(rope: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """They are not buffers, so they stay behind when the denoiser moves."""
+    if device := kwargs.get("device"):
+        rope.pos_freqs, rope.neg_freqs = upload(rope.pos_freqs, device), upload(rope.neg_freqs, device)
