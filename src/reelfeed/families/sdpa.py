@@ -3,6 +3,8 @@
 import torch
 from torch.nn.attention import SDPBackend
 
+ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 def first_choice(dtype: torch.dtype, device: torch.device, head_dim: int = 128) -> SDPBackend:
     """The kernel for attention with gradients and no mask. It is called outside compiled code."""

@@ -19,12 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
-from reelfeed.families.sdpa import first_choice
+from reelfeed.families.sdpa import ALL_BUT_CUDNN, first_choice
 
 aten = torch.ops.aten
 
 _LONGEST_FILLER_TOKENS = 511
-_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # "fused": the custom operator has a kernel. "flash": CUDA's flash is PyTorch's choice. "varlen": the user's.
 Kernel = Literal["fused", "flash", "varlen", "other"]
@@ -73,7 +72,7 @@ def _each_span(
     outputs = []
     spans = zip(_split(query_bounds, query), _split(key_bounds, key, value), strict=True)
     for ((q,), (k, v)), skips_cudnn in zip(spans, _skips_cudnn(query_bounds, query), strict=True):
-        with sdpa_kernel(_ALL_BUT_CUDNN) if skips_cudnn and kernel == "fused" else contextlib.nullcontext():
+        with sdpa_kernel(ALL_BUT_CUDNN) if skips_cudnn and kernel == "fused" else contextlib.nullcontext():
             outputs.append(F.scaled_dot_product_attention(q, k, v))
     return _join(outputs)
 

@@ -19,17 +19,20 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from reelfeed.errors import SettingsError
+from reelfeed.families.sdpa import ALL_BUT_CUDNN, first_choice
 from reelfeed.settings import suggest
 from reelfeed.training.settings import LaunchSettings
 
 Forward = Callable[..., Any]
 
 _DIFFUSERS_PREFIX = "diffusers:"
+# After the chosen kernel come those for the calls that it refuses: flash takes no mask, and cuDNN no single
+# token. cuDNN is never among them, since it builds a plan for every new length.
 _KERNELS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
+    "cudnn": [SDPBackend.CUDNN_ATTENTION, *ALL_BUT_CUDNN],
+    "flash": ALL_BUT_CUDNN,
+    "efficient": [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
+    "math": [SDPBackend.MATH],
 }
 # Sizes stay symbolic, but graphs differ by kind of block, by recomputation, and for a size of one.
 _MOST_GRAPHS = 32
@@ -81,12 +84,28 @@ def choose_attention(denoiser: Any, attention: str) -> None:
             module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
 
 
+def attention_kernel(attention: str, dtype: torch.dtype, device: torch.device) -> SDPBackend | None:
+    """PyTorch's kernel under this setting, or None for one of diffusers'. Refuses one that cannot run."""
+    # PyTorch settles its default order at its first choice, which must not be made under another order.
+    default = first_choice(dtype, device)
+    if attention not in _KERNELS:
+        return default if attention == "auto" else None
+    with sdpa_kernel(_KERNELS[attention], set_priority=True):
+        kernel = first_choice(dtype, device)
+    if kernel != _KERNELS[attention][0]:
+        raise SettingsError(
+            f"attention cannot be {attention!r}: PyTorch has no such kernel for "
+            f"{str(dtype).removeprefix('torch.')} on {device}. Set attention to auto."
+        )
+    return kernel
+
+
 @contextlib.contextmanager
 def step_context(launch: LaunchSettings) -> Iterator[None]:
     """Holds over the forward and the backward pass, since that recomputes attention."""
     with contextlib.ExitStack() as stack:
         if launch.attention in _KERNELS:
-            stack.enter_context(sdpa_kernel(_KERNELS[launch.attention]))
+            stack.enter_context(sdpa_kernel(_KERNELS[launch.attention], set_priority=True))
         if launch.compile:
             # One graph for each block already lets DDP overlap its reductions.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False))

@@ -17,6 +17,7 @@ from reelfeed.training.data import has_sources
 from reelfeed.training.layout import Layout
 from reelfeed.training.options import Options
 from reelfeed.training.settings import DEFAULT_STEPS
+from reelfeed.training.texts import with_host_masks
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +28,12 @@ def training_loader(
     reading = options.of(LoaderSettings, PixelSettings if options.train.from_pixels else LatentSettings)
     reading |= _source_options(samples, options) | {"caption_dropout": options.values["caption_dropout"]}
     return rf.Loader(
-        samples, epochs=epochs, **dataclasses.asdict(options.schedule), **reading, **_place(layout)
+        samples,
+        epochs=epochs,
+        collate=with_host_masks,
+        **dataclasses.asdict(options.schedule),
+        **reading,
+        **_place(layout),
     )
 
 
@@ -63,6 +69,7 @@ class FixedSamples:
             pack=options.schedule.pack,
             batches_per_step=min(options.output.eval_samples, num_held_out or len(samples)),
             balance_ranks=1,
+            collate=with_host_masks,
             split="holdout" if num_held_out else "train",
             **{
                 name: value

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from reelfeed.families import Batch, Model
-from reelfeed.training.blocks import step_context
+from reelfeed.training.blocks import attention_kernel, step_context
 from reelfeed.training.experts import Expert
 from reelfeed.training.layout import Layout
 from reelfeed.training.meters import StepMeter, training_flops
@@ -16,6 +17,7 @@ from reelfeed.training.noise import NoiseLevels
 from reelfeed.training.objective import Denoising, Objective, count_tokens
 from reelfeed.training.options import Options
 from reelfeed.training.precision import compute_dtype
+from reelfeed.training.texts import with_round_lengths
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Stepper:
         self._model, self._experts, self._layout = model, experts, layout
         self._launch, self._to_latents = options.launch, to_latents or dict
         dtype = compute_dtype(options.denoiser.precision, layout.device)
+        self._kernel = attention_kernel(options.launch.attention, dtype, layout.device)
         self._objectives = [
             make_objective(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
             for expert in experts
@@ -57,7 +60,7 @@ class Stepper:
             with meter.waiting():
                 batch = next(batches)
             with meter.computing():
-                batch = self._to_latents(batch)
+                batch = self._prepare(batch)
                 with step_context(self._launch):
                     per_sample = torch.stack(list(self._backward(batch))).mean(0)
             ids = {key: batch[key] for key in ("sample_id", "dataset_id", "epoch", "is_last_in_step")}
@@ -80,10 +83,15 @@ class Stepper:
         """The loss of one step's batches. Collective."""
         total = 0.0
         with torch.compiler.set_stance("force_eager"):  # Not worth a second set of graphs.
-            for batch in map(self._to_latents, batches):
+            for batch in map(self._prepare, batches):
                 for expert, objective in zip(self._experts, self._objectives, strict=True):
                     total += (objective(expert.denoiser, batch) * batch["weight"]).sum().item()
         return float(self._layout.gather_numbers([total]).mean()) / len(self._experts)
+
+    def _prepare(self, batch: Batch) -> Batch:
+        batch = self._to_latents(batch)
+        is_cudnn = self._kernel == SDPBackend.CUDNN_ATTENTION
+        return with_round_lengths(batch, self._model.spec) if is_cudnn else batch
 
     def _backward(self, batch: Batch) -> Iterator[Tensor]:
         for expert, objective in zip(self._experts, self._objectives, strict=True):
