@@ -1,6 +1,4 @@
-import sys
-
-from reelfeed.cli import main
+from reelfeed.cli.main import run_program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_program()

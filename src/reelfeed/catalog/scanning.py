@@ -25,6 +25,11 @@ def scan(data: str | os.PathLike[str], *, distributed: bool = False, **options: 
     With `distributed`, all ranks of a torchrun job make this call, share the probing, and get one catalog.
     """
     settings = ScanSettings.from_options(options)
+    with Ranks.together(distributed) as ranks:
+        return _scan(data, settings, ranks)
+
+
+def _scan(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
     listing = read_layout(os.fspath(data), settings)
     records = listing.records
     wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))
@@ -32,7 +37,6 @@ def scan(data: str | os.PathLike[str], *, distributed: bool = False, **options: 
     known = concat(PROBE_SCHEMA, []) if listing.probes is None else listing.probes
     locations = locations.filter(pc.invert(pc.is_in(locations, known["location"])))
 
-    ranks = Ranks.join(distributed)
     ranks.require_same(str(len(locations)), "numbers of files")
     probes = _recall_or_probe(locations[ranks.rank :: ranks.world_size], ProbeMemory(listing.root), settings)
     if ranks.world_size > 1:

@@ -11,6 +11,7 @@ from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.printing import is_distributed, say, say_json, say_reasons
 from reelfeed.encoding import EncodeReport, EncodeSettings, encode_with_report
 from reelfeed.planning import PlanSettings
+from reelfeed.workers import Ranks
 
 _LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "write": "writing to the cache"}
 
@@ -23,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, EncodeSettings)
 
 
+@Ranks.together(distributed=True)  # One call, so that the ranks are also watched while they plan.
 def run(args: argparse.Namespace) -> None:
     settings = EncodeSettings(**given(args, EncodeSettings))
     planned = plan.plan_from(args)

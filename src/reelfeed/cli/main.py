@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import reelfeed
 from reelfeed.errors import ReelfeedError
@@ -28,6 +29,14 @@ _COMMANDS = {
 }
 _MISSING_EXTRA = ("accelerate", "diffusers", "ftfy", "peft", "transformers")
 _INTERRUPTED = 130
+
+
+def run_program() -> NoReturn:
+    """What the command `reelfeed` runs. Unlike `main`, it ends the process."""
+    status = main()
+    from reelfeed.workers.groups import exit_program  # `--help` has exited by now, and imports little.
+
+    exit_program(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

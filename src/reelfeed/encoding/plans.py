@@ -55,17 +55,19 @@ def encode_with_report(
             "planner is for samples that are lists of messages, or have sources. Leave it out."
         )
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
-    ranks = Ranks.join(distributed)
-    if ranks.world_size > 1:
-        ranks.require_same(
-            plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
-        )
-    with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
-        if isinstance(plan, ConversationPlan):
-            from reelfeed.encoding.conversations import encode_conversations  # which builds on this module
+    with Ranks.together(distributed) as ranks:
+        if ranks.world_size > 1:
+            ranks.require_same(
+                plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
+            )
+        with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
+            if isinstance(plan, ConversationPlan):
+                from reelfeed.encoding.conversations import (
+                    encode_conversations,
+                )  # which builds on this module
 
-            return session.publish(encode_conversations(session, plan)), session.report
-        return session.publish(_encode_stages(session, plan)), session.report
+                return session.publish(encode_conversations(session, plan)), session.report
+            return session.publish(_encode_stages(session, plan)), session.report
 
 
 def _encode_stages(session: Session, plan: Plan) -> Contents:

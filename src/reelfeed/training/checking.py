@@ -25,6 +25,7 @@ from reelfeed.training.meters import StepMeter
 from reelfeed.training.options import Options
 from reelfeed.training.steps import Stepper
 from reelfeed.training.ulysses import most_sequence_ranks
+from reelfeed.workers import Ranks
 
 TOLERANCE = 1e-5
 _STEPS = 3
@@ -52,6 +53,7 @@ class _Step:
     gradients: Tensor  # of all trained weights, joined
 
 
+@Ranks.together(distributed=True)
 def check_here(model: Model, device: torch.device) -> list[Comparison]:
     """Collective: every rank of a running job makes this call, and gets the worst errors of any."""
     world_size = int(os.environ["WORLD_SIZE"])

@@ -1,6 +1,5 @@
 """This process's device, and its place among the ranks that torchrun started."""
 
-import atexit
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,9 +29,6 @@ class Layout:
     @classmethod
     def join(cls, device: torch.device, launch: LaunchSettings) -> Self:
         """Starts the process group, unless there is one. Collective."""
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            dist.init_process_group(dist.get_default_backend_for_device(device))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         ranks = Ranks.join(distributed=True)
 
         def grid(setting: str, columns: int) -> DeviceMesh:
@@ -66,7 +62,9 @@ class Layout:
         """Every rank's numbers, (ranks, len(numbers)), on every rank."""
         if self.ranks.world_size == 1:
             return np.array([numbers], np.float64)
-        mine = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        # From pinned memory the upload does not wait for the GPU, which leaves one sync: the download.
+        mine = torch.tensor(numbers, dtype=torch.float64, pin_memory=self.device.type == "cuda")
+        mine = mine.to(self.device, non_blocking=True)
         rows = [torch.empty_like(mine) for _ in range(self.ranks.world_size)]
         dist.all_gather(rows, mine)
         return torch.stack(rows).cpu().numpy()

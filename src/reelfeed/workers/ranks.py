@@ -1,16 +1,18 @@
-"""The processes that torchrun started, as far as scanning and encoding need them."""
+"""The processes that torchrun started, and what they tell each other through the host."""
 
-import atexit
-import datetime
-import functools
+import contextlib
 import os
+import secrets
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reelfeed.errors import ReelfeedError
+from reelfeed.workers.groups import host_group, noting_failure
+from reelfeed.workers.heartbeat import Heartbeat, LostContactError
 
-# A rank that is done waits for the slowest. One that dies closes its connections, and is noticed at once.
-_PATIENCE = datetime.timedelta(days=14)
+_in_call = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,27 @@ class Ranks:
         """All ranks of the job if `distributed`, else this process alone."""
         if not distributed or int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
-        group = _gloo_group()
+        group = host_group("main")
         return cls(group.rank(), group.size(), group)
+
+    @classmethod
+    @contextlib.contextmanager
+    def together(cls, distributed: bool) -> Iterator["Ranks"]:
+        """Joins for one collective call, which ends on all ranks if any of them fails, dies or freezes."""
+        ranks = cls.join(distributed)
+        if ranks.world_size == 1 or _in_call.locked():  # Training scans and encodes within its own call.
+            yield ranks
+            return
+        with _in_call, noting_failure():
+            # This also waits for a rank that comes late, whose silence until now means nothing.
+            call = ranks.from_first(secrets.token_hex(8).encode()).decode()
+            with Heartbeat(ranks._group, call).watching():
+                yield ranks
+                ranks.wait()  # A rank that is done early keeps beating.
 
     def for_thread(self) -> "Ranks":
         """The same ranks on a second group, which one background thread may use meanwhile. Collective."""
-        return self if self.world_size == 1 else replace(self, _group=_thread_group())
+        return self if self.world_size == 1 else replace(self, _group=host_group("background"))
 
     def wait(self) -> None:
         """Waits for all ranks, however long they take. A collective on a GPU gives up after 10 minutes."""
@@ -52,9 +69,7 @@ class Ranks:
                     dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=self._group)
                 gathered.append(bytes(buffer))
         except RuntimeError as error:
-            raise ReelfeedError(
-                "Another rank stopped. Start the job again, on any number of ranks: finished work is kept."
-            ) from error
+            raise LostContactError.of(error) from None
         return gathered
 
     def from_first(self, data: bytes) -> bytes:
@@ -66,29 +81,3 @@ class Ranks:
             raise ReelfeedError(
                 f"The ranks see different {what}. Give every machine the same data and flags."
             )
-
-
-@functools.cache
-def _gloo_group() -> Any:
-    import torch
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        return dist.new_group(backend="gloo", timeout=_PATIENCE)
-    try:
-        # This becomes the program's default group, so it has to serve GPUs too. NCCL connects on first use.
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
-    except (ValueError, RuntimeError) as error:
-        raise ReelfeedError(
-            f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun, or unset it."
-        ) from error
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return dist.group.WORLD
-
-
-@functools.cache
-def _thread_group() -> Any:
-    import torch.distributed as dist
-
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)

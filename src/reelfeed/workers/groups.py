@@ -1,0 +1,91 @@
+"""The process groups of a job: starting them, and leaving without waiting for ranks that are stuck."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from reelfeed.errors import ReelfeedError
+
+# A rank that is done waits for the slowest. One that is lost is noticed by its heartbeat.
+_PATIENCE = datetime.timedelta(days=14)
+
+_owns_default_group = False
+_has_failed = False
+
+
+@functools.cache
+def host_group(thread: str) -> Any:
+    """The gloo group of all ranks for one thread. Starts the default group, unless there is one."""
+    import torch.distributed as dist
+
+    try:
+        if not dist.is_initialized():
+            _start_default_group()
+        return dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=f"reelfeed_{thread}")
+    except (ValueError, RuntimeError) as error:
+        raise ReelfeedError(
+            f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun, or unset it."
+        ) from error
+
+
+@contextlib.contextmanager
+def noting_failure() -> Iterator[None]:
+    """Around a collective call. If it fails, other ranks may still be waiting when the program ends."""
+    global _has_failed
+    _has_failed = True
+    yield
+    _has_failed = False
+
+
+def exit_program(status: int) -> NoReturn:
+    """`sys.exit`, except that a rank that failed skips torch's shutdown, which may wait for the others."""
+    if status and _owns_default_group:
+        exit_at_once(status)
+    sys.exit(status)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be absent, broken or closed.
+            stream.flush()
+    os._exit(status)
+
+
+def _start_default_group() -> None:
+    """The program may use this group for its own loop, so it serves GPUs too and has torch's timeout."""
+    global _owns_default_group
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
+
+    backend, timeout = "gloo", dist.default_pg_timeout
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        own = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+        if own != "gloo" and dist.is_backend_available(own):
+            backend = f"cpu:gloo,{accelerator.type}:{own}"  # NCCL connects on first use.
+            timeout = dist.constants.default_pg_nccl_timeout or timeout
+
+    # That timeout would also limit how late a rank may arrive, so they meet first.
+    store, rank, world_size = next(rendezvous("env://", timeout=_PATIENCE))
+    store.set(f"reelfeed/arrived/{rank}", "")
+    store.wait([f"reelfeed/arrived/{other}" for other in range(world_size)], _PATIENCE)
+    store.set_timeout(timeout)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
+    _owns_default_group = True
+    atexit.register(_leave_default_group)
+
+
+def _leave_default_group() -> None:
+    """Destroying an NCCL group blocks while other ranks wait in a collective, so only success does it."""
+    import torch.distributed as dist
+
+    if uncaught := getattr(sys, "last_value", None):  # Python has printed it by now.
+        exit_at_once(128 + signal.SIGINT if isinstance(uncaught, KeyboardInterrupt) else 1)
+    if dist.is_initialized() and not _has_failed:
+        dist.destroy_process_group()
