@@ -31,10 +31,12 @@ from reelfeed.training.pixels import BatchEncoder
 from reelfeed.training.samples import Sampler
 from reelfeed.training.state import RunState, list_checkpoints
 from reelfeed.training.steps import Stepper
+from reelfeed.workers import Ranks
 
 _log = logging.getLogger(__name__)
 
 
+@Ranks.together(distributed=True)
 def train(
     data: str | os.PathLike[str],
     model: str | os.PathLike[str],
@@ -116,6 +118,7 @@ def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before
             )
         load_checkpoint(checkpoint, experts)
         stepper.scaler.load_state_dict(before.grad_scaler)
+    layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
     return Loop(
         output=source.output,
         model=model,

@@ -136,6 +136,7 @@ class Loop:
         denoisers = {expert.name: expert.denoiser for expert in self.experts}
         for name in self.model.experts.keys() - denoisers.keys():
             denoisers[name] = load_frozen(self.model, name, settings, device)
+        self.layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
         all_latents = list(self.sampler.generate(denoisers, compute_dtype(settings.precision, device)))
         del denoisers
         release_memory(device)
@@ -143,7 +144,7 @@ class Loop:
             self.sampler.write(
                 latents, self.output / "samples" / f"step-{step:09}-{number}{self.sampler.suffix}"
             )
-        self.layout.ranks.gather(b"")  # Decoding may outlast the patience of a collective on the device.
+        self.layout.ranks.wait()  # Decoding may outlast the patience of a collective on the device.
 
     def _metrics_log(self) -> contextlib.AbstractContextManager[MetricsLog | None]:
         if not self.layout.is_first:
