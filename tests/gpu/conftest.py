@@ -22,4 +22,5 @@ def fresh_device(device_is_there):
     """A run chooses its device and caps its memory for the whole process."""
     yield
     torch.cuda.set_device(0)
+    torch.cuda.synchronize()
     torch.cuda.set_per_process_memory_fraction(1.0)

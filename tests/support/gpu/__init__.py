@@ -2,8 +2,9 @@
 
 The simulated device lives in a build of torch without CUDA. Its tensors carry torch's real CUDA dispatch key,
 so autocast, autograd, FSDP and every `device.type == "cuda"` branch behave as on a GPU, while the CPU's
-kernels do the arithmetic. It refuses what CUDA refuses, and counts bytes and waits. It shows nothing about
-speed, fragmentation, Triton, or the insides of cuDNN and NCCL.
+kernels do the arithmetic. It refuses what CUDA refuses, raises at a race between streams, and counts bytes
+and waits. It shows nothing about speed, fragmentation, Triton, the insides of cuDNN and NCCL, or the host
+touching pinned memory while a copy runs.
 
     native/          memory, streams and kernels, in C++; library.py builds it
     operators.py     which operator gets which kernel

@@ -15,7 +15,7 @@ import platformdirs
 
 _SOURCES = Path(__file__).with_name("native")
 _TORCH = Path(importlib.util.find_spec("torch").origin).parent
-_FLAGS = ["-std=c++20", "-O0", "-shared", "-fPIC"]
+_FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC"]
 
 SyncCallback = ctypes.CFUNCTYPE(None)
 

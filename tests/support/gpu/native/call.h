@@ -1,5 +1,6 @@
 // One call of an operator on the device: what CUDA would refuse, and what it would cost.
 #pragma once
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <set>
@@ -85,6 +86,22 @@ struct Call {
       waits |= holds_indices(position) && (tensor.is_cpu() || tensor.scalar_type() == c10::kBool);
     });
     return waits;
+  }
+
+  // Throws if the use races with one on another stream.
+  void note_use(const Tensor& tensor, bool is_write) const {
+    Block* block = Block::of(tensor.storage().data_ptr());
+    if (!block || !tensor.numel()) return;
+    size_t begin_byte = tensor.storage_offset() * tensor.itemsize();
+    size_t span_bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+    block->history.add(current_stream(tensor.device()), name().c_str(), is_write, begin_byte, begin_byte + span_bytes);
+  }
+
+  void note_arguments() const {
+    each_argument([&](const Tensor& tensor, size_t position) {
+      const c10::AliasInfo* alias = declared(position).alias_info();
+      note_use(tensor, alias && alias->isWrite());
+    });
   }
 
   // Every argument is taken to be read or written once, and every new result to be written once.

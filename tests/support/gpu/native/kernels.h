@@ -1,6 +1,5 @@
 // The device's kernels: the CPU's, run on the same memory.
 #pragma once
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
@@ -73,6 +72,7 @@ class TwinCall {
     c10::TensorImpl* resized = original.unsafeGetTensorImpl();
     if (twin.storage().nbytes() > original.storage().nbytes()) resized->set_storage_keep_dtype(uploaded(twin));
     resized->set_sizes_and_strides(twin.sizes(), twin.strides(), twin.storage_offset());
+    call_.note_use(original, /*is_write=*/true);
   }
 
   Tensor on_device(const Tensor& result) {
@@ -80,6 +80,7 @@ class TwinCall {
       if (twin.is_same(result)) return original;
     Tensor tensor = laid_out_like(result, uploaded(result), DispatchKey::CUDA);
     if (is_skipped_ && is_filled_with_ones(call_, tensor)) host_twin(tensor).fill_(1);
+    call_.note_use(tensor, /*is_write=*/true);
     return tensor;
   }
 
@@ -100,7 +101,8 @@ class TwinCall {
 inline void compute(const c10::OperatorHandle& op, Stack* stack) {
   Call call{op, torch::jit::pop(*stack, op.schema().arguments().size())};
   c10::DeviceGuard on_its_device(call.checked_device());
-  if (call.makes_host_wait()) count_sync();
+  call.note_arguments();
+  if (call.makes_host_wait()) host_waits_for(clock_of(current_stream()));
 
   // Autograd, autocast and Python's dispatch modes have seen this call, and must not see its twin.
   at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -128,7 +130,9 @@ inline Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, st
                                            DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype));
 }
 
-inline void record_stream(Tensor&, c10::Stream) {}
+inline void record_stream(Tensor& tensor, c10::Stream stream) {
+  DeviceGuard().recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
 
 // False if the new size does not fit.
 EXPORT bool resize_storage(c10::StorageImpl* storage, size_t bytes) try {

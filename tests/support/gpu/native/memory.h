@@ -34,6 +34,7 @@ struct Block {
   char* data;
   size_t bytes;
   bool is_counted = false;
+  History history{current_stream()};
 
   // False if the block does not fit.
   bool count() {
@@ -54,9 +55,13 @@ struct Block {
     delete block;
   }
 
-  // Null for an empty storage.
-  static Block* of(const c10::StorageImpl& storage) { return storage.data_ptr().cast_context<Block>(release); }
+  // Null for an empty storage, and for one on the host.
+  static Block* of(const c10::DataPtr& data) { return data.cast_context<Block>(release); }
 };
+
+inline void DeviceGuard::recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const {
+  if (Block* block = Block::of(data)) block->history.record_stream(stream);
+}
 
 struct DeviceAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t wanted_bytes) override {
@@ -135,7 +140,7 @@ EXPORT void unregister_host_memory(char* data) {
 
 // Counts a storage that was allocated while nothing was counted. False if it does not fit.
 EXPORT bool count_storage(c10::StorageImpl* storage) {
-  Block* block = Block::of(*storage);
+  Block* block = Block::of(storage->data_ptr());
   return !block || block->count();
 }
 

@@ -39,10 +39,6 @@ struct Locked : std::lock_guard<std::recursive_mutex> {
 // Above zero while Python imitates one kernel with many operators, which a GPU would not run.
 inline thread_local int uncounted_depth = 0;
 
-inline void count_sync() {
-  if (state.on_sync && !uncounted_depth) state.on_sync();
-}
-
 EXPORT State* shared_state() { return &state; }
 EXPORT void change_uncounted_depth(int change) { uncounted_depth += change; }
 

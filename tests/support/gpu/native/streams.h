@@ -5,7 +5,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "state.h"
+#include "ordering.h"
 
 namespace simulated {
 
@@ -26,6 +26,7 @@ inline c10::Stream current_stream(c10::Device device = c10::kCUDA) {
 
 struct Event {
   std::chrono::steady_clock::time_point time;
+  Clock clock;
 };
 
 struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
@@ -52,18 +53,29 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
     current_stream_ids[before.device_index()] = stream.id();
     return before;
   }
-  bool queryStream(const c10::Stream&) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override { count_sync(); }
-  void synchronizeDevice(c10::DeviceIndex) const override { count_sync(); }
+  bool queryStream(const c10::Stream& stream) const override {
+    host_has_seen(clock_of(stream));
+    return true;
+  }
+  void synchronizeStream(const c10::Stream& stream) const override { host_waits_for(clock_of(stream)); }
+  void synchronizeDevice(c10::DeviceIndex index) const override { host_waits_for(clock_of_all_streams(index)); }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override;  // in memory.h
 
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
     if (!*event) *event = new Event;
-    *(Event*)*event = {std::chrono::steady_clock::now()};
+    *(Event*)*event = {std::chrono::steady_clock::now(), clock_of(stream)};
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete (Event*)event; }
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override { count_sync(); }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) stream_waits_for(stream, ((Event*)event)->clock);
+  }
+  bool queryEvent(void* event) const override {
+    if (event) host_has_seen(((Event*)event)->clock);
+    return true;
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) host_waits_for(((Event*)event)->clock);
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     return std::chrono::duration<double, std::milli>(((Event*)end)->time - ((Event*)start)->time).count();
   }
