@@ -1,20 +1,34 @@
-"""Choosing the device that models run on."""
+"""Choosing the device that models run on, and how much memory it and the host have."""
 
+import contextlib
 import gc
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from reelfeed.errors import SettingsError
 
 if TYPE_CHECKING:
     import torch
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_cap_bytes: dict["torch.device", int] = {}
 
-def choose_device(name: str | None) -> "torch.device":
-    """The named device, by default this rank's accelerator if there is one. It becomes the current one."""
+
+def choose_device(name: str | None, needs_gpu: bool = False) -> "torch.device":
+    """The named device, by default this rank's accelerator if there is one. It becomes the current one.
+
+    With `needs_gpu`, the CPU is taken only by name.
+    """
     import torch
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if needs_gpu and not (name or accelerator):
+        raise SettingsError(
+            f"torch sees no GPU, and this model would take days on the CPU. {_why_no_gpu()} "
+            "To use the CPU all the same, add --device cpu."
+        )
     try:
         device = torch.device(name or accelerator or "cpu")
     except RuntimeError as error:
@@ -32,6 +46,30 @@ def choose_device(name: str | None) -> "torch.device":
     return torch.device(device.type, index)
 
 
+def describe_device(device: "torch.device") -> str:
+    import torch
+
+    if device.type != "cuda":
+        return str(device)
+    return f"{device}, {torch.cuda.get_device_name(device)} with {capacity_bytes(device) / 1e9:.1f} GB"
+
+
+def _why_no_gpu() -> str:
+    import torch
+
+    if torch.version.hip:
+        return f"This torch is built for ROCm {torch.version.hip}. Check that `rocminfo` lists the card."
+    if not torch.version.cuda:
+        return (
+            f"torch {torch.__version__} is built without CUDA, as pip's default is on Windows. Install a "
+            "build for your card, as https://pytorch.org/get-started/locally/ shows."
+        )
+    return (
+        f"This torch needs a driver for CUDA {torch.version.cuda} (CUDA 13 takes driver 580 or later). Check "
+        "`nvidia-smi` and CUDA_VISIBLE_DEVICES, and update the driver or install a torch for an older CUDA."
+    )
+
+
 def release_memory(device: "torch.device") -> None:
     """Hands back what a dropped model held, before the next one is loaded."""
     import torch
@@ -39,3 +77,49 @@ def release_memory(device: "torch.device") -> None:
     gc.collect()
     if device.type != "cpu":
         torch.accelerator.empty_cache()
+    if device.type == "cuda":  # Pinned memory is cached too. torch 2.11 has no public name for this call.
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+
+
+@contextlib.contextmanager
+def capping_memory(device: "torch.device", cap_gb: float | None) -> Iterator[None]:
+    """Makes the device run out of memory as a card of this size would."""
+    import torch
+
+    if cap_gb is None:
+        yield
+        return
+    if device.type != "cuda":
+        raise SettingsError(f"memory_cap_gb ({cap_gb}) needs a CUDA or ROCm device, and this is {device}.")
+    total_bytes = torch.cuda.get_device_properties(device).total_memory
+    _cap_bytes[device] = min(total_bytes, int(cap_gb * 1e9))
+    torch.cuda.set_per_process_memory_fraction(_cap_bytes[device] / total_bytes, device)
+    try:
+        yield
+    finally:
+        del _cap_bytes[device]
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
+def capacity_bytes(device: "torch.device") -> int:
+    """All the memory of a CUDA device, or its cap."""
+    import torch
+
+    return _cap_bytes.get(device) or int(torch.cuda.get_device_properties(device).total_memory)
+
+
+class HostMemory(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+
+
+def host_memory() -> HostMemory:
+    """The machine's, or less in a container with a limit."""
+    import psutil
+
+    machine = psutil.virtual_memory()
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
+    total = min(machine.total, int(limit)) if limit.isdigit() else machine.total
+    own = psutil.Process().memory_info()
+    used = own.rss - getattr(own, "shared", 0)  # Pages of mapped files can be given up.
+    return HostMemory(total, min(machine.available, total - used))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -272,10 +273,26 @@ def test_a_random_model_has_seeded_weights_and_no_encoders(monkeypatch):
         model.latent_encoder("cpu")
 
 
-def test_every_parameter_takes_the_dtype_and_rotary_tables_do_not():
-    denoiser = rf.families.load("tiny:wan2.1-t2v").load_denoiser(dtype=torch.bfloat16)
-    assert {weight.dtype for weight in denoiser.parameters()} == {torch.bfloat16}
-    assert denoiser.rope.freqs_cos.itemsize >= 4
+@pytest.mark.parametrize("family", rf.families.names())
+def test_a_narrow_denoiser_is_what_diffusers_loads(family):
+    model = rf.families.load(f"tiny:{family}")
+    ours, expert = model.load_denoiser(dtype=torch.bfloat16), model.denoiser_components[0]
+    stock_class = getattr(diffusers, model.denoiser_class)
+    stock = stock_class.from_pretrained(model.checkpoint.folder() / expert, dtype=torch.bfloat16)
+    torch.testing.assert_close(dict(ours.named_parameters()), dict(stock.named_parameters()), rtol=0, atol=0)
+    assert all(buffer.itemsize >= 4 for buffer in ours.buffers())
+
+
+def test_weights_in_several_files_load_and_a_missing_one_is_named(folder):
+    expected = rf.families.load(folder).load_denoiser()
+    shutil.rmtree(folder / "transformer")
+    expected.save_pretrained(folder / "transformer", max_shard_size="300KB")
+    torch.testing.assert_close(rf.families.load(folder).load_denoiser().state_dict(), expected.state_dict())
+
+    second = sorted(folder.glob("transformer/*.safetensors"))[1]
+    second.unlink()
+    with pytest.raises(rf.ReelfeedError, match=f"lacks {second.name}"):
+        rf.families.load(folder).load_denoiser()
 
 
 def original_name(name):

@@ -1,17 +1,13 @@
 """The options that trade time for memory leave the arithmetic alone, and do save what they claim."""
 
-import gc
-import weakref
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reelfeed as rf
-from reelfeed.training import denoisers
+from reelfeed.training.denoisers import load_frozen
 from reelfeed.training.experts import load_experts
-from reelfeed.training.generating import load_frozen
 from reelfeed.training.layout import Layout
 from reelfeed.training.meters import StepMeter
 from reelfeed.training.options import Options
@@ -53,11 +49,10 @@ class OperatorNames(TorchDispatchMode):
     ("options", "tolerance"),
     [
         ({"recompute": 0.5, "keep_attention": True}, 1e-6),
-        ({"offload_blocks": 1}, 1e-6),
         ({"attention": "math"}, 1e-4),
         ({"precision": "bf16"}, 2e-2),
         ({"precision": "fp16"}, 2e-3),
-        ({"fp8_base": True, "offload_blocks": 0.5, "precision": "bf16"}, 5e-2),
+        ({"fp8_base": True, "precision": "bf16"}, 5e-2),
     ],
 )
 def test_losses_and_gradients_stay_the_same(plain, tmp_path, options, tolerance):
@@ -83,32 +78,27 @@ def test_what_is_recomputed(options, attention_calls):
     assert seen.names.count("aten::_scaled_dot_product_flash_attention_for_cpu") == attention_calls
 
 
-def test_fp8_halves_the_frozen_blocks_and_leaves_the_lora_alone():
+def test_fp8_rounds_as_torchao_does_and_leaves_the_lora_alone():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
     expert, _ = prepared(fp8_base=True, precision="bf16")
-    layer = expert.denoiser.blocks[0].ffn.net[2]
-    original = rf.families.load(MODEL).load_denoiser().blocks[0].ffn.net[2].weight
-    assert layer.base_layer.weight.qdata.dtype == torch.float8_e4m3fn
-    assert (layer.base_layer.weight.dequantize() - original).norm() < 0.04 * original.norm()
+    ours = expert.denoiser.blocks[0].ffn.net[2].base_layer
+    theirs = rf.families.load(MODEL).load_denoiser(dtype=torch.bfloat16).blocks[0].ffn.net[2]
+    quantize_(theirs.requires_grad_(False), Float8WeightOnlyConfig(set_inductor_config=False))
+    assert torch.equal(ours.weight.float(), theirs.weight.qdata.float())
+    x = torch.linspace(-1, 1, 3 * ours.in_features).view(3, -1).bfloat16().requires_grad_()
+    outputs = ours(x), torch.nn.functional.linear(x, theirs.weight.dequantize(), theirs.bias)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), x)) for y in outputs))
     assert {weight.dtype for weight in expert.parameters.values()} == {torch.float32}
 
 
 def test_sampling_shrinks_the_base_and_not_the_lora(plain):
-    settings = Options({"fp8_base": True, "offload_blocks": 1}).denoiser
+    settings = Options({"fp8_base": True}).denoiser
     denoiser = load_frozen(
-        rf.families.load(MODEL), "transformer", settings, torch.device("cpu"), plain / LORA_FILE
+        rf.families.load(MODEL), "transformer", settings, torch.device("cpu"), trained=plain / LORA_FILE
     )
     stored = trained_weights(plain)["transformer.blocks.0.attn1.to_q.lora_A.weight"]
     assert torch.equal(denoiser.get_parameter("blocks.0.attn1.to_q.lora_A.default.weight"), stored)
-
-
-def test_weights_load_narrow_only_if_they_are_stored_so(tmp_path):
-    model, file = rf.families.load(MODEL), tmp_path / "narrow.safetensors"
-    save_file({"weight": torch.zeros(2, dtype=torch.bfloat16)}, file)
-    dtypes = [
-        denoisers.lossless_dtype(model, "transformer", Options(given).denoiser)
-        for given in ({}, {"denoiser_file": file})
-    ]
-    assert dtypes == [torch.float32, torch.bfloat16]
 
 
 def test_a_backend_of_diffusers_gets_queries_in_the_type_of_the_values():
@@ -116,38 +106,6 @@ def test_a_backend_of_diffusers_gets_queries_in_the_type_of_the_values():
     norm = expert.denoiser.blocks[0].attn1.norm_q
     norm.forward = lambda inputs: inputs.float()  # As under autocast on CUDA.
     assert norm(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.bfloat16
-
-
-def test_offloaded_weights_stay_behind_when_the_rest_moves():
-    model = rf.families.load(MODEL)
-    denoiser = model.load_denoiser()
-    model.add_lora(denoiser, 2)
-    denoisers.place(model, denoiser, Options({"offload_blocks": 0.5}).denoiser, torch.device("meta"))
-    first, second = (block.attn1.to_q for block in denoiser.blocks)
-    assert (first.base_layer.weight.device.type, second.base_layer.weight.device.type) == ("cpu", "meta")
-    assert {weight.device.type for weight in denoiser.parameters()} == {"meta"}
-    first(torch.empty(3, first.in_features, device="meta")).sum().backward()
-    assert first.lora_B["default"].weight.grad.is_meta
-
-
-def test_only_one_offloaded_block_is_on_the_device_at_a_time(monkeypatch):
-    copies, most_alive = [], []
-
-    def linear_on_a_copy(layer, inputs):
-        copy = layer.weight.clone()  # What moving it to a GPU does.
-        copies.append(weakref.ref(copy.untyped_storage()))
-        most_alive.append(sum(storage() is not None for storage in copies))
-        return torch.nn.functional.linear(inputs, copy, layer.bias)
-
-    monkeypatch.setattr(denoisers, "_offloaded_linear", linear_on_a_copy)
-    _, stepper = prepared(offload_blocks=1, recompute=0)
-    gc.disable()  # Freed as they go out of use, not by a later collection.
-    try:
-        run_batch(stepper)
-    finally:
-        gc.enable()
-    assert len(copies) == 40 and max(most_alive) <= 10  # Ten matrices in a block, each used twice.
-    assert not any(storage() for storage in copies)
 
 
 def test_the_8_bit_optimizer_is_small_close_and_resumes_exactly(tmp_path):
@@ -196,11 +154,11 @@ def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", [name for name in rf.families.names() if name != "wan2.1-t2v"])
-def test_every_family_trains_in_bf16_with_its_base_offloaded(tmp_path, family):
+def test_every_family_trains_in_bf16(tmp_path, family):
     model = f"tiny:{family}"
     options = {"data": "synthetic:1x64x64", "batch_size": 2, "precision": "bf16", "learning_rate": 1e-2}
     run(tmp_path / "full", model=model, method="full", steps=1, save=False, **options)
-    run(tmp_path / "lora", model=model, offload_blocks=1, steps=1, **options)
+    run(tmp_path / "lora", model=model, steps=1, **options)
     run(tmp_path / "lora", model=model, steps=2, data=options["data"])
     # A new LoRA changes nothing yet.
     assert losses(tmp_path / "lora")[0] == pytest.approx(losses(tmp_path / "full")[0], rel=3e-2)

@@ -1,6 +1,7 @@
 """`reelfeed sample`."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from reelfeed import families
@@ -29,6 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    logging.getLogger("reelfeed.training").setLevel(logging.INFO)
     model = families.load(args.model)
     sample, denoiser = (
         SampleSettings(**given(args, SampleSettings)),

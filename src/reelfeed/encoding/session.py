@@ -20,6 +20,7 @@ from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.families import Model
+from reelfeed.families.registry import is_full_size
 from reelfeed.workers import Ranks
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Session:
 
     @functools.cached_property
     def device(self) -> "torch.device":
-        return choose_device(self.settings.device)
+        return choose_device(self.settings.device, needs_gpu=is_full_size(self.model))
 
     def missing(self, keys: Keys) -> NDArray[np.intp]:
         """The first place of each distinct key that the cache lacks."""

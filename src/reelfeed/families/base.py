@@ -91,10 +91,10 @@ class Model(ABC):
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        declared = self.checkpoint.declared_configs
-        if declared is None:
-            return self.describe(self.checkpoint.configs)
-        return dataclasses.replace(self.describe(declared), cost=self.describe(self.real_configs).cost)
+        spec = self.describe(self.checkpoint.known_configs)
+        if self.name.startswith("tiny:"):  # It is scheduled as the real thing would be.
+            return dataclasses.replace(spec, cost=self.describe(self.real_configs).cost)
+        return spec
 
     def latent_identity(self) -> str:
         """A digest of the weights and settings that latents depend on."""
@@ -167,14 +167,18 @@ class Model(ABC):
         dtype: torch.dtype | None = None,
         weights_file: str | None = None,
     ) -> nn.Module:
-        """The diffusers module of one expert, by default the first, with every parameter in `dtype`.
+        """The diffusers module of one expert, by default the first.
 
-        `dtype` defaults to float32. `weights_file` is a single-file checkpoint, read in place of the model's
-        own weights. On the meta device no weights are read.
+        Parameters are in `dtype`, by default float32, except the few that diffusers keeps in float32.
+        `weights_file` is a single-file checkpoint, read in place of the model's own weights. On the meta
+        device no weights are read.
         """
-        from reelfeed.families.components import load_denoiser
+        import torch
 
-        return load_denoiser(self, expert or self.denoiser_components[0], device, dtype, weights_file)
+        from reelfeed.families.streaming import load_denoiser
+
+        expert, dtype = expert or self.denoiser_components[0], dtype or torch.float32
+        return load_denoiser(self, expert, torch.device(device), dtype, weights_file)
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Changes how a new denoiser computes, such as its attention processors. It has no weights yet."""

@@ -49,9 +49,18 @@ class Checkpoint(ABC):
                 "holds that file; on the hub, such a checkpoint's name often ends in -Diffusers."
             )
         found = {
-            path.parent.name: _read_json(path) for name in CONFIG_FILES for path in folder.glob(f"*/{name}")
+            path.parent.name: read_json(path) for name in CONFIG_FILES for path in folder.glob(f"*/{name}")
         }
-        return {**found, "model_index": _read_json(folder / INDEX_FILE)}
+        return {**found, "model_index": read_json(folder / INDEX_FILE)}
+
+    @property
+    def known_configs(self) -> Mapping[str, Config]:
+        """Enough of `configs` to build the denoiser, with no download if the family states them."""
+        return self.declared_configs or self.configs
+
+    def local_folder(self) -> Path | None:
+        """The folder, if it is one that the user keeps. Others are fetched or built when they are needed."""
+        return None
 
     def identity(self, components: Sequence[str], settings: str) -> str:
         """A digest of the components' content, which is the same wherever they are copied."""
@@ -77,13 +86,16 @@ class FolderCheckpoint(Checkpoint):
                 )
         return self._path
 
+    def local_folder(self) -> Path:
+        return self._path
+
 
 class RandomCheckpoint(Checkpoint):
-    """The default checkpoint's configs, with no files."""
+    """Configs with no files: by default, those of the family's default checkpoint."""
 
-    def __init__(self, family: type[Model]) -> None:
+    def __init__(self, family: type[Model], configs: Mapping[str, Config] | None = None) -> None:
         self._family = family.family
-        self.declared_configs = self.configs = family.real_configs
+        self.declared_configs = self.configs = configs or family.real_configs
 
     def folder(self, components: Sequence[str] = ()) -> Path:
         raise ReelfeedError(
@@ -92,7 +104,7 @@ class RandomCheckpoint(Checkpoint):
         )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -101,7 +113,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _file_digest(path: Path) -> str:
     if path.name in CONFIG_FILES:
-        config = {key: value for key, value in _read_json(path).items() if key not in _PROVENANCE_KEYS}
+        config = {key: value for key, value in read_json(path).items() if key not in _PROVENANCE_KEYS}
         return xxhash.xxh3_128_hexdigest(json.dumps(config, sort_keys=True).encode())
 
     # Weights run to tens of gigabytes, so their digests are remembered.

@@ -2,21 +2,19 @@
 
 import importlib
 import inspect
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.devices import capacity_bytes
+from reelfeed.errors import ReelfeedError
 from reelfeed.families.base import Config, Model
-from reelfeed.families.checkpoints import RandomCheckpoint
-from reelfeed.settings import suggest
 
 try:
     import accelerate
@@ -27,19 +25,24 @@ except ModuleNotFoundError as missing:
         f"Running a model needs {missing.name}. Install reelfeed with its extra `train`."
     ) from None
 
+_BUILDING = threading.RLock()
+# Of a GPU's memory. The rest is for the encoder's activations.
+_WEIGHTS_SHARE = 0.8
+
 
 @contextmanager
 def building_modules(seed: int = 0) -> Iterator[None]:
     """Hides the libraries' progress bars, and lends them torch's global generator, seeded.
 
-    Modules can initialise from no other generator, so it is put back afterwards.
+    Modules can initialise from no other generator, so it is put back afterwards. All this is global, so
+    threads take turns.
     """
     libraries = (diffusers.utils.logging, transformers.utils.logging)
     with_bars = [library for library in libraries if library.is_progress_bar_enabled()]
     for library in with_bars:
         library.disable_progress_bar()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with _BUILDING, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             yield
     finally:
@@ -64,43 +67,10 @@ def partial_pipeline(model: Model, components: dict[str, Any]) -> Any:
     return pipeline_class(**{**absent, **settings, **components})
 
 
-def load_denoiser(
-    model: Model, expert: str, device: torch.device | str, dtype: torch.dtype | None, weights_file: str | None
-) -> nn.Module:
-    if expert not in model.denoiser_components:
-        raise SettingsError(
-            f"{model.name} has no expert {expert!r}. {suggest(expert, model.denoiser_components)}"
-        )
-    checkpoint, dtype = model.checkpoint, dtype or torch.float32
-    if torch.device(device).type == "meta":
-        denoiser = _empty_denoiser(model, expert, checkpoint.declared_configs or checkpoint.configs)
-    elif weights_file is not None:
-        denoiser = _empty_denoiser(model, expert, checkpoint.configs)
-        _fill_from_file(denoiser, Path(weights_file), model)
-    elif isinstance(checkpoint, RandomCheckpoint):
-        denoiser = _empty_denoiser(model, expert, checkpoint.configs)
-        _fill_at_random(denoiser, device, dtype)
-    else:
-        denoiser = load_components(model, [expert], "cpu", dtype)[expert]
-
-    # diffusers leaves some parameters in float32, and FSDP wants one dtype. Buffers keep their precision.
-    for parameter in denoiser.parameters():
-        parameter.data = parameter.data.to(dtype)
-    model._prepare_denoiser(denoiser)
-    placed: nn.Module = denoiser.to(device)
-    return placed
-
-
-def read_safetensors(path: Path, what: str) -> dict[str, torch.Tensor]:
-    if not path.is_file():
-        raise ReelfeedError(f"The {what} {path} is not a file. Check the path.")
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise ReelfeedError(
-            f"The {what} {path} is not a whole safetensors file ({error}). Download it again; "
-            "pickled checkpoints (.ckpt, .pt, .bin) are never read, so convert those first."
-        ) from None
+def empty_module(class_name: str, config: Config) -> Any:
+    """A model of diffusers' whose parameters are on the meta device. Its buffers are real."""
+    with building_modules(), accelerate.init_empty_weights():
+        return getattr(diffusers, class_name).from_config(dict(config)).eval()
 
 
 def _load_component(
@@ -122,8 +92,9 @@ def _load_component(
         with building_modules():
             if not issubclass(component_class, nn.Module):
                 return component_class.from_pretrained(folder / name)
+            placement = _placement(torch.device(device)) if library == "transformers" else {}
             module, report = component_class.from_pretrained(
-                folder / name, dtype=dtype, use_safetensors=True, output_loading_info=True
+                folder / name, dtype=dtype, use_safetensors=True, output_loading_info=True, **placement
             )
     except (OSError, ValueError, AttributeError, SafetensorError) as error:
         raise ReelfeedError(
@@ -134,53 +105,15 @@ def _load_component(
             f"The weights in {folder / name} lack {min(report['missing_keys'])}, so they do not match "
             "the config beside them. Copy or download both again."
         )
-    return module.to(device)
+    return module if placement else module.to(device)
 
 
-def _empty_denoiser(model: Model, expert: str, configs: Mapping[str, Config]) -> Any:
-    """Parameters are on the meta device, and buffers are real."""
-    config = configs.get(expert) or configs[model.denoiser_components[0]]
-    with building_modules(), accelerate.init_empty_weights():
-        return getattr(diffusers, model.denoiser_class).from_config(dict(config)).eval()
-
-
-def _fill_at_random(denoiser: nn.Module, device: torch.device | str, dtype: torch.dtype) -> None:
-    """Draws each tensor in place, so that no float32 copy of a large model ever exists."""
-    generator = torch.Generator(device).manual_seed(0)
-    weights = {}
-    for name, parameter in denoiser.named_parameters():
-        weight = weights[name] = torch.empty(parameter.shape, device=device, dtype=dtype)
-        if weight.ndim > 1:
-            bound = 1 / math.sqrt(weight[0].numel())
-            weight.uniform_(-bound, bound, generator=generator)
-        else:
-            weight.fill_(0 if name.endswith("bias") else 1)
-    denoiser.load_state_dict(weights, strict=False, assign=True)
-
-
-def _fill_from_file(denoiser: Any, path: Path, model: Model) -> None:
-    """Reads diffusers' key names, or the original ones wherever diffusers can convert them."""
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-    weights = read_safetensors(path, "weights file")
-    if any(name.endswith(("scale_weight", "weight_scale", "scaled_fp8")) for name in weights):
-        raise ReelfeedError(
-            f"{path} holds scaled fp8 weights, which cannot be read. Use its bf16 or fp16 file."
-        )
-    shapes = {name: tensor.shape for name, tensor in denoiser.state_dict().items()}
-    mismatch = f"{path} does not fit the denoiser of {model.name}"
-    remedy = "Name as the model a checkpoint of the same family and size."
-    if not shapes.keys() <= weights.keys() and model.denoiser_class in SINGLE_FILE_LOADABLE_CLASSES:
-        convert = SINGLE_FILE_LOADABLE_CLASSES[model.denoiser_class]["checkpoint_mapping_fn"]
-        try:
-            weights = convert(checkpoint=weights, config=denoiser.config)
-        except (KeyError, IndexError, RuntimeError) as error:
-            raise ReelfeedError(f"{mismatch}: its keys cannot be converted ({error}). {remedy}") from error
-    for name, shape in shapes.items():
-        if name not in weights:
-            raise ReelfeedError(f"{mismatch}: it lacks {name}. {remedy}")
-        if weights[name].shape != shape:
-            raise ReelfeedError(
-                f"{mismatch}: {name} is {tuple(weights[name].shape)}, not {tuple(shape)}. {remedy}"
-            )
-    denoiser.load_state_dict({name: weights[name] for name in shapes}, assign=True)
+def _placement(device: torch.device) -> dict[str, Any]:
+    """Loads straight onto a GPU. Layers that it has no room for stay on the host, and visit it to compute."""
+    if device.type != "cuda":
+        return {}
+    index = torch.cuda.current_device() if device.index is None else device.index
+    room_bytes = int(_WEIGHTS_SHARE * capacity_bytes(device)) - torch.cuda.memory_allocated(device)
+    max_memory = {index: max(room_bytes, 0), "cpu": 2**62}
+    # On a GPU, transformers would fetch kernels from the hub and run them in place of its own layers.
+    return {"device_map": "sequential", "max_memory": max_memory, "use_kernels": False}

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import LoraLayers, Model
-from reelfeed.families.components import building_modules, partial_pipeline, read_safetensors
+from reelfeed.families.components import building_modules, partial_pipeline
+from reelfeed.families.weights import map_safetensors
 from reelfeed.storage import write_bytes
 
 _ADAPTER = "default"
@@ -53,7 +54,7 @@ def add_lora(
 
 def load_lora(model: Model, denoiser: Any, path: Path) -> None:
     path = path / _DEFAULT_FILE if path.is_dir() else path
-    stored = read_safetensors(path, "LoRA")
+    stored = {name: tensor.clone() for name, tensor in map_safetensors(path, "LoRA").items()}
     with safetensors.safe_open(path, "pt") as file:
         metadata = (file.metadata() or {}).get(_METADATA_KEY)
     # Splitting a fused layer copies its down matrix, so only the other numbers can be counted.

@@ -29,6 +29,9 @@ _BUILT_IN = {
     "qwen-image": "qwen_image:QwenImage",
     "sdxl": "sdxl:Sdxl",
 }
+# Hub checkpoints besides the defaults whose configs are stated here, so that they are planned offline.
+_OTHER_SIZES = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan2.1-t2v", "wan:CONFIGS_14B")}
+_SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.
 _registered: dict[str, type[Model]] = {}
 
 Family = TypeVar("Family", bound=type[Model])
@@ -73,9 +76,18 @@ def load(model: str | os.PathLike[str]) -> Model:
             f"The model {name!r} is a file. Name its family or a diffusers folder as the model, and give a "
             "single-file checkpoint as the denoiser's weights."
         )
+    if isinstance(model, str) and name in _OTHER_SIZES and names() == list(_BUILT_IN):
+        family_name, configs = _OTHER_SIZES[name]
+        declared = pkgutil.resolve_name(f"reelfeed.families.{configs}")
+        return find_family(family_name)(name, HubCheckpoint(name, declared))
     if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return _recognise(name, HubCheckpoint(name))
     raise SettingsError(f"The model {name!r} is not a family, a folder or a hub id. {suggest(name, names())}")
+
+
+def is_full_size(model: Model) -> bool:
+    """False for a tiny twin, and for any model that is as quick on a CPU."""
+    return not model.name.startswith("tiny:") and model.spec.cost.per_token > _SMALL_FLOPS_PER_TOKEN
 
 
 def find_family(name: str) -> type[Model]:

@@ -61,6 +61,9 @@ def wan_configs(denoiser: Config, vae: Config, shift: float, **pipeline: Any) ->
     return {"model_index": pipeline, "transformer": denoiser, "vae": vae, "scheduler": {"flow_shift": shift}}
 
 
+CONFIGS_14B = wan_configs(DENOISER_14B, VAE, shift=3.0)
+
+
 class Wan21TextToVideo(Model):
     family = "wan2.1-t2v"
     default_checkpoint = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"

@@ -15,7 +15,7 @@ class Wan22TextToVideo(Wan21TextToVideo):
 
     @property
     def experts(self) -> dict[str, tuple[float, float]]:
-        boundary = self.checkpoint.configs["model_index"]["boundary_ratio"]
+        boundary = self.checkpoint.known_configs["model_index"]["boundary_ratio"]
         return {"transformer": (boundary, 1.0), "transformer_2": (0.0, boundary)}
 
 

@@ -130,7 +130,7 @@ def _map_folder(folder: Path) -> dict[str, Tensor]:
             names = set(json.loads(index.read_bytes())["weight_map"].values())
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ReelfeedError(f"{index} cannot be read ({error}). Copy or download it again.") from None
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name in sorted(names):
         if not (folder / name).is_file():
             raise ReelfeedError(

@@ -15,7 +15,7 @@ import torch._functorch.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from reelfeed.errors import SettingsError
@@ -38,18 +38,24 @@ _KERNELS = {
 _MOST_GRAPHS = 32
 
 
+def count_share(num_blocks: int, share: float) -> int:
+    return math.floor(round(share * num_blocks, 9))
+
+
 def first_share(blocks: list[nn.Module], share: float) -> list[nn.Module]:
-    return blocks[: math.floor(round(share * len(blocks), 9))]
+    return blocks[: count_share(len(blocks), share)]
+
+
+def recomputed_share(launch: LaunchSettings, offloaded_share: float, is_gpu: bool) -> float:
+    """Offloaded blocks are always recomputed: their activations would outweigh what offloading saves."""
+    default = float(is_gpu and launch.activation_budget is None)
+    return max(default if launch.recompute is None else launch.recompute, offloaded_share)
 
 
 def prepare_blocks(
     blocks: list[nn.Module], launch: LaunchSettings, offloaded_share: float, device: torch.device
 ) -> None:
-    share = launch.recompute
-    if share is None:
-        share = float(device.type != "cpu" and launch.activation_budget is None)
-    # Without recomputation, the device's copy of an offloaded weight would stay until the backward pass.
-    recomputed = first_share(blocks, max(share, offloaded_share))
+    recomputed = first_share(blocks, recomputed_share(launch, offloaded_share, device.type != "cpu"))
     for block in blocks:
         wrappers: list[Callable[[Forward], Forward]] = []
         if block in recomputed:
@@ -59,6 +65,20 @@ def prepare_blocks(
             wrappers.insert(0 if launch.sequence_ranks > 1 else len(wrappers), _compiled)
         for wrap in wrappers:
             block.forward = wrap(block.forward)
+
+
+def before_each_pass(block: nn.Module, call: Callable[[int], None]) -> None:
+    """Calls `call(1)` before the block's forward pass, and `call(-1)` before its backward pass."""
+
+    def watch_gradients(_: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
+        # The gradient of an input that passes through would arrive in the middle of an earlier block.
+        inputs = set(map(id, tree_leaves((args, kwargs))))
+        made = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and id(x) not in inputs]
+        if made := [x for x in made if x.requires_grad]:
+            torch.autograd.graph.register_multi_grad_hook(made, lambda _: call(-1), mode="any")
+
+    block.register_forward_pre_hook(lambda *_: call(1))
+    block.register_forward_hook(watch_gradients, with_kwargs=True)
 
 
 def choose_attention(denoiser: Any, attention: str) -> None:

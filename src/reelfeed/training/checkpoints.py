@@ -1,9 +1,12 @@
-"""Checkpoints and final weights, which appear whole or not at all. Every function here is collective."""
+"""Checkpoints and final weights, which appear whole or not at all. Every call here is collective."""
 
+import concurrent.futures
 import contextlib
 import logging
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +17,82 @@ from reelfeed.errors import ReelfeedError, StorageError
 from reelfeed.families import Model
 from reelfeed.training.denoisers import lora_path
 from reelfeed.training.experts import Expert
-from reelfeed.training.shards import ShardReader, write_shard
+from reelfeed.training.shards import Shard, ShardReader
 from reelfeed.training.state import DamagedCheckpointError, RunState, checkpoint_path, list_checkpoints
 from reelfeed.workers import Ranks
 
 _PARTIAL = ".partial"
+_LAST_WRITE_SECONDS = 600
 _log = logging.getLogger(__name__)
 
 
-def save_checkpoint(
-    output: Path, state: RunState, model: Model, experts: Sequence[Expert], ranks: Ranks, keep: int
-) -> None:
-    folder = checkpoint_path(output, state.step)
-    partial = folder.with_name(folder.name + _PARTIAL)
-    with _writing(folder, ranks):
-        if ranks.rank == 0:
-            for leftover in folder.parent.glob(f"step-*{_PARTIAL}"):
-                shutil.rmtree(leftover)
-            partial.mkdir(parents=True)
-    with _writing(folder, ranks, partial):
-        for expert in experts:
-            write_shard(partial / "tensors" / expert.name, expert.optimizer.tensors(), ranks.rank)
-    if experts[0].is_lora:  # Small, and lets users try out earlier steps.
-        save_weights(partial, model, experts, ranks)
-    with _writing(folder, ranks, partial):
-        if ranks.rank == 0:
-            state.write(partial)
-            partial.rename(folder)
-            for old in list_checkpoints(output)[:-keep]:
-                _remove(old)
+class CheckpointWriter:
+    """Writes checkpoints on a thread, one at a time. Training waits only for their copy to the host."""
+
+    def __init__(
+        self, output: Path, model: Model, experts: Sequence[Expert], ranks: Ranks, keep: int
+    ) -> None:
+        self._output, self._model, self._experts, self._keep = output, model, experts, keep
+        self._ranks = ranks.for_thread()
+        self._pending: Future[None] | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A run that fails still gets the checkpoint that it had begun."""
+        if self._pending and isinstance(error, Exception):
+            concurrent.futures.wait([self._pending], _LAST_WRITE_SECONDS)
+
+    def save(self, state: RunState) -> None:
+        self.wait()
+        rank, write = self._ranks.rank, Future[None]()
+        shards = {each.name: Shard(each.optimizer.tensors(), rank) for each in self._experts}
+        # A LoRA is small, and lets users try out earlier steps.
+        loras = [(each, each.gather_weights(rank == 0)) for each in self._experts if each.is_lora]
+
+        def run() -> None:
+            try:
+                self._write(state, shards, loras)
+                write.set_result(None)
+            except BaseException as error:
+                write.set_exception(error)
+
+        # A daemon, so that a second Ctrl-C need not wait for the disk, or for a rank that is gone.
+        threading.Thread(target=run, name="reelfeed-checkpoint", daemon=True).start()
+        self._pending = write
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def wait(self) -> None:
+        """Returns when the last checkpoint is whole, or raises why it is not."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(
+        self, state: RunState, shards: dict[str, Shard], loras: list[tuple[Expert, dict[str, Tensor]]]
+    ) -> None:
+        folder, ranks = checkpoint_path(self._output, state.step), self._ranks
+        partial = folder.with_name(folder.name + _PARTIAL)
+        with _writing(folder, ranks):
+            if ranks.rank == 0:
+                for leftover in folder.parent.glob(f"step-*{_PARTIAL}"):
+                    shutil.rmtree(leftover)
+                partial.mkdir(parents=True)
+        with _writing(folder, ranks, partial):
+            for name, shard in shards.items():
+                shard.write(partial / "tensors" / name)
+            for expert, weights in () if ranks.rank else loras:
+                _save_lora(partial, self._model, expert, weights)
+        with _writing(folder, ranks, partial):
+            if ranks.rank == 0:
+                state.write(partial)
+                partial.rename(folder)
+                for old in list_checkpoints(self._output)[: -self._keep]:
+                    _remove(old)
 
 
 def load_checkpoint(folder: Path, experts: Sequence[Expert]) -> None:

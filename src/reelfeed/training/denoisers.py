@@ -1,19 +1,22 @@
-"""Loading a denoiser, and fitting its frozen weights on a small GPU: in fp8, or in CPU memory."""
+"""Loading a denoiser block by block: each is sharded, stored in fp8 or offloaded before the next is read."""
 
-import functools
 import os
+import warnings
 from pathlib import Path
-from typing import Any
 
-import diffusers
-import safetensors
 import torch
-from torch import Tensor, nn
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from reelfeed.errors import ReelfeedError
 from reelfeed.families import Model
+from reelfeed.families.streaming import DenoiserStream
+from reelfeed.families.weights import is_kept_in_fp32
 from reelfeed.training.blocks import first_share
-from reelfeed.training.extras import import_extra
+from reelfeed.training.fp8 import store_in_fp8
+from reelfeed.training.offloading import Offloader
+from reelfeed.training.precision import compute_dtype, exempt_from_autocast
 from reelfeed.training.settings import DenoiserSettings
 
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
@@ -31,85 +34,89 @@ def trained_weights(folder: Path, model: Model, expert: str) -> Path | None:
     return folder / expert if (folder / expert / "config.json").is_file() else None
 
 
+def single_file(model: Model, expert: str, settings: DenoiserSettings) -> Path | None:
+    file = settings.denoiser_file if expert == next(iter(model.experts)) else settings.second_denoiser_file
+    return Path(os.path.expanduser(file)) if file else None
+
+
+def open_stream(
+    model: Model, expert: str, dtype: torch.dtype, source: Path | None, keep_fp32: bool = True
+) -> DenoiserStream:
+    """`source` is a single file or a trained denoiser's folder, in place of the model's own weights."""
+    if type(model).load_denoiser is Model.load_denoiser or (source and source.is_dir()):
+        return DenoiserStream.open(model, expert, dtype, source, keep_fp32)
+    # A user's family that loads in its own way may change any weight, so the host has to hold them all.
+    denoiser = model.load_denoiser(expert, dtype=dtype, weights_file=str(source) if source else None).eval()
+    for weight in () if keep_fp32 else denoiser.parameters():
+        weight.data = weight.data.to(dtype)
+    return DenoiserStream(model, denoiser, denoiser.state_dict())
+
+
+def prepare_layers(denoiser: nn.Module) -> None:
+    """For a denoiser that runs under autocast, once it has its LoRA."""
+    exempt_from_autocast(denoiser)
+    for name, layer in denoiser.named_modules():
+        if isinstance(layer, LoraLayer):  # peft would cast to fp32, and autocast back again.
+            layer.cast_input_dtype_enabled = is_kept_in_fp32(denoiser, name)
+
+
+def frozen_matrices(block: nn.Module) -> list[nn.Linear]:
+    """The layers that are stored in fp8, or offloaded."""
+    return [each for each in block.modules() if isinstance(each, nn.Linear) and not each.weight.requires_grad]
+
+
 def load(
+    model: Model,
+    stream: DenoiserStream,
+    settings: DenoiserSettings,
+    device: torch.device,
+    shard_mesh: DeviceMesh | None = None,
+) -> None:
+    """Reads the stream's weights. Which of them are trained must be settled by now."""
+    denoiser, dtype = stream.denoiser, compute_dtype(settings.precision, device)
+    prepare_layers(denoiser)
+    # Where the device has no memory of its own, there is nowhere to offload to.
+    share = 0 if device.type in ("cpu", "mps") else settings.offload_blocks
+    offloaded = first_share(model.blocks(denoiser), share)
+    offloader = Offloader(device) if offloaded else None
+
+    def shard(module: nn.Module) -> None:
+        # Casting the inputs would round timesteps and rotary tables: in bf16, 999 becomes 1000.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # That warning is about changing the output in place, which no objective does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        # FSDP would round these too. They are few, so every rank can hold them whole.
+        wide = {each for each in module.parameters() if each.dtype != dtype and not each.requires_grad}
+        fully_shard(module, mesh=shard_mesh, mp_policy=policy, ignored_params=wide)
+
+    for block in stream.load(device):
+        layers = frozen_matrices(block)
+        for layer in layers if settings.fp8_base else ():
+            store_in_fp8(layer)
+        if offloader and block in offloaded:
+            offloader.add(block, layers)
+        if shard_mesh:
+            shard(block)
+    if shard_mesh:
+        shard(denoiser)
+
+
+def load_frozen(
     model: Model,
     expert: str,
     settings: DenoiserSettings,
     device: torch.device,
-    dtype: torch.dtype,
-    folder: Path | None = None,
+    packs: bool = False,
+    trained: Path | None = None,
+    shard_mesh: DeviceMesh | None = None,
 ) -> nn.Module:
-    """The model's denoiser or that in `folder`, for `place`. It waits on the CPU if it is to shrink."""
-    first_device = "cpu" if settings.fp8_base or settings.offload_blocks else device
-    if folder:
-        cls = getattr(diffusers, model.denoiser_class)
-        try:
-            trained: nn.Module = cls.from_pretrained(folder, dtype=dtype, use_safetensors=True)
-        except (OSError, ValueError) as error:
-            raise ReelfeedError(
-                f"Cannot load {folder}: {error} Run the training command again to rewrite it."
-            ) from error
-        return trained.to(first_device)
-    weights_file = _single_file(model, expert, settings)
-    return model.load_denoiser(expert, device=first_device, dtype=dtype, weights_file=weights_file).eval()
-
-
-def lossless_dtype(model: Model, expert: str, settings: DenoiserSettings) -> torch.dtype:
-    """bf16 if the weights lose nothing by being loaded in it, and otherwise fp32."""
-    if file := _single_file(model, expert, settings):
-        files = [Path(file)]
-    elif model.name.startswith("random:"):
-        files = []
-    else:
-        files = list((model.checkpoint.folder([expert]) / expert).glob("*.safetensors"))
-    try:
-        opened: list[Any] = [safetensors.safe_open(path, "pt") for path in files]
-    except safetensors.SafetensorError:  # Loading says what is wrong with it.
-        return torch.float32
-    stored = {each.get_slice(name).get_dtype() for each in opened for name in each.offset_keys()}
-    return torch.bfloat16 if stored <= {"BF16"} else torch.float32
-
-
-def place(model: Model, denoiser: nn.Module, settings: DenoiserSettings, device: torch.device) -> None:
-    blocks = model.blocks(denoiser)
-    offloaded = first_share(blocks, settings.offload_blocks)
-    for block in blocks:
-        if settings.fp8_base:
-            _store_in_fp8(block.to(device))
-        if block in offloaded:
-            _offload(block, device)
-    denoiser.to(device)
-
-
-def _single_file(model: Model, expert: str, settings: DenoiserSettings) -> str | None:
-    file = settings.denoiser_file if expert == next(iter(model.experts)) else settings.second_denoiser_file
-    return os.path.expanduser(file) if file else None
-
-
-def _store_in_fp8(block: nn.Module) -> None:
-    """Scales each row of the frozen matrices into fp8. Products are still computed in the original type."""
-    torchao = import_extra("torchao.quantization", "fp8_base")
-    config = torchao.Float8WeightOnlyConfig(set_inductor_config=False)
-    torchao.quantize_(block, config, filter_fn=lambda module, name: _is_frozen_matrix(module))
-
-
-def _offload(block: nn.Module, device: torch.device) -> None:
-    """Moves the frozen matrices to CPU memory. Each call copies them to `device`, and nothing is copied back.
-
-    diffusers' group offloading is made for inference: it also takes away the LoRA and the norms, before the
-    backward pass has used them.
-    """
-    for layer in block.modules():
-        if isinstance(layer, nn.Linear) and _is_frozen_matrix(layer):
-            stored = layer.weight.detach().to("cpu")
-            del layer.weight  # No longer a parameter, it is passed over by `to` and by DDP.
-            vars(layer)["weight"] = stored.pin_memory() if device.type == "cuda" else stored
-            vars(layer)["forward"] = functools.partial(_offloaded_linear, layer)
-
-
-def _offloaded_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return nn.functional.linear(inputs, layer.weight.to(inputs.device, non_blocking=True), layer.bias)
-
-
-def _is_frozen_matrix(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) and not module.weight.requires_grad
+    """An expert to sample with. `trained` is a LoRA's file, or a denoiser's folder."""
+    source = trained if trained and trained.is_dir() else single_file(model, expert, settings)
+    stream = open_stream(model, expert, compute_dtype(settings.precision, device), source)
+    stream.denoiser.requires_grad_(False)  # Before the LoRA is added, which is then left as it is.
+    if trained and trained.is_file():
+        model.load_lora(stream.denoiser, trained)
+    if packs:
+        model.enable_packing(stream.denoiser)
+    load(model, stream, settings, device, shard_mesh)
+    return stream.denoiser

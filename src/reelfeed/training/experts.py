@@ -1,16 +1,14 @@
 """The denoisers in training: loaded, adapted, placed on the devices, and each given an optimizer."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import xxhash
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,10 +19,8 @@ from reelfeed.training.blocks import choose_attention, prepare_blocks
 from reelfeed.training.layout import Layout
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
-from reelfeed.training.precision import compute_dtype, exempt_from_autocast
+from reelfeed.training.precision import compute_dtype
 from reelfeed.training.ulysses import split_sequences
-
-_DIGESTED_VALUES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +48,12 @@ class Expert:
             yield
 
     def gather_weights(self, keep: bool) -> dict[str, Tensor]:
-        """The trained weights, whole and on the CPU of the ranks that `keep` them. Collective."""
+        """Copies of the trained weights, whole and on the CPU of the ranks that `keep` them. Collective."""
         weights = {}
         for name, parameter in self.parameters.items():
             whole = unsharded(parameter.detach())
             if keep:
-                weights[name] = whole.cpu()
+                weights[name] = whole.to("cpu", copy=True)
         return weights
 
 
@@ -69,17 +65,34 @@ def load_experts(
     model: Model, options: Options, layout: Layout, checkpoint: Path | None = None
 ) -> list[Expert]:
     """The experts that `options` train. A `checkpoint` gives only a LoRA's layers, and no state yet."""
-    ranges = options.sigma_ranges(model)
-    start = options.train.init_lora and (checkpoint or Path(options.train.init_lora).expanduser())
-    if start and len(ranges) > 1 and start.is_file():
-        raise SettingsError(
-            f"init_lora {start} is one file, and two experts are trained. Name a run's folder, or set "
-            "experts."
-        )
     return [
-        _load_expert(model, name, sigma_range, options, layout, start or None)
-        for name, sigma_range in ranges.items()
+        _load_expert(model, name, sigma_range, options, layout, checkpoint)
+        for name, sigma_range in options.sigma_ranges(model).items()
     ]
+
+
+def stored_dtype(options: Options, dtype: torch.dtype) -> torch.dtype:
+    """Of the denoiser's own weights, in a run that computes in `dtype`."""
+    return torch.float32 if options.train.master_weights and options.train.method == "full" else dtype
+
+
+def choose_trained_weights(
+    model: Model, expert: str, denoiser: nn.Module, options: Options, checkpoint: Path | None
+) -> None:
+    """Marks all weights as trained, or adds the LoRA."""
+    train = options.train
+    denoiser.requires_grad_(train.method == "full")
+    if train.init_lora:
+        start = checkpoint or Path(train.init_lora).expanduser()
+        if start.is_file() and len(options.sigma_ranges(model)) > 1:
+            raise SettingsError(
+                f"init_lora {start} is one file, and two experts are trained. Name a run's folder, or set "
+                "experts."
+            )
+        model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, expert))
+    elif train.method == "lora":
+        seed = options.schedule.seed
+        model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=train.lora_targets)
 
 
 def _load_expert(
@@ -88,39 +101,35 @@ def _load_expert(
     sigma_range: tuple[float, float],
     options: Options,
     layout: Layout,
-    start: Path | None,
+    checkpoint: Path | None,
 ) -> Expert:
-    train, device, is_lora = options.train, layout.device, options.train.method == "lora"
-    dtype = compute_dtype(options.denoiser.precision, device)
-    stored_dtype = torch.float32 if train.master_weights and not is_lora else dtype
-    # Sharding moves one block at a time, so that no device ever holds the whole model.
-    first_device = torch.device("cpu") if layout.shard_mesh else device
-    loaded_dtype = stored_dtype
-    if layout.shard_mesh and not is_lora and train.master_weights:  # Every rank holds it whole until then.
-        loaded_dtype = denoisers.lossless_dtype(model, name, options.denoiser)
-    denoiser = denoisers.load(model, name, options.denoiser, first_device, loaded_dtype)
-    base_digest = _digest(denoiser)
-    layout.ranks.require_same(base_digest, "weights of the denoiser")
-
-    exempt_from_autocast(denoiser)
-    denoiser.requires_grad_(not is_lora)
-    if start:
-        model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, name))
-    elif is_lora:
-        seed = options.schedule.seed
-        model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=train.lora_targets)
-    for layer in denoiser.modules():
-        if isinstance(layer, LoraLayer):
-            layer.cast_input_dtype_enabled = False  # peft would cast to fp32, and autocast back again.
-    denoisers.place(model, denoiser, options.denoiser, first_device)
-
+    settings, device, is_lora = options.denoiser, layout.device, options.train.method == "lora"
+    dtype = stored_dtype(options, compute_dtype(settings.precision, device))
+    keep_fp32 = is_lora or not layout.shard_mesh  # FSDP wants all trained weights in one type.
+    stream = denoisers.open_stream(
+        model, name, dtype, denoisers.single_file(model, name, settings), keep_fp32
+    )
+    denoiser = stream.denoiser
+    choose_trained_weights(model, name, denoiser, options, checkpoint)
     choose_attention(denoiser, options.launch.attention)
     if options.schedule.pack or options.sample.sample_source:
         model.enable_packing(denoiser)
     if layout.sequence_group:
         split_sequences(denoiser, layout.sequence_group)
-    prepare_blocks(model.blocks(denoiser), options.launch, options.denoiser.offload_blocks, device)
-    wrapped = _distribute(model, denoiser, layout, dtype, widen=loaded_dtype != stored_dtype)
+    prepare_blocks(model.blocks(denoiser), options.launch, settings.offload_blocks, device)
+
+    denoisers.load(model, stream, settings, device, layout.shard_mesh)
+    # Under `auto`, a run may move between cards that compute in different types.
+    base_digest = _digest(stream.first_values, torch.float32 if settings.precision == "auto" else dtype)
+    layout.ranks.require_same(base_digest, "weights of the denoiser")
+    wrapped = denoiser
+    if layout.ranks.world_size > 1 and not layout.shard_mesh:
+        wrapped = DistributedDataParallel(
+            denoiser,
+            init_sync=False,  # The digests agree, and a new LoRA is seeded.
+            find_unused_parameters=not model.uses_every_weight,
+            gradient_as_bucket_view=True,
+        )
 
     parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
     return Expert(
@@ -135,34 +144,9 @@ def _load_expert(
     )
 
 
-def _distribute(
-    model: Model, denoiser: nn.Module, layout: Layout, dtype: torch.dtype, widen: bool
-) -> nn.Module:
-    """With `widen`, each block becomes fp32 as it is sharded."""
-    if layout.shard_mesh:
-        # Casting the inputs would round timesteps and rotary tables: in bf16, 999 becomes 1000.
-        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # That warning is about changing the output in place, which no objective does.
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        for module in (*model.blocks(denoiser), denoiser):
-            for weight in module.parameters():
-                if widen and not isinstance(weight, DTensor):
-                    weight.data = weight.data.float()
-            fully_shard(module, mesh=layout.shard_mesh, mp_policy=policy)
-    elif layout.ranks.world_size > 1:
-        return DistributedDataParallel(
-            denoiser,
-            init_sync=False,  # The digests agree, and a new LoRA is seeded.
-            find_unused_parameters=not model.uses_every_weight,
-            gradient_as_bucket_view=True,
-        )
-    return denoiser
-
-
-def _digest(denoiser: nn.Module) -> str:
-    """Tells checkpoints apart by the first values of each tensor, whether loaded in fp32 or bf16."""
+def _digest(first_values: dict[str, Tensor], dtype: torch.dtype) -> str:
+    """Tells checkpoints apart by the first values of each tensor, whether stored in fp32 or bf16."""
     digest = xxhash.xxh3_64()
-    for name, weight in sorted(denoiser.state_dict().items()):
-        values = weight.flatten()[:_DIGESTED_VALUES].to(torch.bfloat16).view(torch.int16)
-        digest.update(name.encode() + values.cpu().numpy().tobytes())
+    for name, values in sorted(first_values.items()):
+        digest.update(name.encode() + values.to(dtype).bfloat16().view(torch.int16).numpy().tobytes())
     return digest.hexdigest()

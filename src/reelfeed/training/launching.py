@@ -12,9 +12,10 @@ import numpy as np
 
 import reelfeed as rf
 from reelfeed import storage
-from reelfeed.devices import choose_device
+from reelfeed.devices import capping_memory, choose_device, describe_device
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
+from reelfeed.families.registry import is_full_size
 from reelfeed.planning import Samples
 from reelfeed.training.checkpoints import load_checkpoint
 from reelfeed.training.context_objective import EditDenoising
@@ -22,7 +23,7 @@ from reelfeed.training.data import DataSource, has_sources
 from reelfeed.training.denoisers import trained_weights
 from reelfeed.training.experts import load_experts
 from reelfeed.training.faults import explaining_faults
-from reelfeed.training.layout import Layout, cap_memory
+from reelfeed.training.layout import Layout
 from reelfeed.training.loaders import FixedSamples, count_steps, resume_loader, training_loader
 from reelfeed.training.loop import Loop, TrainResult
 from reelfeed.training.objective import Denoising
@@ -59,10 +60,8 @@ def train(
     chosen.check_model(loaded)
     _refuse_wrong_folder(folder, loaded, before)
 
-    layout = Layout.join(choose_device(chosen.encode.device), chosen.launch)
+    layout = Layout.join(choose_device(chosen.encode.device, needs_gpu=is_full_size(loaded)), chosen.launch)
     layout.ranks.require_same(str(checkpoint), "checkpoints in the output folder, which they must share")
-    if chosen.launch.memory_cap_gb:
-        cap_memory(layout.device, chosen.launch.memory_cap_gb)
     source = DataSource(
         data=os.fspath(data),
         cache=None if cache is None else os.fspath(cache),
@@ -72,7 +71,12 @@ def train(
         on_plan=on_plan,
     )
     source.protect_data()
-    with _sole_writer(folder, layout), explaining_faults():
+    with (
+        capping_memory(layout.device, chosen.launch.memory_cap_gb),
+        _sole_writer(folder, layout),
+        explaining_faults(),
+    ):
+        _log.info("Device: %s.", describe_device(layout.device))
         return _prepare(source, layout, checkpoint, before).run()
 
 

@@ -68,10 +68,3 @@ class Layout:
         rows = [torch.empty_like(mine) for _ in range(self.ranks.world_size)]
         dist.all_gather(rows, mine)
         return torch.stack(rows).cpu().numpy()
-
-
-def cap_memory(device: torch.device, cap_gb: float) -> None:
-    if device.type != "cuda":
-        raise SettingsError(f"memory_cap_gb ({cap_gb}) needs a CUDA or ROCm device, and this is {device}.")
-    total_bytes = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1.0, cap_gb * 1e9 / total_bytes), device)

@@ -4,30 +4,30 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import reelfeed as rf
-from reelfeed.devices import release_memory
 from reelfeed.families import Batch, Model
-from reelfeed.training.checkpoints import save_checkpoint, save_weights
+from reelfeed.training.checkpoints import CheckpointWriter, save_weights
 from reelfeed.training.experts import Expert
 from reelfeed.training.faults import deferring_signals, not_finite
-from reelfeed.training.generating import load_frozen
+from reelfeed.training.generating import sample_during_run
 from reelfeed.training.layout import Layout
 from reelfeed.training.loaders import FixedSamples
 from reelfeed.training.meters import StepMeter, known_peak_tflops
 from reelfeed.training.metrics import MetricsLog
 from reelfeed.training.optimizer import learning_rate
 from reelfeed.training.options import Options
-from reelfeed.training.precision import compute_dtype
 from reelfeed.training.samples import Sampler
 from reelfeed.training.state import RunState
 from reelfeed.training.steps import Stepper
 
+# Passed round as a signal is, so that all ranks stop in one step. Saving then raises the cause.
+_WRITE_FAILED = 255
 _log = logging.getLogger(__name__)
 
 
@@ -64,20 +64,31 @@ class Loop:
         loss_now = self._evaluate() if step in (0, self.num_steps) else None
         if step == 0:
             self.state = dataclasses.replace(self.state, loss_before=loss_now)
-        with deferring_signals() as signals, contextlib.closing(self.loader), self._metrics_log() as log:
+        writer = CheckpointWriter(
+            self.output, self.model, self.experts, self.layout.ranks, settings.keep_checkpoints
+        )
+        with (
+            deferring_signals() as signals,
+            contextlib.closing(self.loader),
+            self._metrics_log() as log,
+            writer,
+        ):
             batches = iter(self.loader)
             while step < self.num_steps and not stop_signal:
                 step += 1
-                row, stop_signal = self._step(step, batches, signals)
+                row, stop_signal = self._step(
+                    step, batches, lambda: _WRITE_FAILED if writer.has_failed else max(signals, default=0)
+                )
                 if self.fixed_samples and self._is_due(step, settings.eval_every):
                     loss_now = row[self.fixed_samples.metric] = self._evaluate()
                 if log:
                     log.write(row)
                 if settings.save and (stop_signal or self._is_due(step, settings.checkpoint_every)):
-                    self._save(step, log)
+                    self._save(step, log, writer)
                 if step < self.num_steps and not stop_signal and self._is_due(step, settings.sample_every):
                     self._sample(step)
 
+            writer.wait()
             is_finished = step == self.num_steps
             if is_finished and settings.save:
                 save_weights(self.output, self.model, self.experts, self.layout.ranks)
@@ -91,17 +102,20 @@ class Loop:
             stop_signal=None if is_finished else stop_signal,
         )
 
-    def _step(self, step: int, batches: Iterator[Batch], signals: list[int]) -> tuple[dict[str, Any], int]:
+    def _step(
+        self, step: int, batches: Iterator[Batch], stop_signal: Callable[[], int]
+    ) -> tuple[dict[str, Any], int]:
         rate = learning_rate(self.options, step, self.num_steps)
         peak_tflops = self.options.launch.peak_tflops or known_peak_tflops(self.layout.device)
         with self._profiling(step):
             meter = StepMeter(self.layout)
             losses = self.stepper.accumulate(batches, meter)
             with meter.computing():
-                norm = self.stepper.update(rate)
-            loss = torch.stack([batch.weighted for batch in losses]).sum().item()
-            measured, stop_signal = meter.finish(loss, max(signals, default=0), peak_tflops)
-        grad_norm = _finite_or_none(norm.item())
+                total_norm = self.stepper.update(rate)
+            total = torch.stack([batch.weighted for batch in losses]).sum()
+            loss, norm = torch.stack([total, total_norm]).tolist()  # The step's one wait for the device.
+            measured, received = meter.finish(loss, stop_signal(), peak_tflops)
+        grad_norm = _finite_or_none(norm)
         # In fp16, gradients overflow now and then: the scaler has skipped that update.
         if not math.isfinite(measured["loss"]) or (
             grad_norm is None and not self.stepper.scaler.is_enabled()
@@ -109,7 +123,7 @@ class Loop:
             what = "gradient" if math.isfinite(measured["loss"]) else "loss"
             raise not_finite(what, step, losses, self.loader, self.layout.ranks)
         row = {"step": step, "epoch": losses[0].ids["epoch"], "loss": measured.pop("loss")}
-        return row | {"learning_rate": rate, "grad_norm": grad_norm} | measured, stop_signal
+        return row | {"learning_rate": rate, "grad_norm": grad_norm} | measured, received
 
     def _is_due(self, step: int, interval: int) -> bool:
         return step == self.num_steps or (interval > 0 and step % interval == 0)
@@ -117,7 +131,7 @@ class Loop:
     def _evaluate(self) -> float | None:
         return _finite_or_none(self.stepper.evaluate(self.fixed_samples)) if self.fixed_samples else None
 
-    def _save(self, step: int, log: MetricsLog | None) -> None:
+    def _save(self, step: int, log: MetricsLog | None, writer: CheckpointWriter) -> None:
         if log:
             log.sync()
         self.state = dataclasses.replace(
@@ -126,25 +140,13 @@ class Loop:
             loader=self.loader.state_dict(),
             grad_scaler=self.stepper.scaler.state_dict(),
         )
-        keep = self.options.output.keep_checkpoints
-        save_checkpoint(self.output, self.state, self.model, self.experts, self.layout.ranks, keep)
+        writer.save(self.state)
 
     def _sample(self, step: int) -> None:
-        if self.sampler is None:
-            return
-        settings, device = self.options.denoiser, self.layout.device
-        denoisers = {expert.name: expert.denoiser for expert in self.experts}
-        for name in self.model.experts.keys() - denoisers.keys():
-            denoisers[name] = load_frozen(self.model, name, settings, device)
-        self.layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
-        all_latents = list(self.sampler.generate(denoisers, compute_dtype(settings.precision, device)))
-        del denoisers
-        release_memory(device)
-        for number, latents in enumerate(all_latents if self.layout.is_first else []):
-            self.sampler.write(
-                latents, self.output / "samples" / f"step-{step:09}-{number}{self.sampler.suffix}"
+        if self.sampler:
+            sample_during_run(
+                self.sampler, self.experts, self.options.denoiser, self.layout, self.output, step
             )
-        self.layout.ranks.wait()  # Decoding may outlast the patience of a collective on the device.
 
     def _metrics_log(self) -> contextlib.AbstractContextManager[MetricsLog | None]:
         if not self.layout.is_first:

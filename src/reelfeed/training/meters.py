@@ -10,28 +10,14 @@ import numpy as np
 import torch
 
 from reelfeed.families import Model
+from reelfeed.training.cards import find_card
 from reelfeed.training.layout import Layout
 from reelfeed.training.noise import Ints
 
-# The makers' figures for dense 16-bit products. The first name that occurs in the device's own is taken.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "L40S": 362,
-    "GB200": 2500,
-    "B200": 2250,
-    "MI300X": 1307,
-    "MI325X": 1307,
-}
-
 
 def known_peak_tflops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+    card = find_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return card.peak_tflops if card else None
 
 
 def training_flops(model: Model, num_tokens: Ints, is_lora: bool) -> float:
@@ -67,9 +53,10 @@ class StepMeter:
         self._spans.append((start, self._mark()))
 
     def finish(self, loss: float, stop_signal: int, peak_tflops: float | None) -> tuple[dict[str, Any], int]:
-        """The step's metrics, and a signal that any rank has received. Collective."""
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+        """The step's metrics, and a signal that any rank has received. Collective.
+
+        Reading `loss` has already waited for the device.
+        """
         spans = [self._seconds_between(start, end) for start, end in self._spans]
         to_sum = (loss, self.num_samples, self.num_tokens, self.flops)
         to_max = (

@@ -1,8 +1,9 @@
 """Images and videos from prompts: during training, and for `reelfeed sample`."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -18,7 +19,7 @@ from reelfeed import storage
 from reelfeed.devices import release_memory
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.training.context_sampling import Size, Sources, size_of_edit
+from reelfeed.training.context_sampling import Size, Sources, require_editable, size_of_edit
 from reelfeed.training.precision import autocast
 from reelfeed.training.settings import SampleSettings
 
@@ -26,20 +27,15 @@ _BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
 
 
 class Sampler:
-    """Made before a denoiser is loaded: it checks the settings, and is done with the text encoder then."""
+    """Made before a denoiser is loaded: it is done with the text encoder by then."""
 
     def __init__(
         self, model: Model, settings: SampleSettings, default_size: Size, device: torch.device
     ) -> None:
-        self._model, self._settings, self._device = model, settings, device
-        self.prompts = read_prompts(settings)
-        self._size = _choose_size(model, settings, size_of_edit(model, settings, default_size))
+        self.model, self._settings, self._device = model, settings, device
+        self.prompts, self._size, self._image = read_request(model, settings, default_size)
+        self.packs = bool(settings.sample_source)  # Its denoisers must be ready for that.
         self.suffix = ".png" if self._size[0] == 1 else ".mp4"
-        self._image = None
-        if settings.sample_image:
-            self._image = torch.from_numpy(rf.read_image(settings.sample_image, *self._size[1:]))
-        elif model.needs_image:
-            raise SettingsError(f"{model.family} continues an image. Name one with sample_image.")
         self._predict = (
             Sources(model, settings, self._size, device).predict if settings.sample_source else None
         )
@@ -50,14 +46,14 @@ class Sampler:
         del encode
         release_memory(device)
 
-    def generate(self, denoisers: Mapping[str, nn.Module], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    def generate(
+        self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
+    ) -> Iterator[torch.Tensor]:
         """The latents of each prompt. Ranks that share a denoiser all make this call."""
         settings, (frames, height, width) = self._settings, self._size
-        for denoiser in denoisers.values() if self._predict else ():
-            self._model.enable_packing(denoiser)
         for text in self._texts:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                latents = self._model.sample(
+                latents = self.model.sample(
                     {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
                     text,
                     self._negative,
@@ -75,26 +71,42 @@ class Sampler:
             yield latents
 
     def write(self, latents: torch.Tensor, path: Path) -> None:
-        frames = self._model.decode(latents)[0].permute(0, 2, 3, 1).contiguous().cpu().numpy()  # (T, H, W, 3)
+        frames = self.model.decode(latents)[0].permute(0, 2, 3, 1).contiguous().cpu().numpy()  # (T, H, W, 3)
         release_memory(self._device)
         file = io.BytesIO()
         if len(frames) == 1:
             Image.fromarray(frames[0]).save(file, "PNG")
         else:
-            write_video(file, frames, self._model.spec.fps)
+            write_video(file, frames, self.model.spec.fps)
         storage.write_bytes(str(path), [file.getbuffer()])
 
 
 class _Autocast(nn.Module):
     """Autocast around the denoiser alone, so that the sampler's own sums stay in fp32."""
 
-    def __init__(self, denoiser: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, denoiser: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.denoiser, self._device, self._dtype = denoiser, device, dtype
 
     def forward(self, *args: object, **kwargs: object) -> object:
         with autocast(self._device, self._dtype):
             return self.denoiser(*args, **kwargs)
+
+
+def read_request(
+    model: Model, settings: SampleSettings, default_size: Size
+) -> tuple[list[str], Size, torch.Tensor | None]:
+    """The prompts, the size and the first frame. It checks all that needs no weights."""
+    prompts = read_prompts(settings)
+    size = _choose_size(model, settings, size_of_edit(model, settings, default_size))
+    for path in settings.sample_source:
+        require_editable(model)
+        rf.probe(path)
+    if settings.sample_image:
+        return prompts, size, torch.from_numpy(rf.read_image(settings.sample_image, *size[1:]))
+    if model.needs_image:
+        raise SettingsError(f"{model.family} continues an image. Name one with sample_image.")
+    return prompts, size, None
 
 
 def read_prompts(settings: SampleSettings) -> list[str]:

@@ -44,9 +44,9 @@ class DenoiserSettings(Settings):
     denoiser_file: str | None = setting(None, "A single-file checkpoint in place of the model's denoiser.")
     second_denoiser_file: str | None = setting(None, "The same for the low-noise expert of a model with two.")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
-        "auto", "Type to compute in. auto: bf16 on a GPU, fp32 on the CPU."
+        "auto", "Type to compute in. auto: bf16 on a GPU, fp16 on one without bf16, fp32 on the CPU."
     )
-    fp8_base: bool = setting(False, "Store the frozen weights of the blocks in fp8. Needs torchao.")
+    fp8_base: bool = setting(False, "Store the frozen weights of the blocks in fp8.")
     offload_blocks: float = setting(
         0.0, "Share of blocks whose frozen weights wait in CPU memory.", minimum=0, maximum=1
     )

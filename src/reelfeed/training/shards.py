@@ -24,20 +24,28 @@ class _Piece(NamedTuple):
     num_rows: int
 
 
-def write_shard(folder: Path, tensors: Mapping[str, Tensor], rank: int) -> None:
-    """Writes the rows that this rank is the first to hold."""
-    pieces, places = {}, {}
-    for name, tensor in tensors.items():
-        rows, first_row = _own_rows(tensor)
-        if len(rows) and _is_first_copy(tensor, rank):
-            pieces[name] = rows.contiguous()
-            places[name] = {"first_row": first_row, "shape": list(tensor.shape)}
-    if pieces:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"rank-{rank:05}.safetensors"
-        save_file(pieces, path, {"places": json.dumps(places)})
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+class Shard:
+    """A copy, on the CPU, of the rows that this rank is the first to hold."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], rank: int) -> None:
+        self._rank = rank
+        self._pieces: dict[str, Tensor] = {}
+        self._places: dict[str, dict[str, Any]] = {}
+        for name, tensor in tensors.items():
+            rows, first_row = _own_rows(tensor)
+            if len(rows) and _is_first_copy(tensor, rank):
+                self._pieces[name] = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                self._places[name] = {"first_row": first_row, "shape": list(tensor.shape)}
+
+    def write(self, folder: Path) -> None:
+        """Writes the copy, and lets go of it."""
+        if self._pieces:
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"rank-{self._rank:05}.safetensors"
+            save_file(self._pieces, path, {"places": json.dumps(self._places)})
+            self._pieces.clear()
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
 
 
 class ShardReader:
