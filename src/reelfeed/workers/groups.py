@@ -14,6 +14,7 @@ from reelfeed.errors import ReelfeedError
 
 # A rank that is done waits for the slowest. One that is lost is noticed by its heartbeat.
 _PATIENCE = datetime.timedelta(days=14)
+_GPU_TIMEOUT = datetime.timedelta(minutes=10)  # NCCL's. To a mixed group torch would give gloo's.
 
 _owns_default_group = False
 _has_failed = False
@@ -69,7 +70,7 @@ def _start_default_group() -> None:
         own = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
         if own != "gloo" and dist.is_backend_available(own):
             backend = f"cpu:gloo,{accelerator.type}:{own}"  # NCCL connects on first use.
-            timeout = dist.constants.default_pg_nccl_timeout or timeout
+            timeout = _GPU_TIMEOUT
 
     # That timeout would also limit how late a rank may arrive, so they meet first.
     store, rank, world_size = next(rendezvous("env://", timeout=_PATIENCE))
