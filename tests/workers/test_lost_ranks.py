@@ -91,6 +91,15 @@ def test_all_peers_name_a_killed_rank(launcher, tmp_path, world_size, flags):
             assert "rank 1 gave no sign of life" in last_words(job, rank)
 
 
+def test_the_sigterm_that_follows_a_death_does_not_silence_the_peers(launcher, tmp_path):
+    program = programs.training_with_a_lost_rank
+    with launcher.job(tmp_path, 2, program, 1, signal.SIGKILL, [], silence_seconds=120) as job:
+        assert job.status(1) == -signal.SIGKILL
+        time.sleep(0.5)
+        job.send_signal(signal.SIGTERM, 0)
+        assert "rank 1 gave no sign of life" in last_words(job, 0)
+
+
 def test_all_peers_name_a_frozen_rank(launcher, tmp_path):
     program = programs.training_with_a_lost_rank
     with launcher.job(tmp_path, 3, program, 2, signal.SIGSTOP, [], silence_seconds=3) as job:

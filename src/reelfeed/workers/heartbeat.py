@@ -90,12 +90,17 @@ class Heartbeat:
                         f"Another rank stopped: rank {self._rank} failed ({_summary(error)}). {_REMEDY}"
                     )
                     raise
-                self._call_roll(_BEATS_AFTER_BROKEN_CONNECTION)
-                self._has_verdict.wait(_BEATS_FOR_VERDICT * self._beat_seconds)
-                self._conclude(
-                    str(error if isinstance(error, LostContactError) else LostContactError.of(error))
-                )
+                self._find_lost_rank(error)
                 raise ReelfeedError(self._verdict) from None
+
+    def _find_lost_rank(self, error: BaseException) -> None:
+        self._call_roll(_BEATS_AFTER_BROKEN_CONNECTION)
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                # torchrun answers a death with SIGTERM, which would end this rank before it can say why.
+                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
+            self._has_verdict.wait(_BEATS_FOR_VERDICT * self._beat_seconds)
+        self._conclude(str(error if isinstance(error, LostContactError) else LostContactError.of(error)))
 
     @contextlib.contextmanager
     def _running(self, *targets: Callable[[], None]) -> Iterator[None]:
