@@ -20,7 +20,7 @@ from reelfeed.cache.writer import ShardWriter
 from reelfeed.catalog import scanning
 from reelfeed.cli import main
 from reelfeed.errors import StorageError
-from reelfeed.training import launching, loop, samples, steps
+from reelfeed.training import checkpoints, denoisers, launching, samples, steps
 from reelfeed.workers import Ranks
 from support.training import MODEL, SYNTHETIC, run
 
@@ -173,10 +173,10 @@ def gathering_on_two_threads(folder, rank):
 
 
 def training_with_a_slow_rank(folder, rank, timeout_seconds):
-    """Rank 0 outlasts the default group's timeout in everything that it loads or writes."""
+    """Rank 0 outlasts the default group's timeout as it loads, writes weights and decodes a sample."""
     dist.init_process_group("gloo")
     options = {"model": "tiny:wan2.2-t2v", "experts": "low", "sharding": "full", "eval_samples": 1}
-    options |= {"prompt": "a kite", "sample_steps": 2, "sample_every": 2}
+    options |= {"prompt": "a kite", "sample_steps": 2}
     run(folder / "run", steps=1, **options)  # Also does the imports, which would outlast it by chance.
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=timeout_seconds))
 
@@ -185,7 +185,8 @@ def training_with_a_slow_rank(folder, rank, timeout_seconds):
 
     if rank == 0:
         linger(launching, "load_checkpoint")
-        linger(loop, "load_frozen")
+        linger(checkpoints, "_save_lora")
+        linger(denoisers, "load_frozen")
         linger(samples.Sampler, "write")
     run(folder / "run", steps=2, **options)
     dist.destroy_process_group()

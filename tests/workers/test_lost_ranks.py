@@ -169,4 +169,5 @@ def test_a_second_thread_gathers_on_a_group_of_its_own(launcher, tmp_path):
 def test_slow_work_on_one_rank_does_not_count_against_the_default_groups_timeout(launcher, tmp_path):
     with launcher.job(tmp_path, 2, programs.training_with_a_slow_rank, 1.5) as job:
         assert [job.status(0), job.status(1)] == [0, 0], job.output(1)
-        assert job.output(0).count("slow:") == 3
+        slow = {line for line in job.output(0).splitlines() if line.startswith("slow:")}
+        assert len(slow) == 4
