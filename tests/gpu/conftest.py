@@ -1,5 +1,6 @@
 """These tests run on a real GPU if torch has one, and else on the simulated one."""
 
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ def device_is_there():
     if gpu.missing_reason:
         # A CI run that skipped them all would pass.
         (pytest.fail if os.environ.get("CI") else pytest.skip)(gpu.missing_reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Runs and counts collect garbage often, and walking the imported libraries takes 0.4 s each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import resource
 
 import pytest
 import torch
@@ -164,6 +163,8 @@ def test_varlen_attention_keeps_to_its_spans():
 
 @gpu.simulated_only
 def test_a_model_of_real_size_runs_without_its_memory(tmp_path):
+    import resource  # Windows has none.
+
     peak_kib_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with gpu.shapes_only(), gpu.counting() as counted:
         run(tmp_path, "synthetic:1x256x256", "random:wan2.2-t2v", experts="low", steps=1, save=False)

@@ -72,7 +72,8 @@ def _can_run(kernel, q, k, mask):
     if kernel == "efficient":
         return width % 8 == 0 and (is_ampere or q.dtype != torch.bfloat16) and q.dtype != torch.float64
     if kernel == "cudnn":
-        return is_ampere and is_half and width % 8 == 0 and width <= 128 and k.shape[2] > 1
+        takes_mask = mask is None or mask.ndim in (2, 4)
+        return is_ampere and is_half and width % 8 == 0 and width <= 128 and k.shape[2] > 1 and takes_mask
     return is_ampere and is_half and width <= 256 and mask is None
 
 

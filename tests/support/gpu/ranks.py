@@ -1,5 +1,6 @@
 """Several ranks, each on a device of its own, in a group of NCCL's."""
 
+import gc
 import inspect
 import json
 import multiprocessing
@@ -8,7 +9,6 @@ import runpy
 import tempfile
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ import torch.distributed as dist
 import reelfeed as rf
 from support.gpu.starting import is_simulated
 
-_SLOW_IMPORTS = ["reelfeed.training.launching", "diffusers.models.transformers.transformer_wan"]
+PRELOADED = ["support.gpu", "reelfeed.training.launching", "diffusers.models.transformers.transformer_wan"]
 
 
 def on_ranks(world_size, function, *args, **kwargs):
@@ -28,10 +28,10 @@ def on_ranks(world_size, function, *args, **kwargs):
         raise unittest.SkipTest(f"needs {world_size} GPUs")
     # Simulated ranks fork from a server that has done the imports once. CUDA does not survive a fork.
     method = "forkserver" if is_simulated else "spawn"
-    multiprocessing.set_forkserver_preload(["support.gpu", *_SLOW_IMPORTS])
+    if is_simulated:
+        multiprocessing.set_forkserver_preload(PRELOADED)
     call = (inspect.getfile(function), function.__name__, args, kwargs)
-    import_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PYTHONPATH=import_path):
+    with tempfile.TemporaryDirectory() as folder:
         job = (world_size, Path(folder), dict(os.environ), call)
         ranks = torch.multiprocessing.start_processes(_run_rank, job, world_size, False, start_method=method)
         try:
@@ -46,6 +46,7 @@ def on_ranks(world_size, function, *args, **kwargs):
 def _run_rank(rank, world_size, folder, environment, call):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    gc.freeze()  # Collecting garbage then passes over the imported libraries.
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", (folder / "store").as_uri(), rank=rank, world_size=world_size)
     file, name, args, kwargs = call

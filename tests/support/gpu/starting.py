@@ -1,5 +1,9 @@
 """Importing this finds a real GPU, or else starts the simulated one."""
 
+import multiprocessing.spawn
+import os
+from pathlib import Path
+
 from support.gpu import library
 
 
@@ -17,6 +21,14 @@ def _simulate():
     for part in (torch_cuda, operators, attention, nccl):
         part.install()
 
+    # A spawned process first unpickles these settings. A function among them makes it import this package.
+    settings_of = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: settings_of(name) | {"gpu": _simulate}
+
+
+# Child processes import this package before they are given their parent's `sys.path`.
+_import_paths = [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _import_paths))
 
 is_simulated, missing_reason = False, None
 try:

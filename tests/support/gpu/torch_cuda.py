@@ -1,5 +1,6 @@
 """The functions of `torch.cuda` for the simulated device. `torch.accelerator` reaches its streams unaided."""
 
+import os
 import types
 
 import torch
@@ -8,7 +9,7 @@ from torch import accelerator
 from support.gpu import simulation
 from support.gpu.library import native, state
 
-_NUM_DEVICES = 4
+_NUM_DEVICES = len(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(","))
 _stock_resize, _stock_compile = torch.UntypedStorage.resize_, torch.compile
 
 

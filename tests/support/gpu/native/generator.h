@@ -20,6 +20,16 @@ struct Generator : c10::GeneratorImpl {
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return on_host.getIntrusivePtr()->get_state(); }
   void set_state(const c10::TensorImpl& saved) override { on_host.getIntrusivePtr()->set_state(saved); }
 
+  // Compiled code swaps states like this around an attention that it will recompute.
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    on_host = static_cast<Generator&>(*other).on_host;
+  }
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    auto sharing = c10::make_intrusive<Generator>(device().index());
+    sharing->on_host = on_host;
+    return sharing;
+  }
+
   GeneratorImpl* clone_impl() const override {
     auto* copy = new Generator(device().index());
     copy->on_host = on_host.clone();
