@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import subprocess
+import sys
 
 import diffusers
 import pytest
@@ -136,6 +138,39 @@ def test_segments_of_one_sample_see_each_other_at_their_own_noise_levels():
     )
 
 
+def test_segments_may_alternate_from_token_to_token():
+    model, stock, packable = stock_and_packable()
+    samples = Samples(model, [(3, 5, 6)])
+    segment_ids, sigma = torch.arange(90) % 3, torch.tensor([0.0, 0.7, 0.4])
+    (one,) = samples.alone
+    expected = to_tokens(stock(one["noisy"], 1000 * sigma[segment_ids][None], one["text_embeds"]).sample)
+    packed = samples.predict_packed(packable, sigma, segment_ids=segment_ids)
+    samples.loss(expected).backward()
+    samples.loss(packed).backward()
+
+    torch.testing.assert_close(packed, expected)
+    assert_same_gradients(packable, stock)
+
+
+@pytest.mark.parametrize("is_added_first", [True, False])
+def test_a_lora_on_the_patch_embedding_takes_effect(is_added_first):
+    model, stock, packable = stock_and_packable()
+    samples = Samples(model)
+    plain = samples.predict_alone(stock)
+    packable = copy.deepcopy(stock) if is_added_first else packable
+    for denoiser in (stock, packable):
+        model.add_lora(denoiser, rank=2, targets=["patch_embedding"])
+        torch.nn.init.constant_(denoiser.patch_embedding.lora_B["default"].weight[::2], 0.5)
+    model.enable_packing(packable)
+    expected, packed = samples.predict_alone(stock), samples.predict_packed(packable)
+    samples.loss(expected).backward()
+    samples.loss(packed).backward()
+
+    assert (expected - plain).abs().max() > 1e-2
+    torch.testing.assert_close(packed, expected)
+    assert_same_gradients(packable, stock)
+
+
 def test_source_ids_and_given_phases_turn_the_keys(monkeypatch):
     model, stock, packable = stock_and_packable()
     samples = Samples(model, [(3, 2, 3)])
@@ -241,3 +276,22 @@ def test_the_gpu_kernels_are_called_as_their_schemas_ask():
 
     spans = [segment_attention.Spans.of(torch.tensor([0, 4, n]), query.device) for n in (10, 512)]
     assert segment_attention.attend(query, key, key, *spans, "varlen").shape == query.shape
+
+
+def test_varlen_attn_has_a_cost_on_a_torch_that_gives_it_none():
+    script = """
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
+
+flop_registry.pop(torch.ops.torch_attn._varlen_attn, None)
+import reelfeed.families.segment_attention
+
+x, bounds = torch.empty(20, 4, 8, device="meta"), torch.empty(3, dtype=torch.int32, device="meta")
+with FlopCounterMode(display=False) as packed:
+    varlen_attn(x, x, x, bounds, bounds, 10, 10)
+with FlopCounterMode(display=False) as stacked:
+    torch.nn.functional.scaled_dot_product_attention(*[x.view(2, 10, 4, 8).transpose(1, 2)] * 3)
+assert packed.get_total_flops() == stacked.get_total_flops() > 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
