@@ -148,10 +148,11 @@ def uneven_ranks(folder, rank, silence_seconds):
     with Ranks.together(True):
         if rank == 1:
             ctypes.PyDLL(None).usleep(int(silence_seconds / 2 * 1e6))
-            time.sleep(1.2 * silence_seconds)
+            time.sleep(1.7 * silence_seconds)
 
 
 def waiting_for_a_file(folder, rank, held_seconds=0):
+    """Ignores SIGTERM. At the end, rank 1 holds Python's lock."""
     with Ranks.together(True):
         signal.signal(signal.SIGTERM, lambda *_: None)
         print("waiting", flush=True)

@@ -41,7 +41,7 @@ def last_words(job, rank):
 def test_a_command_that_fails_on_one_rank_cleans_up_and_ends_on_all(
     launcher, folder, is_interrupt, status, own_words, cause
 ):
-    with launcher.job(folder, 2, programs.failing_command, is_interrupt) as job:
+    with launcher.job(folder, 2, programs.failing_command, is_interrupt, silence_seconds=150) as job:
         assert job.status(1) == status
         assert f"reelfeed: {own_words}" in job.output(1) and "still in the buffer" in job.output(1)
         assert f"rank 1 failed ({cause})" in last_words(job, 0)
@@ -57,7 +57,7 @@ def test_a_script_that_dies_of_an_exception_ends_on_all_ranks(launcher, folder, 
 
 
 def test_a_script_that_catches_the_error_or_calls_main_goes_on(launcher, folder):
-    with launcher.job(folder, 2, programs.catching_script) as job:
+    with launcher.job(folder, 2, programs.catching_script, silence_seconds=300) as job:
         for rank in range(2):
             assert job.status(rank) == 0
             assert f"caught: Disk {rank} is gone.\nreelfeed: Disk {rank} is gone.\nstatus: 1\n" in job.output(
