@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -171,6 +172,14 @@ def test_a_model_of_real_size_runs_without_its_memory(tmp_path):
     assert math.isfinite(*losses(tmp_path))
     assert 28e9 < counted.peak_bytes < 34e9  # 14 billion weights of two bytes each
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib_before < 2e6
+
+
+def test_accelerate_spreads_a_model_over_device_and_host():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.ones(2, 4)
+    expected = model(x)
+    accelerate.dispatch_model(model, {"0": 0, "1": "cpu"})
+    assert [layer.weight.device.type for layer in model] == ["cuda", "meta"]
+    torch.testing.assert_close(model(x.cuda()).cpu(), expected)
 
 
 def sum_ranks_and_make_mistakes():
