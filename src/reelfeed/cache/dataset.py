@@ -98,6 +98,10 @@ class Cache(Samples):
     def fields(self, entry: int) -> tuple[Field, ...]:
         return parse_layout(self._layouts[self._entry_layout[entry]])
 
+    def distinct_fields(self) -> set[Field]:
+        """Of all entries, without reading any."""
+        return {field for layout in self._layouts for field in parse_layout(layout)}
+
     def read_into(self, entry: int, field: Field, buffer: Any) -> None:
         """Fills a contiguous, writable buffer of `field.num_bytes`. Thread-safe."""
         if field.num_bytes == 0:

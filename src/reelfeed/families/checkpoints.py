@@ -58,10 +58,6 @@ class Checkpoint(ABC):
         """Enough of `configs` to build the denoiser, with no download if the family states them."""
         return self.declared_configs or self.configs
 
-    def local_folder(self) -> Path | None:
-        """The folder, if it is one that the user keeps. Others are fetched or built when they are needed."""
-        return None
-
     def identity(self, components: Sequence[str], settings: str) -> str:
         """A digest of the components' content, which is the same wherever they are copied."""
         folder = self.folder(components)
@@ -84,9 +80,6 @@ class FolderCheckpoint(Checkpoint):
                     f"{self._path} has no {component} folder, which this step needs. "
                     "Copy it from the original checkpoint."
                 )
-        return self._path
-
-    def local_folder(self) -> Path:
         return self._path
 
 

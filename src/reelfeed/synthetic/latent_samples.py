@@ -18,7 +18,7 @@ from reelfeed.planning import Samples
 from reelfeed.scheduling import count_seeds, derive_seeds
 
 _SIDE_BITS = 20
-_TEXT_TOKENS = range(40, 121)
+TEXT_TOKENS = range(40, 121)
 
 
 def latents(
@@ -40,7 +40,10 @@ class SyntheticLatents(Samples):
     is_remote = False
     valid_frames: NDArray[np.int32] | None = None
 
-    def __init__(self, shapes: NDArray[np.int64], spec: ModelSpec, seed: int) -> None:
+    def __init__(
+        self, shapes: NDArray[np.int64], spec: ModelSpec, seed: int, text_tokens: range = TEXT_TOKENS
+    ) -> None:
+        self._text_tokens = text_tokens
         self.spec, self._seed, count = spec, seed, len(shapes)
         # Sorting one number for each sample is many times as fast as sorting rows.
         sizes = (1 << _SIDE_BITS,) * 3
@@ -73,7 +76,7 @@ class SyntheticLatents(Samples):
     def fields(self, entry: int) -> tuple[Field, ...]:
         if entry < len(self):
             return _as_fields(self.spec.latent_fields(*self.buckets[self.bucket_ids[entry]].tolist()))
-        num_tokens = _TEXT_TOKENS[int(count_seeds(self._seed, entry)) % len(_TEXT_TOKENS)]
+        num_tokens = self._text_tokens[int(count_seeds(self._seed, entry)) % len(self._text_tokens)]
         num_tokens = 1 if entry == self.empty_text else num_tokens
         shapes = dict(self.spec.text_shapes)
         for name, padding in self.spec.text_padding.items():

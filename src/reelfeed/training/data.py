@@ -30,12 +30,14 @@ _log = logging.getLogger(__name__)
 
 def has_sources(samples: Samples) -> bool:
     """Whether these are samples for editing, with sources beside their targets."""
+    if isinstance(samples, rf.Plan):
+        return samples.catalog.conversations is not None
     return isinstance(samples, rf.Cache) and "context" in samples.extras
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSource:
-    """Opening it is collective."""
+    """Its calls are collective."""
 
     data: str
     cache: str | None
@@ -48,8 +50,8 @@ class DataSource:
         if not self._is_synthetic:
             storage.refuse_inside(str(self.output), self.data, "output")
 
-    def open(self, earlier: Mapping[str, Any]) -> tuple[Samples, Pin]:
-        """DATA as it is now. What is missing is encoded, by default into the cache of an `earlier` pin."""
+    def find(self, earlier: Mapping[str, Any]) -> tuple[Samples, Pin]:
+        """DATA as it is now: a plan, if it is footage. Its cache is by default that of an `earlier` pin."""
         pin: Pin = {"source": self._source}
         if self._is_synthetic or is_cache(self._source):
             if self.options.train.from_pixels or self.cache:
@@ -60,27 +62,32 @@ class DataSource:
             if self.data != SYNTHETIC_PREFIX and (unused := self.options.of(ScanSettings, PlanSettings)):
                 _log.info("%s is encoded already, so these have no effect: %s.", self.data, ", ".join(unused))
             samples = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
-            pin["fingerprint"] = samples.fingerprint
         else:
             samples = plan = self._plan(self._scan())
             self.on_plan(plan)
-            if is_for_editing := plan.catalog.conversations is not None:
-                require_editable(self.model)
-            self.options.for_sources(is_for_editing)  # What it refuses need not wait for encoding.
-            pin["fingerprint"] = plan.fingerprint
-            if self.options.train.from_pixels:
-                paths = parquet_bytes(plan.catalog.table.select(["path"]))
-                storage.write_bytes(self._paths_file(plan.fingerprint), [paths])
-            else:
+            if not self.options.train.from_pixels:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
                 location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
-                samples = rf.encode(plan, location, distributed=True, **self.options.of(EncodeSettings))
-                if samples.is_remote:
-                    samples = self._cache(samples.location, samples.name)
+                pin["cache"] = storage.absolute(location)
+        if has_sources(samples):
+            require_editable(self.model)
+        return samples, pin | {"fingerprint": samples.fingerprint}
+
+    def encode(self, samples: Samples, pin: Pin) -> tuple[Samples, Pin]:
+        """Encodes what the cache lacks of what `find` gave, and pins the result."""
+        if isinstance(samples, rf.Cache):
+            self._compare_vaes(samples)
+        elif isinstance(samples, rf.Plan) and self.options.train.from_pixels:
+            paths = parquet_bytes(samples.catalog.table.select(["path"]))
+            storage.write_bytes(self._paths_file(samples.fingerprint), [paths])
+        elif isinstance(samples, rf.Plan):
+            samples = rf.encode(samples, pin["cache"], distributed=True, **self.options.of(EncodeSettings))
+            if samples.is_remote:
+                samples = self._cache(samples.location, samples.name)
         if isinstance(samples, rf.Cache):
             # The default cache moves with its run.
             is_default = samples.location == str(self.output / "cache")
-            pin |= {"cache": None if is_default else samples.location, "manifest": samples.name}
+            pin = pin | {"cache": None if is_default else samples.location, "manifest": samples.name}
         return samples, pin
 
     def reopen(self, pin: Mapping[str, Any]) -> tuple[Samples, Pin]:
@@ -156,7 +163,10 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
-        # Only a warning: one VAE saved in two precisions has two identities.
+        return cache
+
+    def _compare_vaes(self, cache: rf.Cache) -> None:
+        """Only a warning: one VAE saved in two precisions has two identities."""
         stored_vae = (
             None if self.model.name.startswith("random:") else cache.provenance.get("latent_identity")
         )
@@ -164,13 +174,10 @@ class DataSource:
             _log.warning(
                 "Warning: %s was encoded by %s, whose VAE is not that of %s. Unless the two give the same "
                 "latents, encode the data for this model.",
-                location,
+                cache.location,
                 cache.provenance["model"],
                 self.model.name,
             )
-        if has_sources(cache):
-            require_editable(self.model)
-        return cache
 
     def _paths_file(self, fingerprint: str) -> str:
         """Without a manifest, this list of files is what tells those added later apart."""

@@ -39,13 +39,17 @@ def single_file(model: Model, expert: str, settings: DenoiserSettings) -> Path |
     return Path(os.path.expanduser(file)) if file else None
 
 
+def can_stream(model: Model) -> bool:
+    """A user's family that loads in its own way may change any weight, so the host has to hold them all."""
+    return type(model).load_denoiser is Model.load_denoiser
+
+
 def open_stream(
     model: Model, expert: str, dtype: torch.dtype, source: Path | None, keep_fp32: bool = True
 ) -> DenoiserStream:
     """`source` is a single file or a trained denoiser's folder, in place of the model's own weights."""
-    if type(model).load_denoiser is Model.load_denoiser or (source and source.is_dir()):
+    if can_stream(model) or (source and source.is_dir()):
         return DenoiserStream.open(model, expert, dtype, source, keep_fp32)
-    # A user's family that loads in its own way may change any weight, so the host has to hold them all.
     denoiser = model.load_denoiser(expert, dtype=dtype, weights_file=str(source) if source else None).eval()
     for weight in () if keep_fp32 else denoiser.parameters():
         weight.data = weight.data.to(dtype)

@@ -42,7 +42,7 @@ def explaining_faults() -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise ReelfeedError(
                 f"The device ran out of memory ({'. '.join(str(error).split('. ')[:2])}). Lower the batch, "
-                "the resolution or the frames, or see --recompute, --sharding, --fp8-base and "
+                "the resolution or the frames, or see --fit, --recompute, --sharding, --fp8-base and "
                 "--offload-blocks."
             ) from error
         if "No available kernel" in str(error) or "No viable backend" in str(error):

@@ -1,14 +1,17 @@
 """Setting a run up, new or resumed, with one large model in memory at a time."""
 
 import contextlib
+import dataclasses
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 import numpy as np
+import torch
 
 import reelfeed as rf
 from reelfeed import storage
@@ -17,19 +20,25 @@ from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.planning import Samples
+from reelfeed.training import preflight
+from reelfeed.training.blocks import attention_kernel
+from reelfeed.training.cards import Card
 from reelfeed.training.checkpoints import load_checkpoint
 from reelfeed.training.context_objective import EditDenoising
-from reelfeed.training.data import DataSource, has_sources
+from reelfeed.training.data import DataSource, Pin, has_sources
 from reelfeed.training.denoisers import trained_weights
 from reelfeed.training.experts import load_experts
 from reelfeed.training.faults import explaining_faults
-from reelfeed.training.layout import Layout
+from reelfeed.training.forecast import Forecast, Forecaster, Target, UntraceableError
+from reelfeed.training.largest_batch import LargestBatch, schedule_of
+from reelfeed.training.layout import Layout, require_divisors
 from reelfeed.training.loaders import FixedSamples, count_steps, resume_loader, training_loader
 from reelfeed.training.loop import Loop, TrainResult
 from reelfeed.training.objective import Denoising
 from reelfeed.training.options import Options
 from reelfeed.training.pixels import BatchEncoder
-from reelfeed.training.samples import Sampler
+from reelfeed.training.precision import compute_dtype
+from reelfeed.training.samples import Sampler, read_request
 from reelfeed.training.state import RunState, list_checkpoints
 from reelfeed.training.steps import Stepper
 from reelfeed.workers import Ranks
@@ -51,40 +60,170 @@ def train(
 
     `on_plan` sees the plan, and so each file's fate, before anything is encoded.
     """
-    if storage.is_remote(os.fspath(output)):
-        raise SettingsError(f"The output {output} is a URL. Name a folder that every rank can reach.")
-    folder, loaded = Path(storage.absolute(output)), rf.families.load(model)
-    checkpoint = max(list_checkpoints(folder), default=None)
-    before = RunState.read(checkpoint) if checkpoint else None
-    chosen = Options.resuming(options, before.options) if before else Options(options)
-    chosen.check_model(loaded)
-    _refuse_wrong_folder(folder, loaded, before)
-
-    layout = Layout.join(choose_device(chosen.encode.device, needs_gpu=is_full_size(loaded)), chosen.launch)
-    layout.ranks.require_same(str(checkpoint), "checkpoints in the output folder, which they must share")
-    source = DataSource(
-        data=os.fspath(data),
-        cache=None if cache is None else os.fspath(cache),
-        output=folder,
-        model=loaded,
-        options=chosen.for_world(layout.data_world_size),
-        on_plan=on_plan,
-    )
-    source.protect_data()
+    run = _Run.read(data, model, output, cache, on_plan, options)
+    launch = run.source.options.launch
+    device = choose_device(run.source.options.encode.device, needs_gpu=is_full_size(run.source.model))
+    layout = Layout.join(device, launch)
+    layout.ranks.require_same(str(run.checkpoint), "checkpoints in the output folder, which they must share")
+    run = run.for_world(layout.data_world_size)
     with (
-        capping_memory(layout.device, chosen.launch.memory_cap_gb),
-        _sole_writer(folder, layout),
+        capping_memory(device, launch.memory_cap_gb),
+        _sole_writer(run.source.output, layout),
         explaining_faults(),
     ):
-        _log.info("Device: %s.", describe_device(layout.device))
-        return _prepare(source, layout, checkpoint, before).run()
+        _log.info("Device: %s.", describe_device(device))
+        return _prepare(run, layout).run()
 
 
-def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before: RunState | None) -> Loop:
-    model, options = source.model, source.options
-    earlier_pin = before.data if before else {}
-    samples, pin = (source.reopen if before and not options.launch.new_data else source.open)(earlier_pin)
-    options = options.for_sources(has_sources(samples))
+def dry_run(
+    data: str,
+    model: str,
+    output: str,
+    cache: str | None = None,
+    *,
+    card: Card | None = None,
+    world_size: int = 1,
+    on_plan: Callable[[rf.Plan], None] = lambda plan: None,
+    on_forecast: Callable[[Forecast], None] = lambda forecast: None,
+    **options: Any,
+) -> Forecast:
+    """Makes the checks that `train` makes before it encodes. It reads no weights, and writes nothing.
+
+    `on_forecast` sees the result before the disk is checked, so that a full one does not hide it.
+    """
+    run = _Run.read(data, model, output, cache, on_plan, options)
+    launch = run.source.options.launch
+    require_divisors(launch, world_size)
+    run = run.for_world(world_size // launch.sequence_ranks)
+    # The run may be meant for a GPU that this machine lacks.
+    device = choose_device(run.source.options.encode.device if torch.cuda.is_available() else "cpu")
+    if launch.memory_cap_gb and not launch.gpu_gb:
+        run = run.with_options(gpu_gb=launch.memory_cap_gb * 1e9 / 2**30)
+    target = Target.of(run.source.options, device, world_size, card)
+    _, pin, forecaster = run.check(target, device)
+    forecast = forecaster.forecast()
+    on_forecast(forecast)
+    run.check_disk(forecaster, pin)
+    return forecast
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """What was asked for, and what the output folder holds of it."""
+
+    source: DataSource
+    checkpoint: Path | None
+    before: RunState | None
+
+    @classmethod
+    def read(
+        cls,
+        data: str | os.PathLike[str],
+        model: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        cache: str | os.PathLike[str] | None,
+        on_plan: Callable[[rf.Plan], None],
+        options: dict[str, Any],
+    ) -> Self:
+        if storage.is_remote(os.fspath(output)):
+            raise SettingsError(f"The output {output} is a URL. Name a folder that every rank can reach.")
+        folder, loaded = Path(storage.absolute(output)), rf.families.load(model)
+        checkpoint = max(list_checkpoints(folder), default=None)
+        before = RunState.read(checkpoint) if checkpoint else None
+        chosen = Options.resuming(options, before.options) if before else Options(options)
+        chosen.check_model(loaded)
+        _refuse_wrong_folder(folder, loaded, before)
+        source = DataSource(
+            data=os.fspath(data),
+            cache=None if cache is None else os.fspath(cache),
+            output=folder,
+            model=loaded,
+            options=chosen,
+            on_plan=on_plan,
+        )
+        source.protect_data()
+        return cls(source, checkpoint, before)
+
+    @property
+    def takes_data_as_it_is(self) -> bool:
+        return not self.before or self.source.options.launch.new_data
+
+    def with_options(self, **changes: Any) -> Self:
+        options = Options(self.source.options.given | changes)
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
+
+    def for_world(self, data_world_size: int) -> Self:
+        return self.with_options(**self.source.options.for_world(data_world_size).given)
+
+    def check(self, target: Target, device: torch.device) -> tuple[Samples, Pin, Forecaster]:
+        """Finds the samples, and refuses all that can be seen to fail without weights."""
+        source, before = self.source, self.before
+        model, options = source.model, source.options
+        preflight.check_tools(options, device, target.dtype)
+        preflight.check_denoisers(model, options)
+        samples, pin = (source.find if self.takes_data_as_it_is else source.reopen)(
+            before.data if before else {}
+        )
+        if options.sample.has_prompts:
+            read_request(model, options.sample, _commonest_size(samples))
+        if options.sample.has_prompts or isinstance(samples, rf.Plan):
+            preflight.check_encoders(model)
+        options = options.for_sources(has_sources(samples))
+        forecaster = Forecaster(
+            model, samples, options, target, self.checkpoint, before.step if before else 0
+        )
+        return samples, pin, forecaster
+
+    def check_disk(self, forecaster: Forecaster, pin: Pin) -> None:
+        needs = {self.source.output / "checkpoints": forecaster.output_bytes}
+        if forecaster.cache_bytes and not storage.is_remote(pin["cache"]):
+            needs[Path(pin["cache"])] = forecaster.cache_bytes
+        preflight.check_disk(needs)
+
+
+def _check_memory(forecaster: Forecaster, model: Model, layout: Layout) -> Options:
+    """The run's options with what `fit` chose. Refuses a run whose tensors alone exceed the card."""
+    launch = forecaster.options.launch
+    is_worth_it = layout.device.type == "cuda" and (is_full_size(model) or launch.memory_cap_gb)
+    if not (launch.fit or launch.gpu_gb or is_worth_it):
+        return forecaster.options
+    try:
+        forecast = forecaster.forecast()
+    except UntraceableError:
+        if launch.fit:
+            raise
+        return forecaster.options
+    for line in forecast.memory_lines():
+        _log.info("%s", line)
+    if forecast.gpu_gb and forecast.gpu_bytes > forecast.gpu_gb * 2**30 and not launch.compile:
+        raise ReelfeedError(
+            f"The GPU would run out of memory: {forecast.largest_batch} takes "
+            f"{forecast.gpu_bytes / 1e9:.3g} GB, and it has {forecast.gpu_gb * 2**30 / 1e9:.3g} GB. "
+            f"{'Lower' if launch.fit else 'Add --fit auto, or lower'} the batch, the resolution or the "
+            "frames."
+        )
+    # Machines that differ might choose differently, and fp8 changes the model.
+    chosen = layout.ranks.from_first(json.dumps(forecaster.chosen).encode())
+    return Options(forecaster.options.given | json.loads(chosen))
+
+
+def _prepare(run: _Run, layout: Layout) -> Loop:
+    source, checkpoint, before, model = run.source, run.checkpoint, run.before, run.source.model
+    # Unlike a dry run, this one stays on the device that it has, even the CPU.
+    dtype = compute_dtype(source.options.denoiser.precision, layout.device)
+    target = dataclasses.replace(
+        Target.of(source.options, layout.device, layout.ranks.world_size), dtype=dtype
+    )
+    samples, pin, forecaster = run.check(target, layout.device)
+    options = _check_memory(forecaster, model, layout)
+    attention_kernel(options.launch.attention, dtype, layout.device)
+    preflight.check_compiling(options, layout.device)
+    if layout.is_first:
+        run.check_disk(forecaster, pin)
+    del forecaster
+    if run.takes_data_as_it_is:
+        samples, pin = source.encode(samples, pin)
+
     loader, num_steps = training_loader(samples, options, layout), count_steps(samples, options, layout)
     if before:
         if num_steps < before.step:
@@ -96,7 +235,7 @@ def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before
         resume_loader(loader, before.loader, may_restart=options.launch.new_data)
 
     sampler = None
-    if options.sample.prompt or options.sample.prompt_file:
+    if options.sample.has_prompts:
         sampler = Sampler(model, options.sample, _commonest_size(samples), layout.device)
     experts = load_experts(model, options, layout, checkpoint)
     encoder = BatchEncoder(model, options.encode, layout.device) if options.train.from_pixels else None
@@ -123,6 +262,10 @@ def _prepare(source: DataSource, layout: Layout, checkpoint: Path | None, before
         load_checkpoint(checkpoint, experts)
         stepper.scaler.load_state_dict(before.grad_scaler)
     layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
+    if layout.device.type != "cpu" and state.step < num_steps:
+        largest = LargestBatch.of(samples, schedule_of(samples, options), model.spec)
+        _log.info("Trying the largest batch first: %s.", largest)
+        stepper.rehearse(largest.make(model.spec, layout.device))
     return Loop(
         output=source.output,
         model=model,

@@ -35,12 +35,7 @@ class Layout:
             shape = (ranks.world_size // columns, columns)
             return init_device_mesh(device.type, shape, mesh_dim_names=("groups", setting))
 
-        for name in ("sequence_ranks", "shard_ranks"):
-            if ranks.world_size % (getattr(launch, name) or 1):
-                raise SettingsError(
-                    f"{name} ({getattr(launch, name)}) must divide the number of processes "
-                    f"({ranks.world_size}). Change it, or torchrun's --nproc-per-node."
-                )
+        require_divisors(launch, ranks.world_size)
         sequence_group = shard_mesh = None
         if launch.sequence_ranks > 1:
             sequence_group = grid("sequence", launch.sequence_ranks).get_group("sequence")
@@ -68,3 +63,12 @@ class Layout:
         rows = [torch.empty_like(mine) for _ in range(self.ranks.world_size)]
         dist.all_gather(rows, mine)
         return torch.stack(rows).cpu().numpy()
+
+
+def require_divisors(launch: LaunchSettings, world_size: int) -> None:
+    for name in ("sequence_ranks", "shard_ranks"):
+        if world_size % (getattr(launch, name) or 1):
+            raise SettingsError(
+                f"{name} ({getattr(launch, name)}) must divide the number of processes "
+                f"({world_size}). Change it, or torchrun's --nproc-per-node."
+            )

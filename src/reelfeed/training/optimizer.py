@@ -1,7 +1,8 @@
 """AdamW over one denoiser: its learning rate, clipping, and its state as named tensors."""
 
+import contextlib
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +31,14 @@ def learning_rate(options: Options, step: int, num_steps: int) -> float:
     return peak * (1 - decayed * (1 - settings.lr_final_share))
 
 
+def state_bytes(settings: OptimizerSettings, num_values: int, weights_bytes: int) -> int:
+    """AdamW keeps two moments for each weight: in its type, or in 8 bits with an fp32 scale for every 256."""
+    return 2 * (num_values + 4 * num_values // 256 if settings.optimizer == "adamw-8bit" else weights_bytes)
+
+
 class Optimizer:
     def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizerSettings) -> None:
-        self._parameters, self._max_norm = parameters, settings.max_grad_norm
+        self._parameters, self._settings = parameters, settings
         trained = list(parameters.values())
         betas, eps, decay = (
             (settings.adam_beta1, settings.adam_beta2),
@@ -55,13 +61,24 @@ class Optimizer:
             group["lr"] = rate
         scaler.unscale_(self._adamw)
         norm = nn.utils.get_total_norm([p.grad for p in group["params"] if p.grad is not None])
-        if self._max_norm:
-            nn.utils.clip_grads_with_norm_(group["params"], self._max_norm, norm)
+        if self._settings.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(group["params"], self._settings.max_grad_norm, norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if not scaler.is_enabled() or norm.isfinite():  # In fp16, a step that overflowed is skipped.
             self._adamw.step()
         self._adamw.zero_grad()
         return norm
+
+    @contextlib.contextmanager
+    def rehearsing(self, with_gradients: bool) -> Iterator[None]:
+        """Holds as much memory as state and gradients will later. Gradients made meanwhile are dropped."""
+        own = [each.to_local() if isinstance(each, DTensor) else each for each in self._parameters.values()]
+        held = []
+        for weight in own:
+            num_bytes = 0 if self._adamw.state else state_bytes(self._settings, weight.numel(), weight.nbytes)
+            held.append(weight.new_empty(num_bytes + with_gradients * weight.nbytes, dtype=torch.uint8))
+        yield
+        self._adamw.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
         """The live weights, as `<parameter>`, and their state, as `<parameter>/<part>`."""

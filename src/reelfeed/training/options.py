@@ -207,7 +207,7 @@ class Options:
             ("sequence_ranks", self.launch.sequence_ranks > 1, ("pack", "sample_source")),
             ("from_pixels", self.train.from_pixels, ("pack", "num_clips")),
             ("from_pixels", not self.train.from_pixels, ("crop_scale", "flip")),
-            ("activation_budget", self.launch.activation_budget is not None, ("offload_blocks",)),
+            ("activation_budget", self.launch.activation_budget is not None, ("offload_blocks", "fit")),
         )
         for name, applies, others in conflicts:
             for other in others:

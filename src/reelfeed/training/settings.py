@@ -1,12 +1,15 @@
 """The trainer's options. Importing this module does not import torch."""
 
 import dataclasses
+import numbers
+import re
 from typing import Literal
 
 from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting
 
 DEFAULT_STEPS = 1000
+_MOST_GB = 2000  # More than this is a size in MB.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -145,6 +148,10 @@ class SampleSettings(Settings):
         if self.sample_image and self.sample_source:
             raise SettingsError("sample_image continues a frame, and sample_source edits. Give only one.")
 
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.prompt or self.prompt_file)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LaunchSettings(Settings):
@@ -176,14 +183,33 @@ class LaunchSettings(Settings):
     )
     local_copy: str | None = setting(None, "A folder that keeps what is read of a remote cache.")
     local_copy_bytes: int = setting(50_000_000_000, "The most that this folder holds.", minimum=1)
+    fit: str | None = setting(
+        None, "A GPU's size in GB, or auto for this one's. Picks the fastest memory settings that fit it."
+    )
+    gpu_gb: float | None = setting(
+        None, "The GPU size that the run is checked against. Default: this GPU's.", above=0, maximum=_MOST_GB
+    )
     memory_cap_gb: float | None = setting(None, "Fail above this much GPU memory, in 10^9 bytes.", above=0)
     peak_tflops: float | None = setting(None, "Peak of one device, for MFU. Default: by its name.", above=0)
     profile_step: int | None = setting(None, "Write a profiler trace of this step.", minimum=1)
     new_data: bool = setting(False, "On resuming, take up DATA as it is now, in a new epoch.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.fit, numbers.Real):
+            object.__setattr__(self, "fit", str(self.fit))
         super().__post_init__()
+        if self.fit is not None:
+            size = re.fullmatch(r"auto|(\d+(?:\.\d*)?) ?(?:gb?)?", self.fit.strip().lower())
+            if not size or not 0 < float(size[1] or 1) <= _MOST_GB:
+                raise SettingsError(
+                    f"fit cannot be {self.fit!r}. Give a GPU's size in GB, such as 24, or auto."
+                )
+            object.__setattr__(self, "fit", size[1] or "auto")
         if self.shard_ranks and self.sharding != "hybrid":
             raise SettingsError(f"shard_ranks ({self.shard_ranks}) needs sharding to be hybrid.")
         if self.activation_budget is not None and (not self.compile or self.recompute):
             raise SettingsError("activation_budget needs compile, and takes the place of recompute.")
+
+    @property
+    def fit_gb(self) -> float | None:
+        return None if self.fit in (None, "auto") else float(str(self.fit))

@@ -1,5 +1,6 @@
 """One optimizer step, and the loss on fixed noise. Training and `reelfeed check` both run these."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from reelfeed.training.noise import NoiseLevels
 from reelfeed.training.objective import Denoising, Objective, count_tokens
 from reelfeed.training.options import Options
 from reelfeed.training.precision import compute_dtype
+from reelfeed.training.settings import NoiseSettings
 from reelfeed.training.texts import with_round_lengths
 
 
@@ -49,6 +51,8 @@ class Stepper:
             make_objective(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
             for expert in experts
         ]
+        self._plain_objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
+        self._accumulates = (options.schedule.batches_per_step or 1) > layout.data_world_size
         self.scaler = torch.amp.GradScaler(layout.device.type, enabled=dtype == torch.float16)
         # A tiny twin's cost model is that of the real thing, so its FLOPs would be made up.
         self._counts_flops = not model.name.startswith("tiny:")
@@ -72,6 +76,19 @@ class Stepper:
                 meter.flops += sum(training_flops(self._model, tokens, e.is_lora) for e in self._experts)
         return losses
 
+    def rehearse(self, batch: Batch) -> None:
+        """Runs a made-up batch of latents as a step would, and changes nothing. Collective."""
+        with contextlib.ExitStack() as stack:
+            for expert in self._experts:
+                # DDP holds its gradients already.
+                stack.enter_context(
+                    expert.optimizer.rehearsing(self._accumulates and expert.wrapped is expert.denoiser)
+                )
+            stack.enter_context(step_context(self._launch))
+            for expert in self._experts:
+                with expert.accumulating(is_last=True):
+                    self._plain_objective(expert.wrapped, self._round_texts(batch)).sum().backward()
+
     def update(self, learning_rate: float) -> Tensor:
         """Steps every optimizer, and returns the norm of all gradients before clipping."""
         norms = [expert.optimizer.step(learning_rate, self.scaler) for expert in self._experts]
@@ -89,7 +106,9 @@ class Stepper:
         return float(self._layout.gather_numbers([total]).mean()) / len(self._experts)
 
     def _prepare(self, batch: Batch) -> Batch:
-        batch = self._to_latents(batch)
+        return self._round_texts(self._to_latents(batch))
+
+    def _round_texts(self, batch: Batch) -> Batch:
         is_cudnn = self._kernel == SDPBackend.CUDNN_ATTENTION
         return with_round_lengths(batch, self._model.spec) if is_cudnn else batch
 

@@ -29,18 +29,22 @@ def most_sequence_ranks(denoiser: Any) -> int:
     return int(denoiser.config.num_attention_heads) if denoiser._cp_plan else 1
 
 
+def require_splittable(denoiser: Any, num_ranks: int) -> None:
+    if num_ranks > (most := most_sequence_ranks(denoiser)):
+        cause = (
+            f"has {most} attention heads" if most > 1 else "has no plan in diffusers for splitting its tokens"
+        )
+        raise SettingsError(
+            f"sequence_ranks is {num_ranks}, and this denoiser {cause}. Set it to at most {most}."
+        )
+
+
 def split_sequences(denoiser: Any, group: dist.ProcessGroup) -> None:
     """Makes the ranks of `group`, which call the denoiser with equal inputs, share its tokens.
 
     Each gets the whole output. The mean of their gradients is the gradient of one rank working alone.
     """
-    if group.size() > (most := most_sequence_ranks(denoiser)):
-        cause = (
-            f"has {most} attention heads" if most > 1 else "has no plan in diffusers for splitting its tokens"
-        )
-        raise SettingsError(
-            f"sequence_ranks is {group.size()}, and this denoiser {cause}. Set it to at most {most}."
-        )
+    require_splittable(denoiser, group.size())
     split = _Split(group)
     for name, module in denoiser.named_modules():
         for pattern, rule in denoiser._cp_plan.items():

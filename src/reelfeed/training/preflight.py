@@ -1,0 +1,119 @@
+"""What can be checked about a run's files and machine before anything is encoded or downloaded."""
+
+import collections
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families import Model
+from reelfeed.families.checkpoints import UNUSED_FILES, FolderCheckpoint
+from reelfeed.families.hub import HubCheckpoint
+from reelfeed.families.tiny import TinyCheckpoint
+from reelfeed.families.weights import find_weights, map_safetensors
+from reelfeed.training import denoisers
+from reelfeed.training.extras import import_extra
+from reelfeed.training.options import Options
+from reelfeed.training.ulysses import require_splittable
+
+_TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+
+
+def check_denoisers(model: Model, options: Options) -> None:
+    """Reads the headers of the weights that the user keeps. Those on the hub are checked as they arrive."""
+    for expert in model.experts if options.sample.has_prompts else options.sigma_ranges(model):
+        source = denoisers.single_file(model, expert, options.denoiser)
+        if not source and isinstance(model.checkpoint, FolderCheckpoint):
+            source = model.checkpoint.folder([expert]) / expert
+        if source and denoisers.can_stream(model):
+            find_weights(model.load_denoiser(expert, device="meta"), source, model.name, on_meta=True)
+    if options.launch.sequence_ranks > 1:
+        require_splittable(model.load_denoiser(device="meta"), options.launch.sequence_ranks)
+
+
+def check_encoders(model: Model) -> None:
+    if isinstance(model.checkpoint, HubCheckpoint | TinyCheckpoint):
+        return
+    components = (*model.text_components, *model.latent_components)
+    for folder in (model.checkpoint.folder(components) / name for name in components):
+        files = [file for file in folder.glob("*.safetensors") if not any(map(file.match, UNUSED_FILES))]
+        if not files and (folder / "config.json").is_file() and "tokenizer" not in folder.name:
+            raise ReelfeedError(f"{folder} holds no weights. Copy or download it again, as safetensors.")
+        for file in sorted(files):
+            map_safetensors(file, "weights file")
+
+
+def check_tools(options: Options, device: torch.device, dtype: torch.dtype) -> None:
+    """Packages and compilers that would otherwise be missed at the first step."""
+    for tracker in options.output.trackers:
+        import_extra(_TRACKER_MODULES[tracker], f"The {tracker} tracker")
+    if options.optimizer.optimizer == "adamw-8bit":
+        import_extra("torchao.optim", "adamw-8bit")
+    if options.train.method == "full" and not options.train.master_weights and dtype == torch.float16:
+        raise SettingsError(
+            "This GPU computes in fp16, where full training needs master_weights. Turn that on."
+        )
+
+    flag = _what_compiles(options)
+    if not flag:
+        return
+    # Triton builds its launchers in C, and the CPU's kernels are C++. Triton for Windows brings its compiler.
+    variable, *compilers = ("CXX", "g++", "clang++") if device.type == "cpu" else ("CC", "gcc", "clang")
+    compilers = [os.environ[variable]] if os.environ.get(variable) else compilers
+    if sys.platform != "win32" and not any(map(shutil.which, compilers)):
+        raise ReelfeedError(
+            f"{flag} needs a compiler, and there is no {' or '.join(compilers)}. Install one (on Debian and "
+            f"Ubuntu, `apt install build-essential`), or leave {flag} out."
+        )
+
+
+def check_compiling(options: Options, device: torch.device) -> None:
+    """Compiles one small kernel, which also takes Triton, Python's headers and the driver's library."""
+    if device.type == "cuda" and (flag := _what_compiles(options)):
+        is_old = torch.cuda.get_device_capability(device) < (8, 9) and torch.__version__ < "2.13"
+        if is_old and options.launch.compile and options.denoiser.fp8_base:
+            raise SettingsError(
+                f"torch {torch.__version__} cannot compile fp8 weights for "
+                f"{torch.cuda.get_device_name(device)}. Upgrade torch to 2.13, or leave out --compile."
+            )
+        try:
+            torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+        except RuntimeError as error:
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            remedy = "Mend that" if importlib.util.find_spec("triton") else f"Run `pip install {package}`"
+            cause = str(error).strip().partition("\n")[0]
+            raise ReelfeedError(
+                f"{flag} needs torch.compile, which fails here: {cause} {remedy}, or leave {flag} out."
+            ) from error
+
+
+def check_disk(needs: Mapping[Path, int]) -> None:
+    """`needs` has the bytes that each folder will hold. What it holds now counts towards that."""
+    missing: dict[int, dict[Path, int]] = collections.defaultdict(dict)
+    for folder, num_bytes in needs.items():
+        held = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+        if num_bytes > held:
+            missing[_nearest_existing(folder).stat().st_dev][folder] = num_bytes - held
+    for folders in missing.values():
+        free_bytes = shutil.disk_usage(_nearest_existing(next(iter(folders)))).free
+        if sum(folders.values()) > free_bytes:
+            parts = " and ".join(f"{size / 1e9:,.1f} GB more in {folder}" for folder, size in folders.items())
+            raise ReelfeedError(
+                f"The run needs {parts}, and that disk has {free_bytes / 1e9:,.1f} GB free. Free some space, "
+                "name another disk with --output or --cache, or lower --keep-checkpoints."
+            )
+
+
+def _what_compiles(options: Options) -> str | None:
+    if options.launch.compile:
+        return "--compile"
+    return "--optimizer adamw-8bit" if options.optimizer.optimizer == "adamw-8bit" else None
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
