@@ -1,7 +1,8 @@
-# A LoRA for FLUX.1-dev, meant for one GPU of 24 GB.
+# A LoRA for FLUX.1-dev, on one GPU of 24 GB.
 #   reelfeed train photos/ --config recipes/finetune/flux-24gb.yaml --output runs/flux
 
 model: flux-dev
+fit: 24  # Chooses recomputation, offloading and fp8. Add --dry-run to see its choice.
 resolution: 1024
 
 lora_rank: 16
@@ -10,7 +11,3 @@ batch_size: 1
 learning_rate: 1e-4
 lr_warmup_steps: 100
 timesteps: logit-normal
-
-# These two need torchao. Add offload_blocks if memory runs out.
-fp8_base: true
-optimizer: adamw-8bit

@@ -1,4 +1,4 @@
-# A LoRA for FLUX.1-dev, whose frozen weights alone take 24 GB. For a smaller GPU, see flux-24gb.yaml.
+# A LoRA for FLUX.1-dev at two sizes. Its frozen weights alone take 24 GB: add --fit auto on a small GPU.
 #   reelfeed train photos/ --config recipes/finetune/flux.yaml --output runs/flux
 
 model: flux-dev

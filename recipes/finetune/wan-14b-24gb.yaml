@@ -1,7 +1,8 @@
-# A LoRA for Wan 2.1 14B, meant for one GPU of 24 GB.
+# A LoRA for Wan 2.1 14B, on one GPU of 24 GB.
 #   reelfeed train footage/ --config recipes/finetune/wan-14b-24gb.yaml --output runs/wan-14b
 
 model: Wan-AI/Wan2.1-T2V-14B-Diffusers
+fit: 24  # Chooses recomputation, offloading and fp8. Add --dry-run to see its choice.
 resolution: 632  # The area of 832x480. Each file keeps its own aspect.
 frames: [1, 33]
 clips: chunks
@@ -13,8 +14,3 @@ learning_rate: 1e-4
 lr_warmup_steps: 100
 timesteps: logit-normal
 caption_dropout: 0.1
-
-# The first two need torchao. Raise offload_blocks if memory runs out, and lower it for speed.
-fp8_base: true
-optimizer: adamw-8bit
-offload_blocks: 0.5

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
+_CPU = torch.device("cpu")
+
 
 class Hollow(Tensor):
     """It mixes with real tensors, and whatever depends on it is hollow too."""
@@ -19,17 +21,19 @@ class Hollow(Tensor):
 
     def __new__(cls, on_meta: Tensor) -> Self:
         layout = (on_meta.shape, on_meta.stride(), on_meta.storage_offset())
-        hollow: Self = Tensor._make_wrapper_subclass(cls, *layout, dtype=on_meta.dtype, device="cpu")
+        hollow: Self = Tensor._make_wrapper_subclass(cls, *layout, dtype=on_meta.dtype, device=_CPU)
         hollow.on_meta = on_meta
         return hollow
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in operator.tags:
             return return_and_correct_aliasing(operator, args, kwargs, _run_on_meta(operator, args, kwargs))
-        if operator._schema.is_mutable and "out" not in kwargs:
-            return args[0] if operator._schema.returns else None
+        if operator._schema.is_mutable:
+            return kwargs.get("out", args[0]) if operator._schema.returns else None
         if operator.is_view or operator is torch.ops.aten._unsafe_view.default:
             return _run_on_meta(operator, args, kwargs)
         # Many rules for shapes are written in Python, and every block asks for the same ones.

@@ -72,11 +72,12 @@ class Optimizer:
     @contextlib.contextmanager
     def rehearsing(self, with_gradients: bool) -> Iterator[None]:
         """Holds as much memory as state and gradients will later. Gradients made meanwhile are dropped."""
-        own = [each.to_local() if isinstance(each, DTensor) else each for each in self._parameters.values()]
         held = []
-        for weight in own:
-            num_bytes = 0 if self._adamw.state else state_bytes(self._settings, weight.numel(), weight.nbytes)
-            held.append(weight.new_empty(num_bytes + with_gradients * weight.nbytes, dtype=torch.uint8))
+        for weight in self._parameters.values():
+            own = weight.to_local() if isinstance(weight, DTensor) else weight
+            num_bytes = 0 if self._adamw.state else state_bytes(self._settings, own.numel(), own.nbytes)
+            held.append(own.new_empty(num_bytes, dtype=torch.uint8))
+            weight.grad = torch.zeros_like(weight) if with_gradients else None
         yield
         self._adamw.zero_grad()
 

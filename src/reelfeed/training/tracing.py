@@ -88,12 +88,15 @@ class _Counter(TorchDispatchMode):
                 self._seen.add(storage)
                 self._grow(storage.nbytes())
                 weakref.finalize(storage, self._grow, -storage.nbytes()).atexit = False
+        # Autograd sums real gradients in place, unless they are views. Here the parts are freed after.
+        is_summing = operator is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
+        if not is_summing or args[0]._is_view():
+            phase = self.phases[-1]
+            phase.peak_bytes = max(phase.peak_bytes, phase.growth_bytes)
         return result
 
     def _grow(self, num_bytes: int) -> None:
-        phase = self.phases[-1]
-        phase.growth_bytes += num_bytes
-        phase.peak_bytes = max(phase.peak_bytes, phase.growth_bytes)
+        self.phases[-1].growth_bytes += num_bytes
 
 
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
