@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import accelerate
 import torch
 from torch import Tensor, nn
 
-from reelfeed.families import Model
+from reelfeed.families import Batch, Model
 from reelfeed.families.checkpoints import RandomCheckpoint
 from reelfeed.training import denoisers
 from reelfeed.training.blocks import choose_attention, count_share, recomputed_share
@@ -97,7 +98,8 @@ class MemoryModel:
         self._traces: dict[tuple[bool, bool], list[Phase]] = {}
 
         denoiser = self._model.load_denoiser(experts[0], device="meta", dtype=stored_dtype(options, dtype))
-        with accelerate.init_empty_weights():
+        with accelerate.init_empty_weights(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             choose_trained_weights(self._model, experts[0], denoiser, options, checkpoint)
         choose_attention(denoiser, launch.attention)
         self._denoiser, blocks = denoiser, model.blocks(denoiser)
@@ -109,8 +111,9 @@ class MemoryModel:
         self._state_bytes = state_bytes(options.optimizer, self._all.num_trained, self._all.trained_bytes)
         matrices = [layer.weight for block in blocks for layer in denoisers.frozen_matrices(block)]
         self._largest_matrix_bytes = max((matrix.nbytes for matrix in matrices), default=0)
-        # Other ranks' or earlier batches' gradients are there throughout a batch.
-        self._has_gradients = world_size > 1 or (options.schedule.batches_per_step or 1) > 1
+        # Gradients are there from a batch's start if an earlier batch left them, and in DDP's buckets.
+        accumulates = (options.schedule.batches_per_step or 1) * launch.sequence_ranks > world_size
+        self._has_gradients = accumulates or (world_size > 1 and self._num_shards == 1)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -147,32 +150,42 @@ class MemoryModel:
         gradients = self._all.trained_bytes * (self._num_experts - 1 + self._has_gradients)
         level = (self._num_experts * (weights + self._state_bytes) + gradients) // self._num_shards
         level += (self._num_experts - 1) * sum(matrices[: min(2, num_offloaded)])
-        level += self._largest_matrix_bytes * savings.fp8_base + self._tracer_and_batch_bytes[1]
+        level += self._largest_matrix_bytes * savings.fp8_base + _BATCHES_ON_DEVICE * self._batch_bytes
 
         recomputed = self._trace(True, savings.keep_attention) if savings.num_recomputed else None
         kept = self._trace(False, False) if savings.num_recomputed < self.num_blocks else None
         peak = 0
         for pair in zip(recomputed or kept or (), kept or recomputed or (), strict=True):
-            phase = pair[pair[0].block >= savings.num_recomputed]
+            phase = self._under_layout(pair[pair[0].block >= savings.num_recomputed])
             visiting = sum(matrices[each] for each in on_device(phase.block, phase.direction, num_offloaded))
-            split = self._options.launch.sequence_ranks if phase.block >= 0 else 1
-            peak = max(peak, level + phase.peak_bytes // split + visiting + self._gathered_bytes(phase))
-            level += phase.growth_bytes // split
+            peak = max(peak, level + phase.peak_bytes + visiting)
+            level += phase.growth_bytes
         return peak
 
     def _matrix_bytes(self, savings: Savings) -> list[int]:
         return [block.fp8_bytes if savings.fp8_base else block.matrix_bytes for block in self._blocks]
 
-    def _gathered_bytes(self, phase: Phase) -> int:
-        """What FSDP holds besides its shards: the weights outside the blocks, this block, and the next."""
-        if self._num_shards == 1:
-            return 0
+    def _under_layout(self, phase: Phase) -> Phase:
+        """What Ulysses and FSDP make of a phase that was traced on one GPU."""
         block, itemsize = self._blocks[max(phase.block, 0)], self._dtype.itemsize
-        gathered = itemsize * (self._num_experts * self._rest.num_values + 2 * block.num_values)
-        if phase.direction > 0:
-            return gathered
-        # Gradients are summed in fp32, those of the block before while this one's are computed.
-        return gathered + (itemsize + 4) * block.num_trained + itemsize * self._rest.num_trained
+        is_reduced = self._num_shards > 1 and phase.direction < 0
+        # The gradients of weights do not shrink with a rank's share of the tokens.
+        is_traced = phase.direction < 0 and not self._traces_with_gradients
+        gradients = is_traced * (itemsize * block.num_trained if is_reduced else block.trained_bytes)
+        split = self._options.launch.sequence_ranks if phase.block >= 0 else 1
+        growth = (phase.growth_bytes - gradients) // split + gradients
+        peak = max(phase.peak_bytes // split, growth)
+        if is_reduced:  # They are summed over the ranks in fp32, while the next block's are computed.
+            peak += 4 * block.num_trained
+            growth += (not self._has_gradients) * block.trained_bytes // self._num_shards - gradients
+        if self._num_shards > 1:  # The weights outside the blocks are whole, as are this block and the next.
+            peak += itemsize * (self._num_experts * self._rest.num_values + 2 * block.num_values)
+        return Phase(phase.block, phase.direction, growth, peak)
+
+    @property
+    def _traces_with_gradients(self) -> bool:
+        """FSDP makes a block's gradients anew for every batch."""
+        return self._has_gradients and self._num_shards == 1
 
     def _trace(self, is_recomputed: bool, keep_attention: bool) -> list[Phase]:
         if (key := (is_recomputed, keep_attention)) not in self._traces:
@@ -180,15 +193,25 @@ class MemoryModel:
             launch = LaunchSettings(
                 recompute=float(is_recomputed), keep_attention=keep_attention, attention=attention
             )
-            self._traces[key] = self._tracer_and_batch_bytes[0].trace(launch, self._has_gradients)
+            self._traces[key] = self._tracer.trace(launch, self._traces_with_gradients)
         return self._traces[key]
 
     @functools.cached_property
-    def _tracer_and_batch_bytes(self) -> tuple[Tracer, int]:
-        model, batch = self._model, self._batch.make(self._model.spec, torch.device("cpu"))
-        batch = with_round_lengths(batch, model.spec)  # As for cuDNN, which takes the most.
+    def _tensors(self) -> Batch:
+        spec = self._model.spec
+        # Texts are padded as for cuDNN, which takes the most.
+        return with_round_lengths(self._batch.make(spec, torch.device("cpu")), spec)
+
+    @property
+    def _batch_bytes(self) -> int:
+        return sum(value.nbytes for value in self._tensors.values() if isinstance(value, Tensor))
+
+    @functools.cached_property
+    def _tracer(self) -> Tracer:
         denoisers.prepare_layers(self._denoiser)
         if self._batch.pack:
-            model.enable_packing(self._denoiser)
-        batch_bytes = sum(value.nbytes for value in batch.values() if isinstance(value, Tensor))
-        return Tracer(model, self._denoiser, self._dtype, batch), _BATCHES_ON_DEVICE * batch_bytes
+            self._model.enable_packing(self._denoiser)
+        for weight in self._denoiser.parameters() if self._num_shards > 1 else ():
+            if weight.requires_grad:  # FSDP gathers it in the type that is computed in.
+                weight.data = weight.data.to(self._dtype)
+        return Tracer(self._model, self._denoiser, self._dtype, self._tensors)
