@@ -20,7 +20,7 @@ def benchmark(tmp_path, *arguments):
 
 def test_each_kind_of_part_gives_figures_and_no_verdict(tmp_path):
     names = ["check/one-gpu", "tests/test_device_streams", "attention", "vae", "clip", "offload"]
-    exit_code, report = benchmark(tmp_path, *names, "mixed/varlen", "balance/buckets")
+    exit_code, report = benchmark(tmp_path, *names, "mixed/varlen", "balance/buckets", "memory/wan-14b-24gb")
     parts = report["parts"]
     assert exit_code == 0, [(part["errors"], part["log_tail"]) for part in parts.values()]
     assert (report["format_version"], report["is_simulated"]) == (1, True)
@@ -34,6 +34,7 @@ def test_each_kind_of_part_gives_figures_and_no_verdict(tmp_path):
     assert rows("tests/test_device_streams")[0]["passed"] > 0
     assert all(row["varlen_attn_ms"] > 0 for row in rows("attention"))
     assert [row["trainer"] for row in rows("mixed/varlen")] == ["stock diffusers", "varlen"]
+    assert min(rows("memory/wan-14b-24gb")[0][key] for key in ("forecast_gb", "peak_gb")) > 0
     assert any("idle" in target["name"] for target in parts["balance/buckets"]["targets"])
 
 
