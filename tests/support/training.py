@@ -3,8 +3,11 @@
 import json
 import multiprocessing
 import os
+import pkgutil
+import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +27,21 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 def run(output, data=SYNTHETIC, model=MODEL, **options):
     defaults = {"eval_samples": 0} | ({"synthetic_samples": 7} if str(data).startswith("synthetic:") else {})
     return train(data, model, output, **defaults | options)
+
+
+def run_until_killed(output, home, name, options):
+    """The process kills itself just after its second call of this function in `reelfeed.training`."""
+    os.environ["REELFEED_HOME"] = home
+    function, calls = pkgutil.resolve_name(f"reelfeed.training.{name}"), []
+
+    def deadly(*args):
+        calls.append(function(*args))
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return calls[-1]
+
+    with mock.patch(f"reelfeed.training.{name}", deadly):
+        run(output, **options)
 
 
 def metrics(output):

@@ -105,7 +105,11 @@ def _load_component(
             f"The weights in {folder / name} lack {min(report['missing_keys'])}, so they do not match "
             "the config beside them. Copy or download both again."
         )
-    return module if placement else module.to(device)
+    if not placement:
+        return module.to(device)
+    # With no room for any layer, transformers would leave all of the computing to the CPU.
+    is_all_on_host = all(weight.is_cpu for weight in module.parameters())
+    return accelerate.cpu_offload(module, torch.device(device)) if is_all_on_host else module
 
 
 def _placement(device: torch.device) -> dict[str, Any]:

@@ -260,7 +260,8 @@ def _prepare(run: _Run, layout: Layout) -> Loop:
                 f"{before.model} had. Name the same ones, or choose another output folder."
             )
         load_checkpoint(checkpoint, experts)
-        stepper.scaler.load_state_dict(before.grad_scaler)
+        if before.grad_scaler:  # It is empty if the run comes from a card that has bf16.
+            stepper.scaler.load_state_dict(before.grad_scaler)
     layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
     if layout.device.type != "cpu" and state.step < num_steps:
         largest = LargestBatch.of(samples, schedule_of(samples, options), model.spec)

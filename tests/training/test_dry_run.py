@@ -1,0 +1,198 @@
+"""`train --dry-run` and `--fit`, on a machine with no GPU."""
+
+import collections
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+import reelfeed as rf
+from reelfeed.cli import main
+from reelfeed.devices import HostMemory
+from reelfeed.training import forecast as forecasting
+from reelfeed.training.cards import find_card
+from reelfeed.training.launching import dry_run, train
+from support.edits import PLAN as EDIT_PLAN
+from support.real_widths import shallow
+from support.training import LORA_FILE, MODEL, SYNTHETIC, losses, run, write_footage
+
+PLAN = {"resolution": 48, "frames": (1, 5)}
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def footage(tmp_path_factory):
+    return write_footage(tmp_path_factory.mktemp("footage"))
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+
+
+def test_it_writes_nothing_and_foretells_the_steps_and_the_disk(footage, tmp_path):
+    options = PLAN | {"epochs": 3, "batch_size": 3, "checkpoint_every": 0, "lora_rank": 64}
+    found = dry_run(str(footage), MODEL, str(tmp_path / "run"), **options)
+    assert not list(tmp_path.iterdir())
+
+    assert run(tmp_path / "run", footage, **options).step == found.steps == 3 * found.steps_per_epoch
+    cache_bytes = size_of(tmp_path / "run" / "cache" / "shards")
+    assert found.cache_bytes == pytest.approx(cache_bytes, rel=0.5)
+    assert found.output_bytes == pytest.approx(size_of(tmp_path / "run") - cache_bytes, rel=0.02)
+    resumed = dry_run(str(footage), MODEL, str(tmp_path / "run"), steps=20)
+    assert (resumed.steps_done, resumed.steps, resumed.cache_bytes) == (found.steps, 20, None)
+
+
+def test_a_released_model_needs_no_download(footage, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("It downloads."))
+    command = ["train", str(footage), "--model=Wan-AI/Wan2.1-T2V-14B-Diffusers", f"--output={tmp_path}/run"]
+    assert main([*command, "--dry-run", "--gpu-gb=24", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert 28.6e9 < found["gpu_bytes"] < 32e9 and found["fits"] is False  # Its weights take 28.6 GB.
+    assert found["host_bytes"] > 0 and found["calculated_seconds"] is None
+
+
+def test_a_named_card_gives_a_time_that_is_called_calculated(tmp_path, capsys):
+    command = ["train", "synthetic:81x480x832", "--model=wan2.1-t2v", f"--output={tmp_path}", "--dry-run"]
+    assert main([*command, "--gpu=rtx4090"]) == 0
+    printed = capsys.readouterr().out
+    # Three passes of 283 TFLOP, and attention's 198 once more, at 60% to 25% of 165 TFLOP/s, 1,000 times.
+    assert "on RTX 4090: 2.9 to 7 hours. This is calculated, not measured." in printed
+    assert "That fits a GPU of 24 GB" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA L40S", "L40S"),
+        ("AMD Instinct MI300X", "MI300X"),
+        ("4060ti", "RTX 4060 Ti"),
+        ("NVIDIA RTX A4000", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
+)
+def test_cards_are_known_by_whole_words(name, known):
+    assert getattr(find_card(name), "name", None) == known
+
+
+def fitted(tmp_path, card_gb, host_gb=64, **options):
+    with shallow("wan2.2-t2v", 10), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forecasting, "host_memory", lambda: HostMemory(host_gb * 10**9, 0))
+        arguments = ("synthetic:17x480x832", "random:wan2.2-t2v", str(tmp_path))
+        found = dry_run(*arguments, experts="low", save=False, fit=card_gb, **options)
+    assert found.fits
+    return " ".join(found.flags), found.notes
+
+
+def test_fit_recomputes_then_offloads_and_takes_fp8_last(tmp_path):
+    assert fitted(tmp_path, 80) == ("--recompute 0", [])
+    assert fitted(tmp_path, 24)[0] == "--recompute 0.4 --keep-attention"
+    assert fitted(tmp_path, 10) == ("--recompute 1 --offload-blocks 0.6", [])
+    flags, [note] = fitted(tmp_path, 10, host_gb=6)
+    assert flags.endswith("--fp8-base") and "chose fp8" in note
+
+
+def test_fit_leaves_what_was_given_and_says_when_nothing_fits(tmp_path):
+    assert fitted(tmp_path, 10, offload_blocks=0)[0].endswith("--fp8-base")
+    with pytest.raises(
+        rf.ReelfeedError, match=r"still needs \d+\.\d GB.*left --offload-blocks and --fp8-base"
+    ):
+        fitted(tmp_path, 10, offload_blocks=0, fp8_base=False)
+
+
+def test_a_run_applies_what_fit_chose_and_keeps_fp8_on_resuming(tmp_path):
+    options = {"data": "synthetic:1x32x32", "offload_blocks": 0, "precision": "bf16"}
+    lean = dry_run(options["data"], MODEL, str(tmp_path), fp8_base=True, precision="bf16")
+    run(tmp_path / "fit", steps=1, fit=lean.gpu_bytes / 0.89e9, **options)
+    run(tmp_path / "fit", options["data"], steps=2, fit=80)
+    run(tmp_path / "given", steps=2, fp8_base=True, **options)
+    assert losses(tmp_path / "fit") == losses(tmp_path / "given")
+
+
+def test_sources_count_towards_the_largest_batch(footage, tmp_path):
+    control = shutil.copytree(footage, tmp_path / "control")
+    alone, paired = (
+        dry_run(str(footage), MODEL, str(tmp_path / "run"), **EDIT_PLAN, **options).largest_batch
+        for options in ({"pack": True}, {"control": control})
+    )
+    assert int(paired.split()[3]) == 2 * int(alone.split()[3])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gpu=RTX 9999", "--dry-run"], "is not known"),
+        (["--gpu=H100"], "is for --dry-run"),
+        (["--json"], "is for --dry-run"),
+        (["--fit=24000"], "size in GB"),
+        (["--fit=nan"], "size in GB"),
+        (["--fit=auto"], "no CUDA device"),
+        (["--fit=24", "--compile", "--activation-budget=0.5"], "do not go together"),
+        (["--dry-run", "--world-size=3", "--sequence-ranks=2"], "must divide"),
+        (["--dry-run", "--world-size=8", "--sequence-ranks=8"], "4 attention heads"),
+        (["--dry-run", "--lora-targets=nothing"], "match no layer"),
+        (["--dry-run", "--init-lora=absent.safetensors"], "not a file"),
+        (["--dry-run", "--prompt-file=absent.txt"], "cannot be read"),
+        (["--dry-run", "--batch-tokens=2"], "batch_tokens"),
+    ],
+)
+def test_mistakes_are_named(flags, words, tmp_path, capsys):
+    assert main(["train", SYNTHETIC, f"--model={MODEL}", f"--output={tmp_path}", *flags]) == 1
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", [dry_run, train])
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda model: os.truncate(model / "transformer" / WEIGHTS, 50_000), "not a whole safetensors"),
+        (
+            lambda model: shutil.copy(model / "vae" / WEIGHTS, model / "transformer"),
+            "do not match the config",
+        ),
+        (lambda model: (model / "vae" / WEIGHTS).unlink(), "vae holds no weights"),
+        (
+            lambda model: os.truncate(model / "text_encoder" / "model.safetensors", 9),
+            "not a whole safetensors",
+        ),
+    ],
+)
+def test_a_bad_model_file_is_found_before_encoding(start, damage, words, footage, tmp_path):
+    damage(model := rf.synthetic.save_tiny_model(MODEL, tmp_path / "model"))
+    with pytest.raises(rf.ReelfeedError, match=words):
+        start(str(footage), str(model), str(tmp_path / "run"), **PLAN)
+    assert not (tmp_path / "run" / "cache").exists()
+
+
+@pytest.mark.parametrize("start", [dry_run, train])
+@pytest.mark.parametrize("options", [{"compile": True}, {"optimizer": "adamw-8bit"}])
+def test_a_missing_compiler_is_found_before_encoding(start, options, footage, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(rf.ReelfeedError, match="needs a compiler"):
+        start(str(footage), MODEL, str(tmp_path / "run"), **PLAN, **options)
+    assert not (tmp_path / "run" / "cache").exists()
+
+
+@pytest.mark.parametrize("start", [dry_run, train])
+def test_a_full_disk_is_found_before_encoding(start, footage, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(100_000))
+    with pytest.raises(rf.ReelfeedError, match=r"more in .*checkpoints and .*more in .*cache"):
+        start(str(footage), MODEL, str(tmp_path / "run"), **PLAN)
+    assert not (tmp_path / "run" / "cache").exists()
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("command", [["train", SYNTHETIC, "--steps=1"], ["sample", "--prompt=a kite"]])
+def test_a_full_size_model_takes_the_cpu_only_by_name(command, tmp_path, capsys):
+    with shallow("wan2.1-t2v", 1):
+        command = [*command, "--model=random:wan2.1-t2v", f"--output={tmp_path}"]
+        assert main(command) == 1
+        assert "add --device cpu" in capsys.readouterr().err
+        if command[0] == "train":
+            assert main([*command, "--device=cpu", "--eval-samples=0", "--synthetic-samples=1"]) == 0
+            assert (tmp_path / LORA_FILE).exists()
