@@ -18,7 +18,6 @@ import gc
 import json
 import multiprocessing
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -38,6 +37,7 @@ from reelfeed.training.sweep.environment import describe_environment
 
 FORMAT_VERSION = 1
 LOG_TAIL_CHARACTERS = 6000
+KINDS = {kind.__name__: kind for kind in (Failure, Figures, Target)}
 REAL_NOTE = "Measured on a real GPU. The targets for speed are set for one H100."
 SIMULATED_NOTE = (
     "No GPU was used. Tiny models ran on a simulated device, which computes on the CPU: these times are not "
@@ -61,7 +61,8 @@ def run_part(name, limit_seconds):
             exit_code = process.exitcode
         finally:
             stop_with_children(process)
-        findings = pickle.loads(saved.read_bytes()) if (saved := folder / "findings").exists() else []
+        stored = json.loads(saved.read_bytes()) if (saved := folder / "findings").exists() else []
+        findings = [KINDS[kind](**fields) for kind, fields in stored]
         log = (folder / "log").read_text("utf-8", "replace")
 
     if exit_code is None:
@@ -90,9 +91,8 @@ def work(name, folder):
     gc.freeze()  # Collecting garbage between runs then passes over the imported libraries.
     findings = []
     for finding in gpu_parts.PARTS[name]():
-        findings.append(finding)
-        (folder / "partial").write_bytes(pickle.dumps(findings))
-        (folder / "partial").replace(folder / "findings")
+        findings.append((type(finding).__name__, dataclasses.asdict(finding)))
+        write(findings, folder / "findings")
 
 
 def stop_with_children(process):

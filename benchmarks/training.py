@@ -95,8 +95,6 @@ def train(*flags):
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(sys.stderr):
         status = cli.main(["train", *map(str, flags), f"--output={output}", *UNRECORDED])
         release_memory(DEVICE)
-        if ON_GPU:
-            torch.cuda.set_per_process_memory_fraction(1.0)  # A run's cap outlasts it.
         if status:
             return None
         return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
