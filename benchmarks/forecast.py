@@ -125,10 +125,10 @@ def main():
     if unknown := set(chosen) - set(cases):
         parser.error(f"{unknown.pop()} is no case.")
     if not gpu.is_simulated:
-        return gpu.missing_reason or "This is for the simulated GPU. With a real one, run benchmarks/gpu.py."
+        sys.exit(gpu.missing_reason or "This needs the simulated GPU. On a real one, run benchmarks/gpu.py.")
     print_machine("torch", "diffusers")
     print_findings(finding for name, case in cases.items() if name in chosen for finding in case())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

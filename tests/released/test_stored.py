@@ -1,0 +1,77 @@
+"""What version 1 of each format stored opens whole, and goes on as it did in the release that wrote it."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import reelfeed as rf
+from reelfeed.cli import main
+from support import released
+from support.released import GOLDEN
+
+
+def read(path):
+    return json.loads((GOLDEN / path).read_text())
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return released.write_model(tmp_path_factory.mktemp("model"))
+
+
+def test_a_loader_state_goes_on_with_the_same_visits():
+    loader = released.mixed_loader()
+    loader.load_state_dict(read("loader-state-v1/state.json"))
+    assert released.visits(loader) == read("loader-state-v1/visits-after.json")
+
+
+@pytest.mark.parametrize("name", released.RUNS)
+def test_a_checkpoint_resumes_with_the_same_losses(name, model, tmp_path):
+    output = shutil.copytree(GOLDEN / "checkpoint-v1" / name, tmp_path / "run")
+    losses = released.train(model, output, released.STEPS_IN_ALL)
+    # Another processor rounds differently.
+    assert losses == pytest.approx(read(f"checkpoint-v1/{name}-losses.json"), rel=1e-4)
+
+
+def test_an_editing_cache_gives_the_same_batches():
+    loader = rf.Loader(rf.Cache(GOLDEN / "editing-cache-v1/cache"), **released.EDITING)
+    for batch, stored in zip(loader, read("editing-cache-v1/batches.json"), strict=True):
+        summary = released.summarise(batch)
+        for key, value in stored.items():
+            assert summary[key] == (value if key in ("seed", "task") else pytest.approx(value, rel=1e-9)), key
+
+
+def test_a_sweep_folder_gives_the_same_table(tmp_path):
+    folder = shutil.copytree(GOLDEN / "sweep-v1", tmp_path / "sweep")
+    stored = list(csv.DictReader((folder / "summary.csv").read_text("utf-8-sig").splitlines()))
+    (folder / "summary.csv").unlink()
+    assert main(["sweep", str(folder)]) == 0
+    rows = csv.DictReader((folder / "summary.csv").read_text("utf-8-sig").splitlines())
+    assert [{name: row[name] for name in stored[0]} for row in rows] == stored
+
+
+def test_a_sweep_finds_its_finished_runs(tmp_path, capsys):
+    folder = shutil.copytree(GOLDEN / "sweep-v1", tmp_path / "sweep")
+    (tmp_path / "grid.yaml").write_text(json.dumps(released.SWEEP))
+    assert main(["sweep", str(tmp_path / "grid.yaml"), f"--output={folder}", "--dry-run"]) == 0
+    assert "0 runs to start" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fixture", "file", "command"),
+    [
+        (
+            "checkpoint-v1/lora",
+            "checkpoints/step-000000002/state.json",
+            "train synthetic: --model sdxl --output",
+        ),
+        ("sweep-v1", "sweep.json", "sweep"),
+    ],
+)
+def test_a_newer_version_is_refused(fixture, file, command, tmp_path, capsys):
+    folder = shutil.copytree(GOLDEN / fixture, tmp_path / "stored")
+    (folder / file).write_text(json.dumps(read(f"{fixture}/{file}") | {"version": 99}))
+    assert main([*command.split(), str(folder)]) == 1
+    assert "Upgrade reelfeed" in capsys.readouterr().err

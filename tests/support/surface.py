@@ -1,0 +1,86 @@
+"""Lists every public name, argument, flag and recipe key, one on each line.
+
+PYTHONPATH=tests python -m support.surface > tests/golden/public-surface.txt
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import types
+
+import reelfeed as rf
+from reelfeed.cli.flags import Parser
+from reelfeed.cli.main import _COMMANDS
+
+# Users get these from reelfeed, and call only the members that the manual names.
+_DOCUMENTED = {
+    "Catalog": "data table layout warnings label_names skipped",
+    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe",
+    "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe",
+}
+
+
+def public_surface():
+    return sorted({*_module_lines("rf", rf), *_command_lines()})
+
+
+def _module_lines(prefix, module):
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{prefix}.{name}"
+        yield path
+        if isinstance(value, types.ModuleType):
+            yield from _module_lines(path, value)
+        elif inspect.isclass(value) and value.__module__.startswith("reelfeed"):
+            yield from _class_lines(path, value)
+        elif inspect.isfunction(value):
+            yield from _argument_lines(path, value)
+
+
+def _class_lines(path, cls):
+    if issubclass(cls, rf.families.Model) and cls is not rf.families.Model:
+        return  # It has the members of Model.
+    members = {*vars(cls), *inspect.get_annotations(cls)}
+    if cls.__name__ in _DOCUMENTED:
+        members = _DOCUMENTED[cls.__name__].split()
+    for name in members:
+        member = getattr(cls, name, None)
+        if name == "__init__":
+            yield from _argument_lines(path, cls)
+        elif not name.startswith("_"):
+            yield f"{path}.{name}"
+            if inspect.isfunction(member) or inspect.ismethod(member):
+                yield from _argument_lines(f"{path}.{name}", member)
+
+
+def _argument_lines(path, function):
+    """A position is part of the promise, and so is a default."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, each in enumerate(parameters):
+        if each.kind is each.VAR_KEYWORD:
+            continue
+        default = "" if each.default is each.empty else f"={_shown(each.default)}"
+        yield f"{path}({'*' if each.kind is each.KEYWORD_ONLY else place}: {each.name}{default})"
+
+
+def _shown(value):
+    is_plain = isinstance(value, bool | int | float | str | tuple | None) or dataclasses.is_dataclass(value)
+    return repr(value) if is_plain else "..."
+
+
+def _command_lines():
+    for command in _COMMANDS:
+        parser = Parser()
+        importlib.import_module(f"reelfeed.cli.{command}").add_flags(parser)
+        for action in parser._actions:
+            names = action.option_strings or [action.dest.upper()]
+            yield from (f"reelfeed {command} {name}" for name in names)
+            choices = str(action.metavar).removesuffix(",...")
+            for choice in action.choices or (choices[1:-1].split(",") if choices[0] == "{" else ()):
+                yield f"reelfeed {command} {names[0]} {choice}"
+            if action.dest not in ("help", "config") and not isinstance(action, argparse._StoreFalseAction):
+                yield f"recipe {action.dest}"
+
+
+if __name__ == "__main__":
+    print("\n".join(public_surface()))
