@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SURFACE := tests/golden/public-surface.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint generated
 
 demo: .venv/.train
 	$(BIN)/reelfeed demo
@@ -15,6 +16,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generated: .venv/.dev
+	$(BIN)/python scripts/option_types.py > src/reelfeed/_options.pyi
+	PYTHONPATH=tests $(BIN)/python -m support.surface | LC_ALL=C sort -u - $(SURFACE) -o $(SURFACE)
 
 # Installs the extra that the marker file is named after.
 .venv/.%: pyproject.toml constraints.txt

@@ -28,7 +28,8 @@ from harness import Figures, Target, print_findings, print_machine
 
 import reelfeed as rf
 from reelfeed.devices import HostMemory
-from reelfeed.training import checkpoints, forecast, launching
+from reelfeed.training import checkpoints, launching
+from reelfeed.training.forecast import forecaster as forecast
 from support.gpu import library
 from support.real_widths import LEAN, MEMORY_FLAGS, SHAPES, shallow
 

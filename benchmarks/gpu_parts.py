@@ -21,9 +21,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import reelfeed as rf
 from reelfeed import cli
-from reelfeed.training import checking
-from reelfeed.training.layout import Layout
+from reelfeed.tools import check as checking
 from reelfeed.training.options import Options
+from reelfeed.training.parallel.dims import ParallelDims
 
 REPOSITORY = Path(__file__).parents[1]
 # A sample of the mix takes 150 TFLOP on average: half a second at 300 TFLOP/s.
@@ -69,7 +69,7 @@ def check_one_gpu():
     dist.init_process_group(
         "nccl" if dist.is_nccl_available() else "gloo", store=dist.HashStore(), rank=0, world_size=1
     )
-    plain, sharded = Layout(device), Layout(device, shard_mesh=init_device_mesh("cuda", (1,)))
+    plain, sharded = ParallelDims(device), ParallelDims(device, shard_mesh=init_device_mesh("cuda", (1,)))
     rows = []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for method in ("full", "lora"):

@@ -20,9 +20,9 @@ import pyarrow.compute as pc
 from harness import interleave, print_machine, print_table
 
 import reelfeed as rf
+from reelfeed.datasets import ScanSettings, read_layout
 from reelfeed.report import write_report
 from reelfeed.scheduling import ScheduleSettings, forecast
-from reelfeed.sources import ScanSettings, read_layout
 
 NUM_FILES = 100_000
 NUM_ROWS = 1_000_000

@@ -25,8 +25,8 @@ from balance import BUDGET, typical_shapes
 from harness import print_machine, print_table
 
 import reelfeed as rf
+import reelfeed.api.loader
 import reelfeed.loading.latents
-import reelfeed.loading.loader
 from reelfeed.cache import Stored
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index, write_part

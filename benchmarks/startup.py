@@ -149,7 +149,7 @@ def time_probe(video):
 
     def probe():
         rf.probe(video)
-        storage.content_hash(video, storage.stamp(video))
+        storage.content_hash(video, storage.file_version(video))
 
     seconds = interleave({"probe": probe}, 21, time.process_time)["probe"]
     print(f"First scan of {Path(video).stat().st_size / 1e6:.1f} MB: {1000 * seconds:.1f} CPU ms\n")

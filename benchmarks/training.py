@@ -28,10 +28,10 @@ from torch._dynamo.utils import counters
 
 import reelfeed as rf
 from reelfeed import cli
+from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import release_memory
-from reelfeed.families.segment_attention import Spans, attend, choose_kernel
+from reelfeed.families.wan.segment_attention import Spans, attend, choose_kernel
 from reelfeed.training.meters import known_peak_tflops
-from reelfeed.training.precision import compute_dtype
 from reelfeed.training.shapes import synthetic_shapes
 
 REPOSITORY = Path(__file__).parents[1]

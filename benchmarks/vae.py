@@ -23,9 +23,10 @@ from device import DEVICE, NAME, ON_GPU, ON_REAL_GPU, verdict
 from harness import Figures, Finding, Target, interleave, print_findings, print_machine
 
 import reelfeed as rf
-from reelfeed.encoding import EncodeSettings, encode_with_report
-from reelfeed.families.encoders import VaeEncoder
-from reelfeed.families.wan_vae import FastWanEncoder
+from reelfeed.api.encode import encode_with_report
+from reelfeed.encoding import EncodeSettings
+from reelfeed.families.runtime.encoders import VaeEncoder
+from reelfeed.families.wan.vae import FastWanEncoder
 from reelfeed.synthetic.footage import write_footage
 
 GB = 1e9

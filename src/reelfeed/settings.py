@@ -1,30 +1,54 @@
-"""Typed settings. One dataclass field gives a keyword argument, a flag, a recipe key and their help."""
+"""Typed settings. One dataclass field gives a keyword argument, a flag, a recipe key and their help.
+
+Messages put the name of an option in backticks, as in `batch_size` or `pack=True`. The command line shows
+those as flags.
+"""
 
 import dataclasses
 import difflib
+import inspect
 import numbers
 import operator
 import os
+import textwrap
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from reelfeed.errors import SettingsError
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_CHOICES_LISTED = 30
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
+
+Resume = Literal["free", "launch", "data", "fixed"]
+"""What an option may do when a run resumes.
+
+free: it is remembered, and may change. launch: it describes the machine, and is not remembered.
+data: it decides which samples a step holds, and changes only with `new_data`. fixed: it cannot change.
+"""
 
 
 def setting(
     default: T,
     help: str,
     *,
+    resume: Resume | None = None,
+    is_path: bool = False,
     minimum: float | None = None,
     above: float | None = None,
     maximum: float | None = None,
 ) -> T:
-    """Declares a field of a `Settings` class. The bounds hold for each item of a tuple."""
-    metadata = {"help": help, "minimum": minimum, "above": above, "maximum": maximum}
+    """Declares a field of a `Settings` class. The bounds hold for each item of a tuple.
+
+    Every option of `train` must state `resume`.
+    """
+    bounds = {"minimum": minimum, "above": above, "maximum": maximum}
+    metadata = {"help": help, "resume": resume, "is_path": is_path, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -36,6 +60,11 @@ class Settings:
     `| None`. A tuple field also takes a list, or one bare item; a str field also takes a path.
     """
 
+    def __new__(cls, **given: Any) -> Self:
+        settings = super().__new__(cls)
+        vars(settings)["_given"] = tuple(given)
+        return settings
+
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))
         for field in dataclasses.fields(self):
@@ -44,18 +73,81 @@ class Settings:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Builds the settings from keyword arguments, naming the closest match of a misspelt one."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in options:
-            if name not in names:
-                raise SettingsError(f"There is no option {name!r}. {suggest(name, names)}")
+        refuse_unknown(options, names_of(cls))
         return cls(**options)
+
+    @classmethod
+    def pick(cls, options: Mapping[str, Any]) -> Self:
+        """Builds the settings from those of the options that are its fields."""
+        return cls(**{name: options[name] for name in names_of(cls) if name in options})
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that were passed, even at their default. They win over a dataset's or a checkpoint's."""
+        return {name: getattr(self, name) for name in vars(self)["_given"]}
+
+    def replace(self, **changes: Any) -> Self:
+        """Unlike `dataclasses.replace`, this does not count the other fields as given."""
+        return type(self)(**self.given | changes)
+
+
+def names_of(*classes: type[Settings]) -> list[str]:
+    return [field.name for cls in classes for field in dataclasses.fields(cls)]
+
+
+def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise SettingsError(f"There is no option {name!r}. {suggest(name, known)}".rstrip())
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for an unknown name."""
+    """The remedy for an unknown name: a likely misspelling, or else the choices if they are few."""
     choices = list(choices)
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+    if close := difflib.get_close_matches(word, choices, n=1, cutoff=0.75):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if len(choices) <= _MOST_CHOICES_LISTED else ""
+
+
+def takes_options(*classes: type[Settings]) -> Callable[[Function], Function]:
+    """Spells a function's `**options` out as the fields of these classes, for `help()` and the manual.
+
+    Its docstring must end with an `Args:` section, which gets an entry for each. Editors and mypy read the
+    same options from `_options.pyi`, which `make generated` writes.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        parameters = {name: each for name, each in signature.parameters.items() if name != "options"}
+        entries = [inspect.getdoc(function) or ""]
+        for cls in classes:
+            hints = typing.get_type_hints(cls)
+            for field in dataclasses.fields(cls):
+                accepted = _accepted(hints[field.name], field.metadata["is_path"])
+                option = inspect.Parameter(field.name, _KEYWORD, default=field.default, annotation=accepted)
+                if (
+                    parameters.setdefault(field.name, option) is option
+                    or f"    {field.name}: " not in entries[0]
+                ):
+                    entries.append(_wrap_entry(f"{field.name}: {field.metadata['help']}"))
+        vars(function)["__signature__"] = signature.replace(parameters=list(parameters.values()))
+        function.__annotations__.pop("options", None)
+        vars(function)["option_names"] = [name for name in parameters if name not in signature.parameters]
+        function.__doc__ = "\n".join(entries)
+        return function
+
+    return decorate
+
+
+def _accepted(hint: Any, is_path: bool) -> Any:
+    """What a caller may pass for a field of this type."""
+    accepted = without_none(hint)
+    if typing.get_origin(accepted) is tuple:
+        item = _accepted(typing.get_args(accepted)[0], is_path)
+        accepted = item | types.GenericAlias(Sequence, item)
+    elif is_path:
+        accepted = str | os.PathLike[str]
+    return accepted | None if type(None) in typing.get_args(hint) else accepted
 
 
 def without_none(hint: Any) -> Any:
@@ -75,21 +167,21 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
     if typing.get_origin(hint) is Literal:
         if value not in typing.get_args(hint):
             choices = ", ".join(map(str, typing.get_args(hint)))
-            raise SettingsError(f"{field.name} cannot be {value!r}. Choose from: {choices}.")
+            raise SettingsError(f"`{field.name}` cannot be {value!r}. Choose from: {choices}.")
         return value
     if hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
 
     kind, wanted = _KINDS[hint]
     if not isinstance(value, kind) or (isinstance(value, bool) and hint is not bool):
-        raise SettingsError(f"{field.name} must be {wanted}, not {value!r}.")
+        raise SettingsError(f"`{field.name}` must be {wanted}, not {value!r}.")
     for bound, words, holds in _BOUNDS:
         limit = field.metadata.get(bound)
         if limit is not None and not holds(value, limit):
-            raise SettingsError(f"{field.name} must be {words} {limit}, not {value!r}.")
+            raise SettingsError(f"`{field.name}` must be {words} {limit}, not {value!r}.")
     value = hint(value)
     if hint is int and field.metadata.get("maximum") is None and abs(value) >= 2**63:
-        raise SettingsError(f"{field.name} must be below 2^63, not {value!r}.")
+        raise SettingsError(f"`{field.name}` must be below 2^63, not {value!r}.")
     return value
 
 

@@ -16,7 +16,7 @@ from safetensors import safe_open
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.encoding import decoding
-from reelfeed.families.encoders import LatentEncoder
+from reelfeed.families.runtime.encoders import LatentEncoder
 from support import faults
 from support.footage import FLAGS, MODEL, contents, encode_counts, plan_of, run_json, write_folder
 from support.media import write_image, write_video

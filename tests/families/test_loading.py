@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reelfeed as rf
 from reelfeed.families import registry
-from reelfeed.families.wan import Wan21TextToVideo
+from reelfeed.families.wan.t2v import Wan21TextToVideo
 from support.families import smooth_pixels
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -235,7 +235,9 @@ def test_the_twins_latents_have_unit_variance_and_a_posterior():
     torch.testing.assert_close(fields["latent_std"], posterior.std / std)
 
 
-@pytest.mark.parametrize(("size", "words"), [((6, 32, 32), "Use 5, not 6"), ((5, 24, 32), "multiples of 16")])
+@pytest.mark.parametrize(
+    ("size", "words"), [((6, 32, 32), "not 6. Use 5 or 9"), ((5, 24, 32), "multiple of 16")]
+)
 def test_sizes_that_the_vae_would_cut_are_refused(size, words):
     with pytest.raises(rf.ReelfeedError, match=words):
         rf.families.load("tiny:wan2.1-t2v").latent_encoder("cpu")(smooth_pixels(1, *size))
@@ -345,7 +347,7 @@ def test_single_files_that_do_not_fit_are_explained(folder):
 
 
 USER_FAMILY = """
-from reelfeed.families.wan import Wan21TextToVideo
+from reelfeed.families.wan.t2v import Wan21TextToVideo
 
 class SteepWan(Wan21TextToVideo):
     family = "steep-wan"

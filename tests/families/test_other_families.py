@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import reelfeed as rf
-from reelfeed.families import tiled_vae
-from reelfeed.families.encoders import VaeEncoder
-from reelfeed.families.joint_attention import TYPICAL_TEXT_TOKENS
+from reelfeed.families.runtime import tiled_vae
+from reelfeed.families.runtime.encoders import VaeEncoder
+from reelfeed.families.runtime.joint_attention import TYPICAL_TEXT_TOKENS
 from support.families import smooth_pixels
 
 BILLIONS_OF_PARAMETERS = {

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import reelfeed as rf
-from reelfeed.families import segment_attention
-from reelfeed.families.rotary import rotary_phases
+from reelfeed.families.wan import segment_attention
+from reelfeed.families.wan.rotary import rotary_phases
 
 GRIDS = [(3, 2, 3), (1, 4, 2), (2, 1, 5)]
 
@@ -285,7 +285,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 flop_registry.pop(torch.ops.torch_attn._varlen_attn, None)
-import reelfeed.families.segment_attention
+import reelfeed.families.wan.segment_attention
 
 x, bounds = torch.empty(20, 4, 8, device="meta"), torch.empty(3, dtype=torch.int32, device="meta")
 with FlopCounterMode(display=False) as packed:

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from reelfeed.families.components import building_modules
-from reelfeed.families.encoders import VaeEncoder
-from reelfeed.families.wan_vae import FastWanEncoder
+from reelfeed.families.runtime.components import building_modules
+from reelfeed.families.runtime.encoders import VaeEncoder
+from reelfeed.families.wan.vae import FastWanEncoder
 
 SMALL = {"base_dim": 4, "z_dim": 4, "num_res_blocks": 2}
 WAN_22 = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}

@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 
 import reelfeed as rf
 from reelfeed.cli import main
-from reelfeed.training import objective
-from reelfeed.training.noise import draw_noise
+from reelfeed.diffusion import objective
+from reelfeed.diffusion.noise import draw_noise
 from support import gpu
 from support.footage import contents, write_folder
 from support.training import losses, run, trained_weights

@@ -10,9 +10,9 @@ import torch
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.devices import HostMemory
-from reelfeed.training import forecast as forecasting
+from reelfeed.training.forecast import forecaster as forecasting
 from reelfeed.training.launching import dry_run, train
-from reelfeed.training.steps import Stepper
+from reelfeed.training.steps import TrainStep
 from support import gpu
 from support.real_widths import LEAN, MEMORY_FLAGS, SHAPES, shallow
 from support.training import MODEL, losses, run, write_footage
@@ -92,7 +92,7 @@ def test_a_run_that_cannot_fit_is_refused_before_encoding(tmp_path):
 
 
 def test_the_rehearsal_holds_what_a_later_step_does_and_changes_nothing(tmp_path, monkeypatch):
-    peaks, rehearse = [], Stepper.rehearse
+    peaks, rehearse = [], TrainStep.rehearse
 
     def measured(stepper, batch):
         torch.cuda.reset_peak_memory_stats()
@@ -100,9 +100,9 @@ def test_the_rehearsal_holds_what_a_later_step_does_and_changes_nothing(tmp_path
         peaks.append(torch.cuda.max_memory_allocated())
 
     options = {"data": "synthetic:1x32x32,9x64x64", "method": "full", "batches_per_step": 2, "steps": 4}
-    monkeypatch.setattr(Stepper, "rehearse", measured)
+    monkeypatch.setattr(TrainStep, "rehearse", measured)
     run(tmp_path / "with", **options)
-    monkeypatch.setattr(Stepper, "rehearse", lambda *_: None)
+    monkeypatch.setattr(TrainStep, "rehearse", lambda *_: None)
     run(tmp_path / "without", **options)
     assert peaks == pytest.approx([max(losses(tmp_path / "with", "peak_memory_bytes"))], rel=0.1)
     assert losses(tmp_path / "with") == pytest.approx(losses(tmp_path / "without"), rel=1e-3)

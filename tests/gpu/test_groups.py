@@ -9,13 +9,13 @@ from support import gpu
 import torch
 import torch.distributed as dist
 
-from reelfeed.training.layout import Layout
 from reelfeed.training.options import Options
+from reelfeed.training.parallel.dims import ParallelDims
 from support.training import losses, run
 
 
 def count_syncs_of_gathering():
-    layout = Layout.join(torch.device("cuda", dist.get_rank()), Options({}).launch)
+    layout = ParallelDims.join(torch.device("cuda", dist.get_rank()), Options({}).launch)
     with gpu.counting() as counted:
         rows = layout.gather_numbers([layout.ranks.rank, 2**53 - 1])
     return rows.tolist(), len(counted.syncs)

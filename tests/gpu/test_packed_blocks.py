@@ -11,8 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reelfeed as rf
-from reelfeed.families import segment_attention
-from reelfeed.families.segment_attention import Spans, attend
+from reelfeed.families.wan import segment_attention
+from reelfeed.families.wan.segment_attention import Spans, attend
 from support import gpu
 
 DEVICE = torch.device("cuda", 0)

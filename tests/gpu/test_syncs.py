@@ -3,7 +3,7 @@
 import pytest
 
 import reelfeed as rf
-from reelfeed.training.steps import Stepper
+from reelfeed.training.steps import TrainStep
 from support import gpu
 from support.edits import PLAN
 from support.media import write_image, write_video
@@ -16,7 +16,7 @@ ONE_STEP = {"steps": 1, "batch_size": 2, "batches_per_step": 2, "save": False}
 @pytest.fixture
 def syncs(monkeypatch):
     """For each step, where its batches waited."""
-    found, accumulate = [], Stepper.accumulate
+    found, accumulate = [], TrainStep.accumulate
 
     def counted(*args):
         with gpu.counting() as counts:
@@ -24,7 +24,7 @@ def syncs(monkeypatch):
         found.append(counts.syncs)
         return batch_losses
 
-    monkeypatch.setattr(Stepper, "accumulate", counted)
+    monkeypatch.setattr(TrainStep, "accumulate", counted)
     return found
 
 

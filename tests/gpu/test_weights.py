@@ -9,12 +9,12 @@ import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.denoisers import offloading
+from reelfeed.denoisers.loading import load_frozen, prepare_layers
+from reelfeed.denoisers.precision import autocast
 from reelfeed.devices import HostMemory
-from reelfeed.families.streaming import DenoiserStream
-from reelfeed.training import offloading
-from reelfeed.training.denoisers import load_frozen, prepare_layers
-from reelfeed.training.precision import autocast
-from reelfeed.training.samples import Sampler
+from reelfeed.families.runtime.streaming import DenoiserStream
+from reelfeed.generation.generator import PromptSampler
 from reelfeed.training.settings import DenoiserSettings
 from support import gpu
 from support.real_widths import shallow
@@ -167,7 +167,7 @@ def test_a_text_encoder_that_is_too_large_stays_on_the_host(family, share, monke
     with gpu.counting() as whole:
         model.text_encoder(CUDA)
     capacity_bytes = (share * size_bytes + torch.cuda.memory_allocated()) / 0.8
-    monkeypatch.setattr("reelfeed.families.components.capacity_bytes", lambda device: capacity_bytes)
+    monkeypatch.setattr("reelfeed.families.runtime.components.capacity_bytes", lambda device: capacity_bytes)
     with gpu.counting() as counted:
         encoder = model.text_encoder(CUDA)
     assert counted.peak_bytes < whole.peak_bytes * (share or 0.2)
@@ -185,7 +185,7 @@ def test_a_trained_folder_is_sampled_with_the_familys_own_attention(tmp_path, mo
         f"--output={tmp_path}/a.png",
         "--prompt=a",
     ]
-    monkeypatch.setattr(Sampler, "write", lambda *_: None)
+    monkeypatch.setattr(PromptSampler, "write", lambda *_: None)
     with gpu.shapes_only(), gpu.counting() as counted:
         assert main([*command, "--sample-steps=1", "--sample-height=2048", "--sample-width=2048"]) == 0
     # The stock processor builds a mask of tokens x tokens.
@@ -207,14 +207,14 @@ def test_sampling_keeps_one_expert_on_the_device(tmp_path, monkeypatch):
 
 
 def test_an_untrained_expert_waits_on_the_host_while_it_samples(tmp_path, monkeypatch):
-    generate, on_device = Sampler.generate, {}
+    generate, on_device = PromptSampler.generate, {}
 
     def noted(sampler, denoisers, dtype):
         for name, denoiser in denoisers.items():
             on_device[name] = denoiser.blocks[0].ffn.net[2].weight.untyped_storage().nbytes() > 0
         return generate(sampler, denoisers, dtype)
 
-    monkeypatch.setattr(Sampler, "generate", noted)
+    monkeypatch.setattr(PromptSampler, "generate", noted)
     run(tmp_path, model="tiny:wan2.2-t2v", experts="low", steps=1, **SAMPLE)
     assert on_device == {"transformer": False, "transformer_2": True}
     assert len(list(tmp_path.glob("samples/*"))) == 1
@@ -225,7 +225,7 @@ def test_a_sample_that_fails_is_a_warning(stage, tmp_path, monkeypatch, caplog):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(Sampler, stage, fail)
+    monkeypatch.setattr(PromptSampler, stage, fail)
     assert run(tmp_path, steps=2, sample_every=1, **SAMPLE).weights == tmp_path
     assert caplog.text.count("has no sample, and training goes on. OutOfMemoryError") == 2
 

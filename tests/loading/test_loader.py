@@ -167,14 +167,14 @@ def test_stats_count_and_are_logged(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": 0}, "`batch_size` must be at least 1"),
         ({"batch_tokens": 8}, "too small for"),
         ({"batch_token": 8}, "Did you mean 'batch_tokens'"),
         ({"caption_dropuot": 0.1}, "Did you mean 'caption_dropout'"),
         ({"caption_dropout": 1.5}, "at most 1"),
         ({"rank": 2, "world_size": 2}, "rank=2"),
         ({"world_size": 4, "sequence_parallel": 3}, "must divide"),
-        ({"epochs": 0}, "epochs must be at least 1"),
+        ({"epochs": 0}, "`epochs` must be at least 1"),
         ({"loss_mean": "batch"}, "step, sample, token"),
         ({"split": "val"}, "train, holdout"),
         ({"split": "holdout"}, "No sample is held out"),

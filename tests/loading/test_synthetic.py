@@ -36,7 +36,7 @@ def test_latents_depend_on_the_sample_and_seed_alone():
         ([[1, 0, 64]], "wan2.1-t2v", r"\[1, 0, 64\]"),
         ([[1, 64.5, 64]], "wan2.1-t2v", "whole numbers"),
         ([[16, 64, 64]], "wan2.1-t2v", r"4n\+1 frames, not 16"),
-        ([[1, 64, 72]], "wan2.1-t2v", "multiples of 16"),
+        ([[1, 64, 72]], "wan2.1-t2v", "multiple of 16"),
         ([[5, 64, 64]], "flux-dev", "1 frame, not 5"),
     ],
 )

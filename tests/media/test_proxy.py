@@ -7,10 +7,10 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.datasets import ScanSettings, read_layout
 from reelfeed.errors import StorageError
 from reelfeed.media import open_media, transcode
 from reelfeed.media.transcode import write_proxy
-from reelfeed.sources import ScanSettings, read_layout
 from support.media import frame_indices, psnr, write_image, write_video
 
 

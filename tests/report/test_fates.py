@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import reelfeed as rf
-from reelfeed.report.fates import file_fates
 from reelfeed.report.findings import find_causes
 from reelfeed.report.pictures import border_share
 from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
+from reelfeed.report.statuses import file_fates
 from support.catalogs import catalog_of, image, video
 
 

@@ -20,14 +20,14 @@ def test_a_byte_range_reads_and_hashes_like_a_file_of_its_own(tmp_path):
         assert file.read() == member[-10:]
         file.seek(5)
         assert file.read() == member[5:]
-    assert storage.content_hash(inside, storage.stamp(inside)) == storage.content_hash(
-        alone, storage.stamp(alone)
+    assert storage.content_hash(inside, storage.file_version(inside)) == storage.content_hash(
+        alone, storage.file_version(alone)
     )
 
 
 def test_a_folder_of_frames_changes_with_any_frame_but_not_with_its_name(tmp_path):
     def identity(name):
-        stamp = storage.stamp(str(tmp_path / name))
+        stamp = storage.file_version(str(tmp_path / name))
         return stamp, storage.content_hash(str(tmp_path / name), stamp)
 
     (tmp_path / "a").mkdir()

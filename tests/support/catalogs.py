@@ -7,7 +7,7 @@ import xxhash
 
 from reelfeed.catalog import Catalog
 from reelfeed.catalog.probing import PROBE_SCHEMA
-from reelfeed.sources import RECORD_SCHEMA, ScanSettings
+from reelfeed.datasets import RECORD_SCHEMA, ScanSettings
 
 SCHEMA = pa.unify_schemas([RECORD_SCHEMA, PROBE_SCHEMA, pa.schema({"mask_hash": pa.binary(16)})])
 

@@ -4,7 +4,7 @@ import io
 import json
 import tarfile
 
-from reelfeed.sources import ScanSettings, read_layout
+from reelfeed.datasets import ScanSettings, read_layout
 
 
 def write(root, files):

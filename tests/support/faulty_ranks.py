@@ -19,8 +19,10 @@ import reelfeed as rf
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.catalog import scanning
 from reelfeed.cli import main
+from reelfeed.denoisers import loading as denoisers
 from reelfeed.errors import StorageError
-from reelfeed.training import checkpoints, denoisers, launching, samples, steps
+from reelfeed.generation import generator as samples
+from reelfeed.training import checkpoints, launching, steps
 from reelfeed.workers import Ranks
 from support.training import MODEL, SYNTHETIC, run
 
@@ -58,7 +60,7 @@ def _fail_in(call, error):
     places = {
         "scan": (scanning, "probe_files"),
         "encode": (ShardWriter, "__init__"),
-        "train": (steps.Stepper, "accumulate"),
+        "train": (steps.TrainStep, "accumulate"),
     }
     _before(*places[call], fail)
     _before(dist, "destroy_process_group", threading.Event().wait)
@@ -188,6 +190,6 @@ def training_with_a_slow_rank(folder, rank, timeout_seconds):
         linger(launching, "load_checkpoint")
         linger(checkpoints, "_save_lora")
         linger(denoisers, "load_frozen")
-        linger(samples.Sampler, "write")
+        linger(samples.PromptSampler, "write")
     run(folder / "run", steps=2, **options)
     dist.destroy_process_group()

@@ -13,7 +13,7 @@ import reelfeed as rf
 from support.latents import made_up, some_shapes
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["accelerate", "lightning", "reelfeed.loading.loader", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["accelerate", "lightning", "reelfeed.api.loader", "torch._dynamo"])
 
 
 def run_ranks(world_size, function, *arguments):

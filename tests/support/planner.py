@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from reelfeed.families.tiny import tiny_tokenizer
+from reelfeed.families.runtime.tiny import tiny_tokenizer
 
 WIDTH = 16
 _MARKS = [f"<|{name}|>" for name in ("im_start", "vision_start", "vision_end", "image_pad", "video_pad")]
@@ -21,7 +21,7 @@ def planner_tokenizer():
 def planner_model():
     from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
-    from reelfeed.families.tiny_parts import qwen_text_config
+    from reelfeed.families.runtime.tiny_parts import qwen_text_config
 
     _, start, end, image, video = planner_tokenizer().convert_tokens_to_ids(_MARKS)
     vision = {

@@ -1,7 +1,4 @@
-"""Lists every public name, argument, flag and recipe key, one on each line.
-
-PYTHONPATH=tests python -m support.surface > tests/golden/public-surface.txt
-"""
+"""Lists every public name, argument, flag and recipe key, one on each line."""
 
 import argparse
 import dataclasses

@@ -81,7 +81,7 @@ def on_ranks(world_size, function, *args, **kwargs):
     """
     context = multiprocessing.get_context("forkserver")
     models = [f"diffusers.models.transformers.transformer_{name}" for name in ("wan", "flux", "qwenimage")]
-    context.set_forkserver_preload(["reelfeed.training.launching", "reelfeed.training.checking", *models])
+    context.set_forkserver_preload(["reelfeed.training.launching", "reelfeed.tools.check", *models])
     with tempfile.TemporaryDirectory() as folder:
         job = (world_size, folder, os.environ["REELFEED_HOME"], function, args, kwargs)
         torch.multiprocessing.start_processes(_run_rank, job, world_size, start_method="forkserver")
@@ -107,7 +107,8 @@ def run_each(runs):
 
 
 def check_families(families, wrong_scale=None):
-    from reelfeed.training import checking, ulysses
+    from reelfeed.tools import check as checking
+    from reelfeed.training.parallel import ulysses
 
     checking._STEPS = 2  # The second is the first in which a LoRA has all its gradients.
     if wrong_scale:

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from reelfeed.cli import main
-from reelfeed.training.sweep import running
+from reelfeed.tools.sweep import running
 
 # Steps 1 and 2 take 100 s, later ones 1 s and 3 s in turn. The model's name says what goes wrong.
 TRAINER = """
@@ -242,12 +242,12 @@ def test_runs_on_footage_share_a_cache_outside_it(started, capsys):
     [
         ("{bach_size: [1]}", BASE, "Did you mean 'batch_size'"),
         ("{batch_size: [1, two]}", BASE, "'two' is not a whole number"),
-        ("{batch_size: [1, 0]}", BASE, "Run 2 (batch_size=0): batch_size must be at least 1"),
+        ("{batch_size: [1, 0]}", BASE, "Run 2 (batch_size=0): `batch_size` must be at least 1"),
         ("{batch_size: []}", BASE, "must be a list"),
         ("{batch_size: 4}", BASE, "must be a list"),
         ("[batch_size]", BASE, "axes must hold"),
         ("{warmup_steps: [1, 2]}", BASE, "holds for the whole sweep"),
-        ("{processes: [0]}", BASE, "processes must be at least 1"),
+        ("{processes: [0]}", BASE, "`processes` must be at least 1"),
         ("{steps: [2]}", BASE, "none would be measured"),
         ("{}", BASE + "batch_size: [1, 2]\n", "under `axes:`"),
         ("{}", "model: sound\n", "No data is given"),

@@ -98,8 +98,8 @@ def test_indices_end():
     ("options", "message"),
     [
         ({"kind": "qwen2-vl"}, "Did you mean 'qwen2vl'"),
-        ({"kind": "text", "size": 0}, "size must be at least 1"),
-        ({"kind": "text", "seq_length": 10**12}, "seq_length must be at most"),
+        ({"kind": "text", "size": 0}, "`size` must be at least 1"),
+        ({"kind": "text", "seq_length": 10**12}, "`seq_length` must be at most"),
         ({"kind": "text", "seq_length": "4k"}, "whole number"),
     ],
 )

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import reelfeed as rf
-from reelfeed.training import checkpoints, metrics, shards, state
+from reelfeed.training import checkpoints, metrics, state
+from reelfeed.training.parallel import shards
 from support.training import losses, run, run_until_killed, trained_weights
 
 OPTIONS = {"steps": 4, "checkpoint_every": 2, "learning_rate": 1e-2}
@@ -59,7 +60,7 @@ def test_a_write_that_fails_stops_the_run_at_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("after", "whole"),
     [
-        ("shards.save_file", [2]),
+        ("parallel.shards.save_file", [2]),
         ("checkpoints._save_lora", [2]),
         ("state.RunState.write", [2]),
         ("checkpoints.list_checkpoints", [2, 4]),

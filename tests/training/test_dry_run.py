@@ -11,8 +11,8 @@ import torch
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.devices import HostMemory
-from reelfeed.training import forecast as forecasting
-from reelfeed.training.cards import find_card
+from reelfeed.training.forecast import forecaster as forecasting
+from reelfeed.training.forecast.cards import find_card
 from reelfeed.training.launching import dry_run, train
 from support.edits import PLAN as EDIT_PLAN
 from support.real_widths import shallow

@@ -6,12 +6,12 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reelfeed as rf
-from reelfeed.training.denoisers import load_frozen
+from reelfeed.denoisers.loading import load_frozen
 from reelfeed.training.experts import load_experts
-from reelfeed.training.layout import Layout
 from reelfeed.training.meters import StepMeter
 from reelfeed.training.options import Options
-from reelfeed.training.steps import Stepper
+from reelfeed.training.parallel.dims import ParallelDims
+from reelfeed.training.steps import TrainStep
 from support.training import LORA_FILE, MODEL, losses, run, trained_weights
 
 STEPS = {"steps": 3, "learning_rate": 1e-2}
@@ -25,14 +25,16 @@ def plain(tmp_path_factory):
 
 
 def prepared(**given):
-    model, options, layout = rf.families.load(MODEL), Options(given), Layout(torch.device("cpu"))
+    model, options, layout = rf.families.load(MODEL), Options(given), ParallelDims(torch.device("cpu"))
     experts = load_experts(model, options, layout)
-    return experts[0], Stepper(model, experts, options, layout)
+    return experts[0], TrainStep(model, experts, options, layout)
 
 
 def run_batch(stepper, shape=(5, 32, 32), batch_size=1):
     loader = rf.Loader(rf.synthetic.latents([shape] * batch_size, MODEL), batch_size=batch_size)
-    return stepper.accumulate(iter(list(loader)), StepMeter(Layout(torch.device("cpu"))))[0].weighted.item()
+    return stepper.accumulate(iter(list(loader)), StepMeter(ParallelDims(torch.device("cpu"))))[
+        0
+    ].weighted.item()
 
 
 class OperatorNames(TorchDispatchMode):
@@ -148,7 +150,7 @@ def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total of")
 
-    monkeypatch.setattr(Stepper, "update", fail)
+    monkeypatch.setattr(TrainStep, "update", fail)
     with pytest.raises(rf.ReelfeedError, match=r"out of memory.*2\.00 GiB\).*--offload-blocks"):
         run(tmp_path, steps=1)
 

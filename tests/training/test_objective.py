@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import reelfeed as rf
-from reelfeed.training.noise import NoiseLevels
-from reelfeed.training.objective import Denoising
+from reelfeed.diffusion.noise import NoiseLevels
+from reelfeed.diffusion.objective import Denoising
 from reelfeed.training.settings import NoiseSettings
 from support.training import MODEL, losses, run, trained_weights, write_model_cache
 

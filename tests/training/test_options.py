@@ -59,7 +59,7 @@ def test_flags_override_a_recipe(tmp_path):
         ({"memory_cap_gb": 24}, "needs a CUDA"),
         ({"denoiser_file": "missing.safetensors"}, "missing.safetensors is not a file"),
         ({"init_lora": "missing.safetensors"}, "missing.safetensors"),
-        ({"prompt": "a cat", "sample_frames": 6}, r"sample_frames cannot be 6.*4n\+1"),
+        ({"prompt": "a cat", "sample_frames": 6}, r"`sample_frames`.*4n\+1 frames, not 6"),
         ({"prompt": "a cat", "sample_width": 40}, "multiple of 16"),
         ({"prompt": "a cat", "model": "tiny:wan2.1-i2v"}, "sample_image"),
         ({"prompt_file": "missing.txt"}, "missing.txt cannot be read"),

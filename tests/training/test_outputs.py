@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.generation.generator import write_video
 from reelfeed.training.meters import training_flops
-from reelfeed.training.samples import write_video
 from support.training import LORA_FILE, MODEL, losses, metrics, run, trained_weights, write_model_cache
 
 SAMPLE = {

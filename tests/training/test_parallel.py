@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import reelfeed as rf
 from reelfeed.cli import main
-from reelfeed.training import checking
+from reelfeed.tools import check as checking
 from support.training import (
     MODEL,
     SYNTHETIC,

@@ -13,7 +13,7 @@ import torch
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.training import metrics as metrics_module
-from reelfeed.training import shards
+from reelfeed.training.parallel import shards
 from support.training import LORA_FILE, MODEL, SYNTHETIC, losses, metrics, run, trained_weights, write_footage
 
 PLAN = {"resolution": 32, "frames": (1, 5)}

@@ -16,12 +16,12 @@ from reelfeed.cache.reading import DiskShards, LocalCopy, StoreShards
 from reelfeed.cache.tensorfile import Field
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 
 _REPAIR = "Run `reelfeed cache verify` and then `reelfeed encode`, which redoes only what is damaged."
 
 
-class Cache(Samples):
+class Cache(BaseDataset):
     """Encoded samples: the newest manifest of a cache folder or URL, or the one called `name`.
 
     `local_copy` is a folder that keeps up to `local_copy_bytes` of a remote cache as it is read.
@@ -76,6 +76,10 @@ class Cache(Samples):
                     storage.absolute(local_copy), local_copy_bytes, self.location, set(self.shards)
                 )
             self._reader = StoreShards(self._folder, copy)
+
+    @property
+    def is_editing(self) -> bool:
+        return "context" in self.extras
 
     def __repr__(self) -> str:
         return f"Cache({self.location!r}, name={self.name!r})"

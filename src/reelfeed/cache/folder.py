@@ -74,9 +74,9 @@ class CacheFolder:
         """Bytes of each shard that is there."""
         # The folder may hold files of the user's, which `gc` must never take for its own.
         shards = list(filter(_SHARD_NAME.fullmatch, self.names("shards", suffix=".safetensors")))
-        stamps = storage.stamps([self.shard_path(shard) for shard in shards])
+        stamps = storage.file_versions([self.shard_path(shard) for shard in shards])
         return {
-            shard: storage.stamp_size(stamp) for shard, stamp in zip(shards, stamps, strict=True) if stamp
+            shard: storage.version_size(stamp) for shard, stamp in zip(shards, stamps, strict=True) if stamp
         }
 
     def damaged_shards(self) -> set[str]:

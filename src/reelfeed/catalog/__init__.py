@@ -1,6 +1,5 @@
-"""Records joined with probes: an Arrow table that gives every file its fate."""
+"""Records joined with probes: an Arrow table that says of every file whether it is used."""
 
-from reelfeed.catalog.scanning import scan
 from reelfeed.catalog.table import Catalog
 
-__all__ = ["Catalog", "scan"]
+__all__ = ["Catalog"]

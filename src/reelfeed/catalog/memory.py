@@ -34,7 +34,7 @@ class ProbeMemory:
         probes = probes.filter(pc.is_in(probes["location"], locations))
         if verified:
             probes = probes.filter(probes["is_verified"])
-        stamps = pa.array(storage.stamps(probes["location"].to_pylist()), pa.string())
+        stamps = pa.array(storage.file_versions(probes["location"].to_pylist()), pa.string())
         return probes.filter(pc.equal(probes["stamp"], stamps))
 
     def add(self, probes: pa.Table) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from reelfeed import media, storage
+from reelfeed.datasets import ScanSettings
 from reelfeed.errors import MediaError
-from reelfeed.sources import ScanSettings
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 PROBE_SCHEMA = pa.schema(
@@ -43,7 +43,7 @@ def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
 
 def require_unchanged(location: str, stamp: str | None, content_hash: str) -> None:
     """Raises if a file no longer holds what was scanned. A new stamp alone, as on a copy, is no change."""
-    new_stamp = storage.stamp(location)
+    new_stamp = storage.file_version(location)
     if new_stamp != stamp and storage.content_hash(location, new_stamp).hex() != content_hash:
         raise MediaError(location, "It changed after it was scanned. Scan it again.")
 
@@ -66,8 +66,8 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
     row: dict[str, Any] = {"location": location, "is_verified": False}
     try:
         # Taken first: if the file changes from here on, the next look at its stamp shows it.
-        row["stamp"] = storage.stamp(location)
-        row["size_bytes"] = storage.stamp_size(row["stamp"])
+        row["stamp"] = storage.file_version(location)
+        row["size_bytes"] = storage.version_size(row["stamp"])
         row |= pool.call(_probe, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
         row["content_hash"] = bytes.fromhex(row["content_hash"])
         if verify:

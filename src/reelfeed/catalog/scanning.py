@@ -10,26 +10,16 @@ import pyarrow.compute as pc
 from reelfeed.catalog.memory import ProbeMemory
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
+from reelfeed.datasets import ScanSettings, read_layout
 from reelfeed.errors import NoSamplesError
 from reelfeed.progress import progress_bar
-from reelfeed.sources import ScanSettings, read_layout
 from reelfeed.tables import concat, parquet_bytes, parse_parquet
 from reelfeed.workers import Ranks
 
 _REMEMBER_EVERY_SECONDS = 30
 
 
-def scan(data: str | os.PathLike[str], *, distributed: bool = False, **options: Any) -> Catalog:
-    """Lists and probes every file of a dataset. docs/datasets.md has the options.
-
-    With `distributed`, all ranks of a torchrun job make this call, share the probing, and get one catalog.
-    """
-    settings = ScanSettings.from_options(options)
-    with Ranks.together(distributed) as ranks:
-        return _scan(data, settings, ranks)
-
-
-def _scan(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
+def scan_dataset(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
     listing = read_layout(os.fspath(data), settings)
     records = listing.records
     wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))

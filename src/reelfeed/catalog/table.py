@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.sources import ScanSettings
+from reelfeed.datasets import ScanSettings
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from reelfeed import families
 from reelfeed.cache import Cache, upkeep
-from reelfeed.cli.printing import count_of, say, say_json, say_reasons, say_table, size_of
+from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons, print_table, size_of
 from reelfeed.devices import choose_device
 from reelfeed.errors import ReelfeedError, SettingsError
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         raise SettingsError(f"--dry-run is for gc, not for {args.action}.")
     result = _ACTIONS[args.action](args)
     if args.json:
-        say_json(result)
+        print_json(result)
     if result.get("damaged"):
         raise ReelfeedError(
             "The cache is damaged. Run `reelfeed encode` again: it redoes only that part. If an older "
@@ -51,11 +51,11 @@ def _info(args: argparse.Namespace) -> dict[str, Any]:
     result = upkeep.summarize(args.folder)
     if not args.json:
         shards = count_of(result["num_shards"], "shard")
-        say(f"Format version {result['version']}: {size_of(result['num_bytes'])} in {shards}.")
+        print_on_rank0(f"Format version {result['version']}: {size_of(result['num_bytes'])} in {shards}.")
         if result["damaged_shards"]:
-            say(f"Marked as damaged: {', '.join(result['damaged_shards'])}")
+            print_on_rank0(f"Marked as damaged: {', '.join(result['damaged_shards'])}")
         rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
-        say_table(["manifest", "created", "family", "samples"], rows)
+        print_table(["manifest", "created", "family", "samples"], rows)
     return result
 
 
@@ -64,8 +64,8 @@ def _verify(args: argparse.Namespace) -> dict[str, Any]:
     result = upkeep.verify(args.folder)
     if not args.json:
         verdict = "." if result["damaged"] else ": all is sound."
-        say(f"Checked {count_of(result['shards_checked'], 'shard')}{verdict}")
-        say_reasons("Damaged", pa.Table.from_pylist(result["damaged"]))
+        print_on_rank0(f"Checked {count_of(result['shards_checked'], 'shard')}{verdict}")
+        print_reasons("Damaged", pa.Table.from_pylist(result["damaged"]))
     return result
 
 
@@ -77,9 +77,11 @@ def _gc(args: argparse.Namespace) -> dict[str, Any]:
     if not args.json:
         manifests = count_of(len(result["manifests_removed"]), "manifest")
         shards = f"{count_of(result['shards_removed'], 'shard')} ({size_of(result['bytes_freed'])})"
-        say(f"{'Would remove' if args.dry_run else 'Removed'} {manifests} and {shards}.")
+        print_on_rank0(f"{'Would remove' if args.dry_run else 'Removed'} {manifests} and {shards}.")
         if result["writer_running"]:
-            say("A run is writing to this cache and may need any shard. Try again when it has ended.")
+            print_on_rank0(
+                "A run is writing to this cache and may need any shard. Try again when it has ended."
+            )
     return result
 
 
@@ -87,12 +89,14 @@ def _import(args: argparse.Namespace) -> dict[str, Any]:
     """Copy a NeMo Automodel cache into --cache."""
     if args.cache is None:
         raise SettingsError("import needs --cache DIR, the cache to add to.")
-    from reelfeed.cache.nemo import import_nemo
+    from reelfeed.compat.nemo.cache import import_nemo
 
     cache = import_nemo(args.folder, args.cache, families.load(args.model).spec if args.model else None)
     if not args.json:
-        say_reasons("Left out", pa.Table.from_pylist(cache.failed))
-        say(f"Imported {count_of(len(cache), 'sample')} as manifest {cache.name} in {cache.location}")
+        print_reasons("Left out", pa.Table.from_pylist(cache.failed))
+        print_on_rank0(
+            f"Imported {count_of(len(cache), 'sample')} as manifest {cache.name} in {cache.location}"
+        )
     return {"num_samples": len(cache), "manifest": cache.name, "failed": cache.failed}
 
 
@@ -107,7 +111,7 @@ def _preview(args: argparse.Namespace) -> dict[str, Any]:
     for picture in write_previews(cache, args.model, args.output, args.samples, choose_device(args.device)):
         pictures.append(picture)
         if not args.json:
-            say(f"{picture['picture']}: {picture['path']}")
+            print_on_rank0(f"{picture['picture']}: {picture['path']}")
     return {"pictures": pictures}
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from reelfeed import families
-from reelfeed.cli.printing import is_distributed, say, say_table
+from reelfeed.cli.printing import is_distributed, print_on_rank0, print_table
 from reelfeed.devices import choose_device
 from reelfeed.errors import ReelfeedError, SettingsError
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     model = families.load("tiny:" + families.load(args.model or families.names()[0]).family)
     import torch
 
-    from reelfeed.training.checking import TOLERANCE, check_here, check_in_new_processes
+    from reelfeed.tools.check import TOLERANCE, check_here, check_in_new_processes
 
     if is_distributed():
         comparisons = check_here(model, choose_device(args.device))
@@ -43,10 +43,10 @@ def run(args: argparse.Namespace) -> None:
             raise SettingsError(
                 f"{num_processes} processes need a GPU each, and torch sees {num_gpus}. Use --device cpu."
             )
-        say(f"Training {model.name} on {num_processes} {kind} processes, and on one.")
+        print_on_rank0(f"Training {model.name} on {num_processes} {kind} processes, and on one.")
         comparisons = check_in_new_processes(model, kind, num_processes)
 
-    say_table(
+    print_table(
         ["layout", "method", "loss error", "gradient error", "result"],
         [
             (
@@ -64,4 +64,4 @@ def run(args: argparse.Namespace) -> None:
             f"These layouts differ from one process by more than {TOLERANCE:g}: {', '.join(failed)}. "
             "Do not train with them on this installation; try another version of torch or of the driver."
         )
-    say(f"Every layout matches one process to {TOLERANCE:g}.")
+    print_on_rank0(f"Every layout matches one process to {TOLERANCE:g}.")

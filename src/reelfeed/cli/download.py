@@ -3,7 +3,7 @@
 import argparse
 
 from reelfeed import families
-from reelfeed.cli.printing import say
+from reelfeed.cli.printing import print_on_rank0
 
 _STAGES = ("text", "latent", "denoiser")
 
@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
     model = families.load(args.model)
     components = [name for stage in args.only or _STAGES for name in getattr(model, f"{stage}_components")]
     folder = model.checkpoint.folder(components)
-    say(f"{', '.join(components)} of {model.name} are in {folder}")
+    print_on_rank0(f"{', '.join(components)} of {model.name} are in {folder}")

@@ -5,11 +5,12 @@ import dataclasses
 
 import pyarrow as pa
 
+from reelfeed.api.encode import encode_with_report
 from reelfeed.cache import Cache
 from reelfeed.cli import plan, scan
 from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import is_distributed, say, say_json, say_reasons
-from reelfeed.encoding import EncodeReport, EncodeSettings, encode_with_report
+from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, print_reasons
+from reelfeed.encoding import EncodeReport, EncodeSettings
 from reelfeed.planning import PlanSettings
 from reelfeed.workers import Ranks
 
@@ -29,20 +30,22 @@ def run(args: argparse.Namespace) -> None:
     settings = EncodeSettings(**given(args, EncodeSettings))
     planned = plan.plan_from(args)
     if not args.json:
-        scan.say_catalog(planned.catalog)
-        say_reasons("Skipped", planned.skipped)
+        scan.print_catalog(planned.catalog)
+        print_reasons("Skipped", planned.skipped)
     cache, report = encode_with_report(planned, args.cache, settings, is_distributed())
     if args.json:
         about = {"manifest": cache.name, "limit": report.limit, "skipped": planned.skipped.to_pylist()}
-        say_json(dataclasses.asdict(report) | about)
+        print_json(dataclasses.asdict(report) | about)
     else:
-        say_encoded(cache, report)
+        print_encoded(cache, report)
 
 
-def say_encoded(cache: Cache, report: EncodeReport) -> None:
-    say_reasons("Failed, and left out", pa.Table.from_pylist(report.failed))
-    say(f"Latents: {report.latents_encoded:,} encoded, {report.latents_reused:,} reused.")
-    say(f"Texts: {report.texts_encoded:,} encoded, {report.texts_reused:,} reused.")
+def print_encoded(cache: Cache, report: EncodeReport) -> None:
+    print_reasons("Failed, and left out", pa.Table.from_pylist(report.failed))
+    print_on_rank0(f"Latents: {report.latents_encoded:,} encoded, {report.latents_reused:,} reused.")
+    print_on_rank0(f"Texts: {report.texts_encoded:,} encoded, {report.texts_reused:,} reused.")
     if report.clips_per_second and report.limit:
-        say(f"{report.clips_per_second:.3g} clips per second; the limit was {_LIMITS[report.limit]}.")
-    say(f"Manifest {cache.name} in {cache.location}")
+        print_on_rank0(
+            f"{report.clips_per_second:.3g} clips per second; the limit was {_LIMITS[report.limit]}."
+        )
+    print_on_rank0(f"Manifest {cache.name} in {cache.location}")

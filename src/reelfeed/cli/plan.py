@@ -8,12 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import families, storage
+from reelfeed.api.plan import plan
 from reelfeed.cli import scan
 from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import count_of, is_first_rank, say, say_json, say_reasons, say_table, size_of
+from reelfeed.cli.printing import (
+    count_of,
+    is_first_rank,
+    print_json,
+    print_on_rank0,
+    print_reasons,
+    print_table,
+    size_of,
+)
 from reelfeed.errors import SettingsError
-from reelfeed.planning import Plan, PlanSettings, plan
-from reelfeed.planning.settings import complete
+from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning.settings import resolve_settings
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
 
 MODEL_HELP = "A family name, a hub id, a diffusers folder, or tiny:<family>."
@@ -43,31 +52,31 @@ def run(args: argparse.Namespace) -> None:
 
         write_report(result, args.report, outlook)
     if args.json:
-        say_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
+        print_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
         return
-    say_plan(result, outlook)
+    print_plan(result, outlook)
     if args.report:
-        say(f"Report: {args.report}")
+        print_on_rank0(f"Report: {args.report}")
 
 
 def plan_from(args: argparse.Namespace) -> Plan:
     options = given(args, PlanSettings)
     # A mistake in these should not have to wait for a long scan.
-    complete(options, {}, None if args.model is None else families.load(args.model).spec)
+    resolve_settings(options, {}, None if args.model is None else families.load(args.model).spec)
     return plan(scan.scan_from(args), args.model, **options)
 
 
 def forecast_plan(result: Plan, schedule: ScheduleSettings, world_size: int) -> Forecast:
-    if result.catalog.conversations is not None:  # Samples with sources are always packed.
+    if result.is_editing:  # Samples with sources are always packed.
         schedule = dataclasses.replace(schedule, pack=True)
     return forecast(result.workload(), schedule, world_size, result.group_ids)
 
 
-def say_plan(result: Plan, outlook: Forecast) -> None:
+def print_plan(result: Plan, outlook: Forecast) -> None:
     summary = _summarize(result, outlook)
-    scan.say_catalog(result.catalog)
-    say()
-    say_table(
+    scan.print_catalog(result.catalog)
+    print_on_rank0()
+    print_table(
         ["frames", "width x height", "samples", "share", "loss weight"],
         [
             [b["frames"], f"{b['width']} x {b['height']}", f"{b['num_samples']:,}", *_percents(b)]
@@ -75,26 +84,28 @@ def say_plan(result: Plan, outlook: Forecast) -> None:
         ],
     )
     if len(summary["datasets"]) > 1:
-        say()
-        say_table(
+        print_on_rank0()
+        print_table(
             ["dataset", "samples", "share", "loss weight"],
             [
                 [number, f"{d['num_samples']:,}", *_percents(d)]
                 for number, d in enumerate(summary["datasets"], 1)
             ],
         )
-    say()
-    say_reasons("Skipped", result.skipped)
+    print_on_rank0()
+    print_reasons("Skipped", result.skipped)
     held_out = f", {summary['num_held_out']:,} of them held out" if summary["num_held_out"] else ""
-    say(
+    print_on_rank0(
         f"{count_of(len(result), 'sample')}{held_out}; {count_of(outlook.steps_per_epoch, 'step')} per epoch."
     )
     if outlook.idle_share > 0:
-        say(f"Ranks are expected to idle {outlook.idle_share:.1%} of the time.")
+        print_on_rank0(f"Ranks are expected to idle {outlook.idle_share:.1%} of the time.")
     if outlook.num_dropped:
-        say(f"--drop-last leaves out {count_of(outlook.num_dropped, 'sample')}, other ones in each epoch.")
+        print_on_rank0(
+            f"--drop-last leaves out {count_of(outlook.num_dropped, 'sample')}, other ones in each epoch."
+        )
     if summary["cache_bytes"] is not None:
-        say(f"The cache will take about {size_of(summary['cache_bytes'])}.")
+        print_on_rank0(f"The cache will take about {size_of(summary['cache_bytes'])}.")
 
 
 def _summarize(result: Plan, outlook: Forecast) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Results on stdout, with users' text kept as text."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
+
+from reelfeed.workers import find_rank
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -15,11 +16,11 @@ _NEVER_WRAP = 10_000
 
 
 def is_first_rank() -> bool:
-    return int(os.environ.get("RANK", 0)) == 0
+    return find_rank()[0] == 0
 
 
 def is_distributed() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return find_rank()[1] > 1
 
 
 def printable(text: str) -> str:
@@ -27,17 +28,17 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str = "") -> None:
+def print_on_rank0(text: str = "") -> None:
     if is_first_rank():
         print(printable(text), flush=True)
 
 
-def say_json(result: Any) -> None:
+def print_json(result: Any) -> None:
     if is_first_rank():
         print(json.dumps(result))
 
 
-def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -49,15 +50,15 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         Console(width=_NEVER_WRAP, markup=False, emoji=False, highlight=False).print(table)
 
 
-def say_reasons(title: str, files: "pa.Table") -> None:
+def print_reasons(title: str, files: "pa.Table") -> None:
     """Lists a table of `path` and `reason`."""
     if len(files) == 0:
         return
-    say(f"{title} ({len(files):,}):")
+    print_on_rank0(f"{title} ({len(files):,}):")
     for file in files.slice(0, _FILES_LISTED).to_pylist():
-        say(f"  {file['path']}: {file['reason']}")
+        print_on_rank0(f"  {file['path']}: {file['reason']}")
     if len(files) > _FILES_LISTED:
-        say(f"  and {len(files) - _FILES_LISTED:,} more; --json lists them all")
+        print_on_rank0(f"  and {len(files) - _FILES_LISTED:,} more; --json lists them all")
 
 
 def count_of(number: int, noun: str) -> str:

@@ -16,12 +16,12 @@ import xxhash
 
 from reelfeed import storage
 from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import count_of, say, say_json, say_reasons
+from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons
+from reelfeed.datasets import ScanSettings, read_layout
 from reelfeed.errors import MediaError, ReelfeedError, SettingsError
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from reelfeed.progress import progress_bar
 from reelfeed.settings import Settings, setting
-from reelfeed.sources import ScanSettings, read_layout
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 _LIST_EXTENSIONS = (".csv", ".json", ".jsonl", ".toml", ".tsv", ".txt")
@@ -65,14 +65,14 @@ def run(args: argparse.Namespace) -> None:
     dataset = os.path.normpath(os.path.join(output, tree.dataset))
     if args.json:
         outcomes = {name: counts[name] for name in ("videos_written", "videos_reused", "other_files")}
-        say_json({"dataset": dataset, **outcomes, "failed": failed})
+        print_json({"dataset": dataset, **outcomes, "failed": failed})
     else:
-        say(
+        print_on_rank0(
             f"Wrote {count_of(counts['videos_written'], 'video')}, kept {counts['videos_reused']:,} "
             f"from before, and mirrored {count_of(counts['other_files'], 'other file')}."
         )
-        say_reasons("Failed", pa.Table.from_pylist(failed))
-        say(f"Use {dataset} in place of {args.data}.")
+        print_reasons("Failed", pa.Table.from_pylist(failed))
+        print_on_rank0(f"Use {dataset} in place of {args.data}.")
     if not counts["videos_written"] + counts["videos_reused"]:
         raise ReelfeedError(f"No video of {args.data} could be read. Mend the files that are listed.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from reelfeed import families
 from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.plan import MODEL_HELP
-from reelfeed.cli.printing import say
+from reelfeed.cli.printing import print_on_rank0
 from reelfeed.training.settings import DenoiserSettings, SampleSettings
 
 DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
@@ -30,14 +30,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    logging.getLogger("reelfeed.training").setLevel(logging.INFO)
+    logging.getLogger("reelfeed").setLevel(logging.INFO)
     model = families.load(args.model)
     sample, denoiser = (
         SampleSettings(**given(args, SampleSettings)),
         DenoiserSettings(**given(args, DenoiserSettings)),
     )
-    from reelfeed.training.generating import generate
+    from reelfeed.generation.sampling import generate
 
     weights = Path(args.weights).expanduser() if args.weights else None
     for path in generate(model, weights, Path(args.output).expanduser(), sample, denoiser, args.device):
-        say(str(path))
+        print_on_rank0(str(path))

@@ -5,11 +5,12 @@ import argparse
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.catalog import Catalog, scan
+from reelfeed.api.scan import scan
+from reelfeed.catalog import Catalog
 from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import count_of, is_distributed, say, say_json, say_reasons
+from reelfeed.cli.printing import count_of, is_distributed, print_json, print_on_rank0, print_reasons
+from reelfeed.datasets import ScanSettings
 from reelfeed.errors import NoSamplesError
-from reelfeed.sources import ScanSettings
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         catalog = scan_from(args)
     except NoSamplesError as error:
         if args.json:
-            say_json(
+            print_json(
                 {
                     "files": [
                         {**file, "status": "skipped", "captions": []} for file in error.skipped.to_pylist()
@@ -39,27 +40,27 @@ def run(args: argparse.Namespace) -> None:
             ["path", "reason", "captions", "label", "repeats", "kind", "width", "height", "num_frames"]
         )
         files = files.add_column(1, "status", pc.if_else(pc.is_null(table["reason"]), "ok", "skipped"))
-        say_json({"layout": catalog.layout, "warnings": catalog.warnings, "files": files.to_pylist()})
+        print_json({"layout": catalog.layout, "warnings": catalog.warnings, "files": files.to_pylist()})
     else:
-        say_catalog(catalog)
-        say_reasons("Skipped", catalog.skipped)
+        print_catalog(catalog)
+        print_reasons("Skipped", catalog.skipped)
 
 
 def scan_from(args: argparse.Namespace) -> Catalog:
     return scan(args.data, distributed=is_distributed(), **given(args, ScanSettings))
 
 
-def say_catalog(catalog: Catalog) -> None:
+def print_catalog(catalog: Catalog) -> None:
     usable = catalog.table.select(["kind", "has_caption"]).filter(pc.is_null(catalog.table["reason"]))
     num_videos = _count(pc.equal(usable["kind"], "video"))
-    say(
+    print_on_rank0(
         f"Found {count_of(num_videos, 'video')} and {count_of(len(usable) - num_videos, 'image')} "
         f"in {catalog.data} (layout: {catalog.layout})."
     )
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
-        say(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")
+        print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")
     for warning in catalog.warnings:
-        say(f"Warning: {warning}")
+        print_on_rank0(f"Warning: {warning}")
 
 
 def _count(flags: pa.ChunkedArray) -> int:

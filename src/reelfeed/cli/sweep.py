@@ -8,12 +8,13 @@ from typing import Any
 
 from reelfeed import storage
 from reelfeed.cli.flags import Parser, add_settings, given
-from reelfeed.cli.printing import count_of, printable, say, say_table
+from reelfeed.cli.printing import count_of, print_on_rank0, print_table, printable
 from reelfeed.cli.recipes import read_recipe
 from reelfeed.errors import ReelfeedError, SettingsError
-from reelfeed.training import sweep
-from reelfeed.training.options import SETTINGS_CLASSES, names_of
-from reelfeed.training.sweep.settings import ProcessSettings
+from reelfeed.settings import names_of
+from reelfeed.tools import sweep
+from reelfeed.tools.sweep.settings import ProcessSettings
+from reelfeed.training.options import SETTINGS_CLASSES
 
 _OF_A_RUN = ("data", "model", "cache", *names_of(ProcessSettings, *SETTINGS_CLASSES))
 
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run or base.get("dry_run"):
         summary = sweep.summarise(sweep.read_outcomes(folder, runs, settings), settings)
         _say_summary(summary)
-        say(f"{count_of(sum(outcome.is_due for outcome in summary.outcomes), 'run')} to start.")
+        print_on_rank0(f"{count_of(sum(outcome.is_due for outcome in summary.outcomes), 'run')} to start.")
         return
     summary = sweep.run_sweep(folder, runs, settings, lambda line: print(printable(line), file=sys.stderr))
     _say_result(summary, folder)
@@ -115,14 +116,14 @@ def _of_a_run(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _say_summary(summary: sweep.Summary) -> None:
-    say("\n".join(summary.shared()))
-    say_table(*summary.brief())
-    say(f"{count_of(len(summary.outcomes), 'run')}: {summary.counts()}.")
+    print_on_rank0("\n".join(summary.shared()))
+    print_table(*summary.brief())
+    print_on_rank0(f"{count_of(len(summary.outcomes), 'run')}: {summary.counts()}.")
 
 
 def _say_result(summary: sweep.Summary, folder: sweep.SweepFolder) -> None:
     _say_summary(summary)
-    say(f"Table: {folder.csv}\nChart: {folder.chart}")
+    print_on_rank0(f"Table: {folder.csv}\nChart: {folder.chart}")
     if failures := [outcome for outcome in summary.outcomes if outcome.is_failure]:
         lines = [
             f"  run {each.run.number}: {each.reason}\n    {folder.of(each.run).log}" for each in failures

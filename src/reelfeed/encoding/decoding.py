@@ -32,7 +32,7 @@ class Decoded(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
+class DecodeGroups:
     """Samples, grouped so that each group is read from one file in one pass."""
 
     sample_ids: SampleIds
@@ -41,7 +41,7 @@ class Passes:
     """Of each group."""
 
     @classmethod
-    def of(cls, plan: Plan, sample_ids: SampleIds) -> "Passes":
+    def of(cls, plan: Plan, sample_ids: SampleIds) -> "DecodeGroups":
         ids = sample_ids[np.lexsort((plan.clips.start_ticks[sample_ids], plan.clips.row[sample_ids]))]
         pixels = plan.buckets.prod(1)[plan.bucket_ids[ids]]
         opens_file = np.diff(plan.clips.row[ids], prepend=-1) != 0
@@ -63,7 +63,7 @@ class Passes:
 
 
 def decode_ahead(
-    plan: Plan, passes: Passes, groups: NDArray[np.intp], num_workers: int, pin_memory: bool
+    plan: Plan, passes: DecodeGroups, groups: NDArray[np.intp], num_workers: int, pin_memory: bool
 ) -> Generator[Decoded, None, None]:
     """The samples of these groups, in order."""
     num_ahead = max(

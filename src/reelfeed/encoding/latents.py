@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from reelfeed import media
 from reelfeed.cache.keys import Keys, make_keys
 from reelfeed.devices import release_memory
-from reelfeed.encoding.decoding import Decoded, Passes, decode_ahead
+from reelfeed.encoding.decoding import Decoded, DecodeGroups, decode_ahead
 from reelfeed.encoding.session import Session
 from reelfeed.planning import Plan
 from reelfeed.progress import progress_bar
@@ -35,7 +35,7 @@ def encode_latents(session: Session, plan: Plan) -> tuple[Keys, Failures]:
     failures: Failures = {}
     seconds = 0.0
     if len(missing):
-        passes = Passes.of(plan, missing)
+        passes = DecodeGroups.of(plan, missing)
         groups = passes.share(plan, session.ranks.rank, session.ranks.world_size)
         if len(groups):
             failures = _store(session, plan, keys, passes, groups)
@@ -73,7 +73,9 @@ def latent_keys(session: Session, plan: Plan) -> Keys:
     )
 
 
-def _store(session: Session, plan: Plan, keys: Keys, passes: Passes, groups: NDArray[np.intp]) -> Failures:
+def _store(
+    session: Session, plan: Plan, keys: Keys, passes: DecodeGroups, groups: NDArray[np.intp]
+) -> Failures:
     import torch
 
     from reelfeed.encoding.vae import VaeRunner

@@ -1,8 +1,6 @@
 """Encoding a plan, stage by stage, and listing it in a manifest."""
 
 import dataclasses
-import logging
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,66 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reelfeed import storage
-from reelfeed.cache import Cache
 from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
 from reelfeed.cache.manifest import Contents
 from reelfeed.encoding.latents import Failures, encode_latents
 from reelfeed.encoding.masks import encode_masks
-from reelfeed.encoding.session import EncodeReport, Session
-from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.encoding.session import Session
 from reelfeed.encoding.texts import encode_texts
-from reelfeed.errors import NoSamplesError, SettingsError
+from reelfeed.errors import NoSamplesError
 from reelfeed.planning import Plan
-from reelfeed.planning.conversation_plan import ConversationPlan
-from reelfeed.workers import Ranks
-
-_log = logging.getLogger(__name__)
 
 
-def encode(plan: Plan, cache: str | os.PathLike[str], *, distributed: bool = False, **options: Any) -> Cache:
-    """Adds what the cache lacks of this plan, and opens it. docs/cache.md has the options.
-
-    A file that fails is logged, listed in the result's `failed`, and tried again by the next run. With
-    `distributed`, all ranks of a torchrun job make this call and share the work.
-    """
-    result, report = encode_with_report(plan, cache, EncodeSettings.from_options(options), distributed)
-    for failure in report.failed:
-        _log.warning("%(path)s is left out: %(reason)s", failure)
-    return result
-
-
-def encode_with_report(
-    plan: Plan, cache: str | os.PathLike[str], settings: EncodeSettings, distributed: bool
-) -> tuple[Cache, EncodeReport]:
-    if not isinstance(plan, Plan) or plan.model is None:
-        raise SettingsError("encode needs a plan made with a model, as by plan(catalog, model='tiny:...').")
-    if plan.settings.is_drawn_per_visit:
-        raise SettingsError(
-            "Random clips, num_clips and spacing are for loading pixels: a latent holds one fixed clip. "
-            "Use clips 'chunks', 'sliding' or 'even' instead."
-        )
-    if settings.planner is not None and not isinstance(plan, ConversationPlan):
-        raise SettingsError(
-            "planner is for samples that are lists of messages, or have sources. Leave it out."
-        )
-    storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
-    with Ranks.together(distributed) as ranks:
-        if ranks.world_size > 1:
-            ranks.require_same(
-                plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
-            )
-        with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
-            if isinstance(plan, ConversationPlan):
-                from reelfeed.encoding.conversations import (
-                    encode_conversations,
-                )  # which builds on this module
-
-                return session.publish(encode_conversations(session, plan)), session.report
-            return session.publish(_encode_stages(session, plan)), session.report
-
-
-def _encode_stages(session: Session, plan: Plan) -> Contents:
+def encode_stages(session: Session, plan: Plan) -> Contents:
     captions = plan.files(np.arange(len(plan)), "captions")[0]
     text_keys, empty_text = encode_texts(session, pc.list_flatten(captions))
     stages = {"latents": encode_latents(session, plan)}

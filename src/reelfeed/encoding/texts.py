@@ -16,7 +16,7 @@ from reelfeed.errors import ReelfeedError
 from reelfeed.progress import progress_bar
 
 if TYPE_CHECKING:
-    from reelfeed.families.encoders import TextEncoder
+    from reelfeed.families.runtime.encoders import TextEncoder
 
 _BATCH_SIZE = 32
 

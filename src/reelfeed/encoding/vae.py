@@ -12,7 +12,7 @@ from reelfeed.encoding.session import Session
 from reelfeed.errors import ReelfeedError
 
 if TYPE_CHECKING:
-    from reelfeed.families.encoders import LatentEncoder
+    from reelfeed.families.runtime.encoders import LatentEncoder
 
 Entry = dict[str, Stored]
 

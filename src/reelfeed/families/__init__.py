@@ -5,6 +5,6 @@ Experimental: the protocol may change until it has met released weights.
 
 from reelfeed.families.base import Batch, Model
 from reelfeed.families.registry import load, names, register
-from reelfeed.families.spec import Cost, ModelSpec, TextPadding
+from reelfeed.families.spec import Cost, FrameRule, ModelSpec, TextPadding
 
-__all__ = ["Batch", "Cost", "Model", "ModelSpec", "TextPadding", "load", "names", "register"]
+__all__ = ["Batch", "Cost", "FrameRule", "Model", "ModelSpec", "TextPadding", "load", "names", "register"]

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from reelfeed.families.checkpoints import Checkpoint
-    from reelfeed.families.encoders import LatentEncoder, TextEncoder, VaeEncoder
+    from reelfeed.families.runtime.checkpoints import Checkpoint
+    from reelfeed.families.runtime.encoders import LatentEncoder, TextEncoder, VaeEncoder
 
 Config = Mapping[str, Any]
 Batch = Mapping[str, Any]
@@ -110,7 +110,7 @@ class Model(ABC):
 
     def text_encoder(self, device: torch.device | str, dtype: torch.dtype | None = None) -> TextEncoder:
         """Loads the text components alone."""
-        from reelfeed.families.encoders import TextEncoder
+        from reelfeed.families.runtime.encoders import TextEncoder
 
         return TextEncoder(self, device, dtype)
 
@@ -122,19 +122,19 @@ class Model(ABC):
         total_pixels: int = 0,
     ) -> LatentEncoder:
         """Loads the latent components alone. `total_pixels`, the job's size, decides if compiling pays."""
-        from reelfeed.families.encoders import LatentEncoder
+        from reelfeed.families.runtime.encoders import LatentEncoder
 
         return LatentEncoder(self, device, dtype, posterior, total_pixels)
 
     def decode(self, latents: Tensor) -> Tensor:
         """The pixels of normalised latents. The VAE is loaded on their device, for this call only."""
-        from reelfeed.families.encoders import decode
+        from reelfeed.families.runtime.encoders import decode
 
         return decode(self, latents)
 
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         """What `encode_texts` is handed: the stock pipeline, with None for all but these components."""
-        from reelfeed.families.components import partial_pipeline
+        from reelfeed.families.runtime.components import partial_pipeline
 
         return partial_pipeline(self, components)
 
@@ -148,7 +148,7 @@ class Model(ABC):
 
     def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
         """What runs the VAE's encoder."""
-        from reelfeed.families.encoders import VaeEncoder
+        from reelfeed.families.runtime.encoders import VaeEncoder
 
         return VaeEncoder(vae, self.vae_has_time_axis)
 
@@ -175,7 +175,7 @@ class Model(ABC):
         """
         import torch
 
-        from reelfeed.families.streaming import load_denoiser
+        from reelfeed.families.runtime.streaming import load_denoiser
 
         expert, dtype = expert or self.denoiser_components[0], dtype or torch.float32
         return load_denoiser(self, expert, torch.device(device), dtype, weights_file)
@@ -259,13 +259,13 @@ class Model(ABC):
 
         `targets` are ends of layer names, anywhere in the denoiser, in place of `lora_targets`.
         """
-        from reelfeed.families.lora import add_lora
+        from reelfeed.families.runtime.lora import add_lora
 
         add_lora(self, denoiser, rank, rank if alpha is None else alpha, seed, targets)
 
     def load_lora(self, denoiser: nn.Module, path: str | Path) -> None:
         """Like `add_lora`, with the layers, ranks and weights of a safetensors file."""
-        from reelfeed.families.lora import load_lora
+        from reelfeed.families.runtime.lora import load_lora
 
         load_lora(self, denoiser, Path(path))
 
@@ -278,7 +278,7 @@ class Model(ABC):
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Writes one safetensors file. For a sharded denoiser, `weights` is its gathered state dict."""
-        from reelfeed.families.lora import save_lora
+        from reelfeed.families.runtime.lora import save_lora
 
         save_lora(self, denoiser, Path(path), names, weights)
 
@@ -315,7 +315,7 @@ class Model(ABC):
         loaded. The texts are items from the text encoder. `image`, uint8 (3, height, width), is frame 0.
         `predict` stands in for the model's own, to add conditions such as the sources of an edit.
         """
-        from reelfeed.families.sampling import sample
+        from reelfeed.families.runtime.sampling import sample
 
         steps = self.sampling_steps if steps is None else steps
         guidance = self.sampling_guidance if guidance is None else guidance

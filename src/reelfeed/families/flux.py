@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families import joint_attention as joint
-from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers
-from reelfeed.families.image_spec import image_spec
+from reelfeed.families.runtime import joint_attention as joint
+from reelfeed.families.runtime import tiny_parts
+from reelfeed.families.runtime.image_spec import image_spec
+from reelfeed.families.runtime.tiny import tiny_tokenizer
 from reelfeed.families.spec import ModelSpec
-from reelfeed.families.tiny import tiny_tokenizer
 
 if TYPE_CHECKING:
     import torch
@@ -110,10 +110,12 @@ class Flux(joint.JointAttentionModel):
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
         import torch
 
+        from reelfeed.patches import patchify, unpatchify
+
         text = batch["text_embeds"].to(noisy.dtype)
         grid = [torch.arange(size, device=noisy.device) for size in (1, *(n // 2 for n in noisy.shape[3:]))]
         patches = denoiser(
-            hidden_states=joint.to_patches(noisy),
+            hidden_states=patchify(noisy, (1, 2, 2)),
             timestep=sigma,
             guidance=joint.embedded_guidance(batch, sigma),
             encoder_hidden_states=text,
@@ -122,7 +124,7 @@ class Flux(joint.JointAttentionModel):
             txt_ids=torch.zeros(text.shape[1], 3, device=noisy.device),
             return_dict=False,
         )[0]
-        return joint.from_patches(patches, noisy.shape)
+        return unpatchify(patches, noisy.shape[2:], (1, 2, 2))
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         # ComfyUI maps diffusers' names onto slices of its fused weights itself.

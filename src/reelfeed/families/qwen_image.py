@@ -6,19 +6,19 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families import joint_attention as joint
-from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields
-from reelfeed.families.host import host_mask, upload
-from reelfeed.families.image_spec import image_spec
+from reelfeed.families.runtime import joint_attention as joint
+from reelfeed.families.runtime import tiny_parts
+from reelfeed.families.runtime.host import host_mask, upload
+from reelfeed.families.runtime.image_spec import image_spec
+from reelfeed.families.runtime.tiny import tiny_tokenizer
 from reelfeed.families.spec import ModelSpec, TextPadding
-from reelfeed.families.tiny import tiny_tokenizer
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from reelfeed.families.encoders import VaeEncoder
+    from reelfeed.families.runtime.encoders import VaeEncoder
 
 MAX_TEXT_TOKENS = 512  # as in the pipeline's call; `encode_prompt` alone allows 1024
 _SCHEDULER = {
@@ -90,7 +90,7 @@ class QwenImage(joint.JointAttentionModel):
         import diffusers
         from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
-        from reelfeed.families.wan_tiny import calibrated_vae
+        from reelfeed.families.wan.tiny import calibrated_vae
 
         transformer = cls.tiny_configs["transformer"]
         width = transformer["joint_attention_dim"]
@@ -119,7 +119,7 @@ class QwenImage(joint.JointAttentionModel):
         return [{"text_embeds": text} for text in unpadded]
 
     def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
-        from reelfeed.families.wan_vae import FastWanEncoder
+        from reelfeed.families.wan.vae import FastWanEncoder
 
         return FastWanEncoder(vae, total_pixels)
 
@@ -130,16 +130,18 @@ class QwenImage(joint.JointAttentionModel):
             block.register_forward_pre_hook(_deliver_mask, with_kwargs=True)
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        from reelfeed.patches import patchify, unpatchify
+
         mask = None if host_mask(batch, "text_mask").all() else batch["text_mask"]  # flash takes no mask
         patches = denoiser(
-            hidden_states=joint.to_patches(noisy),
+            hidden_states=patchify(noisy, (1, 2, 2)),
             timestep=sigma,
             encoder_hidden_states=batch["text_embeds"].to(noisy.dtype),
             encoder_hidden_states_mask=mask,
             img_shapes=[[(1, noisy.shape[3] // 2, noisy.shape[4] // 2)]] * len(noisy),
             return_dict=False,
         )[0]
-        return joint.from_patches(patches, noisy.shape)
+        return unpatchify(patches, noisy.shape[2:], (1, 2, 2))
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The usual levels, stretched so that the last step starts at the scheduler's `shift_terminal`."""

@@ -9,28 +9,28 @@ from typing import TypeVar
 
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Model
-from reelfeed.families.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
-from reelfeed.families.hub import HubCheckpoint
-from reelfeed.families.tiny import TinyCheckpoint
+from reelfeed.families.runtime.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
+from reelfeed.families.runtime.hub import HubCheckpoint
+from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.settings import suggest
 
 ENTRY_POINT_GROUP = "reelfeed.families"
 
 _BUILT_IN = {
-    "wan2.1-t2v": "wan:Wan21TextToVideo",
-    "wan2.1-i2v": "wan_i2v:Wan21ImageToVideo",
-    "wan2.2-t2v": "wan_experts:Wan22TextToVideo",
-    "wan2.2-i2v": "wan_experts:Wan22ImageToVideo",
-    "wan2.2-ti2v": "wan_ti2v:Wan22TextImageToVideo",
-    "hunyuan-video": "hunyuan_video:HunyuanVideo",
-    "hunyuan-video-1.5": "hunyuan_video15:HunyuanVideo15",
-    "mochi-1": "mochi:Mochi",
+    "wan2.1-t2v": "wan.t2v:Wan21TextToVideo",
+    "wan2.1-i2v": "wan.i2v:Wan21ImageToVideo",
+    "wan2.2-t2v": "wan.experts:Wan22TextToVideo",
+    "wan2.2-i2v": "wan.experts:Wan22ImageToVideo",
+    "wan2.2-ti2v": "wan.ti2v:Wan22TextImageToVideo",
+    "hunyuan-video": "hunyuan.video:HunyuanVideo",
+    "hunyuan-video-1.5": "hunyuan.video15:HunyuanVideo15",
+    "mochi-1": "mochi.model:Mochi",
     "flux-dev": "flux:Flux",
     "qwen-image": "qwen_image:QwenImage",
     "sdxl": "sdxl:Sdxl",
 }
 # Hub checkpoints besides the defaults whose configs are stated here, so that they are planned offline.
-_OTHER_SIZES = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan2.1-t2v", "wan:CONFIGS_14B")}
+_OTHER_SIZES = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan2.1-t2v", "wan.t2v:CONFIGS_14B")}
 _SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.
 _registered: dict[str, type[Model]] = {}
 

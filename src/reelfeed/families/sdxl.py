@@ -6,17 +6,17 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families import tiny_parts
 from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
-from reelfeed.families.host import upload
-from reelfeed.families.image_spec import image_spec
+from reelfeed.families.runtime import tiny_parts
+from reelfeed.families.runtime.host import upload
+from reelfeed.families.runtime.image_spec import image_spec
 from reelfeed.families.spec import Cost, ModelSpec
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from reelfeed.families.encoders import LatentEncoder
+    from reelfeed.families.runtime.encoders import LatentEncoder
 
 TEXT_TOKENS = 77
 NUM_TIME_IDS = 6

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from reelfeed.errors import SettingsError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -28,6 +30,40 @@ class TextPadding(NamedTuple):
     mask: str | None = None  # the batch key that marks real tokens, if the denoiser takes one
 
 
+class FrameRule(NamedTuple):
+    """The lengths of video that a VAE takes: `first + n * step` frames. An image always has 1.
+
+    They give `first_latents + n * step_latents` latent frames.
+    """
+
+    step: int
+    first: int = 1
+    step_latents: int = 1
+    first_latents: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.step}n+{self.first}"
+
+    @property
+    def shortest_video(self) -> int:
+        return self.first if self.first > 1 else self.first + self.step
+
+    def round_down(self, frames: Count) -> Count:
+        """The longest length within `frames`. That is 1 where only an image fits."""
+        video = frames - (frames - self.first) % self.step
+        rounded: Count = (video - 1) * (frames >= self.first) + 1 - (frames < 1)
+        return rounded
+
+    def count_latents(self, frames: Count) -> Count:
+        video = (frames - self.first) // self.step * self.step_latents + self.first_latents
+        return (frames > 1) * (video - 1) + 1
+
+    def count_frames(self, latent_frames: int) -> int:
+        """The shortest length that gives at least so many latent frames."""
+        steps = max(0, -((self.first_latents - latent_frames) // self.step_latents))
+        return 1 if latent_frames == 1 else self.first + steps * self.step
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """The geometry, cost and batch fields of a model."""
@@ -35,7 +71,8 @@ class ModelSpec:
     family: str
     latent_channels: int
     space_ratio: int  # pixels per latent cell, along each side
-    time_ratio: int  # frame counts are time_ratio * n + 1
+    time_ratio: int  # frames per latent frame
+    frame_rule: FrameRule | None = None  # None: frame counts are time_ratio * n + 1
     patch: tuple[int, int, int]  # latent cells per token: time, height, width
     pixel_multiple: int
     fps: int | None  # None: images only
@@ -48,9 +85,34 @@ class ModelSpec:
     # What is encoded from the pixels besides `latents`. None: shaped like the latents.
     condition_shapes: Mapping[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
 
+    @property
+    def frames(self) -> FrameRule:
+        return self.frame_rule or FrameRule(self.time_ratio)
+
+    def check_size(
+        self, frames: int | None = None, height: int | None = None, width: int | None = None
+    ) -> None:
+        """Refuses a size in pixels that the model cannot take. Most VAEs would crop it without a word."""
+        if self.fps is None and frames not in (None, 1):
+            raise SettingsError(f"{self.family} is an image model, so it takes 1 frame, not {frames}.")
+        if frames is not None and (frames < self.min_frames or self.frames.round_down(frames) != frames):
+            lower = self.frames.round_down(frames)
+            higher = max(self.frames.count_frames(self.frames.count_latents(lower) + 1), self.min_frames)
+            least = f", at least {self.min_frames}," if self.min_frames > 1 else ","
+            nearest = f"{lower} or {higher}" if lower >= self.min_frames else higher
+            raise SettingsError(
+                f"{self.family} takes {self.frames} frames{least} not {frames}. Use {nearest}."
+            )
+        for side, pixels in (("height", height), ("width", width)):
+            if pixels is not None and (pixels < 1 or pixels % self.pixel_multiple):
+                raise SettingsError(
+                    f"{self.family} needs a {side} that is a multiple of {self.pixel_multiple}, "
+                    f"not {pixels}. Use {(max(pixels, 0) // self.pixel_multiple + 1) * self.pixel_multiple}."
+                )
+
     def latent_shape(self, frames: Count, height: Count, width: Count) -> tuple[int, Count, Count, Count]:
         """(C, T, H, W) of the latents of a clip of this size in pixels."""
-        latent_frames = (frames - 1) // self.time_ratio + 1
+        latent_frames = self.frames.count_latents(frames)
         return self.latent_channels, latent_frames, height // self.space_ratio, width // self.space_ratio
 
     def num_tokens(self, frames: Count, height: Count, width: Count) -> Count:
@@ -87,13 +149,17 @@ class ModelSpec:
 
     def to_dict(self) -> dict[str, Any]:
         """The spec in JSON's types."""
-        return {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        stored = {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        if self.frame_rule is None:  # A manifest's name is a digest of this.
+            del stored["frame_rule"]
+        return stored
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         typed = {
             "patch": tuple(stored["patch"]),
             "default_frames": tuple(stored["default_frames"]),
+            "frame_rule": FrameRule(**stored["frame_rule"]) if "frame_rule" in stored else None,
             "cost": Cost(**stored["cost"]),
             "text_shapes": {name: tuple(shape) for name, shape in stored["text_shapes"].items()},
             "text_padding": {name: TextPadding(**rule) for name, rule in stored["text_padding"].items()},
@@ -105,7 +171,7 @@ class ModelSpec:
 
 
 def _to_json(value: Any) -> Any:
-    if isinstance(value, Cost | TextPadding):
+    if isinstance(value, Cost | FrameRule | TextPadding):
         return value._asdict()
     if isinstance(value, Mapping):
         return {name: _to_json(item) for name, item in value.items()}

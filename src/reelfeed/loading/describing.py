@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 
 
-def describe_rows(datasets: Sequence[Samples], batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+def describe_rows(datasets: Sequence[BaseDataset], batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     owners, ids = (np.array(batch[key].tolist(), np.int64) for key in ("dataset_id", "sample_id"))
     rows: list[dict[str, Any]] = [
         {"path": None, "start_seconds": None, "end_seconds": None, "captions": []} for _ in ids

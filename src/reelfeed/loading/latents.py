@@ -18,7 +18,7 @@ from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
 from reelfeed.loading.reader import Batch, Reader, Request, Split
 from reelfeed.loading.settings import LatentSettings
 from reelfeed.loading.texts import padded_length, prefix_mask
-from reelfeed.packing import Grid, describe_sequence, patchify
+from reelfeed.patches import Grid, describe_sequence, patchify_into
 from reelfeed.scheduling import Visits, derive_seeds
 
 _REMOTE_THREADS = 32
@@ -121,7 +121,9 @@ class LatentReader(Reader):
         def read(index: int) -> None:
             # A loss mask has one frame, which holds for all.
             tensor = self._load(request, rows, index, name).expand(-1, grids[index][0] * patch[0], -1, -1)
-            patchify(tensor.to(packed.dtype).contiguous(), patch, packed[bounds[index] : bounds[index + 1]])
+            patchify_into(
+                tensor.to(packed.dtype).contiguous(), patch, packed[bounds[index] : bounds[index + 1]]
+            )
 
         return [functools.partial(read, index) for index in range(len(rows))]
 

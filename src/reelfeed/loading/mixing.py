@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from reelfeed.errors import SettingsError
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 from reelfeed.settings import Settings, setting
 
 
@@ -20,14 +20,14 @@ class _Proportions(Settings):
 class Mix:
     """What `mix` returns, for a `Loader` to read."""
 
-    datasets: tuple[Samples, ...]
+    datasets: tuple[BaseDataset, ...]
     weights: tuple[float, ...] | None = None
     repeats: tuple[int, ...] | None = None
     samples_per_epoch: int | None = None
 
 
 def mix(
-    datasets: Iterable[Samples],
+    datasets: Iterable[BaseDataset],
     weights: Iterable[float] | None = None,
     samples_per_epoch: int | None = None,
     *,

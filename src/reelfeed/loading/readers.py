@@ -8,10 +8,10 @@ from typing import Any
 from reelfeed.cache import Cache
 from reelfeed.errors import SettingsError
 from reelfeed.loading.reader import Reader
-from reelfeed.planning import Plan, Samples
+from reelfeed.planning import BaseDataset, Plan
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
-_CONTEXT = "context:ContextReader"
+_CONTEXT = "editing.reader:EditingReader"
 
 
 def choose_reader(datasets: Sequence[Any]) -> type[Reader]:
@@ -24,7 +24,7 @@ def choose_reader(datasets: Sequence[Any]) -> type[Reader]:
                 f"Datasets 0 and {index} of the mix, {datasets[0]!r} and {datasets[index]!r}, give different "
                 "kinds of batch. Mix caches with caches, and plans with plans."
             )
-    reader: type[Reader] = pkgutil.resolve_name(f"reelfeed.loading.{names[0]}")
+    reader: type[Reader] = pkgutil.resolve_name(f"reelfeed.{names[0]}")
     return reader
 
 
@@ -32,13 +32,13 @@ def _reader_name(dataset: Any) -> str:
     if isinstance(dataset, Cache) and "context" in dataset.extras:
         return _CONTEXT
     if isinstance(dataset, Cache | SyntheticLatents):
-        return "latents:LatentReader"
+        return "loading.latents:LatentReader"
     if isinstance(dataset, Plan):
         if dataset.catalog.conversations is not None:
             raise SettingsError("Samples with sources load from a cache. Encode the plan first.")
-        return "pixels.reader:PixelReader"
-    if isinstance(dataset, Samples):
-        return "items:ItemReader"
+        return "loading.pixels.reader:PixelReader"
+    if isinstance(dataset, BaseDataset):
+        return "loading.items:ItemReader"
     if isinstance(dataset, str | os.PathLike):
         raise SettingsError(
             f"A Loader takes a dataset, not the path {os.fspath(dataset)!r}. Open a cache with "

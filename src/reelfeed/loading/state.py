@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from reelfeed.errors import ReelfeedError, require_known_version
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 from reelfeed.scheduling import SCHEDULE_VERSION, Schedule
 
 STATE_VERSION = 1
@@ -25,7 +25,7 @@ class Position(NamedTuple):
     epoch_in_pass: int = 0
 
 
-def identify(datasets: Sequence[Samples], schedule: Schedule, **options: Any) -> dict[str, Any]:
+def identify(datasets: Sequence[BaseDataset], schedule: Schedule, **options: Any) -> dict[str, Any]:
     """All that the order depends on, in JSON's types and of bounded size."""
     mixture = schedule.mixture
     fingerprints = [dataset.fingerprint for dataset in datasets]

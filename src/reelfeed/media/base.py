@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.media.files import UnreadableError, blame
+from reelfeed.media.files import UnreadableError, as_media_error
 from reelfeed.media.geometry import Box, Geometry, Orientation, PixelBox, cover_box
 from reelfeed.media.limits import check_frame_count
 from reelfeed.media.timeline import Integers, Timeline
@@ -91,7 +91,7 @@ class Media(ABC):
     @property
     def info(self) -> MediaInfo:
         """For a video this decodes a frame, unless one was read before. `timeline` costs nothing."""
-        with blame(self.location):
+        with as_media_error(self.location):
             width, height = self._displayed_size()
         timeline = self.timeline
         kind: Literal["image", "video"] = "video" if timeline.tick else "image"
@@ -104,7 +104,7 @@ class Media(ABC):
             for row, index in enumerate(self._checked_indices(request)):
                 wanted.setdefault(index, {}).setdefault(request, []).append(row)
         if wanted:
-            with blame(self.location):
+            with as_media_error(self.location):
                 self._read(dict(sorted(wanted.items())))
 
     @property

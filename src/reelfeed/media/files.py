@@ -25,7 +25,7 @@ def describe(error: Exception) -> str:
 
 
 @contextmanager
-def blame(location: str) -> Iterator[None]:
+def as_media_error(location: str) -> Iterator[None]:
     """Turns whatever a decoder raises over bad bytes into a `MediaError`. A failing store passes through."""
     try:
         yield

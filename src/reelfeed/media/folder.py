@@ -12,7 +12,7 @@ import numpy as np
 from reelfeed import storage
 from reelfeed.errors import MediaError
 from reelfeed.media.base import Colour, Media, Wanted
-from reelfeed.media.files import MediaFile, UnreadableError, blame
+from reelfeed.media.files import MediaFile, UnreadableError, as_media_error
 from reelfeed.media.formats import IMAGE_EXTENSIONS, IMAGE_FORMATS, SIGNATURE_BYTES, identify
 from reelfeed.media.still import Still
 from reelfeed.media.timeline import Timeline
@@ -69,7 +69,7 @@ class FrameFolder(Media):
     def _frame(self, index: int) -> Iterator[Still]:
         name = self._names[index]
         try:
-            with blame(name), closing(MediaFile(storage.join(self.location, name))) as file:
+            with as_media_error(name), closing(MediaFile(storage.join(self.location, name))) as file:
                 format_name = identify(file.read_at(0, SIGNATURE_BYTES))
                 if format_name not in IMAGE_FORMATS:
                     raise UnreadableError("It is not an image. Replace or remove it.")

@@ -77,7 +77,12 @@ def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream
 
 
 def _memory_path(file: MediaFile) -> Path:
-    identity = (DECODE_VERSION, av.__version__, storage.absolute(file.location), storage.stamp(file.location))
+    identity = (
+        DECODE_VERSION,
+        av.__version__,
+        storage.absolute(file.location),
+        storage.file_version(file.location),
+    )
     key = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
     return storage.user_cache_dir() / "packets" / key[:2] / f"{key}.npz"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
 from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels
-from reelfeed.media.files import MediaFile, UnreadableError, blame
+from reelfeed.media.files import MediaFile, UnreadableError, as_media_error
 from reelfeed.media.formats import (
     IMAGE_EXTENSIONS,
     IMAGE_FORMATS,
@@ -38,7 +38,7 @@ class Clip:
 def open_media(location: Location, *, background: Colour = WHITE) -> Media:
     """Opens a video, an animation, a folder of numbered frames or a still. Use it in a `with` block."""
     location, background = os.fspath(location), _checked_colour(background)
-    with blame(location), ExitStack() as on_failure:
+    with as_media_error(location), ExitStack() as on_failure:
         if _is_folder(location):
             from reelfeed.media.folder import FrameFolder
 
@@ -52,14 +52,14 @@ def open_media(location: Location, *, background: Colour = WHITE) -> Media:
 
 def probe(path: Location) -> MediaInfo:
     """Describes a file as it is displayed. Of a video, only the first frame is decoded."""
-    with open_media(path) as media, blame(media.location):
+    with open_media(path) as media, as_media_error(media.location):
         media.check_complete()
         return media.info
 
 
 def verify(location: Location) -> None:
     """Decodes every frame, and raises a `MediaError` if one is damaged or missing."""
-    with open_media(location) as media, blame(media.location):
+    with open_media(location) as media, as_media_error(media.location):
         media.check_complete()
         media.decode_all()
 

@@ -17,7 +17,7 @@ from reelfeed import storage
 from reelfeed.errors import MediaError
 from reelfeed.media.base import DECODE_VERSION, FrameRequest
 from reelfeed.media.colour import MATRIX_BT709, RANGE_LIMITED
-from reelfeed.media.files import blame
+from reelfeed.media.files import as_media_error
 from reelfeed.media.reading import open_media
 from reelfeed.media.timeline import Timeline
 from reelfeed.media.video import Video
@@ -32,8 +32,8 @@ _X264_OPTIONS = {
 
 def write_proxy(location: str, target: str, short_side: int, gop: int, crf: int) -> bool:
     """Writes an H.264 MP4 that appears whole or not at all. False if `target` is that proxy already."""
-    with blame(location):
-        recipe = (DECODE_VERSION, storage.stamp(location), short_side, gop, crf)
+    with as_media_error(location):
+        recipe = (DECODE_VERSION, storage.file_version(location), short_side, gop, crf)
     label = f"reelfeed proxy {xxhash.xxh3_64_hexdigest(ascii(recipe).encode())}"
     if _label_of(target) == label:
         return False
@@ -41,7 +41,7 @@ def write_proxy(location: str, target: str, short_side: int, gop: int, crf: int)
     with open_media(location) as media:
         if not isinstance(media, Video):
             raise MediaError(location, "It is an image with the name of a video. Correct its extension.")
-        with blame(location):
+        with as_media_error(location):
             media.check_complete()
             with _new_mp4(target, media.timeline.tick) as container:
                 container.metadata["comment"] = label

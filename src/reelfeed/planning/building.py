@@ -1,6 +1,5 @@
 """From a catalog to a plan."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,15 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reelfeed import families
 from reelfeed.catalog import Catalog
-from reelfeed.errors import NoSamplesError, SettingsError
-from reelfeed.families import Model, ModelSpec
+from reelfeed.errors import SettingsError
+from reelfeed.families import FrameRule, Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
 from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.result import Plan
-from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, complete
+from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
 from reelfeed.tables import byte_rows
 
 _TIME_COLUMNS = (
@@ -32,29 +30,10 @@ _TIME_COLUMNS = (
 _ROWS_AT_ONCE = 65536  # bounds the memory of intermediate columns
 
 
-def plan(catalog: Catalog, model: str | os.PathLike[str] | None = None, **options: Any) -> Plan:
-    """Decides each sample's size and frames. docs/planning.md has the options.
-
-    Without a model, the plan is for loading pixels only.
-    """
-    if not isinstance(catalog, Catalog):
-        raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
-    loaded = None if model is None else families.load(os.fspath(model))
-    if catalog.conversations is None:
-        result = cut_files(catalog, loaded, options)
-    else:
-        from reelfeed.planning.conversations import plan_conversations  # which builds on this module
-
-        result = plan_conversations(catalog, loaded, options)
-    if len(result) == 0:
-        raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
-    return result
-
-
 def cut_files(catalog: Catalog, model: Model | None, options: Mapping[str, Any]) -> Plan:
     """Each usable file as samples of its own."""
     spec = model.spec if model else None
-    settings = complete(options, {}, spec)
+    settings = resolve_settings(options, {}, spec)
     planner = _Planner(catalog.table, spec, Clock.of(settings))
     usable = pc.is_null(catalog.table["reason"]).to_numpy()
     groups = catalog.table["group"].to_numpy()
@@ -62,7 +41,7 @@ def cut_files(catalog: Catalog, model: Model | None, options: Mapping[str, Any])
     for group, from_layout in enumerate(catalog.groups):
         rows = np.flatnonzero(usable & (groups == group))
         for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
-            parts += planner.cut(some, complete(options, from_layout, spec))
+            parts += planner.cut(some, resolve_settings(options, from_layout, spec))
             require_few_enough(sum(len(sizes) for _, sizes in parts))
     clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
     order = np.argsort(clips.row, kind="stable")
@@ -162,7 +141,7 @@ class _Planner:
         if self._spec and self._spec.min_frames > 1 and settings.clips == "stills":
             raise SettingsError(f"{self._spec.family} trains on videos only, so clips cannot be 'stills'.")
         videos = self._table.select(_TIME_COLUMNS).take(rows)
-        cutter = VideoCutter(videos, settings, self.clock, self._spec.time_ratio if self._spec else 1)
+        cutter = VideoCutter(videos, settings, self.clock, self._spec.frames if self._spec else FrameRule(1))
         clips = cutter.cut()
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
         self._skip(rows[short], list(map(cutter.why_too_short, short.tolist())))

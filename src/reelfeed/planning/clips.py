@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
+from reelfeed.families import FrameRule
 from reelfeed.planning import vjepa2
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.settings import PlanSettings
@@ -44,8 +45,8 @@ def image_clips(num_images: int, settings: PlanSettings) -> Clips:
 class VideoCutter:
     """Cuts the videos of some catalog rows. A video that is too short is in no clip."""
 
-    def __init__(self, videos: pa.Table, settings: PlanSettings, clock: Clock, time_ratio: int) -> None:
-        self._settings, self._clock, self._time_ratio = settings, clock, time_ratio
+    def __init__(self, videos: pa.Table, settings: PlanSettings, clock: Clock, rule: FrameRule) -> None:
+        self._settings, self._clock, self._rule = settings, clock, rule
         self._starts, self._ends, self._frame_ticks = clock.windows(videos)
         self._spans = np.maximum(0, self._ends - self._starts)
         # A length of 1 is for images: a video never shrinks to one frame just because it is short.
@@ -70,7 +71,7 @@ class VideoCutter:
             return self._stills()
         if self._settings.clips == "full":
             capped = np.minimum(self._available, self._lengths[-1])
-            longest = capped - (capped - 1) % self._time_ratio
+            longest = self._rule.round_down(capped)
         else:
             longest = np.array([0, *self._lengths])[
                 np.searchsorted(self._lengths, self._available, side="right")
@@ -108,7 +109,7 @@ class VideoCutter:
 
     def _shortest(self) -> int:
         return (
-            min(self._lengths[-1], self._time_ratio + 1)
+            min(self._lengths[-1], self._rule.shortest_video)
             if self._settings.clips == "full"
             else self._lengths[0]
         )

@@ -16,7 +16,7 @@ from reelfeed.catalog import Catalog
 from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock
-from reelfeed.planning.samples import Samples
+from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.settings import PlanSettings
 from reelfeed.scheduling import Workload
 from reelfeed.tables import byte_rows
@@ -38,7 +38,7 @@ _CAPTIONS_AT_ONCE = 65536
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class Plan(Samples):
+class Plan(BaseDataset):
     """Samples in the order of their files. `skipped` has the `path` and `reason` of each file in none."""
 
     catalog: Catalog

@@ -24,75 +24,98 @@ class PlanSettings(Settings):
     resolution: tuple[int, ...] = setting(
         (),
         "Side of a square with the wanted area. With several, each gives a sample. Default: the model's.",
+        resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
     )
     height: int | None = setting(
-        None, "With width: one fixed size for all.", minimum=1, maximum=MAX_SIDE_PIXELS
+        None, "With width: one fixed size for all.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS
     )
     width: int | None = setting(
-        None, "With height: one fixed size for all.", minimum=1, maximum=MAX_SIDE_PIXELS
+        None, "With height: one fixed size for all.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS
     )
     max_pixels: int | None = setting(
-        None, "Instead of resolution: the area itself.", minimum=1, maximum=MAX_SIDE_PIXELS**2
+        None, "Instead of resolution: the area itself.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS**2
     )
     reference_resolution: int | None = setting(
         None,
         "Editing: like resolution, for references. Default: the lowest resolution.",
+        resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
     )
-    upscale: bool = setting(False, "Enlarge small files, instead of giving them a smaller bucket.")
+    upscale: bool = setting(
+        False, "Enlarge small files, instead of giving them a smaller bucket.", resume="data"
+    )
     buckets: Literal["aspect", "nemo"] = setting(
-        "aspect", "The table of aspect ratios: ours or NeMo Automodel's."
+        "aspect", "The table of aspect ratios: ours or NeMo Automodel's.", resume="data"
     )
     pixel_multiple: int | None = setting(
-        None, "Bucket sides are multiples of this. Default: the model's.", minimum=1
+        None, "Bucket sides are multiples of this. Default: the model's.", resume="data", minimum=1
     )
     background: tuple[int, ...] = setting(
-        (255, 255, 255), "The RGB colour behind transparent pixels.", minimum=0, maximum=255
+        (255, 255, 255), "The RGB colour behind transparent pixels.", resume="data", minimum=0, maximum=255
     )
 
     frames: tuple[int, ...] = setting(
         (),
         "Clip lengths. A video takes the longest that fits; 1 is for images. Default: the model's.",
+        resume="data",
         minimum=1,
         maximum=MAX_CLIP_FRAMES,
     )
-    every_length: bool = setting(False, "Cut a video at every length that fits, not only the longest.")
+    every_length: bool = setting(
+        False, "Cut a video at every length that fits, not only the longest.", resume="data"
+    )
     fps: float | None = setting(
-        None, "Frames per second of clips. Default: the model's.", minimum=0.001, maximum=1000
+        None, "Frames per second of clips. Default: the model's.", resume="data", minimum=0.001, maximum=1000
     )
     frame_step: int | None = setting(
-        None, "Take every n-th frame of the file, whatever its rate.", minimum=1, maximum=10**6
+        None, "Take every n-th frame of the file, whatever its rate.", resume="data", minimum=1, maximum=10**6
     )
     duration_seconds: float | None = setting(
-        None, "Spread the longest clip over this time.", minimum=0.001, maximum=10**5
+        None, "Spread the longest clip over this time.", resume="data", minimum=0.001, maximum=10**5
     )
-    clips: ClipChoice = setting("head", "Where in a video its clips lie.")
-    clips_per_video: int = setting(1, "How many clips 'even' and 'stills' take.", minimum=1)
+    clips: ClipChoice = setting("head", "Where in a video its clips lie.", resume="data")
+    clips_per_video: int = setting(1, "How many clips 'even' and 'stills' take.", resume="data", minimum=1)
     clip_stride: int | None = setting(
-        None, "Frames between 'sliding' clips. Default: half a clip.", minimum=1
+        None, "Frames between 'sliding' clips. Default: half a clip.", resume="data", minimum=1
     )
     short: Literal["skip", "pad"] = setting(
-        "skip", "Skip a video that is too short, or repeat and mask its last frame."
+        "skip", "Skip a video that is too short, or repeat and mask its last frame.", resume="data"
     )
 
     num_clips: int | None = setting(
-        None, "Pixels only: stack this many clips of a video in one sample.", minimum=1, maximum=1024
+        None,
+        "Pixels only: stack this many clips of a video in one sample.",
+        resume="data",
+        minimum=1,
+        maximum=1024,
     )
-    clip_overlap: bool = setting(False, "Pixels only: stacked clips may overlap in a short video.")
-    spacing: Literal["even", "vjepa2"] = setting("even", "Pixels only: even spacing, or V-JEPA 2's indices.")
+    clip_overlap: bool = setting(
+        False, "Pixels only: stacked clips may overlap in a short video.", resume="data"
+    )
+    spacing: Literal["even", "vjepa2"] = setting(
+        "even", "Pixels only: even spacing, or V-JEPA 2's indices.", resume="data"
+    )
     keyframe_starts: bool = setting(
-        False, "Pixels only: random clips start on keyframes, which decodes less."
+        False, "Pixels only: random clips start on keyframes, which decodes less.", resume="data"
     )
-    stills_as_clips: bool = setting(False, "Pixels only: repeat each image to the longest clip length.")
+    stills_as_clips: bool = setting(
+        False, "Pixels only: repeat each image to the longest clip length.", resume="data"
+    )
 
     repeats: int = setting(
-        1, "Visits to each sample in an epoch, times its own repeats.", minimum=1, maximum=10**6
+        1,
+        "Visits to each sample in an epoch, times its own repeats.",
+        resume="data",
+        minimum=1,
+        maximum=10**6,
     )
-    holdout: float = setting(0.0, "Share of the files that is kept out of training.", minimum=0, maximum=1)
-    max_file_bytes: int | None = setting(None, "Skip files larger than this.", minimum=1)
+    holdout: float = setting(
+        0.0, "Share of the files that is kept out of training.", resume="data", minimum=0, maximum=1
+    )
+    max_file_bytes: int | None = setting(None, "Skip files larger than this.", resume="data", minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,7 +141,7 @@ class PlanSettings(Settings):
         return self.clips == "random" or self.num_clips is not None or self.spacing != "even"
 
 
-def complete(
+def resolve_settings(
     options: Mapping[str, Any], from_layout: Mapping[str, Any], spec: ModelSpec | None
 ) -> PlanSettings:
     """The user's options, over those that the dataset's layout gives, over the model's defaults."""
@@ -150,23 +173,16 @@ def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
     for frames in settings.frames:
         if spec.fps is None and frames != 1:
             raise SettingsError(
-                f"{spec.family} is an image model, so frames cannot be {frames}. "
-                "Leave frames out; clips 'stills' takes pictures from videos."
+                f"{spec.family} is an image model, so `frames` cannot be {frames}. "
+                "Leave it out; `clips=stills` takes pictures from videos."
             )
-        if surplus := (frames - 1) % spec.time_ratio:
-            raise SettingsError(
-                f"{spec.family} takes {spec.time_ratio}n+1 frames, not {frames}. "
-                f"Use {frames - surplus} or {frames - surplus + spec.time_ratio}."
-            )
-        if frames < spec.min_frames:
-            raise SettingsError(f"{spec.family} needs at least {spec.min_frames} frames, not {frames}.")
-    for name in ("height", "width", "pixel_multiple"):
-        pixels = getattr(settings, name) or 0
-        if surplus := pixels % spec.pixel_multiple:
-            raise SettingsError(
-                f"{spec.family} needs a {name} that is a multiple of {spec.pixel_multiple}, not {pixels}. "
-                f"Use {pixels - surplus + spec.pixel_multiple}."
-            )
+        spec.check_size(frames)
+    spec.check_size(height=settings.height, width=settings.width)
+    if (settings.pixel_multiple or 0) % spec.pixel_multiple:
+        raise SettingsError(
+            f"`pixel_multiple` must be a multiple of {spec.pixel_multiple} for {spec.family}, "
+            f"not {settings.pixel_multiple}."
+        )
     if settings.stills_as_clips:
         raise SettingsError(f"{spec.family} trains on images as they are. Leave stills_as_clips out.")
 
@@ -177,6 +193,6 @@ def _rounded_down(from_layout: Mapping[str, Any], spec: ModelSpec) -> dict[str, 
     for name in {"height", "width"} & options.keys():
         options[name] = max(1, options[name] // spec.pixel_multiple) * spec.pixel_multiple
     if "frames" in options:
-        lengths = [frames - (frames - 1) % spec.time_ratio if spec.fps else 1 for frames in options["frames"]]
+        lengths = [spec.frames.round_down(frames) if spec.fps else 1 for frames in options["frames"]]
         options["frames"] = [frames for frames in lengths if frames >= spec.min_frames]
     return options

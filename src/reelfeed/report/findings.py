@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reelfeed.planning import Plan
-from reelfeed.report.fates import crops
+from reelfeed.report.statuses import crops
 from reelfeed.scheduling import Forecast
 
 MAX_CAUSES = 12

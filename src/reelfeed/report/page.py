@@ -17,10 +17,10 @@ from rich.filesize import decimal
 
 from reelfeed import storage
 from reelfeed.planning import Plan
-from reelfeed.report.fates import file_fates
 from reelfeed.report.findings import Finding, describe_buckets, describe_losses, find_causes, find_concerns
 from reelfeed.report.previews import choose_samples, draw_previews, with_findings
 from reelfeed.report.sampling import in_turns
+from reelfeed.report.statuses import file_fates
 from reelfeed.scheduling import Forecast
 from reelfeed.tables import parquet_bytes
 

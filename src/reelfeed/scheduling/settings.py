@@ -10,35 +10,48 @@ from reelfeed.settings import Settings, setting
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(Settings):
     batch_size: int | None = setting(
-        None, "Samples in a batch. Default: 1, without batch_tokens.", minimum=1, maximum=2**31
+        None, "Samples in a batch. Default: 1, without batch_tokens.", resume="data", minimum=1, maximum=2**31
     )
     batch_tokens: int | None = setting(
-        None, "Most tokens in a batch: a budget that counts frames and area.", minimum=1, maximum=2**40
+        None,
+        "Most tokens in a batch: a budget that counts frames and area.",
+        resume="data",
+        minimum=1,
+        maximum=2**40,
     )
     base_resolution: tuple[int, ...] | None = setting(
         None,
         "The side, or height and width, at which batch_size holds. Other sizes scale it by area.",
+        resume="data",
         minimum=1,
         maximum=2**15,
     )
-    pack: bool = setting(False, "Join samples of different shapes in one token sequence.")
+    pack: bool = setting(False, "Join samples of different shapes in one token sequence.", resume="data")
     batches_per_step: int | None = setting(
         None,
         "Batches in one optimizer step, over all ranks. Default: the number of ranks.",
+        resume="data",
         minimum=1,
         maximum=2**20,
     )
     balance_ranks: int | None = setting(
         None,
         "How many batches of like cost are drawn together. Default: the number of ranks. 1 mixes fully.",
+        resume="data",
         minimum=1,
     )
     loss_mean: Literal["step", "sample", "token"] = setting(
-        "step", "Average over each step's samples, or weigh every sample or token of the epoch the same."
+        "step",
+        "Average over each step's samples, or weigh every sample or token of the epoch the same.",
+        resume="data",
     )
-    seed: int = setting(0, "Seed of the order and of every random choice.", minimum=0, maximum=2**64 - 1)
-    shuffle: bool = setting(True, "Draw a new order for every epoch.")
-    drop_last: bool = setting(False, "Leave out the samples that do not fill a batch or a step.")
+    seed: int = setting(
+        0, "Seed of the order and of every random choice.", resume="data", minimum=0, maximum=2**64 - 1
+    )
+    shuffle: bool = setting(True, "Draw a new order for every epoch.", resume="data")
+    drop_last: bool = setting(
+        False, "Leave out the samples that do not fill a batch or a step.", resume="data"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -18,7 +18,7 @@ from reelfeed.storage.files import (
     write_bytes,
     write_error,
 )
-from reelfeed.storage.identity import content_hash, stamp, stamp_size, stamps
+from reelfeed.storage.identity import content_hash, file_version, file_versions, version_size
 from reelfeed.storage.locations import (
     absolute,
     is_remote,
@@ -36,6 +36,8 @@ __all__ = [
     "absolute",
     "content_hash",
     "exists",
+    "file_version",
+    "file_versions",
     "is_folder",
     "is_remote",
     "join",
@@ -49,10 +51,8 @@ __all__ = [
     "remove",
     "size_bytes",
     "split_range",
-    "stamp",
-    "stamp_size",
-    "stamps",
     "user_cache_dir",
+    "version_size",
     "write_bytes",
     "write_error",
 ]

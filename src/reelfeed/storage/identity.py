@@ -17,22 +17,22 @@ _DIGEST = re.compile(r"[0-9a-fA-F]{32}")
 _CHUNK_BYTES = 1 << 20
 
 
-def stamp(location: str) -> str:
+def file_version(location: str) -> str:
     """`<size in bytes>:<version>`, which changes whenever the file does, or any file of a folder."""
     whole, offset, size = split_range(location)
     if size is not None:
-        return _range_stamp(stamp(whole), offset, size)
+        return _range_stamp(file_version(whole), offset, size)
     if is_remote(location):
         info = remote.call(location, lambda filesystem, path: filesystem.info(path))
         return _remote_stamp(location, info)
     status = os.stat(location)
     if stat.S_ISDIR(status.st_mode):
-        return _folder_stamp({name: stamp(join(location, name)) for name in _file_names(location)})
+        return _folder_stamp({name: file_version(join(location, name)) for name in _file_names(location)})
     # Copying tools preserve the time of modification, but cannot preserve the time of change.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def stamps(locations: Sequence[str]) -> list[str | None]:
+def file_versions(locations: Sequence[str]) -> list[str | None]:
     """Each location's stamp, or None where it cannot be had. A store is asked once for each folder."""
     listings: dict[str, dict[str, dict[str, Any]]] = {}
 
@@ -41,14 +41,14 @@ def stamps(locations: Sequence[str]) -> list[str | None]:
         if size is not None:
             return _range_stamp(listed_stamp(whole), offset, size)
         if not is_remote(whole):
-            return stamp(whole)
+            return file_version(whole)
         folder, _, name = whole.rpartition("/")
         if folder not in listings:
             listings[folder] = {}
             with contextlib.suppress(FileNotFoundError):  # A web server may list nothing.
                 listings[folder] = list_remote(folder)
         info = listings[folder].get(name)
-        return _remote_stamp(whole, info) if info and info.get("size") else stamp(whole)
+        return _remote_stamp(whole, info) if info and info.get("size") else file_version(whole)
 
     found: list[str | None] = []
     for location in locations:
@@ -59,7 +59,7 @@ def stamps(locations: Sequence[str]) -> list[str | None]:
     return found
 
 
-def stamp_size(location_stamp: str) -> int:
+def version_size(location_stamp: str) -> int:
     return int(location_stamp.partition(":")[0])
 
 
@@ -87,7 +87,7 @@ def _range_stamp(whole_stamp: str, offset: int, size: int) -> str:
 
 
 def _folder_stamp(stamps_by_name: Mapping[str, str]) -> str:
-    size = sum(map(stamp_size, stamps_by_name.values()))
+    size = sum(map(version_size, stamps_by_name.values()))
     return f"{size}:{xxhash.xxh3_128_hexdigest(ascii(sorted(stamps_by_name.items())).encode())}"
 
 

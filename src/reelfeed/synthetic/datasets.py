@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from reelfeed.errors import SettingsError
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 from reelfeed.settings import Settings, setting, suggest
 from reelfeed.synthetic.diffusion_kinds import QwenImage, WanVideo
 from reelfeed.synthetic.draws import Draws
@@ -41,7 +41,7 @@ class _Request(Settings):
     media_first: bool = setting(False, "Put all media before the text.")
 
 
-class SyntheticDataset(Samples):
+class SyntheticDataset(BaseDataset):
     """Items that are made when they are read."""
 
     def __init__(self, request: _Request) -> None:

@@ -8,6 +8,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
+from reelfeed.families.runtime.tiny import save_tiny_model as save_tiny_model
+
 _COLOURS = {"red": (220, 50, 47), "yellow": (250, 200, 30), "green": (60, 180, 90), "violet": (130, 80, 220)}
 _SKIES = {"day": ((90, 160, 240), (225, 240, 255)), "dusk": ((40, 40, 110), (250, 150, 90))}
 _MOVES = {"right": (1, 0), "down": (0, 1), "left": (-1, 0), "up": (0, -1)}

@@ -14,7 +14,7 @@ from reelfeed import families
 from reelfeed.cache import Field, Slot
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.planning import Samples
+from reelfeed.planning import BaseDataset
 from reelfeed.scheduling import count_seeds, derive_seeds
 
 _SIDE_BITS = 20
@@ -33,7 +33,7 @@ def latents(
     return SyntheticLatents(_as_rows(shapes), families.load(model).spec, int(seed))
 
 
-class SyntheticLatents(Samples):
+class SyntheticLatents(BaseDataset):
     """Entry i holds the latents of sample i, entry N + i its text, and entry 2N the empty text."""
 
     spec: ModelSpec
@@ -50,7 +50,8 @@ class SyntheticLatents(Samples):
         keys = np.ravel_multi_index(tuple(shapes.T), sizes)
         distinct = np.unique(keys)
         self.buckets = np.column_stack(np.unravel_index(distinct, sizes))
-        _require_valid(self.buckets, spec)
+        for size in self.buckets.tolist():
+            spec.check_size(*size)
         self.bucket_ids = distinct.searchsorted(keys).astype(np.int32)
         self.repeats = np.ones(count, np.int32)
         self.held_out = np.zeros(count, bool)
@@ -109,15 +110,3 @@ def _as_rows(shapes: ArrayLike) -> NDArray[np.int64]:
             f"Sizes are whole numbers from 1 to {(1 << _SIDE_BITS) - 1:,}."
         )
     return given.astype(np.int64, copy=False)
-
-
-def _require_valid(buckets: NDArray[np.int64], spec: ModelSpec) -> None:
-    for frames, height, width in buckets.tolist():
-        if (frames - 1) % spec.time_ratio or (spec.fps is None and frames > 1):
-            counts = "1 frame" if spec.fps is None else f"{spec.time_ratio}n+1 frames"
-            raise SettingsError(f"{spec.family} takes {counts}, not {frames}. Change that shape.")
-        if height % spec.pixel_multiple or width % spec.pixel_multiple:
-            raise SettingsError(
-                f"{spec.family} takes sides that are multiples of {spec.pixel_multiple}, "
-                f"not a height of {height} and a width of {width}. Change that shape."
-            )

@@ -13,11 +13,11 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from reelfeed.denoisers.loading import lora_path
 from reelfeed.errors import ReelfeedError, StorageError
 from reelfeed.families import Model
-from reelfeed.training.denoisers import lora_path
-from reelfeed.training.experts import Expert
-from reelfeed.training.shards import Shard, ShardReader
+from reelfeed.training.experts import TrainedDenoiser
+from reelfeed.training.parallel.shards import Shard, ShardReader
 from reelfeed.training.state import DamagedCheckpointError, RunState, checkpoint_path, list_checkpoints
 from reelfeed.workers import Ranks
 
@@ -30,7 +30,7 @@ class CheckpointWriter:
     """Writes checkpoints on a thread, one at a time. Training waits only for their copy to the host."""
 
     def __init__(
-        self, output: Path, model: Model, experts: Sequence[Expert], ranks: Ranks, keep: int
+        self, output: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks, keep: int
     ) -> None:
         self._output, self._model, self._experts, self._keep = output, model, experts, keep
         self._ranks = ranks.for_thread()
@@ -73,7 +73,10 @@ class CheckpointWriter:
             pending.result()
 
     def _write(
-        self, state: RunState, shards: dict[str, Shard], loras: list[tuple[Expert, dict[str, Tensor]]]
+        self,
+        state: RunState,
+        shards: dict[str, Shard],
+        loras: list[tuple[TrainedDenoiser, dict[str, Tensor]]],
     ) -> None:
         folder, ranks = checkpoint_path(self._output, state.step), self._ranks
         partial = folder.with_name(folder.name + _PARTIAL)
@@ -95,7 +98,7 @@ class CheckpointWriter:
                     _remove(old)
 
 
-def load_checkpoint(folder: Path, experts: Sequence[Expert]) -> None:
+def load_checkpoint(folder: Path, experts: Sequence[TrainedDenoiser]) -> None:
     try:
         for expert in experts:
             stored = ShardReader(folder / "tensors" / expert.name)
@@ -106,7 +109,7 @@ def load_checkpoint(folder: Path, experts: Sequence[Expert]) -> None:
         raise DamagedCheckpointError(folder, error) from error
 
 
-def save_weights(folder: Path, model: Model, experts: Sequence[Expert], ranks: Ranks) -> None:
+def save_weights(folder: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks) -> None:
     """Writes each expert as diffusers reads it, and a LoRA for ComfyUI too."""
     for expert in experts:
         weights = expert.gather_weights(ranks.rank == 0)
@@ -124,7 +127,7 @@ def save_weights(folder: Path, model: Model, experts: Sequence[Expert], ranks: R
                 partial.rename(folder / expert.name)
 
 
-def _save_lora(folder: Path, model: Model, expert: Expert, weights: dict[str, Tensor]) -> None:
+def _save_lora(folder: Path, model: Model, expert: TrainedDenoiser, weights: dict[str, Tensor]) -> None:
     model.save_lora(expert.denoiser, lora_path(folder, model, expert.name), weights=weights)
     for_comfyui = folder / "comfyui" / f"{expert.name}.safetensors"
     try:

@@ -11,28 +11,21 @@ import pyarrow.compute as pc
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.cache import is_cache
+from reelfeed.datasets import ScanSettings
+from reelfeed.editing.sampling import require_editable
 from reelfeed.encoding import EncodeSettings
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
-from reelfeed.planning import PlanSettings, Samples
-from reelfeed.sources import ScanSettings
+from reelfeed.planning import BaseDataset, PlanSettings
 from reelfeed.tables import parquet_bytes, read_parquet
-from reelfeed.training.context_sampling import require_editable
 from reelfeed.training.options import Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
 
-Pin = dict[str, Any]
+DataRef = dict[str, Any]
 """`source` is DATA and `fingerprint` its samples', or its plan's. With a cache: `cache` and `manifest`."""
 
 _MUST_MATCH = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "condition_shapes")
 _log = logging.getLogger(__name__)
-
-
-def has_sources(samples: Samples) -> bool:
-    """Whether these are samples for editing, with sources beside their targets."""
-    if isinstance(samples, rf.Plan):
-        return samples.catalog.conversations is not None
-    return isinstance(samples, rf.Cache) and "context" in samples.extras
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,9 +43,9 @@ class DataSource:
         if not self._is_synthetic:
             storage.refuse_inside(str(self.output), self.data, "output")
 
-    def find(self, earlier: Mapping[str, Any]) -> tuple[Samples, Pin]:
+    def find(self, earlier: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
         """DATA as it is now: a plan, if it is footage. Its cache is by default that of an `earlier` pin."""
-        pin: Pin = {"source": self._source}
+        ref: DataRef = {"source": self._source}
         if self._is_synthetic or is_cache(self._source):
             if self.options.train.from_pixels or self.cache:
                 unusable = "from_pixels" if self.options.train.from_pixels else "cache"
@@ -68,12 +61,12 @@ class DataSource:
             if not self.options.train.from_pixels:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
                 location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
-                pin["cache"] = storage.absolute(location)
-        if has_sources(samples):
+                ref["cache"] = storage.absolute(location)
+        if samples.is_editing:
             require_editable(self.model)
-        return samples, pin | {"fingerprint": samples.fingerprint}
+        return samples, ref | {"fingerprint": samples.fingerprint}
 
-    def encode(self, samples: Samples, pin: Pin) -> tuple[Samples, Pin]:
+    def encode(self, samples: BaseDataset, ref: DataRef) -> tuple[BaseDataset, DataRef]:
         """Encodes what the cache lacks of what `find` gave, and pins the result."""
         if isinstance(samples, rf.Cache):
             self._compare_vaes(samples)
@@ -81,48 +74,48 @@ class DataSource:
             paths = parquet_bytes(samples.catalog.table.select(["path"]))
             storage.write_bytes(self._paths_file(samples.fingerprint), [paths])
         elif isinstance(samples, rf.Plan):
-            samples = rf.encode(samples, pin["cache"], distributed=True, **self.options.of(EncodeSettings))
+            samples = rf.encode(samples, ref["cache"], distributed=True, **self.options.of(EncodeSettings))
             if samples.is_remote:
                 samples = self._cache(samples.location, samples.name)
         if isinstance(samples, rf.Cache):
             # The default cache moves with its run.
             is_default = samples.location == str(self.output / "cache")
-            pin = pin | {"cache": None if is_default else samples.location, "manifest": samples.name}
-        return samples, pin
+            ref = ref | {"cache": None if is_default else samples.location, "manifest": samples.name}
+        return samples, ref
 
-    def reopen(self, pin: Mapping[str, Any]) -> tuple[Samples, Pin]:
+    def reopen(self, ref: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
         """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before."""
-        pin = {**pin}
-        if "manifest" in pin:
-            return self._reopen_cache(pin), pin
-        samples: Samples
+        ref = {**ref}
+        if "manifest" in ref:
+            return self._reopen_cache(ref), ref
+        samples: BaseDataset
         if self._is_synthetic:
             samples = self._synthetic()
         elif self.options.train.from_pixels:
-            catalog, paths = self._scan(), read_parquet(self._paths_file(pin["fingerprint"]))["path"]
+            catalog, paths = self._scan(), read_parquet(self._paths_file(ref["fingerprint"]))["path"]
             known = catalog.table.filter(pc.is_in(catalog.table["path"], paths))
             samples = self._plan(dataclasses.replace(catalog, table=known if len(known) else catalog.table))
         else:
-            raise self._other_data(pin)
-        if samples.fingerprint != pin["fingerprint"]:
-            raise self._other_data(pin)
-        return samples, pin
+            raise self._other_data(ref)
+        if samples.fingerprint != ref["fingerprint"]:
+            raise self._other_data(ref)
+        return samples, ref
 
-    def _reopen_cache(self, pin: Pin) -> rf.Cache:
+    def _reopen_cache(self, ref: DataRef) -> rf.Cache:
         if self.cache:
-            pin["cache"] = storage.absolute(self.cache)
-        if self._source != pin["source"]:  # Moved, or another dataset by mistake?
+            ref["cache"] = storage.absolute(self.cache)
+        if self._source != ref["source"]:  # Moved, or another dataset by mistake?
             if self._is_synthetic:
-                raise self._other_data(pin)
+                raise self._other_data(ref)
             if is_cache(self._source):
-                pin["cache"] = self._source
-            elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != pin["fingerprint"]:
-                raise self._other_data(pin)
+                ref["cache"] = self._source
+            elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != ref["fingerprint"]:
+                raise self._other_data(ref)
         try:
-            cache = self._cache(pin["cache"] or self.output / "cache", pin["manifest"])
+            cache = self._cache(ref["cache"] or self.output / "cache", ref["manifest"])
         except ReelfeedError as error:
             raise ReelfeedError(
-                f"This run cannot resume without its manifest {pin['manifest']}. {error} If the cache has "
+                f"This run cannot resume without its manifest {ref['manifest']}. {error} If the cache has "
                 "moved, name it with --cache. To go on with DATA as it is now, add --new-data."
             ) from error
         _log.info("The samples are those of manifest %s. --new-data takes up changes to DATA.", cache.name)
@@ -142,7 +135,7 @@ class DataSource:
     def _plan(self, catalog: rf.Catalog) -> rf.Plan:
         return rf.plan(catalog, self.model.name, **self.options.of(PlanSettings))
 
-    def _synthetic(self) -> Samples:
+    def _synthetic(self) -> BaseDataset:
         count, plan_options = self.options.train.synthetic_samples, self.options.of(PlanSettings)
         return rf.synthetic.latents(
             synthetic_shapes(self.data, count, plan_options, self.model.spec), self.model.name
@@ -183,9 +176,9 @@ class DataSource:
         """Without a manifest, this list of files is what tells those added later apart."""
         return str(self.output / "plans" / f"{fingerprint}.parquet")
 
-    def _other_data(self, pin: Pin) -> SettingsError:
+    def _other_data(self, ref: DataRef) -> SettingsError:
         return SettingsError(
             f"This run cannot resume: DATA, {self.data}, gives other samples than it was trained on, from "
-            f"{pin['source']}. Give it those, add --new-data to go on in a new epoch, or choose another "
+            f"{ref['source']}. Give it those, add --new-data to go on in a new epoch, or choose another "
             "output folder."
         )

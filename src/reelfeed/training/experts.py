@@ -12,19 +12,19 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.blocks import choose_attention, prepare_blocks
+from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.training import denoisers
-from reelfeed.training.blocks import choose_attention, prepare_blocks
-from reelfeed.training.layout import Layout
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
-from reelfeed.training.precision import compute_dtype
-from reelfeed.training.ulysses import split_sequences
+from reelfeed.training.parallel.dims import ParallelDims
+from reelfeed.training.parallel.ulysses import split_sequences
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expert:
+class TrainedDenoiser:
     """One denoiser. Most models have a single expert, for all noise levels."""
 
     name: str
@@ -62,11 +62,11 @@ def unsharded(tensor: Tensor) -> Tensor:
 
 
 def load_experts(
-    model: Model, options: Options, layout: Layout, checkpoint: Path | None = None
-) -> list[Expert]:
+    model: Model, options: Options, dims: ParallelDims, checkpoint: Path | None = None
+) -> list[TrainedDenoiser]:
     """The experts that `options` train. A `checkpoint` gives only a LoRA's layers, and no state yet."""
     return [
-        _load_expert(model, name, sigma_range, options, layout, checkpoint)
+        _load_expert(model, name, sigma_range, options, dims, checkpoint)
         for name, sigma_range in options.sigma_ranges(model).items()
     ]
 
@@ -100,12 +100,12 @@ def _load_expert(
     name: str,
     sigma_range: tuple[float, float],
     options: Options,
-    layout: Layout,
+    dims: ParallelDims,
     checkpoint: Path | None,
-) -> Expert:
-    settings, device, is_lora = options.denoiser, layout.device, options.train.method == "lora"
+) -> TrainedDenoiser:
+    settings, device, is_lora = options.denoiser, dims.device, options.train.method == "lora"
     dtype = stored_dtype(options, compute_dtype(settings.precision, device))
-    keep_fp32 = is_lora or not layout.shard_mesh  # FSDP wants all trained weights in one type.
+    keep_fp32 = is_lora or not dims.shard_mesh  # FSDP wants all trained weights in one type.
     stream = denoisers.open_stream(
         model, name, dtype, denoisers.single_file(model, name, settings), keep_fp32
     )
@@ -114,16 +114,16 @@ def _load_expert(
     choose_attention(denoiser, options.launch.attention)
     if options.schedule.pack or options.sample.sample_source:
         model.enable_packing(denoiser)
-    if layout.sequence_group:
-        split_sequences(denoiser, layout.sequence_group)
+    if dims.sequence_group:
+        split_sequences(denoiser, dims.sequence_group)
     prepare_blocks(model.blocks(denoiser), options.launch, settings.offload_blocks, device)
 
-    denoisers.load(model, stream, settings, device, layout.shard_mesh)
+    denoisers.load(model, stream, settings, device, dims.shard_mesh)
     # Under `auto`, a run may move between cards that compute in different types.
     base_digest = _digest(stream.first_values, torch.float32 if settings.precision == "auto" else dtype)
-    layout.ranks.require_same(base_digest, "weights of the denoiser")
+    dims.ranks.require_same(base_digest, "weights of the denoiser")
     wrapped = denoiser
-    if layout.ranks.world_size > 1 and not layout.shard_mesh:
+    if dims.ranks.world_size > 1 and not dims.shard_mesh:
         wrapped = DistributedDataParallel(
             denoiser,
             init_sync=False,  # The digests agree, and a new LoRA is seeded.
@@ -132,7 +132,7 @@ def _load_expert(
         )
 
     parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
-    return Expert(
+    return TrainedDenoiser(
         name=name,
         sigma_range=sigma_range,
         denoiser=denoiser,

@@ -15,32 +15,33 @@ import torch
 
 import reelfeed as rf
 from reelfeed import storage
+from reelfeed.api.survey import schedule_of
+from reelfeed.denoisers.blocks import attention_kernel
+from reelfeed.denoisers.loading import trained_weights
+from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import capping_memory, choose_device, describe_device
+from reelfeed.diffusion.objective import Denoising
+from reelfeed.editing.objective import EditDenoising
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
-from reelfeed.planning import Samples
+from reelfeed.generation.generator import PromptSampler, read_request
+from reelfeed.planning import BaseDataset
 from reelfeed.training import preflight
-from reelfeed.training.blocks import attention_kernel
-from reelfeed.training.cards import Card
 from reelfeed.training.checkpoints import load_checkpoint
-from reelfeed.training.context_objective import EditDenoising
-from reelfeed.training.data import DataSource, Pin, has_sources
-from reelfeed.training.denoisers import trained_weights
+from reelfeed.training.data import DataRef, DataSource
 from reelfeed.training.experts import load_experts
 from reelfeed.training.faults import explaining_faults
-from reelfeed.training.forecast import Forecast, Forecaster, Target, UntraceableError
-from reelfeed.training.largest_batch import LargestBatch, schedule_of
-from reelfeed.training.layout import Layout, require_divisors
+from reelfeed.training.forecast.cards import Card
+from reelfeed.training.forecast.forecaster import Forecast, Forecaster, Target, UntraceableError
+from reelfeed.training.forecast.largest_batch import LargestBatch
 from reelfeed.training.loaders import FixedSamples, count_steps, resume_loader, training_loader
 from reelfeed.training.loop import Loop, TrainResult
-from reelfeed.training.objective import Denoising
 from reelfeed.training.options import Options
+from reelfeed.training.parallel.dims import ParallelDims, require_divisors
 from reelfeed.training.pixels import BatchEncoder
-from reelfeed.training.precision import compute_dtype
-from reelfeed.training.samples import Sampler, read_request
 from reelfeed.training.state import RunState, list_checkpoints
-from reelfeed.training.steps import Stepper
+from reelfeed.training.steps import TrainStep
 from reelfeed.workers import Ranks
 
 _log = logging.getLogger(__name__)
@@ -63,16 +64,16 @@ def train(
     run = _Run.read(data, model, output, cache, on_plan, options)
     launch = run.source.options.launch
     device = choose_device(run.source.options.encode.device, needs_gpu=is_full_size(run.source.model))
-    layout = Layout.join(device, launch)
-    layout.ranks.require_same(str(run.checkpoint), "checkpoints in the output folder, which they must share")
-    run = run.for_world(layout.data_world_size)
+    dims = ParallelDims.join(device, launch)
+    dims.ranks.require_same(str(run.checkpoint), "checkpoints in the output folder, which they must share")
+    run = run.for_world(dims.data_world_size)
     with (
         capping_memory(device, launch.memory_cap_gb),
-        _sole_writer(run.source.output, layout),
+        _sole_writer(run.source.output, dims),
         explaining_faults(),
     ):
         _log.info("Device: %s.", describe_device(device))
-        return _prepare(run, layout).run()
+        return _prepare(run, dims).run()
 
 
 def dry_run(
@@ -100,10 +101,10 @@ def dry_run(
     if launch.memory_cap_gb and not launch.gpu_gb:
         run = run.with_options(gpu_gb=launch.memory_cap_gb * 1e9 / 2**30)
     target = Target.of(run.source.options, device, world_size, card)
-    _, pin, forecaster = run.check(target, device)
+    _, ref, forecaster = run.check(target, device)
     forecast = forecaster.forecast()
     on_forecast(forecast)
-    run.check_disk(forecaster, pin)
+    run.check_disk(forecaster, ref)
     return forecast
 
 
@@ -155,36 +156,36 @@ class _Run:
     def for_world(self, data_world_size: int) -> Self:
         return self.with_options(**self.source.options.for_world(data_world_size).given)
 
-    def check(self, target: Target, device: torch.device) -> tuple[Samples, Pin, Forecaster]:
+    def check(self, target: Target, device: torch.device) -> tuple[BaseDataset, DataRef, Forecaster]:
         """Finds the samples, and refuses all that can be seen to fail without weights."""
         source, before = self.source, self.before
         model, options = source.model, source.options
         preflight.check_tools(options, device, target.dtype)
         preflight.check_denoisers(model, options)
-        samples, pin = (source.find if self.takes_data_as_it_is else source.reopen)(
+        samples, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
             before.data if before else {}
         )
         if options.sample.has_prompts:
             read_request(model, options.sample, _commonest_size(samples))
         if options.sample.has_prompts or isinstance(samples, rf.Plan):
             preflight.check_encoders(model)
-        options = options.for_sources(has_sources(samples))
+        options = options.for_sources(samples.is_editing)
         forecaster = Forecaster(
             model, samples, options, target, self.checkpoint, before.step if before else 0
         )
-        return samples, pin, forecaster
+        return samples, ref, forecaster
 
-    def check_disk(self, forecaster: Forecaster, pin: Pin) -> None:
+    def check_disk(self, forecaster: Forecaster, ref: DataRef) -> None:
         needs = {self.source.output / "checkpoints": forecaster.output_bytes}
-        if forecaster.cache_bytes and not storage.is_remote(pin["cache"]):
-            needs[Path(pin["cache"])] = forecaster.cache_bytes
+        if forecaster.cache_bytes and not storage.is_remote(ref["cache"]):
+            needs[Path(ref["cache"])] = forecaster.cache_bytes
         preflight.check_disk(needs)
 
 
-def _check_memory(forecaster: Forecaster, model: Model, layout: Layout) -> Options:
+def _check_memory(forecaster: Forecaster, model: Model, dims: ParallelDims) -> Options:
     """The run's options with what `fit` chose. Refuses a run whose tensors alone exceed the card."""
     launch = forecaster.options.launch
-    is_worth_it = layout.device.type == "cuda" and (is_full_size(model) or launch.memory_cap_gb)
+    is_worth_it = dims.device.type == "cuda" and (is_full_size(model) or launch.memory_cap_gb)
     if not (launch.fit or launch.gpu_gb or is_worth_it):
         return forecaster.options
     try:
@@ -203,28 +204,26 @@ def _check_memory(forecaster: Forecaster, model: Model, layout: Layout) -> Optio
             "frames."
         )
     # Machines that differ might choose differently, and fp8 changes the model.
-    chosen = layout.ranks.from_first(json.dumps(forecaster.chosen).encode())
+    chosen = dims.ranks.from_first(json.dumps(forecaster.chosen).encode())
     return Options(forecaster.options.given | json.loads(chosen))
 
 
-def _prepare(run: _Run, layout: Layout) -> Loop:
+def _prepare(run: _Run, dims: ParallelDims) -> Loop:
     source, checkpoint, before, model = run.source, run.checkpoint, run.before, run.source.model
     # Unlike a dry run, this one stays on the device that it has, even the CPU.
-    dtype = compute_dtype(source.options.denoiser.precision, layout.device)
-    target = dataclasses.replace(
-        Target.of(source.options, layout.device, layout.ranks.world_size), dtype=dtype
-    )
-    samples, pin, forecaster = run.check(target, layout.device)
-    options = _check_memory(forecaster, model, layout)
-    attention_kernel(options.launch.attention, dtype, layout.device)
-    preflight.check_compiling(options, layout.device)
-    if layout.is_first:
-        run.check_disk(forecaster, pin)
+    dtype = compute_dtype(source.options.denoiser.precision, dims.device)
+    target = dataclasses.replace(Target.of(source.options, dims.device, dims.ranks.world_size), dtype=dtype)
+    samples, ref, forecaster = run.check(target, dims.device)
+    options = _check_memory(forecaster, model, dims)
+    attention_kernel(options.launch.attention, dtype, dims.device)
+    preflight.check_compiling(options, dims.device)
+    if dims.is_first:
+        run.check_disk(forecaster, ref)
     del forecaster
     if run.takes_data_as_it_is:
-        samples, pin = source.encode(samples, pin)
+        samples, ref = source.encode(samples, ref)
 
-    loader, num_steps = training_loader(samples, options, layout), count_steps(samples, options, layout)
+    loader, num_steps = training_loader(samples, options, dims), count_steps(samples, options, dims)
     if before:
         if num_steps < before.step:
             raise SettingsError(
@@ -236,11 +235,11 @@ def _prepare(run: _Run, layout: Layout) -> Loop:
 
     sampler = None
     if options.sample.has_prompts:
-        sampler = Sampler(model, options.sample, _commonest_size(samples), layout.device)
-    experts = load_experts(model, options, layout, checkpoint)
-    encoder = BatchEncoder(model, options.encode, layout.device) if options.train.from_pixels else None
-    stepper = Stepper(
-        model, experts, options, layout, EditDenoising if has_sources(samples) else Denoising, encoder
+        sampler = PromptSampler(model, options.sample, _commonest_size(samples), dims.device)
+    experts = load_experts(model, options, dims, checkpoint)
+    encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
+    train_step = TrainStep(
+        model, experts, options, dims, EditDenoising if samples.is_editing else Denoising, encoder
     )
     state = RunState(
         step=before.step if before else 0,
@@ -248,7 +247,7 @@ def _prepare(run: _Run, layout: Layout) -> Loop:
         family=model.family,
         base_digests={expert.name: expert.base_digest for expert in experts},
         options=options.to_remember(),
-        data=pin,
+        data=ref,
         loader=loader.state_dict(),
         grad_scaler={},
         loss_before=before.loss_before if before else None,
@@ -261,21 +260,23 @@ def _prepare(run: _Run, layout: Layout) -> Loop:
             )
         load_checkpoint(checkpoint, experts)
         if before.grad_scaler:  # It is empty if the run comes from a card that has bf16.
-            stepper.scaler.load_state_dict(before.grad_scaler)
-    layout.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
-    if layout.device.type != "cpu" and state.step < num_steps:
-        largest = LargestBatch.of(samples, schedule_of(samples, options), model.spec)
+            train_step.scaler.load_state_dict(before.grad_scaler)
+    dims.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
+    if dims.device.type != "cpu" and state.step < num_steps:
+        largest = LargestBatch.of(
+            samples, schedule_of(samples, options.schedule, options.values["max_latent_frames"]), model.spec
+        )
         _log.info("Trying the largest batch first: %s.", largest)
-        stepper.rehearse(largest.make(model.spec, layout.device))
+        train_step.rehearse(largest.make(model.spec, dims.device))
     return Loop(
         output=source.output,
         model=model,
         options=options,
-        layout=layout,
+        dims=dims,
         experts=experts,
-        stepper=stepper,
+        train_step=train_step,
         loader=loader,
-        fixed_samples=FixedSamples(samples, options, layout) if options.output.eval_samples else None,
+        fixed_samples=FixedSamples(samples, options, dims) if options.output.eval_samples else None,
         sampler=sampler,
         state=state,
         num_steps=num_steps,
@@ -297,11 +298,11 @@ def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) ->
 
 
 @contextlib.contextmanager
-def _sole_writer(folder: Path, layout: Layout) -> Iterator[None]:
+def _sole_writer(folder: Path, dims: ParallelDims) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock", blocking=False)
     try:
-        held = lock.acquire() if layout.is_first else contextlib.nullcontext()
+        held = lock.acquire() if dims.is_first else contextlib.nullcontext()
     except filelock.Timeout:
         raise ReelfeedError(
             f"Another run is writing to {folder}. Stop it, or choose another output folder."
@@ -310,6 +311,6 @@ def _sole_writer(folder: Path, layout: Layout) -> Iterator[None]:
         yield
 
 
-def _commonest_size(samples: Samples) -> tuple[int, int, int]:
+def _commonest_size(samples: BaseDataset) -> tuple[int, int, int]:
     frames, height, width = samples.buckets[np.bincount(samples.bucket_ids).argmax()].tolist()
     return frames, height, width

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import reelfeed as rf
+from reelfeed.editing.settings import EditingSettings
 from reelfeed.errors import ReelfeedError
 from reelfeed.families import Batch
-from reelfeed.loading.context_settings import ContextSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
-from reelfeed.planning import Samples
-from reelfeed.training.data import has_sources
-from reelfeed.training.layout import Layout
+from reelfeed.planning import BaseDataset
 from reelfeed.training.options import Options
+from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.settings import DEFAULT_STEPS
 from reelfeed.training.texts import with_host_masks
 
@@ -23,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def training_loader(
-    samples: Samples, options: Options, layout: Layout, epochs: int | None = None
+    samples: BaseDataset, options: Options, dims: ParallelDims, epochs: int | None = None
 ) -> rf.Loader:
     reading = options.of(LoaderSettings, PixelSettings if options.train.from_pixels else LatentSettings)
     reading |= _source_options(samples, options) | {"caption_dropout": options.values["caption_dropout"]}
@@ -33,14 +32,14 @@ def training_loader(
         collate=with_host_masks,
         **dataclasses.asdict(options.schedule),
         **reading,
-        **_place(layout),
+        **_place(dims),
     )
 
 
-def count_steps(samples: Samples, options: Options, layout: Layout) -> int:
+def count_steps(samples: BaseDataset, options: Options, dims: ParallelDims) -> int:
     if options.train.epochs is None:
         return options.train.steps or DEFAULT_STEPS
-    return sum(1 for _ in training_loader(samples, options, layout, options.train.epochs).preview())
+    return sum(1 for _ in training_loader(samples, options, dims, options.train.epochs).preview())
 
 
 def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool) -> None:
@@ -60,7 +59,7 @@ def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool
 class FixedSamples:
     """The same few visits every time, on any number of ranks: held-out samples, if there are any."""
 
-    def __init__(self, samples: Samples, options: Options, layout: Layout) -> None:
+    def __init__(self, samples: BaseDataset, options: Options, dims: ParallelDims) -> None:
         num_held_out = int(samples.held_out.sum())
         self.metric = "holdout_loss" if num_held_out else "fixed_noise_loss"
         self._loader = rf.Loader(
@@ -76,7 +75,7 @@ class FixedSamples:
                 for name, value in _source_options(samples, options).items()
                 if "dropout" not in name
             },
-            **_place(layout),
+            **_place(dims),
         )
 
     def __iter__(self) -> Iterator[Batch]:
@@ -88,14 +87,14 @@ class FixedSamples:
                     return
 
 
-def _source_options(samples: Samples, options: Options) -> dict[str, Any]:
-    return options.of(ContextSettings) | {"planner_stream": False} if has_sources(samples) else {}
+def _source_options(samples: BaseDataset, options: Options) -> dict[str, Any]:
+    return options.of(EditingSettings) | {"planner_stream": False} if samples.is_editing else {}
 
 
-def _place(layout: Layout) -> dict[str, Any]:
+def _place(dims: ParallelDims) -> dict[str, Any]:
     return {
-        "device": layout.device,
-        "rank": layout.ranks.rank,
-        "world_size": layout.ranks.world_size,
-        "sequence_parallel": layout.sequence_ranks,
+        "device": dims.device,
+        "rank": dims.ranks.rank,
+        "world_size": dims.ranks.world_size,
+        "sequence_parallel": dims.sequence_ranks,
     }

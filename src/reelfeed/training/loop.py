@@ -12,19 +12,19 @@ import torch
 
 import reelfeed as rf
 from reelfeed.families import Batch, Model
+from reelfeed.generation.generator import PromptSampler
+from reelfeed.generation.sampling import sample_during_run
 from reelfeed.training.checkpoints import CheckpointWriter, save_weights
-from reelfeed.training.experts import Expert
+from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.faults import deferring_signals, not_finite
-from reelfeed.training.generating import sample_during_run
-from reelfeed.training.layout import Layout
 from reelfeed.training.loaders import FixedSamples
 from reelfeed.training.meters import StepMeter, known_peak_tflops
 from reelfeed.training.metrics import MetricsLog
 from reelfeed.training.optimizer import learning_rate
 from reelfeed.training.options import Options
-from reelfeed.training.samples import Sampler
+from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.state import RunState
-from reelfeed.training.steps import Stepper
+from reelfeed.training.steps import TrainStep
 
 # Passed round as a signal is, so that all ranks stop in one step. Saving then raises the cause.
 _WRITE_FAILED = 255
@@ -49,12 +49,12 @@ class Loop:
     output: Path
     model: Model
     options: Options
-    layout: Layout
-    experts: list[Expert]
-    stepper: Stepper
+    dims: ParallelDims
+    experts: list[TrainedDenoiser]
+    train_step: TrainStep
     loader: rf.Loader
     fixed_samples: FixedSamples | None
-    sampler: Sampler | None
+    sampler: PromptSampler | None
     state: RunState
     """As of the newest checkpoint, or the start."""
     num_steps: int
@@ -65,7 +65,7 @@ class Loop:
         if step == 0:
             self.state = dataclasses.replace(self.state, loss_before=loss_now)
         writer = CheckpointWriter(
-            self.output, self.model, self.experts, self.layout.ranks, settings.keep_checkpoints
+            self.output, self.model, self.experts, self.dims.ranks, settings.keep_checkpoints
         )
         with (
             deferring_signals() as signals,
@@ -91,7 +91,7 @@ class Loop:
             writer.wait()
             is_finished = step == self.num_steps
             if is_finished and settings.save:
-                save_weights(self.output, self.model, self.experts, self.layout.ranks)
+                save_weights(self.output, self.model, self.experts, self.dims.ranks)
         if not stop_signal:
             self._sample(step)
         return TrainResult(
@@ -106,22 +106,22 @@ class Loop:
         self, step: int, batches: Iterator[Batch], stop_signal: Callable[[], int]
     ) -> tuple[dict[str, Any], int]:
         rate = learning_rate(self.options, step, self.num_steps)
-        peak_tflops = self.options.launch.peak_tflops or known_peak_tflops(self.layout.device)
+        peak_tflops = self.options.launch.peak_tflops or known_peak_tflops(self.dims.device)
         with self._profiling(step):
-            meter = StepMeter(self.layout)
-            losses = self.stepper.accumulate(batches, meter)
+            meter = StepMeter(self.dims)
+            losses = self.train_step.accumulate(batches, meter)
             with meter.computing():
-                total_norm = self.stepper.update(rate)
+                total_norm = self.train_step.update(rate)
             total = torch.stack([batch.weighted for batch in losses]).sum()
             loss, norm = torch.stack([total, total_norm]).tolist()  # The step's one wait for the device.
             measured, received = meter.finish(loss, stop_signal(), peak_tflops)
         grad_norm = _finite_or_none(norm)
         # In fp16, gradients overflow now and then: the scaler has skipped that update.
         if not math.isfinite(measured["loss"]) or (
-            grad_norm is None and not self.stepper.scaler.is_enabled()
+            grad_norm is None and not self.train_step.scaler.is_enabled()
         ):
             what = "gradient" if math.isfinite(measured["loss"]) else "loss"
-            raise not_finite(what, step, losses, self.loader, self.layout.ranks)
+            raise not_finite(what, step, losses, self.loader, self.dims.ranks)
         row = {"step": step, "epoch": losses[0].ids["epoch"], "loss": measured.pop("loss")}
         return row | {"learning_rate": rate, "grad_norm": grad_norm} | measured, received
 
@@ -129,7 +129,7 @@ class Loop:
         return step == self.num_steps or (interval > 0 and step % interval == 0)
 
     def _evaluate(self) -> float | None:
-        return _finite_or_none(self.stepper.evaluate(self.fixed_samples)) if self.fixed_samples else None
+        return _finite_or_none(self.train_step.evaluate(self.fixed_samples)) if self.fixed_samples else None
 
     def _save(self, step: int, log: MetricsLog | None, writer: CheckpointWriter) -> None:
         if log:
@@ -138,20 +138,18 @@ class Loop:
             self.state,
             step=step,
             loader=self.loader.state_dict(),
-            grad_scaler=self.stepper.scaler.state_dict(),
+            grad_scaler=self.train_step.scaler.state_dict(),
         )
         writer.save(self.state)
 
     def _sample(self, step: int) -> None:
         if self.sampler:
-            sample_during_run(
-                self.sampler, self.experts, self.options.denoiser, self.layout, self.output, step
-            )
+            sample_during_run(self.sampler, self.experts, self.options.denoiser, self.dims, self.output, step)
 
     def _metrics_log(self) -> contextlib.AbstractContextManager[MetricsLog | None]:
-        if not self.layout.is_first:
+        if not self.dims.is_first:
             return contextlib.nullcontext()
-        world_size, config = self.layout.ranks.world_size, self.state.options
+        world_size, config = self.dims.ranks.world_size, self.state.options
         return contextlib.closing(
             MetricsLog(self.output, self.options.output, self.state.step, self.num_steps, world_size, config)
         )
@@ -163,7 +161,7 @@ class Loop:
             return
         with torch.profiler.profile(record_shapes=True, profile_memory=True, with_stack=True) as profiler:
             yield
-        path = self.output / "profiles" / f"step-{step:09}-rank-{self.layout.ranks.rank}.json"
+        path = self.output / "profiles" / f"step-{step:09}-rank-{self.dims.ranks.rank}.json"
         path.parent.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(path))
         _log.info("Profiler trace: %s", path)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from reelfeed.diffusion.noise import Ints
 from reelfeed.families import Model
-from reelfeed.training.cards import find_card
-from reelfeed.training.layout import Layout
-from reelfeed.training.noise import Ints
+from reelfeed.training.forecast.cards import find_card
+from reelfeed.training.parallel.dims import ParallelDims
 
 
 def known_peak_tflops(device: torch.device) -> float | None:
@@ -30,8 +30,8 @@ def training_flops(model: Model, num_tokens: Ints, is_lora: bool) -> float:
 class StepMeter:
     """Measures one step on this rank, from its creation to `finish`."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._device = layout, layout.device
+    def __init__(self, dims: ParallelDims) -> None:
+        self._layout, self._device = dims, dims.device
         self.num_samples = self.num_tokens = 0
         self.flops = self._wait_seconds = 0.0
         self._spans: list[tuple[Any, Any]] = []

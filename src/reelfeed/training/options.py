@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
+from reelfeed.datasets import ScanSettings
+from reelfeed.editing.settings import EditingSettings
 from reelfeed.encoding import EncodeSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.loading.context_settings import ContextSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.planning import PlanSettings
 from reelfeed.scheduling import ScheduleSettings
-from reelfeed.settings import Settings, suggest
-from reelfeed.sources import ScanSettings
+from reelfeed.settings import Settings, names_of, suggest
 from reelfeed.training.settings import (
     DenoiserSettings,
     LaunchSettings,
@@ -42,15 +42,11 @@ SETTINGS_CLASSES: tuple[type[Settings], ...] = (
     EncodeSettings,
     LatentSettings,
     PixelSettings,
-    ContextSettings,
+    EditingSettings,
     LoaderSettings,
 )
 
 _log = logging.getLogger(__name__)
-
-
-def names_of(*classes: type[Settings]) -> list[str]:
-    return [field.name for cls in classes for field in dataclasses.fields(cls)]
 
 
 # They describe the machine, so a checkpoint does not pass them on.
@@ -119,7 +115,7 @@ class Options:
         if has_sources:
             return type(self)(self.given | {"pack": True})
         unusable = [
-            name for name in names_of(ContextSettings) if self.values[name] != getattr(ContextSettings, name)
+            name for name in names_of(EditingSettings) if self.values[name] != getattr(EditingSettings, name)
         ]
         if self.noise.timesteps == "by-task":
             unusable.append("timesteps")

@@ -2,10 +2,10 @@
 
 import torch
 
+from reelfeed.diffusion.noise import draw_noise
 from reelfeed.encoding import EncodeSettings
 from reelfeed.families import Batch, Model
 from reelfeed.scheduling import derive_seeds
-from reelfeed.training.noise import draw_noise
 
 
 class BatchEncoder:

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import torch
 
+from reelfeed.denoisers import loading as denoisers
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
-from reelfeed.families.checkpoints import UNUSED_FILES, FolderCheckpoint
-from reelfeed.families.hub import HubCheckpoint
-from reelfeed.families.tiny import TinyCheckpoint
-from reelfeed.families.weights import find_weights, map_safetensors
-from reelfeed.training import denoisers
+from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint
+from reelfeed.families.runtime.hub import HubCheckpoint
+from reelfeed.families.runtime.tiny import TinyCheckpoint
+from reelfeed.families.runtime.weights import find_weights, map_safetensors
 from reelfeed.training.extras import import_extra
 from reelfeed.training.options import Options
-from reelfeed.training.ulysses import require_splittable
+from reelfeed.training.parallel.ulysses import require_splittable
 
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 

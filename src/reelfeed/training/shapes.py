@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from reelfeed import storage
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.planning.settings import complete
+from reelfeed.planning.settings import resolve_settings
 
 SYNTHETIC_PREFIX = "synthetic:"
 _SHAPE = r"\d{1,6}x\d{1,6}x\d{1,6}"
@@ -23,7 +23,7 @@ def synthetic_shapes(
     """(num_samples, 3) of frames, height and width, each shape as near to its share as can be."""
     text = data.removeprefix(SYNTHETIC_PREFIX)
     if not text:
-        plan = complete(plan_options, {}, spec)
+        plan = resolve_settings(plan_options, {}, spec)
         sides = [max(1, side // spec.pixel_multiple) * spec.pixel_multiple for side in plan.resolution]
         sizes = [(plan.height, plan.width)] if plan.height else [(side, side) for side in sides]
         rows = np.array([[frames, *size, 1] for frames in plan.frames for size in sizes], np.float64)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from reelfeed.denoisers.blocks import attention_kernel, step_context
+from reelfeed.denoisers.precision import compute_dtype
+from reelfeed.diffusion.noise import NoiseLevels
+from reelfeed.diffusion.objective import Denoising, Objective, count_tokens
 from reelfeed.families import Batch, Model
-from reelfeed.training.blocks import attention_kernel, step_context
-from reelfeed.training.experts import Expert
-from reelfeed.training.layout import Layout
+from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.meters import StepMeter, training_flops
-from reelfeed.training.noise import NoiseLevels
-from reelfeed.training.objective import Denoising, Objective, count_tokens
 from reelfeed.training.options import Options
-from reelfeed.training.precision import compute_dtype
+from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.settings import NoiseSettings
 from reelfeed.training.texts import with_round_lengths
 
@@ -31,29 +31,29 @@ class BatchLoss:
     weighted: Tensor
 
 
-class Stepper:
+class TrainStep:
     """Every expert trains on every batch, at its own noise levels, as it would in a run of its own."""
 
     def __init__(
         self,
         model: Model,
-        experts: Sequence[Expert],
+        experts: Sequence[TrainedDenoiser],
         options: Options,
-        layout: Layout,
+        dims: ParallelDims,
         make_objective: Callable[[Model, NoiseLevels, torch.dtype], Objective] = Denoising,
         to_latents: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        self._model, self._experts, self._layout = model, experts, layout
+        self._model, self._experts, self._layout = model, experts, dims
         self._launch, self._to_latents = options.launch, to_latents or dict
-        dtype = compute_dtype(options.denoiser.precision, layout.device)
-        self._kernel = attention_kernel(options.launch.attention, dtype, layout.device)
+        dtype = compute_dtype(options.denoiser.precision, dims.device)
+        self._kernel = attention_kernel(options.launch.attention, dtype, dims.device)
         self._objectives = [
             make_objective(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
             for expert in experts
         ]
         self._plain_objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
-        self._accumulates = (options.schedule.batches_per_step or 1) > layout.data_world_size
-        self.scaler = torch.amp.GradScaler(layout.device.type, enabled=dtype == torch.float16)
+        self._accumulates = (options.schedule.batches_per_step or 1) > dims.data_world_size
+        self.scaler = torch.amp.GradScaler(dims.device.type, enabled=dtype == torch.float16)
         # A tiny twin's cost model is that of the real thing, so its FLOPs would be made up.
         self._counts_flops = not model.name.startswith("tiny:")
 

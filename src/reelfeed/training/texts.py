@@ -6,7 +6,7 @@ import numpy as np
 import torch.nn.functional as F
 
 from reelfeed.families import Batch, ModelSpec
-from reelfeed.families.host import HOST_MASKS, host_mask
+from reelfeed.families.runtime.host import HOST_MASKS, host_mask
 
 _MASKS = ("text_mask", "glyph_mask")
 # Lengths double up to the last of these, and then go up by as much.

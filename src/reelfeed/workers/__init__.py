@@ -1,7 +1,8 @@
 """Running work beside the main thread: on threads, in supervised processes, and on other ranks."""
 
+from reelfeed.workers.groups import find_rank
 from reelfeed.workers.ordered import map_ahead, usable_cores
 from reelfeed.workers.pool import SupervisedPool
 from reelfeed.workers.ranks import Ranks
 
-__all__ = ["Ranks", "SupervisedPool", "map_ahead", "usable_cores"]
+__all__ = ["Ranks", "SupervisedPool", "find_rank", "map_ahead", "usable_cores"]

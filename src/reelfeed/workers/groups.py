@@ -20,6 +20,14 @@ _owns_default_group = False
 _has_failed = False
 
 
+def find_rank() -> tuple[int, int]:
+    """This process's rank and the number of ranks: by torch's group, or before there is one, by torchrun."""
+    dist = sys.modules.get("torch.distributed")  # Without that import there can be no group.
+    if dist and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
 @functools.cache
 def host_group(thread: str) -> Any:
     """The gloo group of all ranks for one thread. Starts the default group, unless there is one."""

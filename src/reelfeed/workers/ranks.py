@@ -1,7 +1,6 @@
 """The processes that torchrun started, and what they tell each other through the host."""
 
 import contextlib
-import os
 import secrets
 import threading
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reelfeed.errors import ReelfeedError
-from reelfeed.workers.groups import host_group, noting_failure
+from reelfeed.workers.groups import find_rank, host_group, noting_failure
 from reelfeed.workers.heartbeat import Heartbeat, LostContactError
 
 _in_call = threading.Lock()
@@ -24,7 +23,7 @@ class Ranks:
     @classmethod
     def join(cls, distributed: bool) -> "Ranks":
         """All ranks of the job if `distributed`, else this process alone."""
-        if not distributed or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        if not distributed or find_rank()[1] == 1:
             return cls()
         group = host_group("main")
         return cls(group.rank(), group.size(), group)

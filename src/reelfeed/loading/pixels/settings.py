@@ -11,19 +11,24 @@ class PixelSettings(Settings):
     crop_scale: tuple[float, ...] | None = setting(
         None,
         "Crop at random, keeping between these two shares of the area, such as 0.3,1.",
+        resume="free",
         above=0,
         maximum=1,
     )
     crop_ratio: tuple[float, ...] = setting(
         (0.75, 1.35),
         "A random crop's aspect, over the sample's, lies between these two. 1,1 never stretches.",
+        resume="free",
         above=0,
     )
-    flip: float = setting(0.0, "Share of clips that are mirrored left to right.", minimum=0, maximum=1)
+    flip: float = setting(
+        0.0, "Share of clips that are mirrored left to right.", resume="free", minimum=0, maximum=1
+    )
     decode_processes: int | None = setting(
         None,
         "Supervised processes that the decoding threads run in; 0 is none. Default: one for every 8 threads, "
         "from 9 threads up.",
+        resume="launch",
         minimum=0,
     )
 

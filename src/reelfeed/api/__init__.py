@@ -1,0 +1,1 @@
+"""The public calls of the data path. They choose between plain samples and samples for editing."""

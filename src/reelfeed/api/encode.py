@@ -1,0 +1,73 @@
+"""`reelfeed.encode`."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Unpack
+
+from reelfeed import storage
+from reelfeed.cache import Cache
+from reelfeed.editing.plan import EditingPlan
+from reelfeed.encoding.plans import encode_stages
+from reelfeed.encoding.session import EncodeReport, Session
+from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.errors import SettingsError
+from reelfeed.planning import Plan
+from reelfeed.settings import takes_options
+from reelfeed.workers import Ranks
+
+if TYPE_CHECKING:
+    from reelfeed._options import EncodeOptions
+
+
+_log = logging.getLogger(__name__)
+
+
+@takes_options(EncodeSettings)
+def encode(
+    plan: Plan,
+    cache: str | os.PathLike[str],
+    *,
+    distributed: bool = False,
+    **options: "Unpack[EncodeOptions]",
+) -> Cache:
+    """Adds what the cache lacks of this plan, and opens it.
+
+    A file that fails is logged, listed in the result's `failed`, and tried again by the next run.
+
+    Args:
+        plan: What `plan` returned for a model.
+        cache: The cache's folder or URL.
+        distributed: All ranks of a torchrun job make this call and share the work.
+    """
+    result, report = encode_with_report(plan, cache, EncodeSettings.from_options(options), distributed)
+    for failure in report.failed:
+        _log.warning("%(path)s is left out: %(reason)s", failure)
+    return result
+
+
+def encode_with_report(
+    plan: Plan, cache: str | os.PathLike[str], settings: EncodeSettings, distributed: bool
+) -> tuple[Cache, EncodeReport]:
+    if not isinstance(plan, Plan) or plan.model is None:
+        raise SettingsError("encode needs a plan made with a model, as by plan(catalog, model='tiny:...').")
+    if plan.settings.is_drawn_per_visit:
+        raise SettingsError(
+            "Random clips, num_clips and spacing are for loading pixels: a latent holds one fixed clip. "
+            "Use clips 'chunks', 'sliding' or 'even' instead."
+        )
+    if settings.planner is not None and not isinstance(plan, EditingPlan):
+        raise SettingsError(
+            "planner is for samples that are lists of messages, or have sources. Leave it out."
+        )
+    storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
+    with Ranks.together(distributed) as ranks:
+        if ranks.world_size > 1:
+            ranks.require_same(
+                plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
+            )
+        with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
+            if isinstance(plan, EditingPlan):
+                from reelfeed.editing.encoding import encode_conversations  # It imports torch.
+
+                return session.publish(encode_conversations(session, plan)), session.report
+            return session.publish(encode_stages(session, plan)), session.report

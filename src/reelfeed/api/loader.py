@@ -1,0 +1,309 @@
+"""The loader."""
+
+import dataclasses
+import inspect
+import logging
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from reelfeed import storage
+from reelfeed.compat.nemo.collate import NemoCollate
+from reelfeed.editing.settings import EditingSettings, StreamSettings
+from reelfeed.errors import SettingsError
+from reelfeed.loading import state as states
+from reelfeed.loading.buffers import BufferPool
+from reelfeed.loading.describing import describe_rows
+from reelfeed.loading.failures import FailureBudget
+from reelfeed.loading.mixing import Mix
+from reelfeed.loading.pixels.settings import PixelSettings
+from reelfeed.loading.prefetcher import Prefetcher
+from reelfeed.loading.reader import Batch, Split
+from reelfeed.loading.readers import choose_reader
+from reelfeed.loading.settings import LatentSettings, LoaderSettings
+from reelfeed.loading.state import Position
+from reelfeed.loading.stats import Stats
+from reelfeed.loading.tasks import BatchTask, Replica, choose_rank, deal, remaining_steps
+from reelfeed.loading.transfer import Transfer, parse_device
+from reelfeed.planning import BaseDataset, Plan
+from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
+from reelfeed.settings import Settings, setting, suggest, takes_options
+
+if TYPE_CHECKING:
+    from reelfeed._options import LoaderOptions
+
+_logger = logging.getLogger("reelfeed")
+
+_MIN_BATCHES_AHEAD = 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Arguments(Settings):
+    """Checks the arguments that a trainer sets itself, and that are therefore no flags."""
+
+    rank: int | None = setting(None, "This process.", minimum=0)
+    world_size: int | None = setting(None, "All processes.", minimum=1)
+    sequence_parallel: int = setting(1, "Neighbouring ranks that get the same batches.", minimum=1)
+    epochs: int | None = setting(1, "Epochs in one pass.", minimum=1)
+    split: Split = setting("train", "Which samples to load.")
+    pin_memory: bool = setting(False, "Pin batches that stay on the CPU.")
+
+
+class Loader:
+    """Balanced, resumable batches from a `Cache`, a `Plan`, synthetic data or a `mix`.
+
+    The order is a pure function of the data, the settings and the epoch. A batch is a dict;
+    `(per_sample_loss * batch["weight"]).sum()`, accumulated over a rank's batches of a step and averaged
+    over ranks, is the step's loss. docs/loader.md lists every argument, option and batch key.
+    """
+
+    @takes_options(
+        ScheduleSettings, LoaderSettings, LatentSettings, PixelSettings, EditingSettings, StreamSettings
+    )
+    def __init__(
+        self,
+        data: BaseDataset | Mix,
+        batch_size: int | None = None,
+        *,
+        batch_tokens: int | None = None,
+        pack: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: str | int | torch.device | None = None,
+        batches_per_step: int | None = None,
+        balance_ranks: int | None = None,
+        loss_mean: Literal["step", "sample", "token"] = "step",
+        epochs: int | None = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        split: Split = "train",
+        sequence_parallel: int = 1,
+        collate: Callable[[Batch], Any] | Literal["nemo"] | None = None,
+        pin_memory: bool = False,
+        **options: "Unpack[LoaderOptions]",
+    ) -> None:
+        """Builds the loader. It starts no thread or process until a pass begins.
+
+        Args:
+            data: A `Cache`, a `Plan`, synthetic data, or a `mix` of several.
+        """
+        given = _Arguments(
+            rank=rank,
+            world_size=world_size,
+            sequence_parallel=sequence_parallel,
+            epochs=epochs,
+            split=split,
+            pin_memory=pin_memory,
+        )
+        self._epochs, self._device = given.epochs, parse_device(device)
+        self._is_pinned = self._device.type == "cuda" or (given.pin_memory and torch.cuda.is_available())
+        rank, world_size = choose_rank(given.rank, given.world_size)
+        if world_size % sequence_parallel:
+            raise SettingsError(f"sequence_parallel={sequence_parallel} must divide the {world_size} ranks.")
+        self._replica = Replica(rank // sequence_parallel, world_size // sequence_parallel)
+
+        mix = data if isinstance(data, Mix) else Mix((data,))
+        self._datasets, reader_class = mix.datasets, choose_reader(mix.datasets)
+        own_options, reader_options = _sort_options(options, reader_class.option_names)
+        settings = ScheduleSettings(
+            batch_size=batch_size,
+            batch_tokens=batch_tokens,
+            base_resolution=own_options.pop("base_resolution", None),
+            pack=pack,
+            batches_per_step=batches_per_step,
+            balance_ranks=balance_ranks,
+            loss_mean=loss_mean,
+            seed=seed,
+            shuffle=shuffle,
+            drop_last=drop_last,
+        )
+        self._settings = LoaderSettings(**own_options)
+        self._reader = reader_class(mix.datasets, split, settings.pack, **reader_options)
+        self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
+
+        if split == "holdout":
+            if not any(workload.cycle_length for workload in self._reader.workloads):
+                raise SettingsError(
+                    "No sample is held out. Plan the data with holdout, or with a larger one."
+                )
+            mix = Mix(mix.datasets)  # Each held-out sample is visited once.
+        mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
+        self._schedule = Schedule(mixture, self._given_settings, self._replica.total)
+        self._identity = states.identify(
+            mix.datasets,
+            self._schedule,
+            split=split,
+            weights=mix.weights,
+            repeats=mix.repeats,
+            samples_per_epoch=mix.samples_per_epoch,
+            **self._reader.order_options,
+        )
+        if not (collate is None or collate == "nemo" or callable(collate)):
+            raise SettingsError(f"collate must be a function of the batch, or 'nemo', not {collate!r}.")
+        self._collate = NemoCollate(self._reader) if collate == "nemo" else collate
+
+        self._stats = Stats(_log_path(self._settings.stats_dir, rank, mix.datasets))
+        self._ledger = FailureBudget(self._stats, self._replica, self._settings.max_failures)
+        self._buffers = BufferPool(self._is_pinned)
+        self._position, self._is_just_loaded = Position(), False
+        self._feed: Prefetcher | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """This rank's batches, from the last complete step to the end of the pass."""
+        with closing(self._run(min_window=1)) as delivered:
+            for job, batch in delivered:
+                if job.is_last_in_step:
+                    self._position = job.step.next_position
+                yield batch
+
+    def steps(self) -> Iterator[list[Any]]:
+        """The same batches, as one list for each optimizer step."""
+        batches = []
+        with closing(self._run(min_window=self._batches_in_step())) as delivered:
+            for job, batch in delivered:
+                batches.append(batch)
+                if job.is_last_in_step:
+                    self._position = job.step.next_position
+                    yield batches
+                    batches = []
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole pass, fillers included."""
+        if self._epochs is None:
+            raise TypeError("A loader with epochs=None has no end, and so no length.")
+        first = self._position.epoch - self._position.epoch_in_pass
+        return self._schedule.count_steps(range(first, first + self._epochs)) * self._batches_in_step()
+
+    def preview(self) -> Iterator[list[NDArray[np.int64]]]:
+        """For each step left in the pass, the sample ids of all ranks' batches, group after group.
+
+        It leaves out fillers, reads no data, and does not move the loader.
+        """
+        steps = remaining_steps(self._schedule, self._position, self._epochs)
+        return (step.epoch.sample_ids(step.position.step_in_epoch) for step in steps)
+
+    def describe(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """For each row: `path`, `start_seconds`, `end_seconds` and `captions`. A filler's path is None."""
+        return describe_rows(self._datasets, batch)
+
+    def dropped(self) -> dict[str, torch.Tensor]:
+        """The `sample_id` and `dataset_id` of what `drop_last` leaves out of the current epoch."""
+        visits = self._schedule.epoch(self._position.epoch).dropped()
+        return {
+            "sample_id": torch.from_numpy(visits.sample_ids),
+            "dataset_id": torch.from_numpy(visits.dataset_ids),
+        }
+
+    def stats(self) -> dict[str, Any]:
+        """Totals since the loader was made: counts, bytes read, and seconds spent waiting and working."""
+        return self._stats.snapshot()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small dict in JSON's types, equal on all ranks. It counts the steps handed over in full."""
+        return states.save(self._position, self._schedule, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, on any number of ranks, with its `batches_per_step` and `balance_ranks`."""
+        position, adopted = states.restore(state, self._identity)
+        schedule = self._schedule
+        if any(getattr(schedule.settings, name) != value for name, value in adopted.items()):
+            settings = ScheduleSettings.from_options(dataclasses.asdict(schedule.settings) | adopted)
+            schedule = Schedule(schedule.mixture, settings, self._replica.total)
+        if position.step_in_epoch >= schedule.epoch(position.epoch).num_steps:
+            raise states.damaged("step_in_epoch", position.step_in_epoch)
+        for name, value in adopted.items():
+            if (asked := getattr(self._given_settings, name)) not in (None, value):
+                _logger.warning("The loaded state brings %s=%d, in place of %d.", name, value, asked)
+        if self._epochs is not None:
+            position = position._replace(epoch_in_pass=position.epoch_in_pass % self._epochs)
+        self.close()
+        self._schedule, self._position, self._is_just_loaded = schedule, position, True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Jumps to the start of an epoch. A state just loaded within that epoch keeps its place."""
+        if isinstance(epoch, bool) or not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
+            raise SettingsError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
+        self.close()
+        if epoch != self._position.epoch or (self._position.step_in_epoch and not self._is_just_loaded):
+            self._position = Position(step=self._schedule.count_steps(range(epoch)), epoch=int(epoch))
+
+    def close(self) -> None:
+        """Ends the running pass with its threads and processes. Leaving a `for` loop does the same."""
+        if self._feed is not None:
+            self._feed.close()
+            self._feed = None
+
+    def _batches_in_step(self) -> int:
+        return self._replica.batches_in_step(self._schedule.batches_per_step)
+
+    def _run(self, min_window: int) -> Generator[tuple[BatchTask, Any], None, None]:
+        self.close()
+        self._is_just_loaded, stats = False, self._stats
+        asked_at = delivered_at = time.perf_counter()
+        num_threads, prefetch = self._concurrency()
+        transfer = Transfer(self._device, self._is_pinned)
+        feed = self._feed = Prefetcher(
+            self._reader,
+            self._collate,
+            self._buffers,
+            transfer,
+            stats,
+            num_threads=num_threads,
+            prefetch=prefetch,
+        )
+        try:
+            for job, batch, failures in feed.run(self._jobs(), max(prefetch, min_window, _MIN_BATCHES_AHEAD)):
+                self._ledger.record(job, failures)
+                now = time.perf_counter()
+                stats.add(wait_seconds=now - asked_at, elapsed_seconds=now - delivered_at)
+                stats.log(only_if_due=True)
+                delivered_at = now
+                yield job, batch
+                asked_at = time.perf_counter()
+        finally:
+            feed.close()
+            stats.log()
+
+    def _jobs(self) -> Iterator[BatchTask]:
+        for step in remaining_steps(self._schedule, self._position, self._epochs):
+            yield from deal(step, self._replica)
+
+    def _concurrency(self) -> tuple[int, int]:
+        """Threads for samples, and batches read at once: by default, two samples for every thread."""
+        num_threads = self._settings.num_threads
+        num_threads = self._reader.num_threads if num_threads is None else num_threads
+        with self._stats.counting_cpu(), self._stats.stage("schedule"):
+            epoch = self._schedule.epoch(self._position.epoch)
+        enough = math.ceil(2 * num_threads * len(epoch.batches) / epoch.num_visits)
+        # Copies from memory share its bandwidth, so a second thread mostly adds CPU time.
+        return num_threads, self._settings.prefetch or (max(2, enough) if num_threads else 1)
+
+
+def _log_path(folder: str | None, rank: int, datasets: Sequence[BaseDataset]) -> Path | None:
+    if folder is None:
+        return None
+    for dataset in datasets:
+        if isinstance(dataset, Plan):
+            storage.refuse_inside(folder, dataset.catalog.data, "stats_dir")
+    return Path(folder, f"loader-rank{rank}.jsonl")
+
+
+def _sort_options(
+    options: Mapping[str, Any], reader_names: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The loader's own options, and the reader's."""
+    own_names = ["base_resolution", *(field.name for field in dataclasses.fields(LoaderSettings))]
+    for name in options:
+        if name not in own_names and name not in reader_names:
+            known = [*inspect.signature(Loader).parameters, *own_names, *reader_names]
+            raise SettingsError(f"A Loader over this data has no option {name!r}. {suggest(name, known)}")
+    own = {name: value for name, value in options.items() if name in own_names}
+    return own, {name: value for name, value in options.items() if name not in own}

@@ -1,0 +1,1 @@
+"""The formats and key names of the systems that reelfeed replaces."""

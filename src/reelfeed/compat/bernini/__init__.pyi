@@ -1,0 +1,1 @@
+from .keys import bernini_keys as bernini_keys

@@ -1,0 +1,1 @@
+"""Dataset formats of the systems that reelfeed replaces, one in each file."""

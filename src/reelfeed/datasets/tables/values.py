@@ -1,0 +1,120 @@
+"""Numbers, times, labels and captions from table columns. A value that cannot be read costs its row."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.datasets.captions import as_lists
+from reelfeed.datasets.tables.rows import NO_TEXT, Rows, trimmed, whole
+from reelfeed.datasets.text import BadFile
+
+# What spreadsheets, R, pandas and databases write for a missing number.
+_MISSING = pa.array(["na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
+_PLAIN_NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
+_WHOLE_NUMBER = r"^[+-]?\d{1,15}([.,]0{1,2})?$"
+# Numbers whose thousands separator cannot be a decimal mark, each with that separator.
+_GROUPINGS = (
+    (r"^[+-]?\d{1,3}(,\d{3})+(\.\d+|,\d{3})$", ","),
+    (r"^[+-]?\d{1,3}(\.\d{3})+(,\d+|\.\d{3})$", r"\."),
+    (r"^[+-]?\d{1,3}([ ']\d{3})+([.,]\d+)?$", "[ ']"),
+)
+_CLOCK = r"^(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:[.,]\d+)?)$"
+
+
+def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
+    """float64 values, and the reason of each row whose value is neither blank nor a number."""
+    kind = rows.column(key).type
+    if pa.types.is_integer(kind):
+        return rows.column(key).cast(pa.float64(), safe=False), pa.nulls(len(rows), pa.string())
+    texts = _present(rows, key)  # Through text, a float32 of 5.1 stays 5.1.
+    numbers = _parse_numbers(texts)
+    unread = pc.and_(texts.is_valid(), numbers.is_null())
+    remedy = "' is not a plain number. Write it as 1234.5, with no thousands separator."
+    return numbers, rows.row_errors(unread, f"{key} '", texts, remedy)
+
+
+def read_seconds(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
+    """As `read_numbers`, and also takes `MM:SS` and `H:MM:SS.fff`."""
+    texts = _present(rows, key)
+    clock = pc.extract_regex(texts, _CLOCK)
+    parts = (pc.replace_substring(pc.struct_field(clock, part), ",", ".") for part in range(3))
+    hours, minutes, seconds = map(_parse_numbers, parts)
+    minutes = pc.add(pc.multiply(pc.fill_null(hours, 0.0), 60), minutes)
+    values = pc.coalesce(_parse_numbers(texts), pc.add(pc.multiply(minutes, 60), seconds))
+    unread = pc.and_(texts.is_valid(), pc.fill_null(pc.less(values, 0), True))
+    remedy = "' is not a time. Write seconds from the start of the video, as 83.5 or 0:01:23.5."
+    return values, rows.row_errors(unread, f"{key} '", texts, remedy)
+
+
+def are_numbered(texts: pa.Array) -> bool:
+    """Whether most of the labels are whole numbers."""
+    share = pc.mean(pc.match_substring_regex(texts, _WHOLE_NUMBER).cast(pa.int8())).as_py()
+    return share is None or share >= 0.5
+
+
+def check_labels(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
+    """Labels as text, and reasons. One typo among numbers must not turn them all into names."""
+    texts = _present(rows, key)
+    if not are_numbered(texts):
+        return rows.text(key), pa.nulls(len(rows), pa.string())
+    odd = pc.invert(pc.match_substring_regex(texts, _WHOLE_NUMBER))
+    reasons = rows.row_errors(
+        odd, "the label '", texts, "' is not a whole number, as the others are. Mend it."
+    )
+    return pc.if_else(odd, NO_TEXT, texts), reasons
+
+
+def read_labels(texts: pa.Array) -> tuple[pa.Array, list[str]]:
+    """Whole numbers stay as they are. Names are numbered in sorted order, and returned too."""
+    distinct = pc.unique(texts).drop_null().sort()
+    numbers = pc.index_in(texts, distinct)
+    if pc.all(pc.match_substring_regex(distinct, _WHOLE_NUMBER), min_count=0).as_py():
+        return _parse_numbers(distinct).cast(pa.int64()).take(numbers), []
+    return numbers.cast(pa.int64()), distinct.to_pylist()
+
+
+def read_captions(rows: Rows, key: str) -> pa.Array:
+    """A list of variants for each row; null where there is no caption."""
+    column = rows.column(key)
+    if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
+        return as_lists(rows.text(key))
+    try:
+        chunks = column.cast(pa.list_(pa.string())).chunks
+    except pa.ArrowException:
+        raise BadFile(
+            f"Column {key!r} of {rows.name} holds {column.type}, and not captions. "
+            "Choose another with --caption-column."
+        ) from None
+    return pa.chunked_array(map(_without_blanks, chunks), pa.list_(pa.string()))
+
+
+def _without_blanks(lists: pa.Array) -> pa.Array:
+    texts = trimmed(lists.flatten())
+    owners = np.repeat(np.arange(len(lists)), pc.fill_null(lists.value_lengths(), 0).to_numpy())
+    counts = np.bincount(owners[whole(texts.is_valid()).to_numpy(zero_copy_only=False)], minlength=len(lists))
+    offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, texts.drop_null(), mask=pa.array(counts == 0))
+
+
+def _present(rows: Rows, key: str) -> pa.Array:
+    texts = rows.text(key)
+    return pc.if_else(pc.is_in(pc.utf8_lower(texts), _MISSING), NO_TEXT, texts)
+
+
+def _parse_numbers(texts: pa.Array) -> pa.Array:
+    """Takes decimal commas and thousands separators, but does not guess what a lone `1,234` means."""
+    if not pc.all(pc.match_substring_regex(texts, _PLAIN_NUMBER), min_count=0).as_py():
+        texts = pc.utf8_normalize(texts, "NFKC")
+        for grouped, separator in _GROUPINGS:
+            is_grouped = pc.match_substring_regex(texts, grouped)
+            texts = pc.if_else(is_grouped, pc.replace_substring_regex(texts, separator, ""), texts)
+        with_comma, with_point = (
+            pc.match_substring_regex(texts, rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$") for mark in ",."
+        )
+        has_decimal_commas = pc.any(
+            pc.and_not(pc.match_substring_regex(texts, r"^[+-]?\d*,\d+$"), with_comma)
+        )
+        texts = pc.if_else(with_point if has_decimal_commas.as_py() else with_comma, NO_TEXT, texts)
+        texts = pc.replace_substring(texts, ",", ".")
+        texts = pc.if_else(pc.match_substring_regex(texts, _PLAIN_NUMBER), texts, NO_TEXT)
+    return texts.cast(pa.float64())

@@ -1,0 +1,159 @@
+"""The dataset TOML files of other trainers: finding one, and reading its keys with their types checked."""
+
+import dataclasses
+import posixpath
+import tomllib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from reelfeed import storage
+from reelfeed.datasets.listed import starting_points
+from reelfeed.datasets.names import extension
+from reelfeed.datasets.source import Source, resolve
+from reelfeed.datasets.tables.rows import column_key
+from reelfeed.datasets.text import BadFile
+from reelfeed.datasets.tree import Folder
+
+T = TypeVar("T", bool, str)
+
+_MAX_COUNT = 10**6
+
+
+@dataclasses.dataclass
+class Section:
+    """The keys that hold for one entry of a TOML file. It notes which of them were asked for."""
+
+    source: Source
+    name: str
+    values: Mapping[str, Any]
+    _asked: set[str] = dataclasses.field(default_factory=set)
+
+    def get(self, key: str, default: T) -> T:
+        value = self.raw(key, default)
+        if not isinstance(value, type(default)):
+            raise self.refuse(key, "true or false" if isinstance(default, bool) else "text in quotes")
+        return value
+
+    def count(self, key: str, default: int, minimum: int = 1) -> int:
+        return self.as_count(key, self.raw(key, default), minimum)
+
+    def counts(self, key: str) -> list[int]:
+        value = self.raw(key, [])
+        return [self.as_count(key, item) for item in (value if isinstance(value, list) else [value])]
+
+    def as_count(self, key: str, value: Any, minimum: int = 1) -> int:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not minimum <= value <= _MAX_COUNT
+            or value % 1
+        ):
+            raise self.refuse(key, f"made of whole numbers from {minimum} to {_MAX_COUNT}")
+        return int(value)
+
+    def size(self, key: str, value: Any) -> tuple[int, int]:
+        """Width and height, from a pair or from one side."""
+        sides = value if isinstance(value, list) else [value, value]
+        if len(sides) != 2:
+            raise self.refuse(key, "one side, or [width, height]")
+        return self.as_count(key, sides[0]), self.as_count(key, sides[1])
+
+    def location(self, key: str) -> str | None:
+        """A path that must exist, from the TOML file's folder or else from the working directory."""
+        if not (written := self.get(key, "").strip()):
+            return None
+        source = self.source
+        options = [
+            resolve(start, written.replace("\\", "/")) for start in starting_points(source, source.root)
+        ]
+        if not source.may_read(options[0]) and source.settings.media_root is None:
+            raise self.refuse(key, "inside the dataset, as a downloaded dataset may not reach outside it")
+        if (found := next(filter(storage.exists, options), None)) is None:
+            raise BadFile(f"{self.name}: {key} is {written!r}, and there is no {options[0]}. Mend the path.")
+        return found
+
+    def folder(self, key: str) -> Folder | None:
+        if (location := self.location(key)) is None:
+            return None
+        if (folder := self.source.tree.folder(location)).error:
+            raise BadFile(f"{self.name}: {key} is {location}. {folder.error}")
+        return folder
+
+    def raw(self, key: str, default: Any = None) -> Any:
+        self._asked.add(key)
+        return self.values.get(key, default)
+
+    def refuse(self, key: str, wanted: str) -> BadFile:
+        return BadFile(f"{self.name}: {key} must be {wanted}, not {self.values[key]!r}.")
+
+    @property
+    def unasked(self) -> set[str]:
+        return set(self.values) - self._asked
+
+
+def find_config(source: Source, entries_key: str) -> str | None:
+    """The TOML file that DATA is, or that lies at its root, if it has `[[entries_key]]`."""
+    if not source.is_folder:
+        is_toml = extension(source.location) == ".toml"
+        return (
+            source.location if is_toml and _has_entries(_load(source, source.location), entries_key) else None
+        )
+    found = []
+    for location in map(source.top.locate, source.top.files_of_type([".toml"])):
+        try:
+            if _has_entries(_load(source, location), entries_key):
+                found.append(location)
+        except BadFile as error:
+            source.unused_reasons[location] = str(error)
+            source.warn(str(error))
+        source.used.discard(location)
+    if len(found) > 1:
+        names = ", ".join(map(posixpath.basename, found))
+        raise BadFile(f"{source.location} holds several dataset files: {names}. Pass the one that you mean.")
+    return found[0] if found else None
+
+
+def read_sections(source: Source, location: str, entries_key: str) -> list[Section]:
+    """Each entry's keys, over those of `[general]`, over those at the top."""
+    document = _load(source, location)
+    entries = document.pop(entries_key)
+    general = document.pop("general") if isinstance(document.get("general"), dict) else {}
+    return [
+        Section(
+            source,
+            f"{source.show(location)}, [[{entries_key}]] {number}",
+            document | _keyed(general) | _keyed(entry),
+        )
+        for number, entry in enumerate(entries, 1)
+    ]
+
+
+def warn_of_unused(source: Source, location: str, sections: list[Section]) -> None:
+    """A key at the top counts as honoured if any entry took it."""
+    given = {key for section in sections for key in section.values}
+    unused = [
+        key
+        for key in sorted(given)
+        if all(key in each.unasked or key not in each.values for each in sections)
+    ]
+    if unused:
+        source.warn(f"{source.show(location)}: these keys are not honoured: {', '.join(unused)}.")
+
+
+def _has_entries(document: Mapping[str, Any], key: str) -> bool:
+    entries = document.get(key)
+    return isinstance(entries, list) and bool(entries) and all(isinstance(entry, dict) for entry in entries)
+
+
+def _keyed(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {column_key(key): value for key, value in values.items()}
+
+
+def _load(source: Source, location: str) -> dict[str, Any]:
+    try:
+        return _keyed(tomllib.loads(source.read_text(location)))
+    except tomllib.TOMLDecodeError as error:
+        raise BadFile(
+            f"{source.show(location)} is not valid TOML: {error}. Mend it there. Text needs straight quotes, "
+            "and a path with backslashes needs 'single quotes'."
+        ) from None

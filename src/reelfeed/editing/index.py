@@ -1,0 +1,72 @@
+"""What the loader knows of each sample's media before it reads any."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed.cache import Cache
+from reelfeed.editing.layout import FORMAT_VERSION
+from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, draw_dropouts
+from reelfeed.editing.plan import workload_by_tokens
+from reelfeed.errors import SettingsError, require_known_version
+from reelfeed.scheduling import Workload
+
+# A planner stream is scheduled at the next multiple of this, so that captions' lengths make few buckets.
+_PLANNER_GRAIN = 16
+
+
+class ContextIndex:
+    """A cache of plain samples serves too: each is a target with no source."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.grids: NDArray[np.integer]
+        if extras := cache.extras.get("context"):
+            require_known_version(repr(cache), extras["version"], FORMAT_VERSION)
+            self._tasks, self._task_ids = extras["tasks"], cache.arrays["task_ids"]
+            self.grids, self.is_target, self.is_video = (
+                cache.arrays[f"segment_{name}"] for name in ("grids", "is_target", "is_video")
+            )
+        elif cache.valid_frames is not None:
+            raise SettingsError(
+                f"{cache!r} has padded clips, which do not mix with sources. Plan it with short='skip'."
+            )
+        else:
+            sizes = np.stack(cache.spec.latent_shape(*cache.buckets.T)[1:], axis=1)
+            self.grids = (sizes // cache.spec.patch).astype(np.int32)[cache.bucket_ids]
+            self.is_target, self.is_video = (
+                np.ones(len(cache), bool),
+                (cache.buckets[:, 0] > 1)[cache.bucket_ids],
+            )
+            self._tasks, self._task_ids = ["t2i", "t2v"], self.is_video
+
+    def task(self, sample_id: int) -> str:
+        return str(self._tasks[int(self._task_ids[sample_id])])
+
+    def media_of(self, sample_id: int) -> range:
+        """Places in the columns, and in the slots, that have a row for each medium."""
+        return range(*self.cache.slots["latents"].start([sample_id, sample_id + 1]))
+
+    def workload(
+        self, split: str, rates: Sequence[float], max_latent_frames: int | None, has_planner: bool
+    ) -> Workload:
+        """A visit's bucket holds the tokens that its dropout leaves, so that packs fill and ranks balance."""
+        time, rows, columns = self.grids.astype(np.int64).T
+        tokens = np.minimum(time, max_latent_frames or time) * rows * columns
+        starts = self.cache.slots["latents"].start(np.arange(len(self.cache)))
+        # Text takes no place among the denoiser's tokens.
+        rates = (rates[0] * has_planner, *rates[1:])
+
+        cases = []
+        for number in range(NUM_DROPOUTS if any(rates) else 1):
+            dropout = Dropout.numbered(number)
+            is_dropped = ~self.is_target & np.where(self.is_video, dropout.videos, dropout.images)
+            cases.append(np.add.reduceat(tokens * ~is_dropped, starts))
+            if has_planner:
+                cases[-1] += (
+                    -(-self.cache.arrays["planner_tokens"][:, number] // _PLANNER_GRAIN) * _PLANNER_GRAIN
+                )
+        draw_cases = functools.partial(draw_dropouts, rates=rates) if any(rates) else None
+        return workload_by_tokens(self.cache, split, np.stack(cases, axis=1), draw_cases)

@@ -1,0 +1,93 @@
+"""The plan of samples that hold several media."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from reelfeed.planning.clock import Ints
+from reelfeed.planning.dataset import BaseDataset
+from reelfeed.planning.result import Plan
+from reelfeed.scheduling import Workload
+from reelfeed.scheduling.batching import join_ranges
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class EditingPlan(Plan):
+    """The columns that it shares with any plan describe each sample's first target."""
+
+    media: Plan
+    """Every medium of every sample, in order. `is_target` and `is_video` have a row for each too."""
+    media_offsets: Ints
+    """(N + 1,): where each sample's media begin."""
+    is_target: NDArray[np.bool_]
+    is_video: NDArray[np.bool_]
+    messages: pa.Table
+    """The catalog's `conversations`."""
+    tasks: tuple[str, ...]
+    task_ids: NDArray[np.int32]
+
+    @property
+    def is_editing(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64(f"{super().fingerprint}{self.media.fingerprint}{self.tasks}".encode())
+        for array in (self.media_offsets, self.is_target, self.task_ids):
+            digest.update(array.tobytes())
+        for batch in self.messages.select(["text", "is_target"]).to_batches(65536):
+            digest.update(str(batch.to_pydict()).encode())
+        return digest.hexdigest()
+
+    def workload(self, split: str = "train") -> Workload:
+        """Without dropout or a planner stream, which are the loader's and the encoder's options."""
+        tokens = self.media.workload().tokens[self.media.bucket_ids]
+        return workload_by_tokens(self, split, np.add.reduceat(tokens, self.media_offsets[:-1])[:, None])
+
+    def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
+        """Also each sample's `task`, and the paths of its `sources`."""
+        ids = np.asarray(sample_ids, np.int64)
+        counts = np.diff(self.media_offsets)[ids]
+        media = join_ranges(self.media_offsets[ids].astype(np.int32), counts.astype(np.int32))
+        is_source = ~self.is_target[media]
+        offsets = np.append(0, np.cumsum(is_source))[np.append(0, np.cumsum(counts))].astype(np.int32)
+        paths = self.media.files(media[is_source], "path")[0].combine_chunks()
+        described = super().descriptions(ids)
+        described = described.append_column(
+            "task", pa.array(self.tasks, pa.string()).take(self.task_ids[ids])
+        )
+        return described.append_column("sources", pa.ListArray.from_arrays(offsets, paths))
+
+    def expected_cache_bytes(self) -> int | None:
+        """A clip of a file counts once, however many samples share it."""
+        media = self.media
+        clips = pa.table(
+            {"row": media.clips.row, "start": media.clips.start_ticks, "bucket": media.bucket_ids}
+        )
+        distinct = clips.group_by(clips.column_names).aggregate([])["bucket"].to_numpy()
+        return dataclasses.replace(media, bucket_ids=distinct).expected_cache_bytes()
+
+
+def workload_by_tokens(
+    data: BaseDataset, split: str, tokens: Ints, draw_cases: Callable[[Ints], Ints] | None = None
+) -> Workload:
+    """Buckets by the first target's shape and by all of a sample's tokens.
+
+    `tokens` is (N, cases), with the largest case first. `draw_cases` gives the case of each visit's seed.
+    """
+    base = int(tokens.max()) + 1
+    codes, places = np.unique(data.bucket_ids[:, None].astype(np.int64) * base + tokens, return_inverse=True)
+    bucket_ids = places.reshape(tokens.shape).astype(np.int32)
+    return dataclasses.replace(
+        BaseDataset.workload(data, split),
+        bucket_ids=bucket_ids[:, 0],
+        tokens=codes % base,
+        cost=data.spec.flops(codes % base) if data.spec else (codes % base).astype(np.float64),
+        shapes=data.buckets[codes // base],
+        visit_buckets=(lambda ids, seeds: bucket_ids[ids, draw_cases(seeds)]) if draw_cases else None,
+    )

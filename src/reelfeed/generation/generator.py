@@ -1,0 +1,158 @@
+"""Images and videos from prompts: during training, and for `reelfeed sample`."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+import webencodings
+from av.video.reformatter import ColorRange, Colorspace
+from numpy.typing import NDArray
+from PIL import Image
+from torch import nn
+
+import reelfeed as rf
+from reelfeed import storage
+from reelfeed.denoisers.precision import autocast
+from reelfeed.devices import release_memory
+from reelfeed.editing.sampling import Size, Sources, require_editable, size_of_edit
+from reelfeed.errors import SettingsError
+from reelfeed.families import Model
+from reelfeed.training.settings import SampleSettings
+
+_BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
+
+
+class PromptSampler:
+    """Made before a denoiser is loaded: it is done with the text encoder by then."""
+
+    def __init__(
+        self, model: Model, settings: SampleSettings, default_size: Size, device: torch.device
+    ) -> None:
+        self.model, self._settings, self._device = model, settings, device
+        self.prompts, self._size, self._image = read_request(model, settings, default_size)
+        self.packs = bool(settings.sample_source)  # Its denoisers must be ready for that.
+        self.suffix = ".png" if self._size[0] == 1 else ".mp4"
+        self._predict = (
+            Sources(model, settings, self._size, device).predict if settings.sample_source else None
+        )
+        encode = model.text_encoder(device)
+        self._negative, *self._texts = (
+            encode([text])[0] for text in (settings.negative_prompt, *self.prompts)
+        )
+        del encode
+        release_memory(device)
+
+    def generate(
+        self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
+    ) -> Iterator[torch.Tensor]:
+        """The latents of each prompt. Ranks that share a denoiser all make this call."""
+        settings, (frames, height, width) = self._settings, self._size
+        for text in self._texts:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                latents = self.model.sample(
+                    {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
+                    text,
+                    self._negative,
+                    frames=frames,
+                    height=height,
+                    width=width,
+                    device=self._device,
+                    dtype=dtype,
+                    image=self._image,
+                    steps=settings.sample_steps,
+                    guidance=settings.sample_guidance,
+                    seed=settings.sample_seed,
+                    predict=self._predict,
+                )
+            yield latents
+
+    def write(self, latents: torch.Tensor, path: Path) -> None:
+        frames = self.model.decode(latents)[0].permute(0, 2, 3, 1).contiguous().cpu().numpy()  # (T, H, W, 3)
+        release_memory(self._device)
+        file = io.BytesIO()
+        if len(frames) == 1:
+            Image.fromarray(frames[0]).save(file, "PNG")
+        else:
+            write_video(file, frames, self.model.spec.fps)
+        storage.write_bytes(str(path), [file.getbuffer()])
+
+
+class _Autocast(nn.Module):
+    """Autocast around the denoiser alone, so that the sampler's own sums stay in fp32."""
+
+    def __init__(self, denoiser: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.denoiser, self._device, self._dtype = denoiser, device, dtype
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with autocast(self._device, self._dtype):
+            return self.denoiser(*args, **kwargs)
+
+
+def read_request(
+    model: Model, settings: SampleSettings, default_size: Size
+) -> tuple[list[str], Size, torch.Tensor | None]:
+    """The prompts, the size and the first frame. It checks all that needs no weights."""
+    prompts = read_prompts(settings)
+    size = _choose_size(model, settings, size_of_edit(model, settings, default_size))
+    for path in settings.sample_source:
+        require_editable(model)
+        rf.probe(path)
+    if settings.sample_image:
+        return prompts, size, torch.from_numpy(rf.read_image(settings.sample_image, *size[1:]))
+    if model.needs_image:
+        raise SettingsError(f"{model.family} continues an image. Name one with sample_image.")
+    return prompts, size, None
+
+
+def read_prompts(settings: SampleSettings) -> list[str]:
+    prompts = [settings.prompt] if settings.prompt else []
+    if path := settings.prompt_file:
+        try:
+            text, _ = webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")
+        except OSError as error:
+            raise SettingsError(
+                f"prompt_file {path} cannot be read: {error.strerror}. Check its path."
+            ) from error
+        except UnicodeDecodeError as error:
+            raise SettingsError(
+                f"prompt_file {path} is not UTF-8 (byte {error.start}). Save it as that."
+            ) from error
+        prompts += [line.strip() for line in text.split("\n") if line.strip()]
+    if not prompts:
+        raise SettingsError(
+            "There is no prompt to sample. Give a prompt, or a prompt_file with one on each line."
+        )
+    return prompts
+
+
+def write_video(file: io.BytesIO, frames: NDArray[np.uint8], fps: int | None) -> None:
+    """H.264 with its colours tagged, so that players show what the model made."""
+    with av.open(file, "w", "mp4") as container:
+        stream = container.add_stream(
+            "libx264", fps, {"crf": "16"}, height=frames.shape[1], width=frames.shape[2]
+        )
+        assert isinstance(stream, av.VideoStream)
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = _BT709
+        context.color_range = ColorRange.MPEG
+        for frame in map(av.VideoFrame.from_ndarray, frames):
+            tagged = frame.reformat(
+                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
+            container.mux(stream.encode(tagged))
+        container.mux(stream.encode())
+
+
+def _choose_size(model: Model, settings: SampleSettings, default: Size) -> Size:
+    frames, height, width = default
+    size = settings.sample_frames or frames, settings.sample_height or height, settings.sample_width or width
+    try:
+        model.spec.check_size(*size)
+    except SettingsError as error:
+        raise SettingsError(f"Check `sample_frames`, `sample_height` and `sample_width`: {error}") from None
+    return size

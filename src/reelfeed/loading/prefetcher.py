@@ -1,0 +1,125 @@
+"""One pass: threads that read ahead, and delivery in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from reelfeed.errors import MediaError, ReelfeedError
+from reelfeed.loading.buffers import BufferPool
+from reelfeed.loading.reader import Batch, Reader, Request
+from reelfeed.loading.stats import Stats
+from reelfeed.loading.tasks import BatchTask
+from reelfeed.loading.transfer import Sent, Transfer
+
+_Result = tuple[Sent, list[MediaError]]
+
+
+class Prefetcher:
+    """Reads up to `prefetch` batches at once, and their samples on `num_threads` more threads."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        collate: Callable[[Batch], Any] | None,
+        buffers: BufferPool,
+        transfer: Transfer,
+        stats: Stats,
+        *,
+        num_threads: int,
+        prefetch: int,
+    ) -> None:
+        self._reader, self._collate, self._buffers = reader, collate, buffers
+        self._transfer, self._stats = transfer, stats
+        self._own_threads: set[int] = set()
+        self._batch_threads = ThreadPoolExecutor(prefetch, "reelfeed-batch", self._enter_thread)
+        self._sample_threads = None
+        if num_threads:
+            self._sample_threads = ThreadPoolExecutor(num_threads, "reelfeed-sample", self._enter_thread)
+        self._pending: deque[tuple[BatchTask, Future[_Result]]] = deque()
+        self._is_closed = False
+        reader.start(num_threads)
+
+    def run(
+        self, jobs: Iterable[BatchTask], window: int
+    ) -> Iterator[tuple[BatchTask, Any, list[MediaError]]]:
+        """Each job with its batch and its failures. `window` more are on their way meanwhile."""
+        for job in jobs:
+            self._pending.append((job, self._batch_threads.submit(self._prepare, job)))
+            if len(self._pending) > window:
+                yield self._next()
+                self._require_open()
+        while self._pending:
+            yield self._next()
+            self._require_open()
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._pending.clear()
+        pools = [pool for pool in (self._batch_threads, self._sample_threads) if pool]
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        try:
+            self._reader.interrupt()
+            # The garbage collector may close a forgotten pass from one of its own threads.
+            if threading.get_ident() not in self._own_threads:
+                for pool in pools:
+                    pool.shutdown()
+        finally:
+            self._reader.stop()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ReelfeedError(
+                "This iterator was ended by a newer one, or by close, set_epoch or load_state_dict. "
+                "Call iter(loader) again, and use two loaders to read in two places at once."
+            )
+
+    def _next(self) -> tuple[BatchTask, Any, list[MediaError]]:
+        job, future = self._pending.popleft()
+        sent, failures = future.result()
+        return job, self._transfer.receive(sent), failures
+
+    def _enter_thread(self) -> None:
+        self._own_threads.add(threading.get_ident())
+        self._transfer.enter_thread()
+
+    def _prepare(self, job: BatchTask) -> _Result:
+        request = Request(job.visits, self._buffers, self._stats, self._sample_threads)
+        with self._stats.counting_cpu():
+            with self._stats.stage("read"):
+                batch = self._reader.read(request) | _visit_keys(job, request)
+            if self._collate:
+                with self._stats.stage("collate"):
+                    batch = self._collate(batch)
+            with self._stats.stage("copy"):
+                sent = self._transfer.send(batch)
+        # The sample that a filler borrows is reported by the rank that trains on it.
+        failures = [] if job.weights is None else [error for _, error in sorted(request.failures.items())]
+        return sent, failures
+
+
+def _visit_keys(job: BatchTask, request: Request) -> Batch:
+    visits = job.visits
+    if request.num_padding_rows:
+        visits = visits[np.minimum(np.arange(len(visits) + request.num_padding_rows), len(visits) - 1)]
+    sample_ids, weights = np.full(len(visits), -1, np.int64), np.zeros(len(visits), np.float32)
+    if job.weights is not None:
+        sample_ids[: len(job.visits)], weights[: len(job.visits)] = job.visits.sample_ids, job.weights
+    for row in request.failures:
+        sample_ids[row], weights[row] = -1, 0
+    return {
+        "sample_id": torch.from_numpy(sample_ids),
+        "dataset_id": torch.from_numpy(visits.dataset_ids),
+        "seed": torch.from_numpy(visits.seeds),
+        "weight": torch.from_numpy(weights),
+        "step": job.step.position.step,
+        "epoch": job.step.position.epoch,
+        "is_last_in_step": job.is_last_in_step,
+    }

@@ -1,0 +1,64 @@
+"""What a plan, a cache and synthetic data have in common."""
+
+import abc
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reelfeed.errors import SettingsError
+from reelfeed.families import ModelSpec
+from reelfeed.scheduling import Workload
+
+_PATCH_PIXELS = 16  # Without a model, a token is a square of this side in one frame.
+
+
+class BaseDataset(abc.ABC):
+    """Numbered samples, each of a known shape."""
+
+    spec: ModelSpec | None
+    buckets: NDArray[np.int64]
+    """(K, 3) of frames, height and width, in pixels."""
+    bucket_ids: NDArray[np.int32]
+    repeats: NDArray[np.int32]
+    held_out: NDArray[np.bool_]
+
+    @property
+    def is_editing(self) -> bool:
+        """Whether samples have source media beside their targets. Such samples are always packed."""
+        return False
+
+    def __len__(self) -> int:
+        return len(self.bucket_ids)
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the samples do."""
+
+    @abc.abstractmethod
+    def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
+        """Each sample's `path`, `start_seconds`, `end_seconds` and `captions`."""
+
+    def checked_ids(self, sample_ids: ArrayLike) -> NDArray[np.int64]:
+        ids = np.asarray(sample_ids, np.int64).reshape(-1)
+        for wrong in ids[(ids < 0) | (ids >= len(self))]:
+            raise SettingsError(
+                f"There is no sample {wrong}: ids run from 0 to {len(self) - 1}, and -1 is a filler's."
+            )
+        return ids
+
+    def workload(self, split: str = "train") -> Workload:
+        """What the schedule needs to know. A held-out sample is visited once, whatever its repeats."""
+        frames, height, width = self.buckets.T
+        if self.spec is None:
+            tokens = frames * -(-height // _PATCH_PIXELS) * -(-width // _PATCH_PIXELS)
+        else:
+            tokens = self.spec.num_tokens(frames, height, width)
+        return Workload(
+            bucket_ids=self.bucket_ids,
+            tokens=tokens,
+            cost=self.spec.flops(tokens) if self.spec else tokens.astype(np.float64),
+            repeats=self.repeats * ~self.held_out if split == "train" else self.held_out.astype(np.int32),
+            shapes=self.buckets,
+        )

@@ -1,0 +1,1 @@
+"""Programs built on the rest: sweeps, the check of an installation, and proxies."""

@@ -1,0 +1,1 @@
+from .launching import train as train

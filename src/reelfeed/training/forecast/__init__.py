@@ -1,0 +1,1 @@
+"""What a run will take, worked out before any weight is read."""

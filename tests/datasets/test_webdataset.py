@@ -1,0 +1,80 @@
+import json
+import tarfile
+
+import fsspec
+import pytest
+
+from reelfeed import storage
+from reelfeed.datasets import tars
+from support.datasets import make_tar, read, skipped, usable, write
+
+MEMBERS = {
+    "./0.jpg": b"zero",
+    "./0.txt": b"from text",
+    "./0.json": b'{"caption": "not this"}',
+    "1.left.mp4": b"one" * 400,
+    "1.json": b'{"caption": "from json"}',
+    "1.cls": b"7",
+    "x/grey_cat.png": b"two",
+}
+CAPTIONS = {
+    "0.tar/0.jpg": ["from text"],
+    "0.tar/1.left.mp4": ["from json"],
+    "0.tar/x/grey_cat.png": ["grey cat"],
+}
+
+
+def test_members_are_read_in_place(tmp_path, monkeypatch):
+    listing = read(write(tmp_path, {"0.tar": make_tar(MEMBERS), "0.parquet": "", "0_stats.json": "{}"}))
+    assert (listing.layout, usable(listing), skipped(listing)) == ("webdataset", CAPTIONS, {})
+    assert list(usable(listing, "label").values()) == [None, 7, None]
+    assert [storage.read_bytes(each) for each in usable(listing, "location").values()] == [
+        b"zero",
+        b"one" * 400,
+        b"two",
+    ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tars, "_index", None)
+        assert usable(read(tmp_path / "0.tar")) == CAPTIONS
+    write(tmp_path, {"0.tar": make_tar({"new.jpg": b""})})
+    assert list(usable(read(tmp_path))) == ["0.tar/new.jpg"]
+
+
+def test_a_tar_behind_a_url(tmp_path):
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/0.tar", make_tar(MEMBERS))
+    listing = read(f"memory://{tmp_path.name}")
+    assert usable(listing) == CAPTIONS
+    assert storage.read_bytes(listing.records["location"][0].as_py()) == b"zero"
+
+
+def test_nothing_in_a_tar_reaches_outside(tmp_path):
+    private = write(tmp_path, ["private.jpg"]) / "private.jpg"
+    members = {"a.jpg": b"a", "../b.jpg": b"", "/c.jpg": b"", "._a.jpg": b"", "notes.npy": b""}
+    members |= {
+        "soft.jpg": (tarfile.SYMTYPE, str(private)),
+        "hard.jpg": (tarfile.LNKTYPE, str(private)),
+        "copy.jpg": (tarfile.LNKTYPE, "a.jpg"),
+    }
+    listing = read(write(tmp_path, {"0.tar": make_tar(members)}) / "0.tar")
+    assert {path: storage.read_bytes(each) for path, each in usable(listing, "location").items()} == {
+        "0.tar/a.jpg": b"a",
+        "0.tar/copy.jpg": b"a",
+    }
+    assert len(skipped(listing)) == 6
+
+
+@pytest.mark.parametrize("num_bytes", [3072, 3100, 4000])
+def test_a_cut_tar_keeps_its_whole_members(tmp_path, num_bytes):
+    listing = read(write(tmp_path, {"0.tar": make_tar(MEMBERS)[:num_bytes], "1.tar": b"not a tar"}))
+    assert usable(listing) == {"0.tar/0.jpg": ["from text"]}
+    assert "breaks off after 3 members" in skipped(listing)["0.tar"]
+    assert "Not an uncompressed tar" in skipped(listing)["1.tar"]
+
+
+def test_img2datasets_white_borders_earn_a_warning(tmp_path):
+    details = json.dumps(
+        {"caption": "x", "width": 256, "height": 256, "original_width": 640, "original_height": 480}
+    )
+    listing = read(write(tmp_path, {"0.tar": make_tar({"0.jpg": b"", "0.json": details.encode()})}))
+    assert "white borders" in listing.warnings[0]
