@@ -20,7 +20,8 @@ import pyarrow.compute as pc
 from harness import interleave, print_machine, print_table
 
 import reelfeed as rf
-from reelfeed.datasets import ScanSettings, read_layout
+from reelfeed.api.scan import list_dataset
+from reelfeed.datasets import ScanSettings
 from reelfeed.report import write_report
 from reelfeed.scheduling import ScheduleSettings, forecast
 
@@ -58,7 +59,7 @@ def build(root):
 
 def time_layouts(root):
     def reader(name, **options):
-        return lambda: read_layout(str(root / name), ScanSettings(**options))
+        return lambda: list_dataset(str(root / name), ScanSettings(**options))
 
     rows = f"{NUM_ROWS:,} rows over {NUM_FILES:,} files"
     cases = {

@@ -77,7 +77,7 @@ def test_a_scan_needs_no_memory_of_earlier_ones(tmp_path, monkeypatch, caplog):
     data = write_folder(tmp_path / "data", 0, 1)
     monkeypatch.setenv("REELFEED_HOME", str(tmp_path / "home"))
     expected = rf.scan(data).table
-    [part] = (tmp_path / "home").rglob("*.parquet")
+    [part] = (tmp_path / "home").rglob("*.memo")
     part.write_bytes(b"damaged")
     assert rf.scan(data).table.equals(expected)
     shutil.rmtree(tmp_path / "home")
@@ -104,4 +104,4 @@ def test_a_decoder_that_hangs_or_crashes_costs_one_file(tmp_path, monkeypatch):
     found = reasons(rf.scan(tmp_path, time_limit_seconds=6))
     assert found.keys() == {"crash.png", "hang.png"}
     assert "crashed" in found["crash.png"]
-    assert "--time-limit-seconds" in found["hang.png"]
+    assert "time-limit-seconds" in found["hang.png"].replace("_", "-")

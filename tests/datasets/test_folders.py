@@ -89,7 +89,7 @@ def test_legacy_text_costs_one_file_and_names_the_remedy(tmp_path):
     listing = read(tmp_path)
     assert usable(listing) == {"b.jpg": ["b"]}
     assert "a.txt, line 2: byte 0x92" in skipped(listing)["a.jpg"]
-    assert all("--encoding" in reason for reason in skipped(listing).values())
+    assert all("`encoding`" in reason for reason in skipped(listing).values())
     assert usable(read(tmp_path, encoding="windows-1252"))["a.jpg"] == ["fine\nit\u2019s"]
     with pytest.raises(SettingsError, match="klingon"):
         read(tmp_path, encoding="klingon")
@@ -155,7 +155,7 @@ def test_what_is_no_dataset(tmp_path, name):
 
 
 def test_an_option_that_would_be_ignored_is_refused(tmp_path):
-    with pytest.raises(SettingsError, match="where has no meaning"):
+    with pytest.raises(SettingsError, match="`where` has no meaning"):
         read(write(tmp_path, ["a.jpg"]), where="score > 1")
 
 

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from reelfeed import storage
-from reelfeed.datasets import embedded
+from reelfeed.datasets.formats import huggingface
 from reelfeed.errors import ReelfeedError
 from support.datasets import jsonl, read, skipped, usable, write
 
@@ -91,7 +91,7 @@ def test_embedded_media_is_extracted_once_by_content(tmp_path, monkeypatch):
 
     Path(locations[1]).unlink()
     assert storage.read_bytes(read(data).records["location"][1].as_py()) == two
-    monkeypatch.setattr(embedded, "_extract", None)
+    monkeypatch.setattr(huggingface, "_extract", None)
     assert read(data).records == listing.records
 
 

@@ -89,7 +89,7 @@ def test_captions_keep_a_tree_with_splits_a_folder(imagenet):
     write(imagenet, {"train/n01/n01_1.txt": "a tench"})
     listing = read(imagenet)
     assert (listing.layout, len(usable(listing))) == ("folder", 4)
-    assert "--split" in listing.warnings[0]
+    assert "`split`" in listing.warnings[0]
     assert list(usable(read(imagenet, split="val"))) == ["val/n02/v_1.JPEG"]
 
 

@@ -127,11 +127,11 @@ def test_a_bad_json_line_costs_that_line(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv", "videoID,url,caption\nx,y,a dog\n", "--path-column"),
+        ("t.csv", "videoID,url,caption\nx,y,a dog\n", "`path_column`"),
         ("t.csv", "a.jpg,a dog on a beach\n", "header"),
-        ("t.csv", "path,caption\na.jpg,café\n".encode("cp1252"), "line 2: byte 0xE9.*--encoding"),
+        ("t.csv", "path,caption\na.jpg,café\n".encode("cp1252"), "line 2: byte 0xE9.*`encoding`"),
         ("t.csv", "path,text,Text\na.jpg,x,y\n", "several columns named 'text'"),
-        ("t.jsonl", '{"id": 1}\n', "--path-column from: id"),
+        ("t.jsonl", '{"id": 1}\n', "`path_column` from: id"),
         ("t.jsonl", "path,caption\n", "line 1: not valid JSON"),
         ("t.parquet", "PAR1 cut short", "not a whole Parquet file"),
     ],
@@ -143,15 +143,15 @@ def test_a_table_that_cannot_be_read_is_a_clear_error(tmp_path, name, content, m
 
 def test_an_unreadable_table_in_a_folder_is_named(tmp_path):
     listing = read(write(tmp_path, {"a.jpg": "", "t.csv": b"path,caption\na.jpg,caf\xe9\n"}))
-    assert "--encoding" in listing.warnings[0]
-    assert "--encoding" in skipped(listing)["t.csv"]
+    assert "`encoding`" in listing.warnings[0]
+    assert "`encoding`" in skipped(listing)["t.csv"]
 
 
 def test_choosing_columns(tmp_path):
     table = write(tmp_path, {"7.mp4": "", "t.csv": "id,text,caption,long\n7,a,b,c\n"}) / "t.csv"
     listing = read(table, path_column="ID")
     assert usable(listing) == {"7.mp4": ["b"]}
-    assert "--caption-column" in listing.warnings[0]
+    assert "`caption_column`" in listing.warnings[0]
     assert usable(read(table, path_column="id", caption_column="Long")) == {"7.mp4": ["c"]}
     with pytest.raises(SettingsError, match="Did you mean 'long'"):
         read(table, path_column="id", caption_column="lung")
@@ -214,7 +214,7 @@ def openvid(tmp_path_factory):
 def test_filters(openvid, where, kept):
     listing = read(openvid, where=where)
     assert "".join(path[-5] for path in usable(listing)) == kept
-    assert all("--where" in reason for reason in skipped(listing).values())
+    assert all("`where`" in reason for reason in skipped(listing).values())
     assert len(listing.records) == 3
 
 

@@ -240,7 +240,7 @@ def test_json_sidecars_make_a_layout_only_with_captions(tmp_path):
 def test_broken_json_captions_do_not_pass_in_silence(tmp_path):
     listing = read(write(tmp_path, {"a.jpg": "", "a.json": '{"caption": "a cat",}'}))
     assert "a.json, line 1: not valid JSON" in listing.warnings[0]
-    with pytest.raises(ReelfeedError, match=r"captions\.json, line 1.*--layout folder"):
+    with pytest.raises(ReelfeedError, match=r"captions\.json, line 1.*`layout='folder'`"):
         read(write(tmp_path, {"captions.json": '// mine\n{"a.jpg": ["a cat"]}'}))
 
 
@@ -276,7 +276,7 @@ def test_a_plan_cuts_as_musubi_does(tmp_path, keys, clips):
         ),
         ("t.csv", {"t.csv": "video,caption,start,duration\na.mp4,x,0,0.5"}, "'duration' are not read"),
         (".", {"videos.txt": "a.mp4\na.mp4\na.mp4", "prompts.txt": "one\n\nthree\nmore"}, "blank lines"),
-        (".", {"dataset/img/10_ohwx man/x.jpg": b""}, "--layout kohya"),
+        (".", {"dataset/img/10_ohwx man/x.jpg": b""}, "`layout='kohya'`"),
         (
             "d.toml",
             {"d.toml": "resolutions = [512]\n[[directory]]\npath = '.'\nnum_repeats = 0.5", "a.txt": "x"},

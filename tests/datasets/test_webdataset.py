@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from reelfeed import storage
-from reelfeed.datasets import tars
+from reelfeed.datasets.formats import webdataset
 from support.datasets import make_tar, read, skipped, usable, write
 
 MEMBERS = {
@@ -35,7 +35,7 @@ def test_members_are_read_in_place(tmp_path, monkeypatch):
     ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(tars, "_index", None)
+        patch.setattr(webdataset, "_index", None)
         assert usable(read(tmp_path / "0.tar")) == CAPTIONS
     write(tmp_path, {"0.tar": make_tar({"new.jpg": b""})})
     assert list(usable(read(tmp_path))) == ["0.tar/new.jpg"]

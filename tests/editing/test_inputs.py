@@ -105,7 +105,7 @@ def test_columns_of_a_hugging_face_folder(tmp_path):
     write(tmp_path, [f"{name}.png" for name in "rabcde"])
     listing = read(write(tmp_path, {"metadata.csv": table}))
     assert samples(listing) == [["~r.png", "a.png", "one", ">b.png"], ["three", ">d.png"]]
-    assert "partner is missing" in skipped(listing)["c.png"]
+    assert "source is missing" in skipped(listing)["c.png"]
     assert "belongs to is skipped" in skipped(listing)["e.png"]
     assert "line 5: the sample has no target" in skipped(listing)["metadata.csv"]
 
@@ -135,7 +135,7 @@ def test_controls_pair_by_exact_stem(tmp_path):
         ">c_0.png": ["c_0.png"],
     }
     reasons = skipped(listing)
-    assert "partner is missing" in reasons["lone.png"] and "both fit" in reasons["twice.png"]
+    assert "source is missing" in reasons["lone.png"] and "both fit" in reasons["twice.png"]
     assert "fits no target" in reasons["control/a100.png"]
     assert "skip a number" in listing.warnings[0]
     assert len(usable(listing)) + len(reasons) == len(targets) + len(controls)

@@ -7,10 +7,10 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.cli import main
-from reelfeed.datasets import ScanSettings, read_layout
 from reelfeed.errors import StorageError
 from reelfeed.media import open_media, transcode
 from reelfeed.media.transcode import write_proxy
+from support.datasets import read
 from support.media import frame_indices, psnr, write_image, write_video
 
 
@@ -108,7 +108,7 @@ def test_a_list_of_absolute_paths_comes_to_name_the_copies(tmp_path, capsys):
         "".join(f"{path} {label}\n" for label, path in enumerate(paths))
     )
     result = proxy(capsys, tmp_path / "lists/train.csv", "--output", tmp_path / "small")
-    records = read_layout(result["dataset"], ScanSettings()).records
+    records = read(result["dataset"]).records
     assert records["location"].to_pylist() == [str(tmp_path / "small/videos" / path.name) for path in paths]
     assert records["label"].to_pylist() == [0, 1]
     assert len(snapshot(tmp_path / "small")) == 3

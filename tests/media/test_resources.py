@@ -13,7 +13,7 @@ import pytest
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.errors import StorageError
-from reelfeed.media import FrameRequest, open_media, packets
+from reelfeed.media import FrameRequest, open_media
 from reelfeed.media.files import MediaFile
 from support.media import frame_indices, make_frame, write_image, write_video
 from support.streams import remux
@@ -50,13 +50,14 @@ def test_a_clip_of_a_remote_mp4_fetches_a_small_part(large_video, monkeypatch):
 
 
 @pytest.mark.parametrize("extension", ["mkv", "ts"])
-def test_a_large_file_without_a_full_index_is_read_through_once(large_video, tmp_path, extension):
+def test_a_large_file_without_a_full_index_is_read_once(large_video, tmp_path, extension, monkeypatch):
+    monkeypatch.setenv("REELFEED_HOME", str(tmp_path / "home"))
     path = remux(large_video, tmp_path / f"a.{extension}")
     size = path.stat().st_size
     assert bytes_for_a_clip(path) > size > 4 * bytes_for_a_clip(path)
 
-    packets._memory_path(file := MediaFile(str(path))).write_bytes(b"damaged")
-    file.close()
+    [entry] = (tmp_path / "home").rglob("*.memo")
+    entry.write_bytes(b"damaged")
     assert bytes_for_a_clip(path) > size
     remux(large_video, path, lambda packets: packets[:-8])
     assert rf.probe(path).num_frames == 192

@@ -1,10 +1,12 @@
-"""Datasets of empty files: reading a layout never opens its media."""
+"""Datasets of empty files: reading a format never opens its media."""
 
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
-from reelfeed.datasets import ScanSettings, read_layout
+from reelfeed.api.scan import list_dataset
+from reelfeed.datasets import ScanSettings
 
 
 def write(root, files):
@@ -35,7 +37,8 @@ def make_tar(members):
 
 
 def read(data, **options):
-    return read_layout(str(data), ScanSettings(**options))
+    listing, messages = list_dataset(str(data), ScanSettings(**options))
+    return SimpleNamespace(**vars(listing), conversations=messages)
 
 
 def usable(listing, column="captions"):

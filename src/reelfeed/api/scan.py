@@ -3,9 +3,14 @@
 import os
 from typing import TYPE_CHECKING, Unpack
 
+import pyarrow as pa
+
 from reelfeed.catalog import Catalog
-from reelfeed.catalog.scanning import scan_dataset
-from reelfeed.datasets import ScanSettings
+from reelfeed.catalog.scanning import build_catalog
+from reelfeed.datasets import Listing, ScanSettings
+from reelfeed.datasets.reading import finish_listing, open_dataset, read_dataset
+from reelfeed.editing.datasets.linking import link_sources
+from reelfeed.editing.datasets.tables import EditingRows
 from reelfeed.settings import takes_options
 from reelfeed.workers import Ranks
 
@@ -19,6 +24,9 @@ def scan(
 ) -> Catalog:
     """Lists and probes every file of a dataset. Each is either usable, or listed with a reason.
 
+    Returns:
+        The catalog of the dataset's files, which `plan` takes.
+
     Args:
         data: A folder, a list, table, TOML or tar file, a URL of any of these, or a dataset on the hub.
         distributed: All ranks of a torchrun job make this call, share the probing, and get one catalog.
@@ -26,3 +34,15 @@ def scan(
     settings = ScanSettings.from_options(options)
     with Ranks.together(distributed) as ranks:
         return scan_dataset(data, settings, ranks)
+
+
+def scan_dataset(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
+    listing, messages = list_dataset(os.fspath(data), settings)
+    return build_catalog(os.fspath(data), listing, settings, ranks, messages)
+
+
+def list_dataset(data: str, settings: ScanSettings) -> tuple[Listing, pa.Table | None]:
+    """Every file of a dataset, source media included, and the messages of its editing samples."""
+    dataset = open_dataset(data, settings, EditingRows())
+    listing, messages = link_sources(dataset, read_dataset(dataset))
+    return finish_listing(dataset, listing), messages

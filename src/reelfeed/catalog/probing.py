@@ -13,7 +13,7 @@ from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 PROBE_SCHEMA = pa.schema(
     {
         "location": pa.string(),
-        "stamp": pa.string(),
+        "stamp": pa.string(),  # the file's version, from `storage.file_version`
         "kind": pa.string(),
         "width": pa.int32(),
         "height": pa.int32(),
@@ -41,10 +41,10 @@ def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
     return size_bytes / _SLOW_BYTES_PER_SECOND + num_pixels / _SLOW_PIXELS_PER_SECOND
 
 
-def require_unchanged(location: str, stamp: str | None, content_hash: str) -> None:
-    """Raises if a file no longer holds what was scanned. A new stamp alone, as on a copy, is no change."""
-    new_stamp = storage.file_version(location)
-    if new_stamp != stamp and storage.content_hash(location, new_stamp).hex() != content_hash:
+def require_unchanged(location: str, version: str | None, content_hash: str) -> None:
+    """Raises if a file no longer holds what was scanned. A new version alone, as on a copy, is no change."""
+    new_version = storage.file_version(location)
+    if new_version != version and storage.content_hash(location, new_version).hex() != content_hash:
         raise MediaError(location, "It changed after it was scanned. Scan it again.")
 
 
@@ -65,7 +65,7 @@ def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[di
 def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"location": location, "is_verified": False}
     try:
-        # Taken first: if the file changes from here on, the next look at its stamp shows it.
+        # Taken first: if the file changes from here on, the next look at its version shows it.
         row["stamp"] = storage.file_version(location)
         row["size_bytes"] = storage.version_size(row["stamp"])
         row |= pool.call(_probe, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
@@ -84,7 +84,7 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
     return row
 
 
-def _probe(location: str, stamp: str) -> dict[str, Any]:
+def _probe(location: str, version: str) -> dict[str, Any]:
     info = media.probe(location)
     return {
         "kind": info.kind,
@@ -95,7 +95,7 @@ def _probe(location: str, stamp: str) -> dict[str, Any]:
         "rate_den": info.rate.denominator,
         "duration_num": info.duration.numerator,
         "duration_den": info.duration.denominator,
-        "content_hash": storage.content_hash(location, stamp).hex(),
+        "content_hash": storage.content_hash(location, version).hex(),
     }
 
 

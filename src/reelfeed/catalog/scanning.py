@@ -1,4 +1,4 @@
-"""From a dataset to its catalog."""
+"""From a dataset's listing to its catalog. Probes are remembered between scans."""
 
 import os
 import time
@@ -6,11 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
-from reelfeed.catalog.memory import ProbeMemory
+from reelfeed import media, storage
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
-from reelfeed.datasets import ScanSettings, read_layout
+from reelfeed.datasets import Listing, ScanSettings
 from reelfeed.errors import NoSamplesError
 from reelfeed.progress import progress_bar
 from reelfeed.tables import concat, parquet_bytes, parse_parquet
@@ -18,9 +19,15 @@ from reelfeed.workers import Ranks
 
 _REMEMBER_EVERY_SECONDS = 30
 
+# Part of the folder's name, so that no release reads what another remembered in another form.
+_FORMAT_VERSION = 2
+_MOST_PARTS = 8
 
-def scan_dataset(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
-    listing = read_layout(os.fspath(data), settings)
+
+def build_catalog(
+    data: str, listing: Listing, settings: ScanSettings, ranks: Ranks, conversations: pa.Table | None
+) -> Catalog:
+    """Probes the files of a listing. The ranks share the work, and each gets the whole catalog."""
     records = listing.records
     wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))
     locations = pc.unique(pa.chunked_array([*wanted[0].chunks, *wanted[1].chunks], pa.string())).drop_null()
@@ -33,21 +40,21 @@ def scan_dataset(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ra
         probes = concat(PROBE_SCHEMA, map(parse_parquet, ranks.gather(bytes(parquet_bytes(probes)))))
 
     catalog = Catalog(
-        data=os.fspath(data),
+        data=data,
         table=_join(records, pa.concat_tables([probes, known], promote_options="default")),
         layout=listing.layout,
         warnings=listing.warnings,
-        label_names=listing.label_names,
+        label_names=tuple(listing.label_names),
         settings=settings,
         groups=listing.groups,
-        conversations=listing.conversations,
+        conversations=conversations,
     )
     if catalog.table["reason"].null_count == 0:
         raise NoSamplesError(f"{catalog.data} holds no usable image or video", catalog.skipped)
     return catalog
 
 
-def _recall_or_probe(locations: pa.Array, memory: ProbeMemory, settings: ScanSettings) -> pa.Table:
+def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanSettings) -> pa.Table:
     tables = [memory.recall(locations, settings.verify)]
     missing = locations.filter(pc.invert(pc.is_in(locations, tables[0]["location"]))).to_pylist()
     rows: list[dict[str, Any]] = []
@@ -86,3 +93,36 @@ def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
     columns["captions"] = records["captions"].cast(pa.list_(pa.large_string()))
     columns["mask_hash"] = masks["content_hash"]
     return pa.table({"path": columns.pop("path"), **columns}).combine_chunks()
+
+
+class ProbeMemory:
+    """The probes of one dataset. Each scan adds a part, and the newest probe of a file counts."""
+
+    def __init__(self, root: str) -> None:
+        name = f"v{_FORMAT_VERSION}.{media.DECODE_VERSION}-{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
+        self._memo = storage.DiskMemo(f"probes/{name}")
+
+    def recall(self, locations: pa.Array, verified: bool) -> pa.Table:
+        """The probes of those locations whose files have not changed since."""
+        probes = self._read_newest()
+        probes = probes.filter(pc.is_in(probes["location"], locations))
+        if verified:
+            probes = probes.filter(probes["is_verified"])
+        versions = pa.array(storage.file_versions(probes["location"].to_pylist()), pa.string())
+        return probes.filter(pc.equal(probes["stamp"], versions))
+
+    def add(self, probes: pa.Table) -> None:
+        # A failed probe is tried again, as its cause may pass. Damage that decoding found does not.
+        self._write(probes.filter(pc.or_(pc.is_null(probes["reason"]), probes["is_verified"])))
+
+    def _read_newest(self) -> pa.Table:
+        parts = sorted(self._memo.names(), reverse=True)
+        probes = concat(PROBE_SCHEMA, map(parse_parquet, filter(None, map(self._memo.read, parts))))
+        if len(parts) > 1:
+            probes = probes.take(pc.index_in(pc.unique(probes["location"]), probes["location"]))
+        if len(parts) > _MOST_PARTS and self._write(probes):
+            self._memo.remove(parts)
+        return probes
+
+    def _write(self, probes: pa.Table) -> bool:
+        return not len(probes) or self._memo.write(f"{time.time_ns()}-{os.getpid()}", parquet_bytes(probes))

@@ -11,18 +11,25 @@ from reelfeed.datasets import ScanSettings
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Catalog:
-    """Every file of a dataset. A row of `table` is usable if its `reason` is null."""
+    """The result of `scan`: every file of a dataset, each either usable or skipped with a reason."""
 
     data: str
-    """What was scanned."""
+    """The dataset that was scanned, as it was given."""
     table: pa.Table
+    """A row for each media item or unusable file, with columns such as `path`, `captions`, `label`, `kind`,
+    `width`, `height` and `num_frames`. A row is usable if its `reason` is null."""
     layout: str
+    """The name of the format in which the dataset was read."""
     warnings: tuple[str, ...]
+    """What may be a mistake in the dataset, though it could be read."""
     label_names: tuple[str, ...]
+    """The name of each label, where labels came from names and not from numbers."""
     settings: ScanSettings
+    """The options of the scan."""
     groups: tuple[dict[str, Any], ...]
-    """Plan options that the layout gives, by the `group` column."""
+    """Options of `plan` that the dataset itself gives, by the `group` column."""
     conversations: pa.Table | None = None
+    """For an editing dataset, a row for each message of each sample."""
 
     def __len__(self) -> int:
         return len(self.table)

@@ -1,7 +1,9 @@
-"""Datasets as users have them. Every layout gives the same records, and no media file is opened."""
+"""Datasets as users have them. Every format gives the same records, and no media file is opened."""
 
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import BadFile
 from reelfeed.datasets.reading import read_layout
-from reelfeed.datasets.records import RECORD_SCHEMA, Listing
+from reelfeed.datasets.records import RECORD_SCHEMA, Contents, Listing
 from reelfeed.datasets.settings import ScanSettings
 
-__all__ = ["RECORD_SCHEMA", "Listing", "ScanSettings", "read_layout"]
+__all__ = ["RECORD_SCHEMA", "BadFile", "Contents", "Listing", "RawDataset", "ScanSettings", "read_layout"]

@@ -8,11 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
-from reelfeed.datasets.names import is_media, stem
-from reelfeed.datasets.source import Source, absolute, resolve
-from reelfeed.datasets.tables.rows import NO_TEXT, Rows, whole
-from reelfeed.datasets.text import fold
-from reelfeed.datasets.tree import Folder
+from reelfeed.datasets.dataset import RawDataset, absolute, resolve
+from reelfeed.datasets.files import Folder, fold, is_media, stem
+from reelfeed.datasets.rows import NO_TEXT, Rows, combine_chunks
 
 _WEB = ("http://", "https://")
 
@@ -26,21 +24,21 @@ class Found:
     reason: pa.Array
 
 
-def find_listed(source: Source, rows: Rows, written: pa.Array, folder: str) -> Found:
+def find_listed(dataset: RawDataset, rows: Rows, written: pa.Array, folder: str) -> Found:
     """Looks up the paths in `written`, one for each of `rows`, starting from `folder`.
 
     A path may have backslashes, and may differ from the file's in letter case, in how accents are
     composed or by lacking the extension, as long as only one file fits.
     """
-    written = whole(pc.utf8_trim(written, "\"'") if _are_quoted(written) else written)
+    written = combine_chunks(pc.utf8_trim(written, "\"'") if _are_quoted(written) else written)
     paths = pc.utf8_rtrim(pc.replace_substring(pc.fill_null(written, ""), "\\", "/"), "/")
-    starts = starting_points(source, folder)
-    searches = (_search(source, paths, start) for start in starts)
+    starts = starting_points(dataset, folder)
+    searches = (_search(dataset, paths, start) for start in starts)
     search = next(searches)
     if search.is_empty:
         search = next((other for other in searches if not other.is_empty), search)
     if search.is_empty and not pc.any(pc.match_substring(paths, "/")).as_py():
-        search = search._replace(found=_match_below(source, paths, starts[0]))
+        search = search._replace(found=_match_below(dataset, paths, starts[0]))
 
     reason = pc.coalesce(
         rows.row_errors(written.is_null(), "no file is named. Fill in its path, or remove the row."),
@@ -55,20 +53,20 @@ def find_listed(source: Source, rows: Rows, written: pa.Array, folder: str) -> F
             search.found.is_null(),
             "there is no file '",
             written,
-            f"', or several fit. Mend the path, which starts from {search.start}, or set --media-root.",
+            f"', or several fit. Mend the path, which starts from {search.start}, or set `media_root`.",
         ),
     )
     location = pc.coalesce(search.found, search.wanted)
-    location = pc.if_else(written.is_null(), resolve(source.root, rows.name), location)
-    return Found(show_all(source, location), location, reason)
+    location = pc.if_else(written.is_null(), resolve(dataset.root, rows.name), location)
+    return Found(show_all(dataset, location), location, reason)
 
 
-def starting_points(source: Source, folder: str) -> list[str]:
+def starting_points(dataset: RawDataset, folder: str) -> list[str]:
     """Where relative paths may start, in order. Many tools take them from the working directory."""
-    if source.settings.media_root is not None:
-        return [absolute(source.settings.media_root)]
-    is_own = not source.is_confined and not storage.is_remote(source.root)
-    return list(dict.fromkeys([folder, source.root, *([absolute(".")] if is_own else [])]))
+    if dataset.settings.media_root is not None:
+        return [absolute(dataset.settings.media_root)]
+    is_own = not dataset.is_confined and not storage.is_remote(dataset.root)
+    return list(dict.fromkeys([folder, dataset.root, *([absolute(".")] if is_own else [])]))
 
 
 class _Search(NamedTuple):
@@ -82,7 +80,7 @@ class _Search(NamedTuple):
         return bool(self.found.null_count == len(self.found))
 
 
-def _search(source: Source, paths: pa.Array, start: str) -> _Search:
+def _search(dataset: RawDataset, paths: pa.Array, start: str) -> _Search:
     names = pc.replace_substring_regex(paths, "(?s)^.*/", "")
     parents = pc.replace_substring_regex(paths, "[^/]+$", "").dictionary_encode()
 
@@ -90,12 +88,12 @@ def _search(source: Source, paths: pa.Array, start: str) -> _Search:
         return pa.array(values, kind).take(parents.indices)
 
     homes = [resolve(start, parent) for parent in parents.dictionary.to_pylist()]
-    allowed = [source.may_read(home) or f"{home}/".startswith(f"{start}/") for home in homes]
+    allowed = [dataset.may_read(home) or f"{home}/".startswith(f"{start}/") for home in homes]
     # A web server need not list its folders: the probe tells whether the file is there.
     on_web = [ok and home.startswith(_WEB) for home, ok in zip(homes, allowed, strict=True)]
     listable = [home for home, ok, web in zip(homes, allowed, on_web, strict=True) if ok and not web]
-    folders = dict(zip(listable, source.tree.folders(listable), strict=True))
-    folders |= {home: _respell(source, home) for home, listed in folders.items() if listed.error}
+    folders = dict(zip(listable, dataset.tree.folders(listable), strict=True))
+    folders |= {home: _respell(dataset, home) for home, listed in folders.items() if listed.error}
 
     homes = [folders[home].location if home in folders else home for home in homes]
     wanted = pc.binary_join_element_wise(by_row(homes, pa.string()), names, "/")
@@ -104,9 +102,9 @@ def _search(source: Source, paths: pa.Array, start: str) -> _Search:
     return _Search(start, wanted, found, by_row(allowed, pa.bool_()))
 
 
-def show_all(source: Source, locations: pa.Array) -> pa.Array:
-    """`Source.show` for a column."""
-    prefix = source.root + "/"
+def show_all(dataset: RawDataset, locations: pa.Array) -> pa.Array:
+    """`RawDataset.show` for a column."""
+    prefix = dataset.root + "/"
     return pc.if_else(
         pc.starts_with(locations, prefix), pc.utf8_slice_codeunits(locations, len(prefix)), locations
     )
@@ -163,18 +161,18 @@ def _match_loosely(wanted: pa.Array, keys: pa.Array, entries: pa.Array) -> pa.Ar
     return found
 
 
-def _match_below(source: Source, paths: pa.Array, folder: str) -> pa.Array:
+def _match_below(dataset: RawDataset, paths: pa.Array, folder: str) -> pa.Array:
     """Tables such as OpenVid's give bare names, and the media lie in subfolders that they do not name."""
-    entries = _entries(source.tree.walk(folder), keep=is_media)
+    entries = _entries(dataset.tree.walk(folder), keep=is_media)
     return _match_loosely(paths, pc.replace_substring_regex(entries, "(?s)^.*/", ""), entries)
 
 
-def _respell(source: Source, location: str) -> Folder:
+def _respell(dataset: RawDataset, location: str) -> Folder:
     """The folder at `location`, or else the one whose path differs only in case or accents."""
-    folder = source.tree.folder(location)
+    folder = dataset.tree.folder(location)
     parent, _, name = location.rpartition("/")
     if folder.error is None or not parent or parent.endswith("/"):
         return folder
-    above = _respell(source, parent)
+    above = _respell(dataset, parent)
     fitting = [other for other in above.subfolders if fold(other) == fold(name)]
-    return source.tree.folder(above.locate(fitting[0])) if len(fitting) == 1 else folder
+    return dataset.tree.folder(above.locate(fitting[0])) if len(fitting) == 1 else folder

@@ -1,135 +1,198 @@
-"""From what the user names as the dataset to its listing."""
+"""From what the user names as the dataset to its listing, in which every file has a status."""
 
-from typing import Protocol
+import dataclasses
+import os
+import re
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reelfeed import storage
-from reelfeed.compat.formats import bernini, label_list, mini_imagenet, nemo
-from reelfeed.datasets import hub
-from reelfeed.datasets.captions import finish_captions
-from reelfeed.datasets.formats import (
-    diffusion_pipe,
-    finetrainers,
-    folder,
-    huggingface,
-    imagenet,
-    kohya,
-    musubi,
-    table,
-    webdataset,
+from reelfeed.datasets.dataset import RawDataset, RowParser, absolute
+from reelfeed.datasets.files import BadFile, extension, is_media
+from reelfeed.datasets.listed import fold_all
+from reelfeed.datasets.records import (
+    Contents,
+    Listing,
+    finish_captions,
+    join_records,
+    make_records,
+    skip_where,
 )
-from reelfeed.datasets.leftovers import list_leftovers
-from reelfeed.datasets.masks import attach_masks, find_mask_folder
-from reelfeed.datasets.names import extension
-from reelfeed.datasets.records import Listing, join_records
+from reelfeed.datasets.registry import find_formats
+from reelfeed.datasets.rows import split_lines
 from reelfeed.datasets.settings import ScanSettings
-from reelfeed.datasets.source import Source, absolute
-from reelfeed.datasets.subsets import keep_subset
-from reelfeed.datasets.text import BadFile
-from reelfeed.editing.datasets.linking import link_conversations
+from reelfeed.datasets.sidecars import attach_masks, caption_extensions, find_mask_folder
+from reelfeed.datasets.tables import TABLE_EXTENSIONS
 from reelfeed.errors import ReelfeedError, SettingsError
 
+_FORMAT_OPTIONS = ("where", "path_column", "caption_column", "split", "frame_folders")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_EXTENSIONS = (*TABLE_EXTENSIONS, ".txt", ".toml", ".tar", ".npy")
 
-class Layout(Protocol):
-    def recognise(self, source: Source) -> bool: ...
-
-    def read(self, source: Source) -> pa.Table: ...
-
-
-# The first that recognises a dataset reads it.
-LAYOUTS: dict[str, Layout] = {
-    "bernini": bernini,
-    "musubi": musubi,
-    "huggingface": huggingface,
-    "diffusion-pipe": diffusion_pipe,
-    "finetrainers": finetrainers,
-    "kohya": kohya,
-    "label-list": label_list,
-    "mini-imagenet": mini_imagenet,
-    "nemo": nemo,
-    "table": table,
-    "webdataset": webdataset,
-    "imagenet": imagenet,
-    "folder": folder,
-}
-
-# The layouts that can honour an option. With any other it would be ignored, so it is refused.
-_TABLES = ("huggingface", "table", "mini-imagenet")
-_LAYOUTS_BY_OPTION = {
-    "where": _TABLES,
-    "path_column": _TABLES,
-    "caption_column": (*_TABLES, "musubi", "nemo", "webdataset"),
-    "split": (*_TABLES, "imagenet", "webdataset", "folder", "bernini"),
-    "frame_folders": ("folder", "imagenet", "nemo", "huggingface", "table", "label-list", "finetrainers"),
-}
+_DATASET_FILES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".toml", ".tar")
+_ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 
 def read_layout(data: str, settings: ScanSettings) -> Listing:
-    """Lists a folder, a list, table, TOML, tar or media file, a URL of any of these, or a hub dataset."""
-    source = _open(data, settings)
-    masks = find_mask_folder(source)
-    source.companions += [each for each in (masks, settings.control and absolute(settings.control)) if each]
-    try:
-        name = settings.layout or _recognise(source)
-        _require_options(name, settings)
-        records = LAYOUTS[name].read(source)
-    except BadFile as error:
-        if source.is_folder and settings.layout is None:
-            raise BadFile(f"{error} To read the folder without it, pass --layout folder.") from error
-        raise
-    if settings.subset_file is not None:
-        records = keep_subset(source, records, settings.subset_file)
-    if masks is not None:
-        records = attach_masks(source, records, masks)
-
-    records = link_conversations(source, records)
-    records = join_records([records, list_leftovers(source, records)])
-    return Listing(
-        layout=name,
-        root=source.root,
-        records=finish_captions(records, settings.caption_prefix),
-        groups=tuple(source.groups) or ({},),
-        warnings=tuple(source.warnings),
-        conversations=source.conversations,
-        label_names=tuple(source.label_names),
-        probes=source.probes,
-    )
+    """Lists a dataset whose samples are one image or video each."""
+    dataset = open_dataset(data, settings, RowParser())
+    return finish_listing(dataset, read_dataset(dataset))
 
 
-def _open(data: str, settings: ScanSettings) -> Source:
-    location = absolute(hub.download(data) if hub.is_hub_id(data) else data)
+def open_dataset(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDataset:
+    """Finds a folder, a list, table, TOML, tar or media file, a URL of any of these, or a hub dataset."""
+    location = absolute(_download(data) if _is_hub_id(data) else data)
     if not data or not storage.exists(location):
         raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.")
     root = location if storage.is_folder(location) else location.rpartition("/")[0]
-    source = Source(location, root, settings, is_confined=hub.is_from_hub(location + "/"))
-    if source.is_folder:
-        source.searched += source.tree.walk(root)
-    return source
+    dataset = RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
+    companions = (find_mask_folder(dataset), settings.control and absolute(settings.control))
+    return dataclasses.replace(dataset, companions=tuple(filter(None, companions)))
 
 
-def _recognise(source: Source) -> str:
-    for name, layout in LAYOUTS.items():
-        is_recognised = layout.recognise(source)
-        source.used.clear()  # A file that was only looked at still needs its fate.
-        if is_recognised:
+def read_dataset(dataset: RawDataset) -> Listing:
+    """The records that the dataset's format gives, with the subset and the masks applied."""
+    settings = dataset.settings
+    try:
+        name = settings.layout or _recognise(dataset.peek)
+        _require_options(name, settings)
+        contents: Contents = find_formats()[name].read(dataset)
+    except BadFile as error:
+        if dataset.is_folder and settings.layout is None:
+            raise BadFile(f"{error} To read the folder without it, pass `layout='folder'`.") from error
+        raise
+    records = contents.records
+    if settings.subset_file is not None:
+        records = _keep_subset(dataset, records, settings.subset_file)
+    if (masks := find_mask_folder(dataset)) is not None:
+        records = attach_masks(dataset, records, masks)
+    contents = dataclasses.replace(contents, records=records, label_names=tuple(contents.label_names))
+    return Listing(**vars(contents), layout=name, root=dataset.root)
+
+
+def finish_listing(dataset: RawDataset, listing: Listing) -> Listing:
+    """Adds a record for each file that was not used, completes the captions, and collects the warnings."""
+    records = join_records([listing.records, _list_unused(dataset, listing)])
+    return dataclasses.replace(
+        listing,
+        records=finish_captions(records, dataset.settings.caption_prefix),
+        warnings=tuple(dataset.notes.warnings),
+    )
+
+
+def _recognise(dataset: RawDataset) -> str:
+    for name, candidate in find_formats().items():
+        if candidate.recognise(dataset):
             return name
-    if extension(source.location) == ".toml":
+    if extension(dataset.location) == ".toml":
         raise BadFile(
-            f"{source.location} has neither [[datasets]] (musubi-tuner) nor [[directory]] (diffusion-pipe). "
+            f"{dataset.location} has neither [[datasets]] (musubi-tuner) nor [[directory]] (diffusion-pipe). "
             "Pass the dataset's TOML, not the training's."
         )
     raise BadFile(
-        f"{source.location} is no kind of dataset that reelfeed reads. Pass a folder, an image or video, or "
+        f"{dataset.location} is no kind of dataset that reelfeed reads. Pass a folder, an image or video, or "
         "a .csv, .tsv, .jsonl, .json, .parquet, .txt, .npy, .toml or .tar file. Unpack a compressed archive "
         "first, and save a spreadsheet as CSV."
     )
 
 
-def _require_options(layout: str, settings: ScanSettings) -> None:
-    for option, layouts in _LAYOUTS_BY_OPTION.items():
-        if getattr(settings, option) and layout not in layouts:
+def _require_options(name: str, settings: ScanSettings) -> None:
+    """An option that only some formats honour is refused by the others, which would ignore it."""
+    formats = find_formats()
+    for option in _FORMAT_OPTIONS:
+        if getattr(settings, option) and option not in formats[name].OPTIONS:
+            able = ", ".join(other for other, each in formats.items() if option in each.OPTIONS)
             raise SettingsError(
-                f"{option} has no meaning in this dataset's layout, {layout}. Leave it out, or set layout "
-                f"to one of: {', '.join(layouts)}."
+                f"`{option}` has no meaning in this dataset's format, {name}. Leave it out, or set `layout` "
+                f"to one of: {able}."
             )
+
+
+def _is_hub_id(data: str) -> bool:
+    """Whether this reads as `owner/name`, and not as a mistyped path."""
+    if not _HUB_ID.fullmatch(data) or is_media(data) or extension(data) in _FILE_EXTENSIONS:
+        return False
+    return not os.path.exists(data.partition("/")[0])
+
+
+def _is_from_hub(location: str) -> bool:
+    """Whether a location is on the hub, or in the folder that the hub's client downloads to."""
+    return location.startswith("hf://") or re.search(r"/datasets--[^/]+/snapshots/", location) is not None
+
+
+def _download(dataset_id: str) -> str:
+    """The local folder of a dataset. What is there already is not fetched again."""
+    import huggingface_hub
+
+    try:
+        return str(huggingface_hub.snapshot_download(dataset_id, repo_type="dataset"))
+    except Exception as error:  # The client's errors, and its HTTP library's, share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise ReelfeedError(
+            f"There is no file or folder {dataset_id!r}, and the Hugging Face hub gave no dataset of that "
+            f"name ({cause}). Check the spelling and the network; a private or gated dataset needs "
+            "`hf auth login`."
+        ) from error
+
+
+def _keep_subset(dataset: RawDataset, records: pa.Table, subset_file: str) -> pa.Table:
+    """Keeps the files that a list names, each by its name or its path in the dataset."""
+    location = absolute(subset_file)
+    name = dataset.show(location)
+    lines, blank = split_lines(dataset.read_text(location))
+    lines = pc.replace_substring(pc.utf8_trim_whitespace(lines.cast(pa.string())), "\\", "/")
+    wanted = fold_all(lines)
+    paths = fold_all(records["path"])
+    names = pc.replace_substring_regex(paths, "(?s)^.*/", "")
+
+    left_out = pc.invert(pc.or_(pc.is_in(names, wanted), pc.is_in(paths, wanted)))
+    absent = pc.indices_nonzero(
+        pc.invert(pc.or_(pc.or_(pc.is_in(wanted, names), pc.is_in(wanted, paths)), blank))
+    )
+    reasons = [
+        f"{name}, line {index + 1}: the dataset has no such file. Mend the name, or check `split`."
+        for index in absent.to_pylist()
+    ]
+    missing = make_records(lines.take(absent), location=lines.take(absent), reason=reasons)
+    return join_records([skip_where(records, left_out, f"Left out, as {name} does not name it."), missing])
+
+
+def _list_unused(dataset: RawDataset, listing: Listing) -> pa.Table:
+    records = listing.records
+    searched = [*(dataset.tree.walk(dataset.root) if dataset.is_folder else []), *listing.searched]
+    folders = list({folder.location: folder for folder in searched}.values())
+    taken = pa.chunked_array(
+        [*records["location"].chunks, *records["mask_location"].chunks, list(dataset.notes.used)], pa.string()
+    )
+    is_taken = pc.is_in(pa.array([folder.location for folder in folders], pa.string()), taken).to_pylist()
+    folders = [folder for folder, whole in zip(folders, is_taken, strict=True) if not whole]
+    files = pa.array([folder.locate(name) for folder in folders for name in folder.files], pa.string())
+
+    unused = files.filter(pc.invert(pc.is_in(files, taken))).to_pylist()
+    reasons = {location: _why_unused(dataset, listing, location) for location in unused}
+    for folder in folders:
+        reasons.update({folder.locate(name): reason for name, reason in folder.passed_over.items()})
+        if folder.error:
+            reasons[folder.location] = folder.error
+    locations = sorted(reasons)
+    return dataset.records(locations, reason=[reasons[location] for location in locations])
+
+
+def _why_unused(dataset: RawDataset, listing: Listing, location: str) -> str:
+    ending = extension(location)
+    if location in dataset.notes.reasons:
+        return dataset.notes.reasons[location]
+    if is_media(location):
+        return listing.unused_media_reason
+    if ending in caption_extensions(dataset):
+        return (
+            "A text file that no media file takes its caption from. If it is a caption, name it as its "
+            "media; if a table or metadata file gives the captions instead, `layout='folder'` reads it."
+        )
+    if ending in _DATASET_FILES:
+        return "Not read, as the dataset has another format. To read what this file holds, pass it as DATA."
+    if ending in _ARCHIVES:
+        return "A compressed archive. Unpack it to use the media inside."
+    kind = f"{ending} is not" if ending else "A file with no extension is not"
+    return f"{kind} a type of image or video that reelfeed reads. If it is one, convert or rename it."

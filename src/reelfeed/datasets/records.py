@@ -1,16 +1,15 @@
-"""The table that every layout gives: one row per media item or unusable file."""
+"""What every format gives: a table with one record for each media item or unusable file."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MESSAGE_TYPE = pa.struct(
-    {"text": pa.string(), "location": pa.string(), "is_target": pa.bool_(), "is_paired": pa.bool_()}
-)
-CONVERSATION_TYPE = pa.struct({"task": pa.string(), "messages": pa.list_(MESSAGE_TYPE)})
+from reelfeed.datasets.files import MEDIA_ENDING, Folder
+
 RECORD_SCHEMA = pa.schema(
     [
         ("path", pa.string()),  # for users: relative to the dataset, with forward slashes
@@ -22,8 +21,7 @@ RECORD_SCHEMA = pa.schema(
         ("start_seconds", pa.float64()),  # or null
         ("end_seconds", pa.float64()),  # or null
         ("mask_location", pa.string()),  # or null
-        ("group", pa.int32()),  # index into `Listing.groups`
-        ("conversation", CONVERSATION_TYPE),  # while a sample of several media is being read; else null
+        ("group", pa.int32()),  # index into `Contents.groups`
         ("reason", pa.string()),  # null if usable, else the cause and the remedy
     ]
 )
@@ -31,33 +29,46 @@ _DEFAULTS = {"repeats": 1, "group": 0}
 
 
 @dataclasses.dataclass(frozen=True)
-class Listing:
-    """What a dataset holds, before any media file is opened.
+class Contents:
+    """What a format found in a dataset. Most formats give only `records`."""
 
-    `groups` holds the plan options that the layout itself gives; there is always at least one.
-    `label_names[i]` names label i, where labels came from names and not from numbers.
-    `probes` holds what a layout knows of media that no probe can open.
-    """
+    records: pa.Table
+    label_names: Sequence[str] = ()
+    """The name of each label, where labels came from names and not from numbers."""
+    groups: tuple[dict[str, Any], ...] = ({},)
+    """Options of `plan` that the dataset itself gives. The `group` of a record chooses among them."""
+    control_folders: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    """What the dataset itself gives for the option `control`, by group."""
+    probes: pa.Table | None = None
+    """What the format knows of media that no probe can open."""
+    searched: Sequence[Folder] = ()
+    """Further folders, beside the dataset's own, whose unused files are to be listed."""
+    unused_media_reason: str = (
+        "Not part of this dataset's format. To read every file, pass `layout='folder'`."
+    )
+    """Why an image or video that has no record is left out."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Listing(Contents):
+    """Everything that a dataset holds, before any media file is opened."""
 
     layout: str
     root: str
-    records: pa.Table
-    groups: tuple[dict[str, Any], ...] = ({},)
     warnings: tuple[str, ...] = ()
-    conversations: pa.Table | None = None
-    label_names: tuple[str, ...] = ()
-    probes: pa.Table | None = None
 
 
 def make_records(path: Sequence[str] | pa.Array, **columns: Any) -> pa.Table:
     """Records from columns. A column is a list, an Arrow array, or one value for all rows.
 
-    A reader leaves `captions` null where there are none, and `has_caption` null unless it made the
-    captions from a name. `read_layout` fills in both.
+    A format leaves `captions` null where there are none, and `has_caption` null unless it made the
+    captions from a name. `finish_captions` fills in both. Columns beyond RECORD_SCHEMA are carried along.
     """
     given = {**_DEFAULTS, **columns, "path": path}
-    arrays = [_column(given.get(field.name), field.type, len(path)) for field in RECORD_SCHEMA]
-    return pa.Table.from_arrays(arrays, schema=RECORD_SCHEMA)
+    if isinstance(captions := given.get("captions"), list):  # Arrow would take a text for a list of letters.
+        given["captions"] = [[each] if isinstance(each, str) else each for each in captions]
+    kinds = dict.fromkeys([*RECORD_SCHEMA.names, *given]) | {each.name: each.type for each in RECORD_SCHEMA}
+    return pa.table({name: _column(given.get(name), kind, len(path)) for name, kind in kinds.items()})
 
 
 def with_columns(records: pa.Table, **columns: Any) -> pa.Table:
@@ -65,7 +76,7 @@ def with_columns(records: pa.Table, **columns: Any) -> pa.Table:
 
 
 def join_records(parts: Iterable[pa.Table]) -> pa.Table:
-    return pa.concat_tables([RECORD_SCHEMA.empty_table(), *parts])
+    return pa.concat_tables([RECORD_SCHEMA.empty_table(), *parts], promote_options="default")
 
 
 def skip_where(records: pa.Table, condition: pa.Array, reason: str | pa.Array) -> pa.Table:
@@ -74,9 +85,66 @@ def skip_where(records: pa.Table, condition: pa.Array, reason: str | pa.Array) -
     return with_columns(records, reason=pc.coalesce(records["reason"], reasons))
 
 
-def _column(values: Any, kind: pa.DataType, num_rows: int) -> pa.Array:
+def _column(values: Any, kind: pa.DataType | None, num_rows: int) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.cast(kind)
+        return values if kind is None else values.cast(kind)
     if isinstance(values, list):
         return pa.array(values, kind)
     return pa.repeat(pa.scalar(values, kind), num_rows)
+
+
+def finish_captions(records: pa.Table, prefix: str) -> pa.Table:
+    # Batch by batch: all captions together may be more than one Arrow array holds.
+    batches = [_finish(pa.Table.from_batches([batch]), prefix) for batch in records.to_batches()]
+    return pa.concat_tables(batches) if batches else records
+
+
+def captions_from_names(paths: pa.Array) -> pa.Array:
+    """`clips/red_car.mp4` gives `red car`."""
+    stems = pc.replace_substring_regex(
+        pc.replace_substring_regex(paths, "(?s)^.*/", ""), MEDIA_ENDING + "$", ""
+    )
+    return pc.utf8_trim_whitespace(pc.replace_substring(stems, "_", " "))
+
+
+def as_lists(texts: pa.Array) -> pa.Array:
+    """Each text as a list of one; null stays null."""
+    if isinstance(texts, pa.ChunkedArray):
+        return pa.chunked_array(map(as_lists, texts.chunks), pa.list_(pa.string()))
+    return pa.ListArray.from_arrays(np.arange(len(texts) + 1, dtype=np.int32), texts, mask=texts.is_null())
+
+
+def map_captions(captions: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Applies a function of a string array to every variant."""
+    if isinstance(captions, pa.ChunkedArray):
+        return pa.chunked_array([map_captions(chunk, change) for chunk in captions.chunks], captions.type)
+    offsets = pc.subtract(captions.offsets, captions.offsets[0])
+    texts = captions.values[captions.offsets[0].as_py() : captions.offsets[-1].as_py()]
+    return pa.ListArray.from_arrays(offsets, change(texts), mask=captions.is_null())
+
+
+def with_prefix(captions: pa.Array, prefix: str) -> pa.Array:
+    return map_captions(
+        captions, lambda texts: pc.utf8_trim_whitespace(pc.binary_join_element_wise(prefix, texts, ""))
+    )
+
+
+def _finish(records: pa.Table, prefix: str) -> pa.Table:
+    captions = records["captions"]
+    has_caption = pc.coalesce(records["has_caption"], captions.is_valid())
+    if captions.null_count:
+        captions = pc.coalesce(captions, as_lists(captions_from_names(records["path"])))
+    if prefix.strip():
+        captions = with_prefix(captions, prefix.rstrip() + " ")
+    captions = map_captions(captions, _tidy)
+    if records["reason"].null_count < len(records):
+        captions = pc.if_else(records["reason"].is_null(), captions, pa.scalar([], captions.type))
+    return with_columns(records, captions=captions, has_caption=has_caption)
+
+
+def _tidy(texts: pa.Array) -> pa.Array:
+    """Removes what an editor adds unseen, so that captions which look the same are the same."""
+    is_odd = pc.match_substring_regex(texts, "[^ -~]")
+    odd = pc.replace_substring(pc.utf8_normalize(texts.filter(is_odd), "NFC"), "\u00a0", " ")
+    odd = pc.replace_substring_regex(odd, r"(?m)[ \t\r\x00]+$|\x{feff}", "")
+    return pc.replace_with_mask(texts, is_odd, odd)

@@ -1,80 +1,129 @@
 """The options of `scan`."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import webencodings
 
+from reelfeed.datasets.registry import find_formats, format_names
 from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting
 
-LayoutName = Literal[
-    "folder",
-    "huggingface",
-    "table",
-    "label-list",
-    "imagenet",
-    "mini-imagenet",
-    "kohya",
-    "musubi",
-    "diffusion-pipe",
-    "finetrainers",
-    "nemo",
-    "webdataset",
-    "bernini",
-]
 CaptionLines = Literal["whole", "first", "variants"]
+
+
+class _LayoutMetadata(dict[str, Any]):
+    """Completes the help when it is read: the formats import this module, so it cannot list them yet."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key != "help":
+            return super().__getitem__(key)
+        listing = "; ".join(f"{name}, {each.SUMMARY}" for name, each in find_formats().items())
+        return f"{super().__getitem__(key)} The formats are: {listing}."
+
+
+_LAYOUT: Any = setting(
+    None, "The format of the dataset. By default, the first one that fits is used.", resume="data"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScanSettings(Settings):
     """How a dataset is found, read and probed."""
 
-    layout: LayoutName | None = setting(
-        None, "How the dataset is laid out. Default: recognise it.", resume="data"
+    layout: str | None = dataclasses.field(
+        default=None, metadata=_LayoutMetadata(_LAYOUT.metadata, choices=format_names)
     )
-    encoding: str = setting("utf-8", "Encoding of text files that have no byte-order mark.", resume="data")
+    encoding: str = setting(
+        "utf-8",
+        "The encoding of text files that have no byte-order mark, by a name that web browsers know, such as "
+        "windows-1252.",
+        resume="data",
+    )
     split: str | None = setting(
-        None, "The split to read, or 'all'. Default: train, if there are splits.", resume="data"
+        None,
+        "The split to read: train, val, test or all. By default, a dataset with splits gives its train "
+        "split, and a plain folder is read whole.",
+        resume="data",
     )
-    caption_prefix: str = setting("", "Text put before every caption, such as a trigger word.", resume="data")
+    caption_prefix: str = setting(
+        "", "Text to put before every caption, such as a trigger word. A space is added.", resume="data"
+    )
     caption_extension: str | None = setting(
-        None, "Extension of caption files. Default: .txt or .caption.", resume="data"
+        None, "The extension of caption files. By default, .txt and .caption are both read.", resume="data"
     )
     caption_lines: CaptionLines | None = setting(
         None,
-        "What a caption file of several lines means: one caption, its first line only, or one variant "
-        "per line. Default: what the layout's own tool does.",
+        "How to read a caption file of several lines: whole takes it as one caption, first takes only its "
+        "first line, and variants draws one of its lines each time the sample is used. The default is first "
+        "for kohya's folders, and whole otherwise.",
         resume="data",
     )
     caption_column: str | None = setting(
-        None, "The table column or JSON key that holds captions.", resume="data"
+        None,
+        "The table column or JSON key that holds the captions. By default, usual names such as caption, "
+        "text and prompt are tried.",
+        resume="data",
     )
-    path_column: str | None = setting(None, "The table column that names the media files.", resume="data")
+    path_column: str | None = setting(
+        None,
+        "The table column that names the media files. By default, usual names such as file_name, path, "
+        "video and image are tried.",
+        resume="data",
+    )
     where: str | None = setting(
-        None, "Keep the table rows that pass this test, such as 'score > 5'.", resume="data"
+        None,
+        "Keep only the table rows that pass this test, such as 'score > 5 and seconds <= 10'. It may use "
+        "comparisons, in, and, or, not and brackets. Text needs quotes.",
+        resume="data",
     )
     media_root: str | None = setting(
-        None, "Folder that listed paths start from. Default: the list's own.", resume="data", is_path=True
+        None,
+        "The folder from which the relative paths of a list or table start. By default, they start from the "
+        "list's own folder.",
+        resume="data",
+        is_path=True,
     )
     subset_file: str | None = setting(
-        None, "A list of the file names to keep, one per line.", resume="data", is_path=True
+        None,
+        "A text file with one file name or path on each line. Only those files are used.",
+        resume="data",
+        is_path=True,
     )
-    frame_folders: bool = setting(False, "Read each folder of numbered images as one video.", resume="data")
+    frame_folders: bool = setting(
+        False, "Read each folder of numbered images as one video at 30 frames a second.", resume="data"
+    )
     masks: str | None = setting(
-        None, "Folder of loss masks, named as their media. White trains.", resume="data", is_path=True
+        None,
+        "A folder of loss masks, each an image with the same name as its media file. The model trains on "
+        "the white parts, and on the whole of a sample that has no mask.",
+        resume="data",
+        is_path=True,
     )
     control: str | None = setting(
-        None, "Folder of source media for editing, named as their targets.", resume="data", is_path=True
+        None,
+        "A folder of source media for editing. The source of the target a.png is named a.png too, or "
+        "a_0.png, a_1.png and so on if there are several.",
+        resume="data",
+        is_path=True,
     )
     verify: bool = setting(
-        False, "Decode every frame, to find damage that a probe cannot see.", resume="launch"
+        False,
+        "Decode every frame, to find damage that a file's header does not show. This is slow.",
+        resume="launch",
     )
     scan_workers: int | None = setting(
-        None, "Processes that probe files. Default: one per core.", resume="launch", minimum=1
+        None,
+        "The number of processes that inspect files. By default, there is one for each core.",
+        resume="launch",
+        minimum=1,
     )
     time_limit_seconds: float = setting(
-        120.0, "Time after which work on one file is given up.", resume="launch", above=0
+        120.0,
+        "The time after which work on one file is given up, so that a decoder which hangs costs only that "
+        "file. Large files get longer.",
+        resume="launch",
+        above=0,
     )
 
     @property
@@ -83,8 +132,11 @@ class ScanSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.layout is not None and self.layout not in format_names():
+            choices = ", ".join(format_names())
+            raise SettingsError(f"`layout` cannot be {self.layout!r}. Choose from: {choices}.")
         if webencodings.lookup(self.encoding) is None:
             raise SettingsError(
-                f"encoding cannot be {self.encoding!r}. Use a name that web browsers know, such as "
+                f"`encoding` cannot be {self.encoding!r}. Use a name that web browsers know, such as "
                 "windows-1252, windows-1251, gbk, big5, shift_jis, euc-kr or utf-16le."
             )

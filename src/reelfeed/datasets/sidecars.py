@@ -1,18 +1,26 @@
-"""Media files in folders, each with the caption file of the same name beside it."""
+"""Files that belong to a media file by their name: its caption, in text or JSON, and its loss mask."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from reelfeed.datasets.names import extension, is_numbered_image, stem
-from reelfeed.datasets.records import make_records
+from reelfeed.datasets.columns import CAPTION_KEYS
+from reelfeed.datasets.dataset import RawDataset, absolute
+from reelfeed.datasets.files import BadFile, Folder, extension, fold, is_numbered_image, map_reads, stem
+from reelfeed.datasets.listed import fold_all, look_up
+from reelfeed.datasets.records import with_columns
+from reelfeed.datasets.rows import column_key
 from reelfeed.datasets.settings import CaptionLines
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.text import BadFile, fold, map_reads
-from reelfeed.datasets.tree import Folder
+from reelfeed.datasets.tables import as_text
+from reelfeed.errors import SettingsError
+from reelfeed.media import IMAGE_EXTENSIONS
 
 CAPTION_EXTENSIONS = (".txt", ".caption")
+
+_MASK_FOLDERS = {"mask", "masks"}
+_MEDIA_FOLDERS = {"image", "images", "img", "imgs", "video", "videos"}
 
 
 class Item(NamedTuple):
@@ -26,27 +34,27 @@ class Item(NamedTuple):
         return self.folder.locate(self.name)
 
 
-def list_items(source: Source, folders: Sequence[Folder]) -> list[Item]:
+def list_items(dataset: RawDataset, folders: Sequence[Folder]) -> list[Item]:
     items = []
     for folder in folders:
-        if source.settings.frame_folders and holds_frames(folder):
-            items.append(Item(source.tree.folder(folder.location.rpartition("/")[0]), folder.name))
+        if dataset.settings.frame_folders and holds_frames(folder):
+            items.append(Item(dataset.tree.folder(folder.location.rpartition("/")[0]), folder.name))
         else:
             items += [Item(folder, name) for name in folder.media]
     return items
 
 
-def has_sidecars(source: Source, folders: Sequence[Folder]) -> bool:
-    extensions = caption_extensions(source)
-    return any(any(find_sidecars(list_items(source, [folder]), extensions)) for folder in folders)
+def has_sidecars(dataset: RawDataset, folders: Sequence[Folder]) -> bool:
+    extensions = caption_extensions(dataset)
+    return any(any(find_sidecars(list_items(dataset, [folder]), extensions)) for folder in folders)
 
 
 def holds_frames(folder: Folder) -> bool:
     return len(folder.media) > 1 and all(map(is_numbered_image, folder.media))
 
 
-def caption_extensions(source: Source, defaults: Sequence[str] = CAPTION_EXTENSIONS) -> Sequence[str]:
-    given = source.settings.caption_extension
+def caption_extensions(dataset: RawDataset, defaults: Sequence[str] = CAPTION_EXTENSIONS) -> Sequence[str]:
+    given = dataset.settings.caption_extension
     return defaults if given is None else ["." + given.lstrip(".")]
 
 
@@ -89,31 +97,94 @@ def split_captions(text: str, lines: CaptionLines) -> list[str] | None:
 
 
 def read_sidecars(
-    source: Source,
+    dataset: RawDataset,
     items: Sequence[Item],
     extensions: Sequence[str] = CAPTION_EXTENSIONS,
     lines: CaptionLines = "whole",
     blank: list[str] | None = None,
 ) -> pa.Table:
-    """One record per item. `extensions` and `lines` are the layout's own; the user's settings win.
+    """One record per item. `extensions` and `lines` are the format's own; the user's settings win.
 
     `blank` stands for the captions of a caption file that holds none.
     """
-    lines = source.settings.caption_lines or lines
+    lines = dataset.settings.caption_lines or lines
 
     def read(location: str) -> list[str] | BadFile | None:
         try:
-            return split_captions(source.read_text(location), lines) or blank
+            return split_captions(dataset.read_text(location), lines) or blank
         except BadFile as error:
             return error
 
-    sidecars = find_sidecars(items, caption_extensions(source, extensions))
+    sidecars = find_sidecars(items, caption_extensions(dataset, extensions))
     texts = iter(map_reads(read, [sidecar for sidecar in sidecars if sidecar]))
     results = [next(texts) if sidecar else None for sidecar in sidecars]
-    locations = [item.location for item in items]
-    return make_records(
-        [source.show(location) for location in locations],
-        location=locations,
+    return dataset.records(
+        [item.location for item in items],
         captions=[None if isinstance(result, BadFile) else result for result in results],
         reason=[str(result) if isinstance(result, BadFile) else None for result in results],
     )
+
+
+def captions_of(dataset: RawDataset, value: Any, name: str) -> list[str] | None:
+    """The variants under the caption's key in the JSON file `name`; None if there are none."""
+    if not isinstance(value, dict):
+        raise BadFile(f'{name} holds no JSON object. Write it as {{"caption": "..."}}.')
+    given = dataset.settings.caption_column
+    by_key = {column_key(key): item for key, item in value.items()}
+    keys = CAPTION_KEYS if given is None else [column_key(given)]
+    return as_variants(next((by_key[key] for key in keys if key in by_key), None), name)
+
+
+def as_variants(value: Any, name: str) -> list[str] | None:
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise BadFile(f"{name}: a caption must be text or a list of texts, not {str(value)[:80]}.")
+    return [caption for item in items if (caption := (as_text(item) or "").strip())] or None
+
+
+def find_mask_folder(dataset: RawDataset) -> str | None:
+    """The folder that the user named, or a `masks` that cannot be one class among others."""
+    if dataset.settings.masks is not None:
+        location = absolute(dataset.settings.masks)
+        if dataset.tree.folder(location).error:
+            raise SettingsError(f"`masks`: there is no folder {dataset.settings.masks!r}. Check the path.")
+        return location
+    if not dataset.is_folder:
+        return None
+    top = dataset.top
+    masks = [name for name in top.subfolders if fold(name) in _MASK_FOLDERS]
+    others = {fold(name) for name in top.subfolders} - _MASK_FOLDERS
+    if len(masks) != 1 or not others <= _MEDIA_FOLDERS or not (others or top.media):
+        return None
+    dataset.warn(f"{masks[0]}/ is read as loss masks. If it holds samples, rename it.")
+    return top.locate(masks[0])
+
+
+def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: str | None = None) -> pa.Table:
+    """Gives `images/x/a.jpg` the first of `images/x/a.*`, `x/a.*` and `a.*` below `folder`."""
+    locations = [
+        each.locate(name)
+        for each in dataset.tree.walk(folder)
+        for name in each.files
+        if extension(name) in IMAGE_EXTENSIONS
+    ]
+    unpaired = "A mask that fits no media file, or one of two that fit the same. Name it as its media."
+    dataset.explain_unused(locations, unpaired)
+    masks = pa.array(locations, pa.string())
+    keys = _without_extension(fold_all(pc.utf8_slice_codeunits(masks, len(folder) + 1)))
+
+    paths = fold_all(records["path"])
+    tails = [paths, *(pc.replace_substring_regex(paths, head, "") for head in ("^[^/]*/", "(?s)^.*/"))]
+    found = [
+        look_up(spelling, keys, masks) for tail in tails for spelling in (tail, _without_extension(tail))
+    ]
+    chosen = pc.coalesce(records["mask_location"], *found, pa.scalar(default, pa.string()))
+    if num_without := chosen.filter(records["reason"].is_null()).null_count:
+        dataset.warn(
+            f"Samples with no mask in {dataset.show(folder)} train on the whole picture: {num_without}."
+        )
+    return with_columns(records, mask_location=chosen)
+
+
+def _without_extension(paths: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(paths, r"\.[^./]*$", "")

@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from reelfeed import storage
+from reelfeed.datasets.dataset import RawDataset, resolve
+from reelfeed.datasets.files import BadFile, Folder, extension
 from reelfeed.datasets.listed import starting_points
-from reelfeed.datasets.names import extension
-from reelfeed.datasets.source import Source, resolve
-from reelfeed.datasets.tables.rows import column_key
-from reelfeed.datasets.text import BadFile
-from reelfeed.datasets.tree import Folder
+from reelfeed.datasets.rows import column_key
 
 T = TypeVar("T", bool, str)
 
@@ -23,7 +21,7 @@ _MAX_COUNT = 10**6
 class Section:
     """The keys that hold for one entry of a TOML file. It notes which of them were asked for."""
 
-    source: Source
+    dataset: RawDataset
     name: str
     values: Mapping[str, Any]
     _asked: set[str] = dataclasses.field(default_factory=set)
@@ -62,11 +60,11 @@ class Section:
         """A path that must exist, from the TOML file's folder or else from the working directory."""
         if not (written := self.get(key, "").strip()):
             return None
-        source = self.source
+        dataset = self.dataset
         options = [
-            resolve(start, written.replace("\\", "/")) for start in starting_points(source, source.root)
+            resolve(start, written.replace("\\", "/")) for start in starting_points(dataset, dataset.root)
         ]
-        if not source.may_read(options[0]) and source.settings.media_root is None:
+        if not dataset.may_read(options[0]) and dataset.settings.media_root is None:
             raise self.refuse(key, "inside the dataset, as a downloaded dataset may not reach outside it")
         if (found := next(filter(storage.exists, options), None)) is None:
             raise BadFile(f"{self.name}: {key} is {written!r}, and there is no {options[0]}. Mend the path.")
@@ -75,7 +73,7 @@ class Section:
     def folder(self, key: str) -> Folder | None:
         if (location := self.location(key)) is None:
             return None
-        if (folder := self.source.tree.folder(location)).error:
+        if (folder := self.dataset.tree.folder(location)).error:
             raise BadFile(f"{self.name}: {key} is {location}. {folder.error}")
         return folder
 
@@ -91,44 +89,45 @@ class Section:
         return set(self.values) - self._asked
 
 
-def find_config(source: Source, entries_key: str) -> str | None:
+def find_config(dataset: RawDataset, entries_key: str) -> str | None:
     """The TOML file that DATA is, or that lies at its root, if it has `[[entries_key]]`."""
-    if not source.is_folder:
-        is_toml = extension(source.location) == ".toml"
+    if not dataset.is_folder:
+        is_toml = extension(dataset.location) == ".toml"
         return (
-            source.location if is_toml and _has_entries(_load(source, source.location), entries_key) else None
+            dataset.location
+            if is_toml and _has_entries(_load(dataset.peek, dataset.location), entries_key)
+            else None
         )
     found = []
-    for location in map(source.top.locate, source.top.files_of_type([".toml"])):
+    for location in map(dataset.top.locate, dataset.top.files_of_type([".toml"])):
         try:
-            if _has_entries(_load(source, location), entries_key):
+            if _has_entries(_load(dataset.peek, location), entries_key):
                 found.append(location)
         except BadFile as error:
-            source.unused_reasons[location] = str(error)
-            source.warn(str(error))
-        source.used.discard(location)
+            dataset.explain_unused([location], str(error))
+            dataset.warn(str(error))
     if len(found) > 1:
         names = ", ".join(map(posixpath.basename, found))
-        raise BadFile(f"{source.location} holds several dataset files: {names}. Pass the one that you mean.")
+        raise BadFile(f"{dataset.location} holds several dataset files: {names}. Pass the one that you mean.")
     return found[0] if found else None
 
 
-def read_sections(source: Source, location: str, entries_key: str) -> list[Section]:
+def read_sections(dataset: RawDataset, location: str, entries_key: str) -> list[Section]:
     """Each entry's keys, over those of `[general]`, over those at the top."""
-    document = _load(source, location)
+    document = _load(dataset, location)
     entries = document.pop(entries_key)
     general = document.pop("general") if isinstance(document.get("general"), dict) else {}
     return [
         Section(
-            source,
-            f"{source.show(location)}, [[{entries_key}]] {number}",
+            dataset,
+            f"{dataset.show(location)}, [[{entries_key}]] {number}",
             document | _keyed(general) | _keyed(entry),
         )
         for number, entry in enumerate(entries, 1)
     ]
 
 
-def warn_of_unused(source: Source, location: str, sections: list[Section]) -> None:
+def warn_of_unused(dataset: RawDataset, location: str, sections: list[Section]) -> None:
     """A key at the top counts as honoured if any entry took it."""
     given = {key for section in sections for key in section.values}
     unused = [
@@ -137,7 +136,7 @@ def warn_of_unused(source: Source, location: str, sections: list[Section]) -> No
         if all(key in each.unasked or key not in each.values for each in sections)
     ]
     if unused:
-        source.warn(f"{source.show(location)}: these keys are not honoured: {', '.join(unused)}.")
+        dataset.warn(f"{dataset.show(location)}: these keys are not honoured: {', '.join(unused)}.")
 
 
 def _has_entries(document: Mapping[str, Any], key: str) -> bool:
@@ -149,11 +148,11 @@ def _keyed(values: Mapping[str, Any]) -> dict[str, Any]:
     return {column_key(key): value for key, value in values.items()}
 
 
-def _load(source: Source, location: str) -> dict[str, Any]:
+def _load(dataset: RawDataset, location: str) -> dict[str, Any]:
     try:
-        return _keyed(tomllib.loads(source.read_text(location)))
+        return _keyed(tomllib.loads(dataset.read_text(location)))
     except tomllib.TOMLDecodeError as error:
         raise BadFile(
-            f"{source.show(location)} is not valid TOML: {error}. Mend it there. Text needs straight quotes, "
-            "and a path with backslashes needs 'single quotes'."
+            f"{dataset.show(location)} is not valid TOML: {error}. Mend it there. Text needs straight "
+            "quotes, and a path with backslashes needs 'single quotes'."
         ) from None

@@ -29,6 +29,16 @@ class TextPadding(NamedTuple):
     length: int | None  # None: to the batch's longest
     mask: str | None = None  # the batch key that marks real tokens, if the denoiser takes one
 
+    def padded_length(self, lengths: Sequence[int]) -> int:
+        """The length of the token axis in a batch whose texts have these numbers of tokens."""
+        return max(self.length or 1, *lengths)
+
+    def token_mask(self, lengths: Sequence[int]) -> "Tensor":
+        """Bool (B, padded length) on the CPU: True at the real tokens of each text."""
+        import torch
+
+        return torch.arange(self.padded_length(lengths)) < torch.tensor(lengths)[:, None]
+
 
 class FrameRule(NamedTuple):
     """The lengths of video that a VAE takes: `first + n * step` frames. An image always has 1.
@@ -139,11 +149,10 @@ class ModelSpec:
             rows = [text[name] for text in texts]
             if padding := self.text_padding.get(name):
                 counts = [len(row) for row in rows]
-                length = padding.length or max(*counts, 1)
+                length = padding.padded_length(counts)
                 rows = [torch.cat([row, row.new_zeros(length - len(row), *row.shape[1:])]) for row in rows]
                 if padding.mask:
-                    mask = torch.arange(length) < torch.tensor(counts)[:, None]
-                    batch[padding.mask] = mask.to(rows[0].device)
+                    batch[padding.mask] = padding.token_mask(counts).to(rows[0].device)
             batch[name] = torch.stack(rows)
         return batch
 

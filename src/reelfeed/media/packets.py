@@ -1,22 +1,18 @@
 """A video stream's packets, listed without decoding them."""
 
 import contextlib
-import io
 import itertools
 import operator
-import zipfile
+import zlib
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
-import xxhash
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from reelfeed import storage
-from reelfeed.errors import StorageError
 from reelfeed.media import mp4
 from reelfeed.media.base import DECODE_VERSION
 from reelfeed.media.files import MediaFile, truncated
@@ -65,26 +61,16 @@ def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream
     if file.size_bytes < _REMEMBER_FROM_BYTES:
         return _from_demuxing(file, container, stream)
 
-    path = _memory_path(file)
-    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
-        return Packets(*stored["columns"])
-    packets = _from_demuxing(file, container, stream)
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, columns=np.stack(packets))
-    with contextlib.suppress(StorageError):  # A read-only home costs time, and nothing else.
-        storage.write_bytes(str(path), [buffer.getvalue()])
-    return packets
-
-
-def _memory_path(file: MediaFile) -> Path:
-    identity = (
+    key = (
         DECODE_VERSION,
         av.__version__,
         storage.absolute(file.location),
         storage.file_version(file.location),
     )
-    key = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
-    return storage.user_cache_dir() / "packets" / key[:2] / f"{key}.npz"
+    stored = storage.disk_cached(
+        "packets", key, lambda: zlib.compress(np.stack(_from_demuxing(file, container, stream)).tobytes())
+    )
+    return Packets(*np.frombuffer(bytearray(zlib.decompress(stored)), np.int64).reshape(4, -1))
 
 
 def _from_sample_table(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets | None:

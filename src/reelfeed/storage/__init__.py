@@ -27,14 +27,16 @@ from reelfeed.storage.locations import (
     range_location,
     refuse_inside,
     split_range,
-    user_cache_dir,
 )
+from reelfeed.storage.memo import DiskMemo, disk_cached, user_cache_dir
 
 __all__ = [
     "PARTIAL_SUFFIX",
+    "DiskMemo",
     "FolderEntry",
     "absolute",
     "content_hash",
+    "disk_cached",
     "exists",
     "file_version",
     "file_versions",

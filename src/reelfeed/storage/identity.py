@@ -1,4 +1,4 @@
-"""Two names for what a location holds: a stamp, which is cheap, and a hash of its content."""
+"""Two names for what a location holds: a version, which is cheap, and a hash of its content."""
 
 import contextlib
 import os
@@ -21,25 +21,25 @@ def file_version(location: str) -> str:
     """`<size in bytes>:<version>`, which changes whenever the file does, or any file of a folder."""
     whole, offset, size = split_range(location)
     if size is not None:
-        return _range_stamp(file_version(whole), offset, size)
+        return _range_version(file_version(whole), offset, size)
     if is_remote(location):
         info = remote.call(location, lambda filesystem, path: filesystem.info(path))
-        return _remote_stamp(location, info)
+        return _remote_version(location, info)
     status = os.stat(location)
     if stat.S_ISDIR(status.st_mode):
-        return _folder_stamp({name: file_version(join(location, name)) for name in _file_names(location)})
+        return _folder_version({name: file_version(join(location, name)) for name in _file_names(location)})
     # Copying tools preserve the time of modification, but cannot preserve the time of change.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def file_versions(locations: Sequence[str]) -> list[str | None]:
-    """Each location's stamp, or None where it cannot be had. A store is asked once for each folder."""
+    """Each location's version, or None where it cannot be had. A store is asked once for each folder."""
     listings: dict[str, dict[str, dict[str, Any]]] = {}
 
-    def listed_stamp(location: str) -> str:
+    def listed_version(location: str) -> str:
         whole, offset, size = split_range(location)
         if size is not None:
-            return _range_stamp(listed_stamp(whole), offset, size)
+            return _range_version(listed_version(whole), offset, size)
         if not is_remote(whole):
             return file_version(whole)
         folder, _, name = whole.rpartition("/")
@@ -48,29 +48,29 @@ def file_versions(locations: Sequence[str]) -> list[str | None]:
             with contextlib.suppress(FileNotFoundError):  # A web server may list nothing.
                 listings[folder] = list_remote(folder)
         info = listings[folder].get(name)
-        return _remote_stamp(whole, info) if info and info.get("size") else file_version(whole)
+        return _remote_version(whole, info) if info and info.get("size") else file_version(whole)
 
     found: list[str | None] = []
     for location in locations:
         try:
-            found.append(listed_stamp(location))
+            found.append(listed_version(location))
         except (OSError, ValueError):
             found.append(None)
     return found
 
 
-def version_size(location_stamp: str) -> int:
-    return int(location_stamp.partition(":")[0])
+def version_size(version: str) -> int:
+    return int(version.partition(":")[0])
 
 
-def content_hash(location: str, location_stamp: str) -> bytes:
-    """16 bytes that name the content, wherever it lies. For a remote file the stamp stands in."""
+def content_hash(location: str, version: str) -> bytes:
+    """16 bytes that name the content, wherever it lies. For a remote file the version stands in."""
     if is_remote(location):
-        return xxhash.xxh3_128_digest(location_stamp.encode())
+        return xxhash.xxh3_128_digest(version.encode())
     digest = xxhash.xxh3_128()
     if os.path.isdir(location):
         for name in _file_names(location):  # The names give the frames their order.
-            digest.update(os.fsencode(name) + content_hash(join(location, name), location_stamp))
+            digest.update(os.fsencode(name) + content_hash(join(location, name), version))
     else:
         with open_file(location) as file:
             while chunk := file.read(_CHUNK_BYTES):
@@ -82,20 +82,20 @@ def _file_names(folder: str) -> list[str]:
     return [name for name, is_folder in list_folder(folder) if not is_folder and not name.startswith(".")]
 
 
-def _range_stamp(whole_stamp: str, offset: int, size: int) -> str:
-    return f"{size}:{offset}:{whole_stamp}"
+def _range_version(whole_version: str, offset: int, size: int) -> str:
+    return f"{size}:{offset}:{whole_version}"
 
 
-def _folder_stamp(stamps_by_name: Mapping[str, str]) -> str:
-    size = sum(map(version_size, stamps_by_name.values()))
-    return f"{size}:{xxhash.xxh3_128_hexdigest(ascii(sorted(stamps_by_name.items())).encode())}"
+def _folder_version(versions_by_name: Mapping[str, str]) -> str:
+    size = sum(map(version_size, versions_by_name.values()))
+    return f"{size}:{xxhash.xxh3_128_hexdigest(ascii(sorted(versions_by_name.items())).encode())}"
 
 
-def _remote_stamp(url: str, info: Mapping[str, Any]) -> str:
+def _remote_version(url: str, info: Mapping[str, Any]) -> str:
     if info["type"] == "directory":
         members = {name: member for name, member in list_remote(url).items() if member["type"] != "directory"}
-        return _folder_stamp(
-            {name: _remote_stamp(join(url, name), member) for name, member in members.items()}
+        return _folder_version(
+            {name: _remote_version(join(url, name), member) for name, member in members.items()}
         )
     etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
     if _DIGEST.match(etag):

@@ -51,10 +51,3 @@ def refuse_inside(output: str, data: str, what: str) -> None:
             f"The {what} {output} lies inside the data folder {data}, which reelfeed never writes to. "
             "Choose a place outside it."
         )
-
-
-def user_cache_dir() -> Path:
-    """Where reelfeed keeps what it can work out again, such as probes."""
-    import platformdirs
-
-    return Path(os.environ.get("REELFEED_HOME") or platformdirs.user_cache_dir("reelfeed"))

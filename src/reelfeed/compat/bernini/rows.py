@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from reelfeed.editing.datasets.messages import BadMessages
+from reelfeed.editing.datasets.tables import BadMessages
 
 KINDS = ("image", "video")
 PARTS = ("vae_latents", "embeds", "grid_thw")

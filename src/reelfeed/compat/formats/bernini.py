@@ -1,4 +1,4 @@
-"""Bernini's Parquet rows: messages in `inputs`, and each medium's latents and ViT features beside them."""
+"""Bernini's Parquet rows: messages in `inputs`, with the latents and ViT features of their media."""
 
 import contextlib
 import math
@@ -9,15 +9,20 @@ import pyarrow as pa
 
 from reelfeed.compat.bernini import rows as stored
 from reelfeed.compat.bernini.rows import Place, StoredMedium, tensor_shape
-from reelfeed.datasets.records import RECORD_SCHEMA, join_records, make_records
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.splits import choose_split, set_aside
-from reelfeed.datasets.tables.files import open_parquet
-from reelfeed.datasets.text import BadFile
-from reelfeed.editing.datasets.messages import BadMessages, parse_messages, task_name
+from reelfeed.datasets.dataset import RawDataset, choose_split, set_aside
+from reelfeed.datasets.files import BadFile
+from reelfeed.datasets.records import RECORD_SCHEMA, Contents, join_records
+from reelfeed.datasets.tables import open_parquet
+from reelfeed.editing.datasets.tables import EDITING, BadMessages, parse_messages, task_name
 from reelfeed.progress import progress_bar
 
+NAME = "bernini"
+SUMMARY = "Parquet rows of latents that Bernini stored"
+ORDER = 10
+OPTIONS = ("split",)
+
 _COLUMNS = ("inputs", "source_name", *stored.COLUMNS)
+_RECORD_SCHEMA = RECORD_SCHEMA.append(EDITING)
 _PROBE_SCHEMA = pa.schema(
     {
         "location": pa.string(),
@@ -34,49 +39,48 @@ _PATCHES_PER_FEATURE = 4
 _Fields = dict[str, Any]
 
 
-def recognise(source: Source) -> bool:
-    for shard in source.files_of_type([".parquet"]):
-        with contextlib.suppress(BadFile), open_parquet(source, shard) as file:
+def recognise(dataset: RawDataset) -> bool:
+    for shard in dataset.files_of_type([".parquet"]):
+        with contextlib.suppress(BadFile), open_parquet(dataset, shard) as file:
             names = file.schema_arrow.names
             return "inputs" in names and any(f"{kind}_vae_latents" in names for kind in stored.KINDS)
     return False
 
 
-def read(source: Source) -> pa.Table:
-    wanted, others = choose_split(source, source.files_of_type([".parquet"]))
+def read(dataset: RawDataset) -> Contents:
+    wanted, others = choose_split(dataset, dataset.files_of_type([".parquet"]))
     parts, probes = [], [_PROBE_SCHEMA.empty_table()]
     with progress_bar("Reading", len(wanted)) as advance:
         for shard in wanted:
             try:
-                rows = list(_read_shard(source, shard))
+                rows = list(_read_shard(dataset, shard))
             except BadFile as error:
-                parts.append(make_records([source.show(shard)], location=shard, reason=str(error)))
+                parts.append(dataset.records([shard], reason=str(error)))
             else:
-                parts.append(pa.Table.from_pylist([record for record, _ in rows], RECORD_SCHEMA))
+                parts.append(pa.Table.from_pylist([record for record, _ in rows], _RECORD_SCHEMA))
                 probes.append(pa.Table.from_pylist([each for _, own in rows for each in own], _PROBE_SCHEMA))
             advance(1)
-    source.probes = pa.concat_tables(probes)
-    return join_records([*parts, set_aside(source, others)])
+    return Contents(join_records([*parts, set_aside(dataset, others)]), probes=pa.concat_tables(probes))
 
 
-def _read_shard(source: Source, shard: str) -> Iterator[tuple[_Fields, list[_Fields]]]:
+def _read_shard(dataset: RawDataset, shard: str) -> Iterator[tuple[_Fields, list[_Fields]]]:
     """Each row's record, and the probes of its media."""
-    with open_parquet(source, shard) as file:
+    with open_parquet(dataset, shard) as file:
         columns = [name for name in _COLUMNS if name in file.schema_arrow.names]
         if "inputs" not in columns:
-            raise BadFile("It has no column 'inputs', so it is not in Bernini's layout. Move it elsewhere.")
+            raise BadFile("It has no column 'inputs', so it is not in Bernini's format. Move it elsewhere.")
         batches = file.iter_batches(stored.ROWS_AT_ONCE, columns=columns)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             record: _Fields = {"location": f"{shard}/{number}", "repeats": 1, "group": 0}
             try:
-                described, probes = _describe(source, shard, number, row)
+                described, probes = _describe(dataset, shard, number, row)
             except BadMessages as error:
-                described, probes = {"reason": f"{source.show(shard)}, row {number}: {error}"}, []
+                described, probes = {"reason": f"{dataset.show(shard)}, row {number}: {error}"}, []
             record |= described
-            yield record | {"path": source.show(record["location"])}, probes
+            yield record | {"path": dataset.show(record["location"])}, probes
 
 
-def _describe(source: Source, shard: str, number: int, row: _Fields) -> tuple[_Fields, list[_Fields]]:
+def _describe(dataset: RawDataset, shard: str, number: int, row: _Fields) -> tuple[_Fields, list[_Fields]]:
     places: dict[str, list[Place]] = {}
     for kind in stored.KINDS:
         counts = {part: len(row.get(f"{kind}_{part}") or []) for part in stored.PARTS}
@@ -85,11 +89,11 @@ def _describe(source: Source, shard: str, number: int, row: _Fields) -> tuple[_F
             raise BadMessages(f"its counts do not match: {listing}. Encode the row again.")
         places[kind] = [Place(shard, number, kind, index) for index in range(counts["vae_latents"])]
     files = {kind: [place.location for place in own] for kind, own in places.items()}
-    parsed = parse_messages(row["inputs"], files, source.settings.caption_prefix, read_paths=False)
+    parsed = parse_messages(row["inputs"], files, dataset.settings.caption_prefix, read_paths=False)
     record = {
         "location": parsed.first_target,
         "captions": [parsed.caption or ""],
-        "conversation": {"task": task_name(row.get("source_name")), "messages": parsed.messages},
+        EDITING.name: {"task": task_name(row.get("source_name")), "messages": parsed.messages},
     }
     return record, [_probe(place, row) for own in places.values() for place in own]
 

@@ -7,13 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
-from reelfeed.datasets.names import MEDIA_ENDING, extension
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.tables.files import read_table
-from reelfeed.datasets.tables.records import TableReader
-from reelfeed.datasets.tables.rows import NO_TEXT, NoHeader, Rows, split_lines, trimmed
-from reelfeed.datasets.tables.values import are_numbered
-from reelfeed.datasets.text import BadFile, unopened
+from reelfeed.datasets.columns import TableReader
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import MEDIA_ENDING, BadFile, extension, unopened
+from reelfeed.datasets.records import Contents
+from reelfeed.datasets.rows import NO_TEXT, NoHeader, Rows, are_numbered, split_lines, trimmed
+from reelfeed.datasets.tables import read_table
+
+NAME = "label-list"
+SUMMARY = "a text file of 'path label' lines, or an .npy file of paths"
+ORDER = 70
+OPTIONS = ("frame_folders",)
 
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".list", ".lst")
 _GAP = r"[\s\p{Zs},;|]+"
@@ -25,29 +29,29 @@ _FORMS = (
 )
 
 
-def recognise(source: Source) -> bool:
-    if source.is_folder or extension(source.location) not in _TEXT_EXTENSIONS:
-        return not source.is_folder and extension(source.location) == ".npy"
+def recognise(dataset: RawDataset) -> bool:
+    if dataset.is_folder or extension(dataset.location) not in _TEXT_EXTENSIONS:
+        return not dataset.is_folder and extension(dataset.location) == ".npy"
     try:
-        read_table(source, source.location)
+        read_table(dataset, dataset.location)
     except NoHeader:
-        return not source.settings.asks_for_columns
+        return not dataset.settings.asks_for_columns
     return False
 
 
-def read(source: Source) -> pa.Table:
-    if source.is_folder:
-        raise BadFile(f"{source.location} is a folder. Pass the list itself.")
-    reader = TableReader(source)
+def read(dataset: RawDataset) -> Contents:
+    if dataset.is_folder:
+        raise BadFile(f"{dataset.location} is a folder. Pass the list itself.")
+    reader = TableReader(dataset)
     reader.add(
-        _read_array(source) if extension(source.location) == ".npy" else _read_lines(source), source.root
+        _read_array(dataset) if extension(dataset.location) == ".npy" else _read_lines(dataset), dataset.root
     )
-    return reader.records()
+    return reader.contents()
 
 
-def _read_lines(source: Source) -> Rows:
-    name = source.show(source.location)
-    lines, blank = split_lines(source.read_text(source.location))
+def _read_lines(dataset: RawDataset) -> Rows:
+    name = dataset.show(dataset.location)
+    lines, blank = split_lines(dataset.read_text(dataset.location))
     lines = pc.utf8_trim_whitespace(lines.cast(pa.string()))
     keep = ~blank & ~pc.match_substring_regex(lines, r"^(#\s|#$|[,;\"]+$)").to_numpy(zero_copy_only=False)
     lines, numbers = pc.utf8_rtrim(lines.filter(keep), ",;"), np.flatnonzero(keep) + 1
@@ -66,7 +70,7 @@ def _read_lines(source: Source) -> Rows:
         raise BadFile(
             f"{name} has neither a header that names a column of media files, nor lines of 'path label'; "
             f"line {numbers[0]} is {lines[0].as_py()[:100]!r}. Add a header such as 'file_name,caption', or "
-            "name the column with --path-column."
+            "name the column with `path_column`."
         )
     paths, labels = (
         trimmed(_unquoted(pc.utf8_trim_whitespace(each))) for each in (pc.coalesce(paths, lines), labels)
@@ -84,11 +88,11 @@ def _unquoted(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, '^"([^"]*)"$', r"\1")
 
 
-def _read_array(source: Source) -> Rows:
-    name = source.show(source.location)
+def _read_array(dataset: RawDataset) -> Rows:
+    name = dataset.show(dataset.location)
     remedy = "Save the paths as text: np.save(file, np.array(paths, dtype=str))."
     try:
-        array = np.lib.format.read_array(io.BytesIO(storage.read_bytes(source.location)), allow_pickle=False)
+        array = np.lib.format.read_array(io.BytesIO(storage.read_bytes(dataset.location)), allow_pickle=False)
     except OSError as error:
         raise unopened(name, error) from error
     except (ValueError, MemoryError) as error:

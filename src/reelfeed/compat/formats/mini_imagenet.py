@@ -1,32 +1,35 @@
 """mini-ImageNet: one `images` folder with a `filename,label` CSV for each split, or else class folders."""
 
-import pyarrow as pa
-
+from reelfeed.datasets.dataset import RawDataset, choose_split
 from reelfeed.datasets.formats import imagenet
 from reelfeed.datasets.formats.table import read_tables
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.splits import choose_split
-from reelfeed.datasets.tables.files import read_table
-from reelfeed.datasets.tables.rows import NoHeader
+from reelfeed.datasets.records import Contents
+from reelfeed.datasets.rows import NoHeader
+from reelfeed.datasets.tables import read_table
+
+NAME = "mini-imagenet"
+SUMMARY = "an images folder beside a train.csv of filename,label"
+ORDER = 80
+OPTIONS = ("split", "where", "path_column", "caption_column")
 
 _LISTS = ("train.csv", "val.csv", "test.csv")
 
 
-def recognise(source: Source) -> bool:
-    lists = _find_lists(source)
+def recognise(dataset: RawDataset) -> bool:
+    lists = _find_lists(dataset)
     try:
-        return bool(lists) and read_table(source, lists[0]).table.column_names == ["filename", "label"]
+        return bool(lists) and read_table(dataset, lists[0]).table.column_names == ["filename", "label"]
     except NoHeader:
         return False
 
 
-def read(source: Source) -> pa.Table:
-    if not (lists := _find_lists(source)):
-        return imagenet.read(source)
-    return read_tables(source, *choose_split(source, lists), folder=source.top.locate("images"))
+def read(dataset: RawDataset) -> Contents:
+    if not (lists := _find_lists(dataset)):
+        return imagenet.read(dataset)
+    return read_tables(dataset, *choose_split(dataset, lists), folder=dataset.top.locate("images"))
 
 
-def _find_lists(source: Source) -> list[str]:
-    if not source.is_folder or "images" not in source.top.subfolders:
+def _find_lists(dataset: RawDataset) -> list[str]:
+    if not dataset.is_folder or "images" not in dataset.top.subfolders:
         return []
-    return [location for name in _LISTS if (location := source.top.find(name))]
+    return [location for name in _LISTS if (location := dataset.top.find(name))]

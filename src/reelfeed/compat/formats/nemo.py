@@ -5,102 +5,109 @@ import posixpath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.json_captions import captions_of
+from reelfeed.datasets.columns import CAPTION_KEYS, problem_records
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import BadFile, map_reads, parse_json
 from reelfeed.datasets.listed import find_listed
-from reelfeed.datasets.records import join_records, make_records, skip_where, with_columns
-from reelfeed.datasets.sidecars import caption_extensions, find_sidecars, list_items, read_sidecars
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.tables.files import read_table
-from reelfeed.datasets.tables.records import CAPTION_KEYS, problem_records
-from reelfeed.datasets.tables.rows import column_key, whole
-from reelfeed.datasets.tables.values import read_captions
-from reelfeed.datasets.text import BadFile, map_reads, parse_json
+from reelfeed.datasets.records import Contents, join_records, make_records, skip_where, with_columns
+from reelfeed.datasets.rows import column_key, combine_chunks, read_captions
+from reelfeed.datasets.sidecars import (
+    caption_extensions,
+    captions_of,
+    find_sidecars,
+    list_items,
+    read_sidecars,
+)
+from reelfeed.datasets.tables import read_table
+
+NAME = "nemo"
+SUMMARY = "captions in a JSON file beside each media file, or in a meta.json"
+ORDER = 90
+OPTIONS = ("caption_column", "frame_folders")
 
 _SIDECARS_TRIED = 20
 
 
-def recognise(source: Source) -> bool:
-    if not source.is_folder or not source.files_of_type([".json"]):
+def recognise(dataset: RawDataset) -> bool:
+    if not dataset.is_folder or not dataset.files_of_type([".json"]):
         return False
-    if _find_lists(source):
+    if _find_lists(dataset):
         return True
     # Cameras and downloaders write JSON beside media too, so a caption must be in it.
-    items = list_items(source, source.folders)
+    items = list_items(dataset, dataset.folders)
     pairs = zip(
-        find_sidecars(items, [".json"]), find_sidecars(items, caption_extensions(source)), strict=True
+        find_sidecars(items, [".json"]), find_sidecars(items, caption_extensions(dataset)), strict=True
     )
-    sidecars = [json for json, text in pairs if json and (not text or source.settings.caption_column)]
-    results = {each: _read_sidecar(source, each) for each in sidecars[:_SIDECARS_TRIED]}
+    sidecars = [json for json, text in pairs if json and (not text or dataset.settings.caption_column)]
+    results = {each: _read_sidecar(dataset, each) for each in sidecars[:_SIDECARS_TRIED]}
     if any(isinstance(result, list) for result in results.values()):
         return True
     errors = {each: str(result) for each, result in results.items() if result is not None}
-    source.unused_reasons |= errors
+    for location, error in errors.items():
+        dataset.explain_unused([location], error)
     if errors:
-        source.warn(f"No captions are read from the JSON files. {next(iter(errors.values()))}")
+        dataset.warn(f"No captions are read from the JSON files. {next(iter(errors.values()))}")
     return False
 
 
-def read(source: Source) -> pa.Table:
-    if not source.is_folder:
-        raise BadFile(f"{source.location} is a file. Pass the folder that holds the media.")
-    items = list_items(source, source.folders)
-    records = read_sidecars(source, items)
+def read(dataset: RawDataset) -> Contents:
+    if not dataset.is_folder:
+        raise BadFile(f"{dataset.location} is a file. Pass the folder that holds the media.")
+    items = list_items(dataset, dataset.folders)
+    records = read_sidecars(dataset, items)
     sidecars = find_sidecars(items, [".json"])
-    contents = iter(map_reads(lambda each: _read_sidecar(source, each), list(filter(None, sidecars))))
+    contents = iter(map_reads(lambda each: _read_sidecar(dataset, each), list(filter(None, sidecars))))
     results = [next(contents) if sidecar else None for sidecar in sidecars]
     kind = records["captions"].type
     candidates = [pa.array([each if isinstance(each, list) else None for each in results], kind)]
 
-    named, listed, problems = _read_lists(source)
+    named, listed, problems = _read_lists(dataset)
     candidates.append(listed.take(pc.index_in(records["location"], named)))
     records = with_columns(records, captions=pc.coalesce(*candidates, records["captions"]))
     reasons = pa.array([str(each) if isinstance(each, BadFile) else None for each in results], pa.string())
-    return join_records([skip_where(records, reasons.is_valid(), reasons), *problems])
+    return Contents(join_records([skip_where(records, reasons.is_valid(), reasons), *problems]))
 
 
-def _read_sidecar(source: Source, location: str) -> list[str] | BadFile | None:
-    name = source.show(location)
+def _read_sidecar(dataset: RawDataset, location: str) -> list[str] | BadFile | None:
+    name = dataset.show(location)
     try:
-        return captions_of(source, parse_json(source.read_text(location), name), name)
+        return captions_of(dataset, parse_json(dataset.read_text(location), name), name)
     except BadFile as error:
         return error
 
 
-def _find_lists(source: Source) -> list[str]:
+def _find_lists(dataset: RawDataset) -> list[str]:
     """Many programs write a meta.json; NeMo's gives `file_name`."""
     lists = [
         location
-        for location in source.files_of_type([".json"])
+        for location in dataset.files_of_type([".json"])
         if posixpath.basename(location).lower() == "meta.json" or location.lower().endswith("_internvl.json")
     ]
-    found = [
-        each for each in lists if "filename" in column_key(source.read_text(each)[:10_000]).replace("_", "")
-    ]
-    source.used.difference_update(lists)
-    return found
+    starts = {each: column_key(dataset.peek.read_text(each)[:10_000]) for each in lists}
+    return [each for each, start in starts.items() if "filename" in start.replace("_", "")]
 
 
-def _read_lists(source: Source) -> tuple[pa.Array, pa.Array, list[pa.Table]]:
+def _read_lists(dataset: RawDataset) -> tuple[pa.Array, pa.Array, list[pa.Table]]:
     """The locations that the lists name, their captions, and records of what is wrong in the lists."""
     locations, captions, problems = [], [], []
-    given = source.settings.caption_column
-    for location in _find_lists(source):
-        rows = read_table(source, location)
-        problems.append(problem_records(source, rows))
+    given = dataset.settings.caption_column
+    for location in _find_lists(dataset):
+        rows = read_table(dataset, location)
+        problems.append(problem_records(dataset, rows))
         keys = (
             rows.present([*CAPTION_KEYS, "internvl", "usr"])
             if given is None
-            else [rows.require(given, "caption_column")]
+            else [rows.require(given, "`caption_column`")]
         )
         names = rows.present(["file_name", "filename"])
         if not keys or not names:
             raise BadFile(
                 f'{rows.name} must be a list of {{"file_name": ..., "caption": ...}}. If captions have '
-                "another key, name it with --caption-column."
+                "another key, name it with `caption_column`."
             )
-        found = find_listed(source, rows, rows.text(names[0]), posixpath.dirname(location))
+        found = find_listed(dataset, rows, rows.text(names[0]), posixpath.dirname(location))
         locations.append(found.location)
-        captions.append(whole(read_captions(rows, keys[0])))
+        captions.append(combine_chunks(read_captions(rows, keys[0])))
         records = make_records(found.path, location=found.location, reason=found.reason)
         problems.append(records.filter(found.reason.is_valid()))
     return (

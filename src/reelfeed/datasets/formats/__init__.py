@@ -1,1 +1,46 @@
-"""One module per dataset layout, each with `recognise(source)` and `read(source)`."""
+"""The dataset formats, one in each file. To add a format, put a new file here; nothing else lists them.
+
+This is a complete format, for a folder whose `captions.psv` has lines such as `cat.jpg|a sleeping cat`:
+
+    from reelfeed.datasets import BadFile, Contents, RawDataset
+
+    NAME = "pipes"
+    SUMMARY = "a captions.psv with lines of 'file|caption'"
+    ORDER = 55
+    OPTIONS = ()
+
+
+    def recognise(dataset: RawDataset) -> bool:
+        return dataset.is_folder and "captions.psv" in dataset.top.files
+
+
+    def read(dataset: RawDataset) -> Contents:
+        locations, captions = [], []
+        for line in dataset.read_text(dataset.locate("captions.psv")).strip().splitlines():
+            name, bar, caption = line.partition("|")
+            if not bar:
+                raise BadFile(f"captions.psv has the line {line!r}. Write it as file|caption.")
+            locations.append(dataset.locate(name))
+            captions.append(caption)
+        return Contents(dataset.records(locations, captions=captions))
+
+A format's file defines these six names:
+
+- `NAME` is what users pass as `layout`, and `SUMMARY` describes the format in that option's help.
+- `ORDER` is its place in the queue. Formats are asked from the lowest number up, and the first that
+  recognises a dataset reads it. Stay below 100 to come before the general formats, which take any table
+  (100), tar files (110), class folders (120) and at last any folder (1000).
+- `OPTIONS` names those that it honours of `split`, `where`, `path_column`, `caption_column` and
+  `frame_folders`, whose values are in `dataset.settings`. A user who passes another of these is refused.
+- `recognise` says whether a dataset is in this format. It should be quick, as it is asked about every one.
+- `read` returns one record for each image or video, and opens none of them. It raises `BadFile` if the
+  whole dataset cannot be read. To skip one file, give its record a `reason` that names the remedy.
+
+`RECORD_SCHEMA` in `records.py` lists the columns of a record, such as `label`, `repeats` and `start_seconds`.
+Any other column that you give reaches `Catalog.table` as it is. Afterwards reelfeed probes the media, reports
+those that are missing, lists the files that were not used, and applies `caption_prefix`, `masks`,
+`subset_file` and `control`.
+
+Larger formats can build on `sidecars.read_sidecars`, for caption files beside the media, and on
+`columns.TableReader`, for tables.
+"""

@@ -7,74 +7,83 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.captions import with_prefix
-from reelfeed.datasets.formats.webdataset import read_tar
-from reelfeed.datasets.json_captions import as_variants
-from reelfeed.datasets.masks import attach_masks
-from reelfeed.datasets.names import extension
-from reelfeed.datasets.records import join_records, make_records, skip_where, with_columns
-from reelfeed.datasets.sidecars import Item, read_sidecars
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.tars import list_members
-from reelfeed.datasets.text import BadFile, fold, parse_json
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import BadFile, Folder, extension, fold, parse_json
+from reelfeed.datasets.formats.webdataset import list_members, read_tar
+from reelfeed.datasets.records import (
+    Contents,
+    join_records,
+    make_records,
+    skip_where,
+    with_columns,
+    with_prefix,
+)
+from reelfeed.datasets.sidecars import Item, as_variants, attach_masks, read_sidecars
 from reelfeed.datasets.toml_config import Section, find_config, read_sections, warn_of_unused
-from reelfeed.datasets.tree import Folder
+
+NAME = "diffusion-pipe"
+SUMMARY = "a TOML file with [[directory]], or a folder with a captions.json"
+ORDER = 40
+OPTIONS = ()
 
 _CAPTIONS = "captions.json"
+_UNUSED = "In no directory of the dataset. diffusion-pipe reads no subfolders."
 _TABLE_START = re.compile(r'\s*(\[|\{\s*"[^".]*")')  # a list, or a first key that is no file's name
 
 
-def recognise(source: Source) -> bool:
-    if find_config(source, "directory"):
+def recognise(dataset: RawDataset) -> bool:
+    if find_config(dataset, "directory"):
         return True
-    if not source.is_folder and source.show(source.location).lower() != _CAPTIONS:
+    if not dataset.is_folder and dataset.show(dataset.location).lower() != _CAPTIONS:
         return False
-    if (location := source.top.find(_CAPTIONS)) is None:
+    if (location := dataset.top.find(_CAPTIONS)) is None:
         return False
     # Other tools give this name to a list of objects, or to JSONL: those are tables.
-    return _TABLE_START.match(source.read_text(location)) is None
+    return _TABLE_START.match(dataset.read_text(location)) is None
 
 
-def read(source: Source) -> pa.Table:
-    source.unused_media_reason = "In no directory of the dataset. diffusion-pipe reads no subfolders."
-    if (location := find_config(source, "directory")) is None:
-        if extension(source.location) == ".toml":
+def read(dataset: RawDataset) -> Contents:
+    if (location := find_config(dataset, "directory")) is None:
+        if extension(dataset.location) == ".toml":
             raise BadFile(
-                f"{source.location} has no [[directory]]. Pass the dataset's TOML, not the training's."
+                f"{dataset.location} has no [[directory]]. Pass the dataset's TOML, not the training's."
             )
-        return _read_directory(source, source.top, Section(source, source.location, {}))
+        records = _read_directory(dataset, dataset.top, Section(dataset, dataset.location, {}))
+        return Contents(records, searched=dataset.tree.walk(dataset.root), unused_media_reason=_UNUSED)
 
-    source.used.add(location)
-    sections = read_sections(source, location, "directory")
-    parts = []
-    for section in sections:
+    sections = read_sections(dataset, location, "directory")
+    parts, groups, controls, searched = [], [], {}, []
+    for group, section in enumerate(sections):
         if (folder := section.folder("path")) is None:
             raise BadFile(f"{section.name} has no path. Add path = 'folder of media'.")
-        group = source.add_group(_plan_options(source, section))
-        if controls := section.location("control_path"):
-            source.control_folders[group] = controls
-        parts.append(with_columns(_read_directory(source, folder, section), group=group))
-    warn_of_unused(source, location, sections)
-    return join_records(parts)
-
-
-def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Table:
-    below = source.tree.walk(folder.location)
-    source.searched += below
-    source.used.update(
-        each.location for each in below if f"{each.location}/".startswith(folder.locate("cache/"))
+        groups.append(_plan_options(dataset, section))
+        if control := section.location("control_path"):
+            controls[group] = control
+        searched += dataset.tree.walk(folder.location)
+        parts.append(with_columns(_read_directory(dataset, folder, section), group=group))
+    warn_of_unused(dataset, location, sections)
+    return Contents(
+        join_records(parts),
+        groups=tuple(groups),
+        control_folders=controls,
+        searched=searched,
+        unused_media_reason=_UNUSED,
     )
+
+
+def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa.Table:
+    below, cache = dataset.tree.walk(folder.location), folder.locate("cache/")
+    dataset.mark_used(each.location for each in below if f"{each.location}/".startswith(cache))
     items = [Item(folder, name) for name in folder.media]
     tars = [folder.locate(name) for name in folder.files_of_type([".tar"])]
-    packed = [read_tar(source, tar, list_members(tar)) for tar in tars]
+    packed = [read_tar(dataset, tar, list_members(tar)) for tar in tars]
 
     if captions := folder.find(_CAPTIONS):
-        locations = [item.location for item in items]
-        loose = make_records(list(map(source.show, locations)), location=locations)
-        prefixes = [source.show(folder.locate("")), *(source.show(tar) + "/" for tar in tars)]
-        records = _with_listed_captions(source, captions, dict(zip(prefixes, [loose, *packed], strict=True)))
+        loose = dataset.records([item.location for item in items])
+        prefixes = [dataset.show(folder.locate("")), *(dataset.show(tar) + "/" for tar in tars)]
+        records = _with_listed_captions(dataset, captions, dict(zip(prefixes, [loose, *packed], strict=True)))
     else:
-        records = join_records([read_sidecars(source, items, [".txt"], blank=[""]), *packed])
+        records = join_records([read_sidecars(dataset, items, [".txt"], blank=[""]), *packed])
 
     has_caption = records["captions"].is_valid()
     if section.get("skip_empty_caption", True):
@@ -82,7 +91,7 @@ def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Tabl
         records = skip_where(records, pc.invert(has_caption), reason)
     variants = pc.coalesce(records["captions"], pa.scalar([""], records["captions"].type))
     # Each caption of a file counts as one more sample in an epoch.
-    num_repeats = _whole_repeats(source, section)
+    num_repeats = _whole_repeats(dataset, section)
     records = with_columns(
         records,
         captions=with_prefix(variants, section.get("caption_prefix", "")),
@@ -93,26 +102,26 @@ def _read_directory(source: Source, folder: Folder, section: Section) -> pa.Tabl
 
     default_mask = section.location("default_mask_file")
     if masks := section.folder("mask_path"):
-        return attach_masks(source, records, masks.location, default_mask)
+        return attach_masks(dataset, records, masks.location, default_mask)
     return with_columns(records, mask_location=default_mask)
 
 
-def _whole_repeats(source: Source, section: Section) -> int:
+def _whole_repeats(dataset: RawDataset, section: Section) -> int:
     """diffusion-pipe takes a fraction by leaving samples out, which reelfeed does only when asked."""
     repeats = section.raw("num_repeats", 1)
     if isinstance(repeats, float) and repeats > 0 and repeats % 1 > 0:
         whole = max(1, round(repeats))
-        source.warn(
+        dataset.warn(
             f"{section.name}: num_repeats = {repeats} counts as {whole}. For exact shares, use rf.mix."
         )
         repeats = whole
     return section.as_count("num_repeats", repeats, minimum=0)
 
 
-def _with_listed_captions(source: Source, location: str, parts: dict[str, pa.Table]) -> pa.Table:
+def _with_listed_captions(dataset: RawDataset, location: str, parts: dict[str, pa.Table]) -> pa.Table:
     """`parts` holds records by what their paths have before the name that `captions.json` gives them."""
-    name = source.show(location)
-    listed = parse_json(source.read_text(location), name)
+    name = dataset.show(location)
+    listed = parse_json(dataset.read_text(location), name)
     if not isinstance(listed, dict):
         raise BadFile(f'{name} must map file names to lists of captions, as in {{"a.jpg": ["a cat"]}}.')
     by_folded = {fold(key.strip().replace("\\", "/")): key for key in listed}
@@ -137,7 +146,7 @@ def _with_listed_captions(source: Source, location: str, parts: dict[str, pa.Tab
     return join_records([*tables, make_records(missing, location=location, reason=reason)])
 
 
-def _plan_options(source: Source, section: Section) -> dict[str, Any]:
+def _plan_options(dataset: RawDataset, section: Section) -> dict[str, Any]:
     options: dict[str, Any] = {"upscale": True}
     given = section.raw("resolutions", [])
     sizes = [section.size("resolutions", size) for size in (given if isinstance(given, list) else [given])]
@@ -145,7 +154,7 @@ def _plan_options(source: Source, section: Section) -> dict[str, Any]:
     if section.get("enable_ar_bucket", False) or len(sides) > 1:
         options |= {"resolution": sides} if sides else {}
         if not section.get("enable_ar_bucket", False):
-            source.warn(
+            dataset.warn(
                 f"{section.name}: with several resolutions, files keep their aspect and are not cut square."
             )
     elif sides:

@@ -1,51 +1,55 @@
 """ImageNet: `train/<class>/<file>` beside `val/<class>/<file>`."""
 
-import pyarrow as pa
-
-from reelfeed.datasets.records import join_records, with_columns
+from reelfeed.datasets.dataset import RawDataset, choose_split, is_split_name, set_aside, split_of
+from reelfeed.datasets.files import BadFile, Folder
+from reelfeed.datasets.records import Contents, join_records, with_columns
 from reelfeed.datasets.sidecars import has_sidecars, list_items, read_sidecars
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.splits import choose_split, is_split_name, set_aside, split_of
-from reelfeed.datasets.text import BadFile
-from reelfeed.datasets.tree import Folder
+
+NAME = "imagenet"
+SUMMARY = "class folders in train/ and val/"
+ORDER = 120
+OPTIONS = ("split", "frame_folders")
 
 
-def recognise(source: Source) -> bool:
-    if not source.is_folder:
+def recognise(dataset: RawDataset) -> bool:
+    if not dataset.is_folder:
         return False
-    splits = _split_folders(source)
+    splits = _split_folders(dataset)
     has_classes = any(
         split_of(each.name) == "train" and each.subfolders and not each.media for each in splits
     )
     return (
-        len(splits) > 1 and has_classes and not source.top.media and not has_sidecars(source, source.folders)
+        len(splits) > 1
+        and has_classes
+        and not dataset.top.media
+        and not has_sidecars(dataset, dataset.folders)
     )
 
 
-def read(source: Source) -> pa.Table:
-    if not source.is_folder:
-        raise BadFile(f"{source.location} is a file. Pass the folder that holds train/ and val/.")
-    splits = _split_folders(source) or [source.top]
-    wanted, others = choose_split(source, [each.location for each in splits])
+def read(dataset: RawDataset) -> Contents:
+    if not dataset.is_folder:
+        raise BadFile(f"{dataset.location} is a file. Pass the folder that holds train/ and val/.")
+    splits = _split_folders(dataset) or [dataset.top]
+    wanted, others = choose_split(dataset, [each.location for each in splits])
     # Numbered over all splits, so that a class has one label in each.
     classes = [each for each in splits if split_of(each.name) == "train"] or splits
     classes += [each for each in splits if not set(each.subfolders).isdisjoint(classes[0].subfolders)]
-    source.label_names = sorted({name for each in classes for name in each.subfolders})
-    numbers = {name: number for number, name in enumerate(source.label_names)}
+    label_names = sorted({name for each in classes for name in each.subfolders})
+    numbers = {name: number for number, name in enumerate(label_names)}
 
     parts = []
     for split in wanted:
-        folders = [each for each in source.folders if f"{each.location}/".startswith(f"{split}/")]
-        items = list_items(source, folders)
+        folders = [each for each in dataset.folders if f"{each.location}/".startswith(f"{split}/")]
+        items = list_items(dataset, folders)
         labels = [numbers.get(item.folder.location[len(split) + 1 :].partition("/")[0]) for item in items]
         if None in labels:
-            source.warn(
-                f"Files of {source.show(split)} in no class folder have no label: {labels.count(None)}."
+            dataset.warn(
+                f"Files of {dataset.show(split)} in no class folder have no label: {labels.count(None)}."
             )
-        parts.append(with_columns(read_sidecars(source, items), label=labels))
-    return join_records([*parts, set_aside(source, others)])
+        parts.append(with_columns(read_sidecars(dataset, items), label=labels))
+    return Contents(join_records([*parts, set_aside(dataset, others)]), label_names)
 
 
-def _split_folders(source: Source) -> list[Folder]:
-    top = source.top
-    return source.tree.folders([top.locate(name) for name in top.subfolders if is_split_name(name)])
+def _split_folders(dataset: RawDataset) -> list[Folder]:
+    top = dataset.top
+    return dataset.tree.folders([top.locate(name) for name in top.subfolders if is_split_name(name)])

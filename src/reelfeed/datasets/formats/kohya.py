@@ -6,69 +6,75 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.records import join_records, skip_where, with_columns
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import BadFile, Folder, fold
+from reelfeed.datasets.records import Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.sidecars import list_items, read_sidecars
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.text import BadFile, fold
-from reelfeed.datasets.tree import Folder
+
+NAME = "kohya"
+SUMMARY = "folders named as 10_name, whose files repeat ten times"
+ORDER = 60
+OPTIONS = ()
 
 _CONCEPT = re.compile(r"0*([1-9]\d{0,5})_(.*)", re.DOTALL)
 _DATED_OR_ORDERED = re.compile(r"(0\d+|\d{4,})_")  # `2024_trip` and `01_intro` count no repeats.
 _REGULARISATION = {"reg", "regs", "regularization", "regularisation", "reg_images"}
 
 
-def recognise(source: Source) -> bool:
-    if not source.is_folder:
+def recognise(dataset: RawDataset) -> bool:
+    if not dataset.is_folder:
         return False
-    filled = [folder for folder in source.folders if folder.media]
-    concepts = [folder for folder in _concept_folders(source) if folder.location != source.root]
-    if any(_DATED_OR_ORDERED.match(folder.name) for folder in filled if folder.location != source.root):
+    filled = [folder for folder in dataset.folders if folder.media]
+    concepts = [folder for folder in _concept_folders(dataset) if folder.location != dataset.root]
+    if any(_DATED_OR_ORDERED.match(folder.name) for folder in filled if folder.location != dataset.root):
         return False
     # One such name in a large tree is chance.
     return bool(concepts) and 4 * _count(concepts) >= _count(filled)
 
 
-def warn_of_unread_concepts(source: Source) -> None:
+def warn_of_unread_concepts(dataset: RawDataset) -> None:
     """For a dataset that is read as a plain folder."""
-    for folder in source.folders:
+    for folder in dataset.folders:
         if folder.media and _CONCEPT.fullmatch(folder.name) and not _DATED_OR_ORDERED.match(folder.name):
-            source.warn(
+            dataset.warn(
                 f"The folder name {folder.name!r} gives no repeats or caption here. "
-                "If it is kohya's, pass the folder that holds it, with --layout kohya."
+                "If it is kohya's, pass the folder that holds it, with `layout='kohya'`."
             )
             return
 
 
-def read(source: Source) -> pa.Table:
-    concepts = _concept_folders(source) if source.is_folder else []
+def read(dataset: RawDataset) -> Contents:
+    concepts = _concept_folders(dataset) if dataset.is_folder else []
     if len(concepts) > 1:
-        concepts = [folder for folder in concepts if folder.location != source.root]
+        concepts = [folder for folder in concepts if folder.location != dataset.root]
     if not concepts:
-        raise BadFile(f"{source.location} holds no folder named as '10_name' with media in it.")
-    source.unused_media_reason = (
+        raise BadFile(f"{dataset.location} holds no folder named as '10_name' with media in it.")
+    unused = (
         "kohya reads only folders named as '10_name', with a count above 0. Move the file into one, or "
-        "pass --layout folder to read every file."
+        "pass `layout='folder'` to read every file."
     )
     is_prior = [
-        fold(source.show(folder.location).partition("/")[0]) in _REGULARISATION for folder in concepts
+        fold(dataset.show(folder.location).partition("/")[0]) in _REGULARISATION for folder in concepts
     ]
     samples, priors = (
         join_records(
-            _read_concept(source, folder)
+            _read_concept(dataset, folder)
             for folder, prior in zip(concepts, is_prior, strict=True)
             if prior == kind
         )
         for kind in (False, True)
     )
-    return join_records([samples, _balance(priors, samples) if len(samples) and len(priors) else priors])
+    if len(samples) and len(priors):
+        priors = _balance(priors, samples)
+    return Contents(join_records([samples, priors]), unused_media_reason=unused)
 
 
-def _concept_folders(source: Source) -> list[Folder]:
+def _concept_folders(dataset: RawDataset) -> list[Folder]:
     """At the root, or one level down: kohya's GUI makes `img/10_name` and `reg/1_class`."""
     return [
         folder
-        for folder in source.folders
-        if folder.media and _CONCEPT.fullmatch(folder.name) and source.show(folder.location).count("/") < 2
+        for folder in dataset.folders
+        if folder.media and _CONCEPT.fullmatch(folder.name) and dataset.show(folder.location).count("/") < 2
     ]
 
 
@@ -76,9 +82,9 @@ def _count(folders: list[Folder]) -> int:
     return sum(len(folder.media) for folder in folders)
 
 
-def _read_concept(source: Source, folder: Folder) -> pa.Table:
+def _read_concept(dataset: RawDataset, folder: Folder) -> pa.Table:
     repeats, _, name = folder.name.partition("_")
-    records = read_sidecars(source, list_items(source, [folder]), (".caption", ".txt"), lines="first")
+    records = read_sidecars(dataset, list_items(dataset, [folder]), (".caption", ".txt"), lines="first")
     captions = records["captions"]
     return with_columns(
         records,

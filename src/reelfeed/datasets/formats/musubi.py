@@ -1,21 +1,27 @@
 """musubi-tuner's dataset TOML: `[general]`, then `[[datasets]]` of folders or JSONL files."""
 
+import dataclasses
 import math
 import posixpath
 from typing import Any
 
 import pyarrow as pa
 
-from reelfeed.datasets.records import join_records, skip_where, with_columns
+from reelfeed.datasets.columns import TableReader
+from reelfeed.datasets.dataset import RawDataset
+from reelfeed.datasets.files import BadFile
+from reelfeed.datasets.records import Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.sidecars import Item, read_sidecars
-from reelfeed.datasets.source import Source
-from reelfeed.datasets.tables.files import read_table
-from reelfeed.datasets.tables.records import TableReader
-from reelfeed.datasets.text import BadFile
+from reelfeed.datasets.tables import read_table
 from reelfeed.datasets.toml_config import Section, find_config, read_sections, warn_of_unused
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
-_SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
+NAME = "musubi"
+SUMMARY = "musubi-tuner's TOML file with [[datasets]]"
+ORDER = 20
+OPTIONS = ("caption_column",)
+
+_MEDIA_KEYS = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 _CONTROL_SIZES = ("qwen_image_edit_control_resolution", "control_resolution")
 _UNRESIZED_CONTROLS = (
     "no_resize_control",
@@ -26,57 +32,60 @@ _ANY_SIZE = 8192  # A reference is never enlarged, so this leaves it as it is.
 _CLIPS = {"head": "head", "chunk": "chunks", "slide": "sliding", "uniform": "even", "full": "full"}
 
 
-def recognise(source: Source) -> bool:
-    return find_config(source, "datasets") is not None
+def recognise(dataset: RawDataset) -> bool:
+    return find_config(dataset, "datasets") is not None
 
 
-def read(source: Source) -> pa.Table:
-    if (location := find_config(source, "datasets")) is None:
-        raise BadFile(f"{source.location} is not a TOML file with [[datasets]], and holds none.")
-    source.used.add(location)
-    source.unused_media_reason = (
-        f"No dataset of {source.show(location)} takes it. musubi reads no subfolders."
+def read(dataset: RawDataset) -> Contents:
+    if (location := find_config(dataset, "datasets")) is None:
+        raise BadFile(f"{dataset.location} is not a TOML file with [[datasets]], and holds none.")
+    sections = read_sections(dataset, location, "datasets")
+    parts = [_read_section(dataset, section, group) for group, section in enumerate(sections)]
+    warn_of_unused(dataset, location, sections)
+    return Contents(
+        join_records(part.records for part in parts),
+        label_names=next((part.label_names for part in reversed(parts) if part.label_names), ()),
+        groups=tuple(part.groups[0] for part in parts),
+        control_folders={group: each for part in parts for group, each in part.control_folders.items()},
+        searched=[folder for part in parts for folder in part.searched],
+        unused_media_reason=f"No dataset of {dataset.show(location)} takes it. musubi reads no subfolders.",
     )
-    sections = read_sections(source, location, "datasets")
-    records = join_records([_read_dataset(source, section) for section in sections])
-    warn_of_unused(source, location, sections)
-    return records
 
 
-def _read_dataset(source: Source, section: Section) -> pa.Table:
-    keys = [key for key in _SOURCES if key in section.values]
+def _read_section(dataset: RawDataset, section: Section, group: int) -> Contents:
+    keys = [key for key in _MEDIA_KEYS if key in section.values]
     if len(keys) != 1 or not section.get(keys[0], "").strip():
-        raise BadFile(f"{section.name} needs exactly one of {', '.join(_SOURCES)}.")
+        raise BadFile(f"{section.name} needs exactly one of {', '.join(_MEDIA_KEYS)}.")
     is_video = keys[0].startswith("video")
-    group = source.add_group(_size_options(section) | (_clip_options(section) if is_video else {}))
-    if controls := section.location("control_directory"):
-        source.control_folders[group] = controls
+    options = _size_options(section) | (_clip_options(section) if is_video else {})
+    control = section.location("control_directory")
+    reader = TableReader(dataset)
     if keys[0].endswith("directory"):
-        records = _read_folder(source, section, keys[0], VIDEO_EXTENSIONS if is_video else IMAGE_EXTENSIONS)
+        found = _read_folder(dataset, section, keys[0], VIDEO_EXTENSIONS if is_video else IMAGE_EXTENSIONS)
     else:
-        records = _read_jsonl(source, section.location(keys[0]) or "")
-    if controls or records["conversation"].null_count < len(records):
-        source.groups[group] |= _control_options(section)
+        location = section.location(keys[0]) or ""
+        reader.add(read_table(dataset, location), posixpath.dirname(location))
+        found = reader.contents()
+    if control or reader.has_parsed_rows:
+        options |= _control_options(section)
     repeats = section.count("num_repeats", 1, minimum=0)
-    records = with_columns(records, group=group, repeats=repeats)
-    return skip_where(records, pa.repeat(repeats == 0, len(records)), f"{section.name} has num_repeats = 0.")
+    records = with_columns(found.records, group=group, repeats=repeats)
+    records = skip_where(
+        records, pa.repeat(repeats == 0, len(records)), f"{section.name} has num_repeats = 0."
+    )
+    controls = {group: control} if control else {}
+    return dataclasses.replace(found, records=records, groups=(options,), control_folders=controls)
 
 
-def _read_folder(source: Source, section: Section, key: str, extensions: frozenset[str]) -> pa.Table:
+def _read_folder(dataset: RawDataset, section: Section, key: str, extensions: frozenset[str]) -> Contents:
     folder = section.folder(key)
     assert folder is not None
-    source.searched += source.tree.walk(folder.location)
     items = [Item(folder, name) for name in folder.files_of_type(extensions)]
     ending = "." + section.get("caption_extension", ".txt").strip().lstrip(".")
-    records = read_sidecars(source, items, [ending], blank=[""])
+    records = read_sidecars(dataset, items, [ending], blank=[""])
     reason = f"It has no {ending} caption file, and musubi leaves such files out. Add one."
-    return skip_where(records, records["captions"].is_null(), reason)
-
-
-def _read_jsonl(source: Source, location: str) -> pa.Table:
-    reader = TableReader(source)
-    reader.add(read_table(source, location), posixpath.dirname(location))
-    return reader.records()
+    records = skip_where(records, records["captions"].is_null(), reason)
+    return Contents(records, searched=dataset.tree.walk(folder.location))
 
 
 def _control_options(section: Section) -> dict[str, Any]:
@@ -116,8 +125,8 @@ def _clip_options(section: Section) -> dict[str, Any]:
         options["clips_per_video"] = num_clips
     # With source_fps, musubi resamples to the model's rate, which reelfeed does from the real timestamps.
     if section.raw("source_fps") is None:
-        section.source.warn(
+        section.dataset.warn(
             "Without source_fps, musubi takes every frame of a video, while reelfeed resamples to the "
-            "model's rate. For musubi's way, pass --frame-step 1."
+            "model's rate. For musubi's way, pass `frame_step=1`."
         )
     return options

@@ -1,4 +1,5 @@
-"""Samples of several media: ordered lists of texts, sources and targets.
+"""Reading editing samples, which are ordered lists of texts, source media and targets.
 
-A sample's record is that of its first target, and carries the other messages in its `conversation` column.
+A sample's record is that of its first target. It carries the other messages in the column `editing`, until
+`link_sources` moves them to a table of their own.
 """

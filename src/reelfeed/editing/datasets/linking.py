@@ -1,65 +1,93 @@
-"""The last step for any layout: a record for every source, and one table of all messages."""
+"""The last step for any format: a record for every source, and one table of all messages.
+
+Sources that lie in a control folder are first paired with their targets by name.
+"""
+
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.captions import as_lists
+from reelfeed.datasets.dataset import RawDataset, absolute
+from reelfeed.datasets.files import extension, fold, is_media, stem
 from reelfeed.datasets.listed import show_all
-from reelfeed.datasets.records import CONVERSATION_TYPE, join_records, make_records, with_columns
-from reelfeed.datasets.source import Source, absolute
-from reelfeed.datasets.tables.rows import whole
-from reelfeed.editing.datasets.controls import pair_controls
+from reelfeed.datasets.records import Listing, as_lists, join_records, make_records, skip_where, with_columns
+from reelfeed.datasets.rows import combine_chunks
+from reelfeed.datasets.sidecars import list_items
+from reelfeed.editing.datasets.tables import EDITING, BadMessages, Message, check_media
+from reelfeed.errors import SettingsError
 
 _ORPHANED = "Every sample that it belongs to is skipped. Mend those, and it is used."
 
+_NUMBERED = re.compile(r"(.+)_([0-9]{1,9})", re.DOTALL)
+_UNPAIRED = (
+    "A control file that fits no target. Name it as its target: a.png, or a_0.png, a_1.png for several."
+)
 
-def link_conversations(source: Source, records: pa.Table) -> pa.Table:
-    """Sets `source.conversations` if any sample has several media. The records must keep their order.
+
+def link_sources(dataset: RawDataset, listing: Listing) -> tuple[Listing, pa.Table | None]:
+    """The listing with records for the source media, and a table of messages if any sample has sources.
 
     That table has a row for each message, sample after sample: `lead`, the record of the sample's first
-    target; `task`; `row`, a medium's record; `text`; `is_target` and `is_paired`. A message with neither
-    `row` nor `text` stands for the lead's caption.
+    target; `task`; `row`, a media item's record; `text`; `is_target` and `is_paired`. A message with neither
+    `row` nor `text` stands for the lead's caption. The records must keep their order from here on.
     """
-    folders = source.control_folders
-    if source.settings.control is not None:
-        folders = dict.fromkeys(range(len(source.groups) or 1), absolute(source.settings.control))
+    records, folders, searched = listing.records, listing.control_folders, list(listing.searched)
+    if dataset.settings.control is not None:
+        folders = dict.fromkeys(range(len(listing.groups)), absolute(dataset.settings.control))
+    if EDITING.name not in records.column_names:
+        if not folders:
+            return listing, None
+        records = records.append_column(EDITING, pa.nulls(len(records), EDITING.type))
     for group, folder in folders.items():
-        records = pair_controls(source, records, group, folder)
-    if records["conversation"].null_count == len(records):
-        return records
+        # A size of their own, as musubi's control_resolution gives, makes them references.
+        is_paired = False if "reference_resolution" in listing.groups[group] else None
+        records = _pair_controls(dataset, records, group, folder, is_paired)
+        searched += dataset.tree.walk(folder)
+    messages = None
+    if records[EDITING.name].null_count < len(records):
+        records, messages = _list_messages(dataset, records)
+    return dataclasses.replace(
+        listing, records=records.drop_columns(EDITING.name), searched=searched
+    ), messages
 
+
+def _list_messages(dataset: RawDataset, records: pa.Table) -> tuple[pa.Table, pa.Table]:
     is_usable = records["reason"].is_null()
-    skipped = pc.struct_field(records["conversation"].filter(pc.invert(is_usable)), "messages")
+    skipped = pc.struct_field(records[EDITING.name].filter(pc.invert(is_usable)), "messages")
     orphans = pc.unique(pc.struct_field(pc.list_flatten(skipped), "location")).drop_null()
-    source.unused_reasons.update(dict.fromkeys(orphans.to_pylist(), _ORPHANED))
+    dataset.explain_unused(orphans.to_pylist(), _ORPHANED)
 
-    leads = whole(pc.indices_nonzero(is_usable)).cast(pa.int64())
-    lead_locations = whole(records["location"].take(leads))
-    conversations = whole(pc.coalesce(records["conversation"].take(leads), _alone(lead_locations)))
-    lists = conversations.field("messages")
+    leads = combine_chunks(pc.indices_nonzero(is_usable)).cast(pa.int64())
+    lead_locations = combine_chunks(records["location"].take(leads))
+    samples = combine_chunks(pc.coalesce(records[EDITING.name].take(leads), _alone(lead_locations)))
+    lists = samples.field("messages")
     messages, owners = lists.flatten(), lists.value_parent_indices()
     locations = messages.field("location")
-    partners = pc.unique(locations).drop_null()
-    partners = partners.filter(pc.invert(pc.is_in(partners, lead_locations)))
+    sources = pc.unique(locations).drop_null()
+    sources = sources.filter(pc.invert(pc.is_in(sources, lead_locations)))
 
-    known_rows = pa.concat_arrays([leads, pa.array(len(records) + np.arange(len(partners)))])
-    places = pc.index_in(locations, pa.concat_arrays([lead_locations, partners]), skip_nulls=True)
-    source.conversations = pa.table(
+    known_rows = pa.concat_arrays([leads, pa.array(len(records) + np.arange(len(sources)))])
+    places = pc.index_in(locations, pa.concat_arrays([lead_locations, sources]), skip_nulls=True)
+    table = pa.table(
         {
             "lead": leads.take(owners),
-            "task": conversations.field("task").dictionary_encode().take(owners),
+            "task": samples.field("task").dictionary_encode().take(owners),
             "row": known_rows.take(places),
             **{name: messages.field(name) for name in ("text", "is_target", "is_paired")},
         }
     )
-    no_caption = as_lists(pa.repeat("", len(partners)))
-    added = make_records(show_all(source, partners), location=partners, captions=no_caption)
-    return join_records([with_columns(records, conversation=None), added])
+    no_caption = as_lists(pa.repeat("", len(sources)))
+    added = make_records(show_all(dataset, sources), location=sources, captions=no_caption)
+    return join_records([records, added]), table
 
 
 def _alone(locations: pa.Array) -> pa.Array:
-    """For each location, the conversation of a plain sample: its caption, and then itself."""
+    """For each location, the messages of a plain sample: its caption, and then itself."""
     is_target = pa.array(np.tile([False, True], len(locations)))
     doubled = pc.if_else(is_target, locations.take(np.arange(len(is_target)) // 2), None)
     messages = pa.StructArray.from_arrays(
@@ -67,4 +95,94 @@ def _alone(locations: pa.Array) -> pa.Array:
         ["text", "location", "is_target", "is_paired"],
     )
     lists = pa.ListArray.from_arrays(np.arange(0, len(doubled) + 1, 2, dtype=np.int32), messages)
-    return pa.StructArray.from_arrays([pa.nulls(len(lists), pa.string()), lists], CONVERSATION_TYPE.names)
+    return pa.StructArray.from_arrays([pa.nulls(len(lists), pa.string()), lists], EDITING.type.names)
+
+
+def _pair_controls(
+    dataset: RawDataset, records: pa.Table, group: int, folder: str, is_paired: bool | None
+) -> pa.Table:
+    """Gives each usable record of a group its sources, or the reason why it has none."""
+    if dataset.tree.folder(folder).error:
+        raise SettingsError(f"`control`: there is no folder {folder!r}. Check the path.")
+    if dataset.is_folder and f"{dataset.root}/".startswith(f"{folder}/"):
+        raise SettingsError(
+            f"The control folder {folder} holds the targets too. Keep sources in a folder of their own."
+        )
+    locations = [item.location for item in list_items(dataset, dataset.tree.walk(folder))]
+    dataset.explain_unused(locations, _UNPAIRED)
+
+    is_chosen = combine_chunks(pc.and_(pc.equal(records["group"], group), records["reason"].is_null()))
+    targets = records.select(["path", "location", EDITING.name]).filter(is_chosen)
+    if targets[EDITING.name].null_count < len(targets):
+        raise SettingsError("This dataset names its own sources. Leave `control` out.")
+    paths = targets["path"].to_pylist()
+    controls = _Controls(dataset, folder, locations, paths)
+
+    samples, problems = [], []
+    for path, location in zip(paths, targets["location"].to_pylist(), strict=True):
+        try:
+            sources = [Message(None, control, False, is_paired) for control in controls.of(path)]
+            messages, problem = check_media([*sources, Message(), Message(None, location, True)]), None
+        except BadMessages as error:
+            messages, problem = [], str(error)
+        samples.append({"messages": messages})
+        problems.append(problem)
+
+    places = pa.array(is_chosen.to_numpy(zero_copy_only=False).cumsum() - 1)
+    places = pc.if_else(is_chosen, places, None)
+    paired = pa.array(samples, EDITING.type).take(places)
+    reasons = pa.array(problems, pa.string()).take(places)
+    records = with_columns(records, editing=pc.coalesce(paired, records[EDITING.name]))
+    return skip_where(records, reasons.is_valid(), reasons)
+
+
+class _Controls:
+    """The files of a control folder, by the name of the target that each belongs to."""
+
+    def __init__(
+        self, dataset: RawDataset, folder: str, locations: Sequence[str], targets: Sequence[str]
+    ) -> None:
+        self._dataset, self._folder = dataset, dataset.show(folder)
+        self._claims = Counter(tail for name in set(map(_name, targets)) for tail in _tails(name))
+        self._files: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for location in locations:
+            name = _name(location[len(folder) + 1 :])
+            # a_0.png is the one source of a target a_0.png, if there is one, and not the first of a.png.
+            numbered = None if name in self._claims else _NUMBERED.fullmatch(name)
+            owner, number = (numbered[1], int(numbered[2])) if numbered else (name, -1)
+            self._files[owner][number].append(location)
+
+    def of(self, path: str) -> list[str]:
+        """`images/x/a.jpg` takes those of the first of `images/x/a`, `x/a` and `a` that has any."""
+        tail = next((tail for tail in _tails(_name(path)) if tail in self._files), None)
+        if tail is None:
+            name = stem(path.rpartition("/")[2])
+            raise BadMessages(f"Its source is missing: add {name} or {name}_0 to {self._folder}.")
+        if self._claims[tail] > 1 and tail != _name(path):
+            raise BadMessages(
+                f"Targets in several folders have its name, so its source in {self._folder} is in doubt. "
+                "Give the control folder the same subfolders."
+            )
+        numbers = sorted(self._files[tail])
+        counted = [number for number in numbers if number >= 0]
+        if counted and counted[-1] - counted[0] >= len(counted):
+            self._dataset.warn(
+                f"Some numbered sources in {self._folder} skip a number. Check for lost files."
+            )
+        return [self._choose(self._files[tail][number], path) for number in numbers]
+
+    def _choose(self, rivals: list[str], path: str) -> str:
+        fitting = [each for each in rivals if len(rivals) == 1 or extension(each) == extension(path)]
+        if len(fitting) != 1:
+            names = " and ".join(map(self._dataset.show, rivals))
+            raise BadMessages(f"{names} both fit it as a source. Remove or rename one.")
+        return fitting[0]
+
+
+def _name(path: str) -> str:
+    return fold(stem(path) if is_media(path) else path)
+
+
+def _tails(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 from abc import ABC, abstractmethod
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from reelfeed.errors import ReelfeedError
-from reelfeed.storage import user_cache_dir
+from reelfeed.storage import content_hash, disk_cached, file_version
 
 if TYPE_CHECKING:
     from reelfeed.families.base import Config, Model
@@ -110,16 +109,5 @@ def _file_digest(path: Path) -> str:
         return xxhash.xxh3_128_hexdigest(json.dumps(config, sort_keys=True).encode())
 
     # Weights run to tens of gigabytes, so their digests are remembered.
-    stat = path.stat()
-    stamp = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    note = user_cache_dir() / "weight-digests" / xxhash.xxh3_128_hexdigest(stamp.encode(errors="replace"))
-    digest = xxhash.xxh3_128()
-    if note.is_file() and len(remembered := note.read_bytes()) == digest.digest_size:
-        return remembered.hex()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    with contextlib.suppress(OSError):  # a read-only home costs only time
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(digest.digest())
-    return digest.hexdigest()
+    key = (str(path.resolve()), file_version(str(path)))
+    return disk_cached("weight-digests", key, lambda: content_hash(str(path), key[1])).hex()

@@ -8,8 +8,7 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.tables.rows import Rows
-from reelfeed.datasets.tables.values import read_numbers
+from reelfeed.datasets.rows import Rows, read_numbers
 from reelfeed.errors import SettingsError
 
 _MAX_CHARACTERS = 10_000
@@ -30,7 +29,7 @@ def apply_filter(rows: Rows, where: str) -> pa.Array:
     """The reason of each row that does not pass; null for those that do. A blank value passes no test."""
     test = _Test(rows, where)
     failed = pc.invert(pc.fill_null(test.evaluate(test.parse()), False))
-    left_out = pc.if_else(failed, f"Left out by --where {where!r}.", pa.scalar(None, pa.string()))
+    left_out = pc.if_else(failed, f"Left out by `where` {where!r}.", pa.scalar(None, pa.string()))
     return pc.if_else(failed, pc.coalesce(*test.unreadable, left_out), left_out)
 
 
@@ -43,7 +42,7 @@ class _Test:
     def parse(self) -> ast.expr:
         if len(self._where) > _MAX_CHARACTERS:
             raise SettingsError(
-                f"where is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
+                f"`where` is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
             )
         # Headers may hold spaces or be keywords, so each gives way to a plain name outside quotes.
         keys = sorted(filter(None, self._rows.table.column_names), key=len, reverse=True)
@@ -101,7 +100,7 @@ class _Test:
         """A column, as the kind of value that it is compared with."""
         if not isinstance(node, ast.Name):
             raise self._refuse("one side of each comparison must be a column")
-        key = self._keys.get(node.id) or self._rows.require(node.id, "where (text needs quotes)")
+        key = self._keys.get(node.id) or self._rows.require(node.id, "`where` (text needs quotes)")
         if isinstance(like, str):
             return self._rows.text(key)
         if isinstance(like, bool):
@@ -124,6 +123,6 @@ class _Test:
     def _refuse(self, cause: str) -> SettingsError:
         columns = ", ".join(self._rows.table.column_names)
         return SettingsError(
-            f'where cannot be {self._where!r}: {cause}. An example is "{_EXAMPLE}". '
+            f'`where` cannot be {self._where!r}: {cause}. An example is "{_EXAMPLE}". '
             f"The columns of {self._rows.name} are {columns}."
         )

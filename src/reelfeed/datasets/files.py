@@ -1,18 +1,156 @@
-"""Listing folders, once each, on a disk or a remote store."""
+"""A dataset's files: what their names say, how their bytes become text, and the folders that hold them."""
 
 import collections
 import dataclasses
 import functools
 import itertools
+import json
 import os
-from collections.abc import Collection, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import webencodings
 
 from reelfeed import storage
-from reelfeed.datasets.names import MEDIA_EXTENSIONS, extension, is_system_name
-from reelfeed.datasets.text import map_reads
+from reelfeed.errors import ReelfeedError
+from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
+from reelfeed.tables import parquet_bytes, parse_parquet
+
+MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
+MEDIA_ENDING = r"\.(?i:" + "|".join(sorted(ending[1:] for ending in MEDIA_EXTENSIONS)) + ")"  # a pattern
+
+_SYSTEM_NAMES = frozenset(
+    {
+        "$recycle.bin",
+        "@eadir",
+        "__macosx",
+        "__pycache__",
+        "desktop.ini",
+        "ehthumbs.db",
+        "icon\r",
+        "lost+found",
+        "system volume information",
+        "thumbs.db",
+    }
+)
+_ENDS_IN_NUMBER = re.compile(r"\d$")
+
+T = TypeVar("T")
+
+_REMOTE_READERS = 32
+_TABLE_VERSION = 1  # Part of a cached table's key, so that no release reads what another has stored.
+_look_up = functools.cache(webencodings.lookup)
 
 _CACHE_MARKER = "reelfeed-cache.json"
 _SYSTEM_FILE = "A hidden or system file. Nothing needs doing; if it is media, rename it."
+
+
+def extension(name: str) -> str:
+    """The last extension, in lower case and with its dot, or ""."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def stem(name: str) -> str:
+    """The name without its last extension."""
+    dot = name.rfind(".")
+    return name[:dot] if dot > name.rfind("/") else name
+
+
+def is_system_name(name: str) -> bool:
+    """Whether a file or folder is hidden, or left behind by an operating system or an office program."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def is_media(name: str) -> bool:
+    return extension(name) in MEDIA_EXTENSIONS
+
+
+def is_numbered_image(name: str) -> bool:
+    return extension(name) in IMAGE_EXTENSIONS and _ENDS_IN_NUMBER.search(stem(name)) is not None
+
+
+class BadFile(ReelfeedError):
+    """A caption file, list or table cannot be read. The message names it, the cause and the remedy."""
+
+
+def read_text(location: str, name: str, encoding: str) -> str:
+    """The text of a file, with `\\n` line ends. `name` stands for the file in messages."""
+    try:
+        data = storage.read_bytes(location)
+    except OSError as error:
+        raise unopened(name, error) from error
+    return decode(data, name, encoding)
+
+
+def unopened(name: str, error: OSError) -> BadFile:
+    return BadFile(f"{name} cannot be opened ({error.strerror or error}). Check its path and permissions.")
+
+
+def decode(data: bytes, name: str, encoding: str) -> str:
+    try:
+        text: str = webencodings.decode(data, _look_up(encoding), errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadFile(
+            f"{name}, line {line}: byte 0x{error.object[error.start]:02X} is not {error.encoding} text. "
+            "Save the file as UTF-8, or name its encoding with `encoding`, such as windows-1252."
+        ) from None
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise BadFile(
+            f"{name}, line {line}: a zero byte, which text never holds. Save the file as UTF-8, or name "
+            "its encoding with `encoding`, such as utf-16le."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise BadFile(
+            f"{name}, line {error.lineno}: not valid JSON ({error.msg}, at column {error.colno}). Mend it."
+        ) from None
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, trimmed, each with its number."""
+    return [(number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.strip())]
+
+
+def fold(name: str) -> str:
+    """A name as Windows and macOS compare it: whatever its letter case, with accents composed or not."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).lower()
+
+
+def cached_table(
+    location: str,
+    purpose: str,
+    build: Callable[[], pa.Table],
+    is_current: Callable[[pa.Table], bool] = lambda table: True,
+) -> pa.Table:
+    """A table that is slow to work out from a large archive, kept until the archive changes."""
+    try:
+        key = (_TABLE_VERSION, purpose, location, storage.file_version(location))
+    except OSError as error:
+        raise unopened(location, error) from error
+    stored = storage.disk_cached(
+        "archives", key, lambda: bytes(parquet_bytes(build())), lambda data: is_current(parse_parquet(data))
+    )
+    return parse_parquet(stored)
+
+
+def map_reads(read: Callable[[str], T], locations: Sequence[str]) -> list[T]:
+    """Calls `read` on each location, many at a time if each call waits for a network."""
+    if len(locations) < 2 or not storage.is_remote(locations[0]):
+        return [read(location) for location in locations]
+    with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+        return list(pool.map(read, locations))
 
 
 @dataclasses.dataclass

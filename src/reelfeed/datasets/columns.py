@@ -1,0 +1,163 @@
+"""Which column of a table means what, and the records that follow."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.datasets.dataset import ParsedRows, RawDataset, resolve
+from reelfeed.datasets.files import BadFile
+from reelfeed.datasets.filters import apply_filter
+from reelfeed.datasets.listed import Found, find_listed
+from reelfeed.datasets.records import Contents, as_lists, join_records, make_records, with_columns
+from reelfeed.datasets.rows import (
+    NO_TEXT,
+    Rows,
+    check_labels,
+    column_key,
+    combine_chunks,
+    read_captions,
+    read_labels,
+    read_seconds,
+    trimmed,
+)
+from reelfeed.datasets.tables import path_keys
+
+# Each in order of preference.
+CAPTION_KEYS = ("caption", "captions", "text", "prompt", "prompts", "description", "cap")
+LABEL_KEYS = ("label", "class", "label_id", "class_id")
+_START_KEYS = ("start_seconds", "start", "start_time", "start_sec", "start_s", "time_start")
+_END_KEYS = ("end_seconds", "end", "end_time", "end_sec", "end_s", "time_end")
+_MASK_KEYS = ("mask_file_name", "mask_path")
+
+
+class TableReader:
+    """Turns the tables of one dataset into records. Labels are numbered over all of them."""
+
+    def __init__(self, dataset: RawDataset) -> None:
+        self._dataset = dataset
+        self._parts: list[pa.Table] = []
+        self._labels: list[pa.Array] = []
+        self.has_parsed_rows = False  # whether the dataset's `row_parser` took any table
+
+    def add(self, rows: Rows, folder: str, found: Found | None = None) -> None:
+        """Adds a table whose paths start from `folder`, or whose media are `found` already."""
+        if len(rows):
+            self._add_rows(rows, folder, found)
+        self._parts.append(problem_records(self._dataset, rows))
+        self._labels.append(pa.nulls(len(rows.problems), pa.string()))
+
+    def contents(self, *others: pa.Table, **fields: Any) -> Contents:
+        """The records of all the tables, and then `others`. `fields` are those of `Contents`."""
+        labels, names = read_labels(pa.chunked_array(self._labels, pa.string()))
+        records = with_columns(join_records(self._parts), label=labels)
+        return Contents(join_records([records, *others]), names, **fields)
+
+    def _add_rows(self, rows: Rows, folder: str, found: Found | None) -> None:
+        dataset, where = self._dataset, self._dataset.settings.where
+        parsed = None if found else dataset.row_parser.parse(dataset, rows, folder)
+        found = found or find_listed(dataset, rows, parsed.paths if parsed else _paths(dataset, rows), folder)
+        reasons = [apply_filter(rows, where)] if where else []
+        if parsed:
+            self.has_parsed_rows = True
+            rows = dataclasses.replace(rows, table=rows.table.drop_columns(parsed.used_keys))
+            reasons.append(parsed.reasons)
+        captions = _captions(dataset, rows, parsed)
+        columns, unreadable = _times_and_masks(dataset, rows, folder)
+        labels, bad_labels = _label_texts(rows)
+        columns |= parsed.columns if parsed else {}
+        columns["reason"] = pc.coalesce(*reasons, *unreadable, found.reason, bad_labels)
+        self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))
+        self._labels.append(combine_chunks(labels))
+
+
+def problem_records(dataset: RawDataset, rows: Rows) -> pa.Table:
+    location = resolve(dataset.root, rows.name)
+    return make_records([rows.name] * len(rows.problems), location=location, reason=list(rows.problems))
+
+
+def _paths(dataset: RawDataset, rows: Rows) -> pa.Array:
+    """Each row's first path: a table may name its images in one column and its videos in another."""
+    if dataset.settings.path_column is not None:
+        return rows.text(rows.require(dataset.settings.path_column, "`path_column`"))
+    keys = [key for key in rows.present(path_keys(dataset)) if not pa.types.is_nested(rows.column(key).type)]
+    if not keys:
+        raise BadFile(
+            f"{rows.name} has no column of media files, such as 'file_name' or 'path'. Choose one with "
+            f"`path_column` from: {', '.join(rows.table.column_names)}."
+        )
+    columns = [rows.text(key) for key in keys]
+    paths = pc.coalesce(*columns)
+    if sum(len(rows) - column.null_count for column in columns) > len(rows) - paths.null_count:
+        _warn_of_choice(dataset, rows, keys, "`path_column`")
+    return paths
+
+
+def _times_and_masks(dataset: RawDataset, rows: Rows, folder: str) -> tuple[dict[str, Any], list[pa.Array]]:
+    """Columns of the records, and for each way in which a row can fail, the rows' reasons."""
+    columns: dict[str, Any] = {}
+    reasons = []
+    for name, keys in (("start_seconds", _START_KEYS), ("end_seconds", _END_KEYS)):
+        for key in rows.present(keys)[:1]:
+            columns[name], unreadable = read_seconds(rows, key)
+            reasons.append(unreadable)
+    _warn_of_unread_times(dataset, rows, columns)
+    if "end_seconds" in columns:
+        start = pc.fill_null(columns["start_seconds"], 0.0) if "start_seconds" in columns else 0.0
+        backwards = pc.less_equal(columns["end_seconds"], start)
+        reasons.append(rows.row_errors(backwards, "the clip does not end after its start. Mend the times."))
+    for key in rows.present(_MASK_KEYS)[:1]:
+        masks = find_listed(dataset, rows, rows.text(key), folder)
+        columns["mask_location"] = pc.if_else(masks.reason.is_null(), masks.location, NO_TEXT)
+        reasons.append(pc.if_else(rows.text(key).is_valid(), masks.reason, NO_TEXT))
+    return columns, reasons
+
+
+def _warn_of_unread_times(dataset: RawDataset, rows: Rows, columns: dict[str, Any]) -> None:
+    """Left unread, they would give each row of a file the same clip."""
+    if "end_seconds" in columns:
+        return
+    beginnings = ("start", "end_", "timestamp", *(["duration"] if "start_seconds" in columns else []))
+    if unread := [
+        key for key in rows.table.column_names if key.startswith(beginnings) and key not in _START_KEYS
+    ]:
+        dataset.warn(
+            f"{rows.name}: the columns {', '.join(map(repr, unread))} are not read, so they do not bound the "
+            "clips. If they should, give the times in seconds, as 'start' and 'end'."
+        )
+
+
+def _label_texts(rows: Rows) -> tuple[pa.Array, pa.Array]:
+    keys = [key for key in rows.present(LABEL_KEYS) if not pa.types.is_nested(rows.column(key).type)]
+    return check_labels(rows, keys[0]) if keys else (pa.nulls(len(rows), pa.string()),) * 2
+
+
+def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.Array | None:
+    given = dataset.settings.caption_column
+    keys = rows.present(CAPTION_KEYS if given is None else [column_key(given)])
+    if parsed and parsed.captions.null_count < len(rows):
+        return pc.coalesce(
+            as_lists(trimmed(parsed.captions)), *(read_captions(rows, key) for key in keys[:1])
+        )
+    if given is not None:
+        return read_captions(rows, rows.require(given, "`caption_column`"))
+    if len(keys) > 1:
+        _warn_of_choice(dataset, rows, keys, "`caption_column`")
+    if keys:
+        return read_captions(rows, keys[0])
+    known = {*path_keys(dataset), *LABEL_KEYS, *_START_KEYS, *_END_KEYS, *_MASK_KEYS, ""}
+    if others := [key for key in rows.table.column_names if key not in known]:
+        dataset.warn(
+            f"No column is named 'caption', 'text' or 'prompt', so captions come from file names. "
+            f"If one of these holds them, pass it as `caption_column`: {', '.join(others)}."
+        )
+    return None
+
+
+def _warn_of_choice(dataset: RawDataset, rows: Rows, keys: Sequence[str], option: str) -> None:
+    dataset.warn(
+        f"{rows.name} has the columns {', '.join(map(repr, keys))}, and {keys[0]!r} is read. "
+        f"Choose another with {option}."
+    )

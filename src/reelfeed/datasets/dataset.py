@@ -1,0 +1,196 @@
+"""The dataset that a format is given to read, and the choice among its splits."""
+
+import dataclasses
+import functools
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+
+from reelfeed import storage
+from reelfeed.datasets.files import BadFile, Folder, Tree, extension, fold, read_text
+from reelfeed.datasets.records import make_records
+from reelfeed.datasets.rows import Rows
+from reelfeed.datasets.settings import ScanSettings
+from reelfeed.errors import SettingsError
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+class ParsedRows(NamedTuple):
+    """What a `RowParser` makes of a table. Each array has one value for each row."""
+
+    used_keys: Sequence[str]
+    paths: pa.Array
+    captions: pa.Array
+    reasons: pa.Array
+    columns: dict[str, pa.Array]
+    """Further columns for the records."""
+
+
+class RowParser:
+    """Reads tables whose rows are more than a path and a caption. This one knows no such table."""
+
+    def knows_column(self, key: str) -> bool:
+        """Whether a line with this word in it is a table's header."""
+        return False
+
+    def recognise(self, keys: Collection[str]) -> bool:
+        """Whether a table with these columns lists samples, whatever else it has."""
+        return False
+
+    def parse(self, dataset: "RawDataset", rows: Rows, folder: str) -> ParsedRows | None:
+        """None leaves the table to be read in the ordinary way. Its paths start from `folder`."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What the user will be told, and what accounts for the files that have no record."""
+
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # by location
+    used: set[str] = dataclasses.field(default_factory=set)  # locations of files, or of whole folders
+
+
+@dataclasses.dataclass(frozen=True)
+class RawDataset:
+    """A dataset's files, on a disk or a remote store. A *location* is the absolute path or URL of one.
+
+    `location` is the dataset, and `root` the same if that is a folder, or else the folder it is in.
+    """
+
+    location: str
+    root: str
+    settings: ScanSettings
+    row_parser: RowParser
+    is_confined: bool = False  # written by a stranger, so its paths must stay below the root
+    companions: tuple[str, ...] = ()  # folders that hold no samples, such as that of the masks
+    notes: Notes = dataclasses.field(default_factory=Notes)
+    # Each folder is listed once, and each table read once.
+    tree: Tree = dataclasses.field(default_factory=Tree)
+    tables: dict[str, Rows] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def peek(self) -> Self:
+        """The same dataset, for looking at files without their counting as used."""
+        return dataclasses.replace(self, notes=dataclasses.replace(self.notes, used=set()))
+
+    @property
+    def is_folder(self) -> bool:
+        return self.location == self.root
+
+    @functools.cached_property
+    def folders(self) -> list[Folder]:
+        """The root, then every folder below it that may hold samples."""
+        apart = tuple(f"{location}/" for location in self.companions)
+        return [folder for folder in self.tree.walk(self.root) if not f"{folder.location}/".startswith(apart)]
+
+    @property
+    def top(self) -> Folder:
+        """The root folder, with the names of its `files`, `media` and `subfolders`."""
+        return self.tree.folder(self.root)
+
+    def files_of_type(self, extensions: Collection[str]) -> list[str]:
+        """The locations of the dataset's files that have one of these extensions."""
+        if not self.is_folder:
+            return [self.location] if extension(self.location) in extensions else []
+        return [folder.locate(name) for folder in self.folders for name in folder.files_of_type(extensions)]
+
+    def show(self, location: str) -> str:
+        """The path that users see."""
+        return (
+            posixpath.basename(location) if location == self.root else location.removeprefix(self.root + "/")
+        )
+
+    def locate(self, path: str) -> str:
+        """The location of a path that starts from the root."""
+        if not self.may_read(location := resolve(self.root, path)):
+            raise BadFile(f"{path!r} lies outside the dataset, where a downloaded dataset may not reach.")
+        return location
+
+    def read_text(self, location: str) -> str:
+        """The text of a file, which then counts as used."""
+        self.mark_used([location])
+        return read_text(location, self.show(location), self.settings.encoding)
+
+    def records(self, locations: Sequence[str], **columns: Any) -> pa.Table:
+        """One record for each location. A column is a list, an Arrow array, or one value for all."""
+        return make_records(list(map(self.show, locations)), location=list(locations), **columns)
+
+    def warn(self, message: str) -> None:
+        if message not in self.notes.warnings:
+            self.notes.warnings.append(message)
+
+    def mark_used(self, locations: Iterable[str]) -> None:
+        """Keeps files or whole folders off the list of what was skipped."""
+        self.notes.used.update(locations)
+
+    def explain_unused(self, locations: Iterable[str], reason: str) -> None:
+        """Gives the reason to show for those of these files that end up unused."""
+        self.notes.reasons.update(dict.fromkeys(locations, reason))
+
+    def may_read(self, location: str) -> bool:
+        return not self.is_confined or f"{location}/".startswith(self.root + "/")
+
+
+def absolute(location: str) -> str:
+    """A location that the user typed, as an absolute one with forward slashes and none at its end."""
+    location = storage.absolute(location)
+    return location if storage.is_remote(location) else Path(location).as_posix().rstrip("/")
+
+
+def resolve(folder: str, path: str) -> str:
+    """Where `path` leads from `folder`, with `.` and `..` worked out."""
+    joined = (path if _ABSOLUTE.match(path) else f"{folder}/{path}").removeprefix("file://")
+    start = joined.index("://") + 3 if storage.is_remote(joined) else 0
+    return joined[:start] + posixpath.normpath(joined[start:]).rstrip("/")
+
+
+def is_split_name(name: str) -> bool:
+    return fold(name) in _SPLITS
+
+
+def split_of(path: str) -> str | None:
+    """The split that a word of the path names, as in `train/metadata.csv` or `data/test-00000.parquet`."""
+    return next((_SPLITS[word] for word in re.split(r"[^a-z]+", fold(path)) if word in _SPLITS), None)
+
+
+def choose_split(dataset: RawDataset, locations: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Divides files or folders into those of the wanted split, and the others."""
+    splits = [split_of(dataset.show(location)) for location in locations]
+    given = dataset.settings.split
+    if given == "all" or (given is None and "train" not in splits):
+        return list(locations), []
+    wanted = _SPLITS.get(fold(given or "train"))
+    if wanted is None or wanted not in splits:
+        choices = ", ".join([*sorted({split for split in splits if split}), "all"])
+        raise SettingsError(f"`split` cannot be {given!r} for {dataset.location}. Choose from: {choices}.")
+    # What names no split is training data.
+    is_wanted = [(split or "train") == wanted for split in splits]
+    return (
+        [location for location, keep in zip(locations, is_wanted, strict=True) if keep],
+        [location for location, keep in zip(locations, is_wanted, strict=True) if not keep],
+    )
+
+
+def set_aside(dataset: RawDataset, locations: Sequence[str]) -> pa.Table:
+    """One record for each file or folder of another split, standing for all that it holds."""
+    prefixes = tuple(f"{location}/" for location in locations)
+    below = dataset.tree.walk(dataset.root) if dataset.is_folder else []
+    dataset.mark_used(folder.location for folder in below if folder.location.startswith(prefixes))
+    splits = [split_of(dataset.show(location)) or "train" for location in locations]
+    reasons = [
+        f"Belongs to the {split} split. To read it, pass `split='{split}'` or `split='all'`."
+        for split in splits
+    ]
+    return dataset.records(locations, reason=reasons)

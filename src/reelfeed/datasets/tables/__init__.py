@@ -1,1 +1,0 @@
-"""CSV, TSV, JSON, JSONL and Parquet files as Arrow tables, and such tables as records."""

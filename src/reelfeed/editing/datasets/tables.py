@@ -1,0 +1,339 @@
+"""Tables whose rows hold a list of messages, or name several media in columns of their own.
+
+Messages are read as people write them in JSON: flat, in Bernini's spelling, or as the turns of a chat.
+"""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.datasets.dataset import ParsedRows, RawDataset, RowParser
+from reelfeed.datasets.listed import find_listed
+from reelfeed.datasets.rows import Rows, combine_chunks, trimmed
+from reelfeed.datasets.tables import path_keys
+
+_MESSAGE_TYPE = pa.struct(
+    {"text": pa.string(), "location": pa.string(), "is_target": pa.bool_(), "is_paired": pa.bool_()}
+)
+EDITING = pa.field("editing", pa.struct({"task": pa.string(), "messages": pa.list_(_MESSAGE_TYPE)}))
+
+_PATH_KEYS = ("path", "image", "video", "file_name", "image_path", "video_path", "url")
+# The list in which a media item that names no file finds one.
+_LISTS = {
+    "image": "image",
+    "image_gen": "image",
+    "video": "video",
+    "video_gen": "video",
+    "frame_gen": "video",
+}
+_ROLES = {"user": False, "source": False, "reference": False, "assistant": True, "target": True}
+_FLAGS = {"0": False, "false": False, "1": True, "true": True}
+MAX_MEDIA = 64
+
+_MESSAGE_KEYS = ("messages", "inputs", "conversations")
+_TASK_KEYS = ("task", "task_name", "source_name")
+_MEDIA_KEY = re.compile(r"(?!mask_|audio_)(.+_file_names?|control_path(_\d+)?|image_path_\d+)")
+_TARGET_KEY = re.compile(r"(.+_)?(target|tgt|edited|output|after|result)s?\d*_.+|image_path_\d+")
+_SOURCE_KEY = re.compile(r"(.+_)?(source|src|input|control|condition|conditioning|reference|ref)s?\d*_.+")
+_REFERENCE_KEY = re.compile(r"(.+_)?(reference|ref)s?\d*_.+")
+_ROWS_AT_ONCE = 8192
+
+
+class BadMessages(ValueError):
+    """One sample cannot be read. The text gives the cause and the remedy, and the caller adds the place."""
+
+    def __init__(self, text: str, messages: Sequence["Message"] = ()) -> None:
+        super().__init__(text)
+        self.messages = list(messages)  # If they could be read, their files share the sample's status.
+
+
+class Message(NamedTuple):
+    """A text, an image or video, or, with neither, the place of the sample's caption."""
+
+    text: str | None = None
+    location: str | None = None
+    is_target: bool = False
+    is_paired: bool | None = None  # None: if it has the first target's kind and aspect
+
+
+class Sample(NamedTuple):
+    messages: list[Message]
+    caption: str | None = None
+
+    @property
+    def first_target(self) -> str | None:
+        return next((each.location for each in self.messages if each.is_target and each.location), None)
+
+
+def parse_messages(
+    written: Any, files: Mapping[str, Sequence[str]], prefix: str, read_paths: bool = True
+) -> Sample:
+    """`files` has the "image" and "video" lists, from which media that name no file take theirs in order."""
+    messages: list[Message] = []
+    prompts: list[int] = []
+    num_taken = dict.fromkeys(files, 0)
+    for item in _flatten(written):
+        kind = _type_of(item)
+        is_target = _is_target(item, kind)
+        if kind in _LISTS:
+            path = next((item[key] for key in _PATH_KEYS if key in item and read_paths), None)
+            if path is None:
+                listed, place = files[_LISTS[kind]], num_taken[_LISTS[kind]]
+                path = listed[place] if place < len(listed) else "?"
+                num_taken[_LISTS[kind]] += 1
+            is_paired = False if item.get("role") == "reference" else _flag(item, "paired")
+            messages.append(Message(None, _text(path, "a path").strip(), is_target, is_paired))
+        elif kind != "special_token":
+            if kind == "text" and not is_target:
+                prompts.append(len(messages))
+            messages.append(Message(_text(item.get("text"), "'text'"), None, is_target and kind == "text"))
+
+    for kind, count in num_taken.items():
+        if count != len(files[kind]) and any(num_taken.values()):
+            raise BadMessages(
+                f"its counts do not match: the messages need {count} of the row's {kind}s, and it has "
+                f"{len(files[kind])}. {'Give each message a path' if read_paths else 'Encode the row again'}."
+            )
+    return _with_caption(check_media(messages), prompts, prefix)
+
+
+def check_media(messages: list[Message]) -> list[Message]:
+    media = [message for message in messages if message.location is not None]
+    if not all(message.location for message in media):
+        raise BadMessages("the path of an image or video is blank. Fill it in, or remove the message.")
+    if not any(message.is_target for message in media):
+        raise BadMessages(
+            'the sample has no target. Mark the image or video to be made with "role": "target".', messages
+        )
+    if len(media) > MAX_MEDIA:
+        raise BadMessages(f"the sample has {len(media)} media, and the limit is {MAX_MEDIA}. Split it up.")
+    return messages
+
+
+def task_name(written: str | None) -> str | None:
+    """Bernini names a sample's origin `task$dataset`."""
+    return (written or "").partition("$")[0].strip().lower() or None
+
+
+def _with_caption(messages: list[Message], prompts: list[int], prefix: str) -> Sample:
+    """The denoiser's caption joins the prompts. A lone prompt gives way to it, prefix and all."""
+    caption = " ".join(str(messages[place].text).strip() for place in prompts).strip()
+    if not prompts:
+        messages.insert(next(place for place, each in enumerate(messages) if each.is_target), Message())
+    elif len(prompts) == 1:
+        messages[prompts[0]] = Message()
+    elif prefix.strip():
+        messages[prompts[0]] = Message(f"{prefix.strip()} {messages[prompts[0]].text}")
+    return Sample(messages, caption or None)
+
+
+def _flatten(written: Any) -> Iterator[dict[str, Any]]:
+    """Each message, without the keys that are null. The parts of a turn inherit its role."""
+    items = _parsed(written)
+    if not isinstance(items, list):
+        raise BadMessages('its messages are not a list. Write them as [{"type": "text", "text": ...}, ...].')
+    for item in map(_fields, items):
+        content = item.pop("content", None)
+        if content is None:
+            yield item
+            continue
+        for part in content if isinstance(content, list) else [content]:
+            yield item | ({"text": part} if isinstance(part, str) else _fields(part))
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    item = _parsed(item)
+    if not isinstance(item, dict):
+        raise BadMessages(f'the message {item!r:.60} is not an object such as {{"type": "text", ...}}.')
+    fields = {key.strip().lower(): value for key, value in item.items() if value is not None}
+    return fields | {key: str(fields[key]).strip().lower() for key in ("type", "role") if key in fields}
+
+
+def _parsed(value: Any) -> Any:
+    """Tables hold lists of unlike objects as JSON text."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except (json.JSONDecodeError, RecursionError):
+        raise BadMessages(f"{value!r:.60} is not JSON. Write each message as an object.") from None
+
+
+def _type_of(item: Mapping[str, Any]) -> str:
+    implied = "text" if "text" in item else "image" if any(key in item for key in _PATH_KEYS) else None
+    kind = item.get("type", implied)
+    if kind not in (*_LISTS, "text", "cot_text", "special_token"):
+        raise BadMessages(f"a message has the type {kind!r}. Choose from: text, image, video.")
+    return str(kind)
+
+
+def _is_target(item: Mapping[str, Any], kind: str) -> bool:
+    if item.get("role", "user") not in _ROLES:
+        raise BadMessages(f"a message has the role {item['role']!r}. Choose from: {', '.join(_ROLES)}.")
+    marks = (_flag(item, "has_loss"), _flag(item, "target"), _ROLES.get(item.get("role", "")))
+    return next((mark for mark in marks if mark is not None), kind.endswith("_gen"))
+
+
+def _flag(item: Mapping[str, Any], key: str) -> bool | None:
+    if key not in item:
+        return None
+    if (flag := _FLAGS.get(str(item[key]).strip().lower().removesuffix(".0"))) is None:
+        raise BadMessages(f"{key!r} is {item[key]!r:.60} in a message. Write true or false.")
+    return flag
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadMessages(f"a message has {value!r:.60} as {what}. Write text in quotes there.")
+    return value.encode(errors="ignore").decode()  # JSON can spell half of a surrogate pair.
+
+
+_Parse = Callable[[dict[str, Any]], Sample]
+
+
+class EditingRows(RowParser):
+    """Gives each row the record of its first target, with the whole sample in the column `editing`."""
+
+    def knows_column(self, key: str) -> bool:
+        return key == "messages" or key.endswith("_file_name")
+
+    def recognise(self, keys: Collection[str]) -> bool:
+        has_targets = any(_MEDIA_KEY.fullmatch(key) and _TARGET_KEY.fullmatch(key) for key in keys)
+        return has_targets or "messages" in keys or "inputs" in keys
+
+    def parse(self, dataset: RawDataset, rows: Rows, folder: str) -> ParsedRows | None:
+        plain_keys = rows.present(path_keys(dataset))
+        message_keys = [] if plain_keys else rows.present(_MESSAGE_KEYS)
+        if message_keys:
+            parse, used = _message_parser(dataset, message_keys[0]), [message_keys[0], "images", "videos"]
+        elif roles := _roles_of_columns(dataset, rows, plain_keys):
+            parse, used = _column_parser(roles), list(roles)
+        else:
+            return None
+
+        used = rows.present(used) + rows.present(_TASK_KEYS)[:1]
+        parsed = pa.concat_tables(_parse_rows(rows.table.select(used), parse))
+        samples, missing = _find_media(dataset, rows, combine_chunks(parsed["sample"]), folder)
+        reasons = pc.coalesce(rows.row_errors(parsed["problem"].is_valid(), parsed["problem"]), missing)
+        paths = trimmed(parsed["first_target"])
+        return ParsedRows(used, paths, parsed["caption"], reasons, {EDITING.name: samples})
+
+
+def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) -> dict[str, bool]:
+    """Whether each column of media holds targets, sources first. Empty for a table of plain samples."""
+    keys = [key for key in rows.table.column_names if _MEDIA_KEY.fullmatch(key) and key not in plain_keys]
+    targets = [] if dataset.settings.path_column else list(filter(_TARGET_KEY.fullmatch, keys))
+    if targets:
+        sources = [*plain_keys, *(key for key in keys if key not in targets)]
+    else:
+        targets = plain_keys
+        sources = keys if dataset.settings.path_column else list(filter(_SOURCE_KEY.fullmatch, keys))
+        if targets and (unread := [key for key in keys if key not in sources]):
+            dataset.warn(
+                f"{rows.name}: the column {unread[0]!r} is not read. If it holds sources for editing, start "
+                "its name with 'source_'."
+            )
+        if not targets or not sources:
+            return {}
+    # Numbered columns go by their numbers, and the others stay in the table's order.
+    sources, targets = (sorted(each, key=_number_in) for each in (sources, targets))
+    return dict.fromkeys(sources, False) | dict.fromkeys(targets, True)
+
+
+def _number_in(key: str) -> int:
+    return int(found[0]) if (found := re.search(r"(?<=_path_)\d+$", key)) else -1
+
+
+def _column_parser(roles: dict[str, bool]) -> _Parse:
+    pairing = {key: False if _REFERENCE_KEY.fullmatch(key) else None for key in roles}
+
+    def parse(row: dict[str, Any]) -> Sample:
+        media = [
+            Message(None, path, is_target, pairing[key])
+            for key, is_target in roles.items()
+            for path in _paths(row[key])
+        ]
+        num_sources = sum(not each.is_target for each in media)
+        if num_sources == len(media):
+            raise BadMessages(f"the sample has no target. Name one in the column {list(roles)[-1]!r}.", media)
+        if not (num_sources or all(roles.values()) or (_task(row) or "").startswith("t2")):
+            raise BadMessages(
+                f"its source is missing. Name a source in the column {next(iter(roles))!r}, or give the row "
+                "the task t2i or t2v.",
+                media,
+            )
+        return Sample(check_media([*media[:num_sources], Message(), *media[num_sources:]]))
+
+    return parse
+
+
+def _message_parser(dataset: RawDataset, key: str) -> _Parse:
+    def parse(row: dict[str, Any]) -> Sample:
+        files = {kind: _paths(row.get(f"{kind}s")) for kind in ("image", "video")}
+        return parse_messages(row[key], files, dataset.settings.caption_prefix)
+
+    return parse
+
+
+def _paths(cell: Any) -> list[str]:
+    """A cell holds a path, a list of paths, or, as in Bernini's lists, objects with a path in them."""
+    items = cell if isinstance(cell, list) else [cell]
+    paths = [
+        next((item[key] for key in item if key.endswith("path")), None) if isinstance(item, dict) else item
+        for item in items
+    ]
+    return [text for path in paths if path is not None and (text := str(path).strip())]
+
+
+def _task(row: dict[str, Any]) -> str | None:
+    return next((task_name(str(row[key])) for key in _TASK_KEYS if row.get(key) is not None), None)
+
+
+def _parse_rows(table: pa.Table, parse: _Parse) -> Iterator[pa.Table]:
+    schema = pa.schema(
+        {
+            "sample": EDITING.type,
+            "first_target": pa.string(),
+            "caption": pa.string(),
+            "problem": pa.string(),
+        }
+    )
+
+    def describe(row: dict[str, Any]) -> dict[str, Any]:
+        try:
+            parsed, problem = parse(row), None
+        except BadMessages as error:
+            parsed, problem = Sample(error.messages), str(error)
+        return {
+            "sample": {"task": _task(row), "messages": parsed.messages},
+            "first_target": parsed.first_target,
+            "caption": parsed.caption,
+            "problem": problem,
+        }
+
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        yield pa.Table.from_pylist(list(map(describe, batch.to_pylist())), schema)
+
+
+def _find_media(dataset: RawDataset, rows: Rows, samples: pa.Array, folder: str) -> tuple[pa.Array, pa.Array]:
+    """The samples with locations in place of paths, and why each row lacks a file, if it does."""
+    lists = samples.field("messages")
+    messages, owners = lists.flatten(), lists.value_parent_indices().to_numpy()
+    is_media = messages.field("location").is_valid()
+    owners = owners[is_media.to_numpy(zero_copy_only=False)]
+    if not len(owners):
+        return samples, pa.nulls(len(rows), pa.string())
+    mentions = dataclasses.replace(rows, numbers=rows.numbers[owners])
+    found = find_listed(dataset, mentions, messages.field("location").drop_null(), folder)
+
+    reasons = combine_chunks(found.reason)
+    failed_owners = pa.array(owners).filter(reasons.is_valid())
+    missing = reasons.drop_null().take(pc.index_in(pa.array(np.arange(len(rows))), failed_owners))
+    fields = dict(zip(_MESSAGE_TYPE.names, messages.flatten(), strict=True))
+    fields["location"] = pc.replace_with_mask(fields["location"], is_media, combine_chunks(found.location))
+    lists = pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(fields.values(), fields))
+    return pa.StructArray.from_arrays([samples.field("task"), lists], EDITING.type.names), missing

@@ -1,0 +1,87 @@
+"""What is slow to work out and safe to lose, kept in the user's cache folder.
+
+Losing an entry costs only time, so a fault here never stops the work: an entry that is missing or damaged is
+worked out again, and one that cannot be written brings a warning.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import xxhash
+
+from reelfeed.errors import StorageError
+from reelfeed.storage.files import write_bytes
+
+_SUFFIX = ".memo"
+_CHECKSUM_BYTES = 8
+
+_log = logging.getLogger(__name__)
+
+
+def user_cache_dir() -> Path:
+    """Where reelfeed keeps what it can work out again, such as probes."""
+    import platformdirs
+
+    return Path(os.environ.get("REELFEED_HOME") or platformdirs.user_cache_dir("reelfeed"))
+
+
+def disk_cached(
+    folder: str, key: object, build: Callable[[], bytes], is_current: Callable[[bytes], bool] | None = None
+) -> bytes:
+    """What `build` returned for this key before, in any process, or else what it returns now.
+
+    The `repr` of `key` must cover all that the result depends on, such as a file's version.
+    """
+    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+    memo = DiskMemo(f"{folder}/{name[:2]}")
+    data = memo.read(name)
+    if data is None or (is_current and not is_current(data)):
+        memo.write(name, data := build())
+    return data
+
+
+class DiskMemo:
+    """Named entries in one subfolder of the user's cache folder, each stored behind its checksum."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = user_cache_dir() / folder
+
+    def names(self) -> list[str]:
+        return [path.stem for path in self._folder.glob(f"*{_SUFFIX}")]
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(OSError), open(self._path(name), "rb") as file:
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == xxhash.xxh3_64_digest(data):
+                return data
+        return None
+
+    def write(self, name: str, data: bytes | memoryview) -> bool:
+        """Returns whether the entry was stored."""
+        try:
+            write_bytes(self._path(name), [xxhash.xxh3_64_digest(data), data])
+        except StorageError as error:
+            _warn_once(user_cache_dir(), getattr(error.__cause__, "strerror", None))
+            return False
+        return True
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.remove(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return str(self._folder / f"{name}{_SUFFIX}")
+
+
+@functools.cache
+def _warn_once(home: Path, cause: str | None) -> None:
+    _log.warning(
+        "Cannot write to %s (%s), so later runs repeat this work. Set REELFEED_HOME to a folder with room.",
+        home,
+        cause,
+    )
