@@ -33,7 +33,7 @@ import gpu_parts
 import torch
 from harness import Failure, Figures, Target, print_findings
 
-from reelfeed.tools.sweep.environment import describe_environment
+from reelfeed.tools.sweep.running import describe_environment
 
 FORMAT_VERSION = 1
 LOG_TAIL_CHARACTERS = 6000

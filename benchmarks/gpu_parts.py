@@ -73,7 +73,7 @@ def check_one_gpu():
     rows = []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for method in ("full", "lora"):
-            options = Options(checking._OPTIONS | {"method": method})
+            options = Options.of(checking._OPTIONS | {"method": method})
             runs = [list(checking._train(model, options, layout)) for layout in (sharded, plain)]
             errors = torch.tensor([checking._errors(*pair) for pair in zip(*runs, strict=True)])
             rows.append(checking.Comparison("FSDP2", method, *errors.amax(0).tolist()))

@@ -10,6 +10,8 @@ CALLS = {
     "PlanOptions": rf.plan,
     "EncodeOptions": rf.encode,
     "LoaderOptions": rf.Loader.__init__,
+    "TrainOptions": rf.train,
+    "SampleOptions": rf.sample,
 }
 HEAD = """# `make generated` writes this file from the settings classes.
 # fmt: off

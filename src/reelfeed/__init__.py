@@ -6,5 +6,10 @@ planning never wait for torch.
 
 import lazy_loader
 
+from reelfeed.progress import hide_import_warnings
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __version__ = "0.1.0"
+
+hide_import_warnings()
+del hide_import_warnings

@@ -8,16 +8,24 @@ from .api.plan import plan as plan
 from .api.scan import scan as scan
 from .cache import Cache as Cache
 from .catalog import Catalog as Catalog
+from .cli.train import read_recipe as read_recipe
 from .errors import MediaError as MediaError
 from .errors import NoSamplesError as NoSamplesError
 from .errors import ReelfeedError as ReelfeedError
 from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
+from .generation.sampling import sample as sample
 from .loading.mixing import mix as mix
+from .media import Clip as Clip
+from .media import MediaInfo as MediaInfo
 from .media import probe as probe
 from .media import read_clip as read_clip
 from .media import read_frames as read_frames
 from .media import read_image as read_image
 from .planning import Plan as Plan
+from .training.forecast.forecaster import Forecast as Forecast
+from .training.launching import dry_run as dry_run
+from .training.launching import train as train
+from .training.loop import TrainResult as TrainResult
 
 __version__: str

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Literal, Optional, TypedDict, Union
 
 class ScanOptions(TypedDict, total=False):
-    layout: Optional[Literal['folder', 'huggingface', 'table', 'label-list', 'imagenet', 'mini-imagenet', 'kohya', 'musubi', 'diffusion-pipe', 'finetrainers', 'nemo', 'webdataset', 'bernini']]
+    layout: str | None
     encoding: str
     split: str | None
     caption_prefix: str
@@ -86,3 +86,172 @@ class LoaderOptions(TypedDict, total=False):
     keys: Literal['reelfeed', 'bernini']
     expert_boundary: float | None
     head_dim: int
+
+class TrainOptions(TypedDict, total=False):
+    steps: int | None
+    epochs: int | None
+    method: Literal['lora', 'full']
+    lora_rank: int
+    lora_alpha: float | None
+    lora_targets: str | Sequence[str] | None
+    init_lora: str | PathLike[str] | None
+    experts: Literal['both', 'high', 'low']
+    master_weights: bool
+    from_pixels: bool
+    synthetic_samples: int
+    denoiser_file: str | PathLike[str] | None
+    second_denoiser_file: str | PathLike[str] | None
+    precision: Literal['auto', 'bf16', 'fp16', 'fp32']
+    fit: str | None
+    fp8_base: bool
+    offload_blocks: float
+    optimizer: Literal['adamw', 'adamw-8bit']
+    learning_rate: float | None
+    lr_schedule: Literal['constant', 'linear', 'cosine']
+    lr_warmup_steps: int
+    lr_final_share: float
+    lr_scaling: Literal['none', 'linear', 'sqrt']
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    weight_decay: float
+    max_grad_norm: float
+    timesteps: Literal['uniform', 'logit-normal', 'mode', 'by-task']
+    logit_mean: float
+    logit_std: float
+    mode_scale: float
+    shift: float | None
+    shift_tokens: int | None
+    min_sigma: float
+    max_sigma: float
+    loss_weighting: Literal['none', 'linear', 'bell', 'cosmap']
+    batch_size: int | None
+    batch_tokens: int | None
+    base_resolution: int | Sequence[int] | None
+    pack: bool
+    batches_per_step: int | None
+    balance_ranks: int | None
+    loss_mean: Literal['step', 'sample', 'token']
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    save: bool
+    checkpoint_every: int
+    keep_checkpoints: int
+    eval_every: int
+    eval_samples: int
+    sample_every: int
+    trackers: Union[Literal['tensorboard', 'wandb'], Sequence[Literal['tensorboard', 'wandb']]]
+    log_format: Literal['auto', 'plain', 'amd', 'none']
+    prompt: str | None
+    prompt_file: str | PathLike[str] | None
+    negative_prompt: str
+    sample_image: str | PathLike[str] | None
+    sample_source: str | PathLike[str] | Sequence[str | PathLike[str]]
+    sample_frames: int | None
+    sample_height: int | None
+    sample_width: int | None
+    sample_steps: int | None
+    sample_guidance: float | None
+    sample_seed: int
+    sharding: Literal['none', 'full', 'hybrid']
+    shard_ranks: int | None
+    sequence_ranks: int
+    compile: bool
+    attention: str
+    recompute: float | None
+    keep_attention: bool
+    activation_budget: float | None
+    local_copy: str | PathLike[str] | None
+    local_copy_bytes: int
+    gpu_gb: float | None
+    memory_cap_gb: float | None
+    peak_tflops: float | None
+    profile_step: int | None
+    new_data: bool
+    layout: str | None
+    encoding: str
+    split: str | None
+    caption_prefix: str
+    caption_extension: str | None
+    caption_lines: Optional[Literal['whole', 'first', 'variants']]
+    caption_column: str | None
+    path_column: str | None
+    where: str | None
+    media_root: str | PathLike[str] | None
+    subset_file: str | PathLike[str] | None
+    frame_folders: bool
+    masks: str | PathLike[str] | None
+    control: str | PathLike[str] | None
+    verify: bool
+    scan_workers: int | None
+    time_limit_seconds: float
+    resolution: int | Sequence[int]
+    height: int | None
+    width: int | None
+    max_pixels: int | None
+    reference_resolution: int | None
+    upscale: bool
+    buckets: Literal['aspect', 'nemo']
+    pixel_multiple: int | None
+    background: int | Sequence[int]
+    frames: int | Sequence[int]
+    every_length: bool
+    fps: float | None
+    frame_step: int | None
+    duration_seconds: float | None
+    clips: Literal['head', 'middle', 'chunks', 'sliding', 'even', 'whole', 'full', 'stills', 'random']
+    clips_per_video: int
+    clip_stride: int | None
+    short: Literal['skip', 'pad']
+    num_clips: int | None
+    clip_overlap: bool
+    spacing: Literal['even', 'vjepa2']
+    keyframe_starts: bool
+    stills_as_clips: bool
+    repeats: int
+    holdout: float
+    max_file_bytes: int | None
+    device: str | None
+    posterior: Literal['mode', 'sample']
+    cache_dtype: Literal['bfloat16', 'float16', 'float32']
+    vae_dtype: Optional[Literal['bfloat16', 'float16', 'float32']]
+    decode_workers: int | None
+    planner: str | PathLike[str] | None
+    vit_resolution: int
+    vit_fps: float
+    vit_frames: int
+    caption_dropout: float
+    pad_multiple: int
+    crop_scale: float | Sequence[float] | None
+    crop_ratio: float | Sequence[float]
+    flip: float
+    decode_processes: int | None
+    image_dropout: float
+    video_dropout: float
+    max_latent_frames: int | None
+    max_source_id: int
+    interpolate_source_ids: bool
+    num_threads: int | None
+    prefetch: int | None
+    max_failures: int | None
+    stats_dir: str | PathLike[str] | None
+
+class SampleOptions(TypedDict, total=False):
+    prompt: str | None
+    prompt_file: str | PathLike[str] | None
+    negative_prompt: str
+    sample_image: str | PathLike[str] | None
+    sample_source: str | PathLike[str] | Sequence[str | PathLike[str]]
+    sample_frames: int | None
+    sample_height: int | None
+    sample_width: int | None
+    sample_steps: int | None
+    sample_guidance: float | None
+    sample_seed: int
+    denoiser_file: str | PathLike[str] | None
+    second_denoiser_file: str | PathLike[str] | None
+    precision: Literal['auto', 'bf16', 'fp16', 'fp32']
+    fit: str | None
+    fp8_base: bool
+    offload_blocks: float

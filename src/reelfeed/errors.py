@@ -1,5 +1,7 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 _FILES_NAMED = 10
@@ -55,3 +57,12 @@ def require_known_version(what: str, found: int, supported: int) -> None:
             f"{what} has format version {found}, and this release reads up to version {supported}. "
             "Upgrade reelfeed to open it."
         )
+
+
+def import_extra(module: str, setting: str) -> ModuleType:
+    """Imports a package that only one setting needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = (error.name or module).partition(".")[0]
+        raise ReelfeedError(f"{setting} needs the package {package}. Run `pip install {package}`.") from error

@@ -1,7 +1,43 @@
-"""Progress bars, on stderr and only in a terminal."""
+"""What users see on stderr: progress bars in a terminal, and reelfeed's own messages."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+# By logger: what other packages say on being imported, about parts of theirs that reelfeed never uses.
+_IMPORT_WARNINGS = {
+    "torchao": ("Failed to load", "Skipping import of cpp extensions"),
+    "torchao.kernel.intmm": ("Detected no triton",),
+    "torch.utils._pytree": ("is an Enum subclass",),
+    "diffusers.quantizers.torchao.torchao_quantizer": ("Unable to import `torchao` Tensor objects",),
+    "transformers.utils.import_utils": ("requires torchvision",),
+}
+
+
+def hide_import_warnings() -> None:
+    for name, phrases in _IMPORT_WARNINGS.items():
+        logging.getLogger(name).addFilter(functools.partial(_lacks, phrases))
+
+
+def _lacks(phrases: tuple[str, ...], record: logging.LogRecord) -> bool:
+    return not any(phrase in record.getMessage() for phrase in phrases)
+
+
+@contextmanager
+def showing_messages(is_first_rank: bool = True) -> Iterator[None]:
+    """Prints what a long call says of its progress, unless the program has set up logging itself."""
+    logger, handler = logging.getLogger("reelfeed"), logging.StreamHandler()
+    if logger.level or logger.hasHandlers() or not is_first_rank:
+        yield
+        return
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_CHOICES_LISTED = 30
+_LARGEST_TEXT_BYTES = 1 << 20
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
 
@@ -93,6 +94,24 @@ class Settings:
 
 def names_of(*classes: type[Settings]) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
+
+
+def read_text(path: str, option: str) -> str:
+    """The file that an option names: UTF-8, or UTF-16 with a byte-order mark."""
+    import webencodings
+
+    from reelfeed import storage
+
+    try:
+        if storage.size_bytes(path) > _LARGEST_TEXT_BYTES:
+            raise SettingsError(f"`{option}` {path} is over the limit of 1 MB. Is it the right file?")
+        return str(webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")[0])
+    except OSError as error:
+        raise SettingsError(f"`{option}` {path} cannot be read: {error.strerror}. Check its path.") from error
+    except UnicodeDecodeError as error:
+        raise SettingsError(
+            f"`{option}` {path} is not UTF-8 (byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:

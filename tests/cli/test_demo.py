@@ -6,7 +6,8 @@ from support.footage import write_folder
 
 def test_the_demo_runs_every_stage_and_the_loss_falls(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path)]) == 0
-    printed = capsys.readouterr().out
+    printed, logged = capsys.readouterr()
+    assert len((printed + logged).splitlines()) <= 12
     assert "a_blink.mp4: It is too short" in printed
     assert int(re.search(r"fixed noise fell by (\d+)%", printed)[1]) > 20
     assert "reelfeed train footage/ --model wan2.1-t2v" in printed
@@ -23,6 +24,6 @@ def test_the_demo_takes_part_of_a_large_folder_and_never_writes_into_it(tmp_path
     assert main(["demo", str(data), "--output", str(tmp_path / "out")]) == 0
     printed = capsys.readouterr().out
     assert "2 of the 4 files" in printed
-    assert "Latents: 2 encoded" in printed
+    assert "Encoded 2 samples" in printed
     assert f"reelfeed train '{data}'" in printed
     assert sorted(data.iterdir()) == before

@@ -4,9 +4,10 @@ import torch
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.diffusion.noise import NoiseLevels
+from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.objective import EditDenoising
 from reelfeed.editing.sampling import Sources
-from reelfeed.training.settings import NoiseSettings, SampleSettings
+from reelfeed.generation.settings import SampleSettings
 from support.edits import MODEL, PLAN, encode_and_train
 from support.media import write_image, write_video
 from support.training import losses, on_ranks, run, trained_weights

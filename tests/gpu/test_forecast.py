@@ -9,10 +9,15 @@ import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.denoisers.loading import load_frozen
+from reelfeed.denoisers.precision import autocast
+from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.devices import HostMemory
+from reelfeed.generation import sampling
 from reelfeed.training.forecast import forecaster as forecasting
 from reelfeed.training.launching import dry_run, train
 from reelfeed.training.steps import TrainStep
+from reelfeed.training.texts import with_host_masks
 from support import gpu
 from support.real_widths import LEAN, MEMORY_FLAGS, SHAPES, shallow
 from support.training import MODEL, losses, run, write_footage
@@ -86,7 +91,7 @@ def test_each_recipe_keeps_to_its_size(recipe, tmp_path, monkeypatch):
 @gpu.simulated_only
 def test_a_run_that_cannot_fit_is_refused_before_encoding(tmp_path):
     footage = write_footage(tmp_path / "footage", [0])
-    with pytest.raises(rf.ReelfeedError, match=r"would run out of memory: 1 clip of 5 frames.*--fit"):
+    with pytest.raises(rf.ReelfeedError, match=r"would run out of memory: 1 clip of 5 frames.*`fit=auto`"):
         run(tmp_path / "run", footage, resolution=48, frames=(1, 5), memory_cap_gb=0.001)
     assert not (tmp_path / "run" / "cache").exists()
 
@@ -124,3 +129,19 @@ def test_fit_auto_takes_the_cards_own_size(tmp_path, capsys):
         assert main([*command, "--dry-run", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (round(found["gpu_gb"], 1), found["gpu"], found["flags"]) == (14.5, "T4", ["--recompute", "0"])
+
+
+@gpu.simulated_only
+@pytest.mark.parametrize(
+    ("model", "size", "card_gb"), [("wan2.2-t2v", (33, 480, 832), 16), ("flux-dev", (1, 1024, 1024), 16)]
+)
+def test_sampling_with_fit_keeps_to_the_size(model, size, card_gb, monkeypatch):
+    monkeypatch.setattr(sampling, "host_memory", lambda: HostMemory(64 * 2**30, 64 * 2**30))
+    model, device = rf.families.load(f"random:{model}"), torch.device("cuda", 0)
+    settings = sampling._fitted(model, DenoiserSettings(fit=card_gb), model.spec.num_tokens(*size), device)
+    [batch] = rf.Loader(rf.synthetic.latents([size], model.name), device=device, collate=with_host_masks)
+    with gpu.shapes_only(), gpu.counting() as counted, torch.no_grad(), autocast(device, torch.bfloat16):
+        denoiser = load_frozen(model, "transformer", settings, device)
+        model.predict(denoiser, batch["latents"].bfloat16(), torch.ones(1, device=device), batch)
+    assert not settings.fp8_base
+    assert 0.7 * card_gb < counted.peak_bytes / 1e9 < 0.9 * card_gb

@@ -15,7 +15,7 @@ from support.training import losses, run
 
 
 def count_syncs_of_gathering():
-    layout = ParallelDims.join(torch.device("cuda", dist.get_rank()), Options({}).launch)
+    layout = ParallelDims.join(torch.device("cuda", dist.get_rank()), Options.of({}).launch)
     with gpu.counting() as counted:
         rows = layout.gather_numbers([layout.ranks.rank, 2**53 - 1])
     return rows.tolist(), len(counted.syncs)

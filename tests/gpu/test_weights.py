@@ -12,10 +12,10 @@ from reelfeed.cli import main
 from reelfeed.denoisers import offloading
 from reelfeed.denoisers.loading import load_frozen, prepare_layers
 from reelfeed.denoisers.precision import autocast
+from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.devices import HostMemory
 from reelfeed.families.runtime.streaming import DenoiserStream
 from reelfeed.generation.generator import PromptSampler
-from reelfeed.training.settings import DenoiserSettings
 from support import gpu
 from support.real_widths import shallow
 from support.training import MODEL, losses, run, write_footage
@@ -232,7 +232,7 @@ def test_a_sample_that_fails_is_a_warning(stage, tmp_path, monkeypatch, caplog):
 
 @gpu.simulated_only
 def test_a_card_without_bf16_trains_in_fp16_and_takes_over_a_run(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "reelfeed.training")
+    caplog.set_level(logging.INFO, "reelfeed")
     run(tmp_path, steps=1)
     with gpu.card("t4"):
         with gpu.counting() as counted:

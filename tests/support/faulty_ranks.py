@@ -23,7 +23,7 @@ from reelfeed.denoisers import loading as denoisers
 from reelfeed.errors import StorageError
 from reelfeed.generation import generator as samples
 from reelfeed.training import checkpoints, launching, steps
-from reelfeed.workers import Ranks
+from reelfeed.workers import Ranks, groups
 from support.training import MODEL, SYNTHETIC, run
 
 
@@ -193,3 +193,16 @@ def training_with_a_slow_rank(folder, rank, timeout_seconds):
         linger(samples.PromptSampler, "write")
     run(folder / "run", steps=2, **options)
     dist.destroy_process_group()
+
+
+def absent_rank(folder, rank):
+    os.environ["REELFEED_ARRIVAL_SECONDS"] = "2"
+    _train_command(folder, *["--config=absent.yaml"] * rank)
+
+
+def exiting_script(folder, rank):
+    """Destroying the group blocks, as NCCL does while other ranks wait in a collective."""
+    rf.scan(folder / "footage", distributed=True)
+    _before(dist, "destroy_process_group", threading.Event().wait)
+    groups._LEAVING_SECONDS = 1
+    sys.exit(3)

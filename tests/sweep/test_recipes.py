@@ -7,7 +7,7 @@ import pytest
 import reelfeed as rf
 from reelfeed.cli import main, train
 from reelfeed.cli.flags import Parser, given
-from reelfeed.cli.recipes import read_recipe
+from reelfeed.cli.recipes import read_texts
 from reelfeed.planning import PlanSettings
 from reelfeed.training.shapes import synthetic_shapes
 
@@ -25,7 +25,7 @@ def parse(recipe):
 def test_every_recipe_has_valid_settings(recipe, tmp_path):
     assert main(["sweep", str(recipe), "--data=synthetic:", f"--output={tmp_path}", "--dry-run"]) == 0
     assert f"recipes/{recipe.parent.name}/{recipe.name}" in recipe.read_text()
-    if "axes" not in read_recipe(str(recipe)):
+    if "axes" not in read_texts(str(recipe)):
         assert parse(recipe).model
 
 

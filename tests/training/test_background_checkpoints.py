@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reelfeed as rf
-from reelfeed.training import checkpoints, metrics, state
+from reelfeed.training import checkpoints, metrics
 from reelfeed.training.parallel import shards
 from support.training import losses, run, run_until_killed, trained_weights
 
@@ -36,7 +36,7 @@ def test_training_goes_on_meanwhile_and_the_checkpoint_keeps_its_own_step(unbrok
     monkeypatch.setattr(metrics, "plain_line", note)
     run(tmp_path, **OPTIONS)
     run(tmp_path / "two", **OPTIONS | {"steps": 2})
-    written, expected = (state.checkpoint_path(output, 2) for output in (tmp_path, tmp_path / "two"))
+    written, expected = (checkpoints.checkpoint_path(output, 2) for output in (tmp_path, tmp_path / "two"))
     for name in ("tensors/transformer/rank-00000.safetensors", "comfyui/transformer.safetensors"):
         assert (written / name).read_bytes() == (expected / name).read_bytes()
 
@@ -62,7 +62,7 @@ def test_a_write_that_fails_stops_the_run_at_once(tmp_path, monkeypatch):
     [
         ("parallel.shards.save_file", [2]),
         ("checkpoints._save_lora", [2]),
-        ("state.RunState.write", [2]),
+        ("checkpoints.RunState.write", [2]),
         ("checkpoints.list_checkpoints", [2, 4]),
     ],
 )
@@ -73,7 +73,9 @@ def test_a_kill_leaves_each_checkpoint_whole_or_absent(unbroken, tmp_path, after
     (process := context.Process(target=run_until_killed, args=arguments)).start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    assert state.list_checkpoints(tmp_path) == [state.checkpoint_path(tmp_path, step) for step in whole]
+    assert checkpoints.list_checkpoints(tmp_path) == [
+        checkpoints.checkpoint_path(tmp_path, step) for step in whole
+    ]
 
     run(tmp_path, **OPTIONS)
     assert losses(tmp_path) == losses(unbroken)

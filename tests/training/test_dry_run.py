@@ -9,10 +9,9 @@ import pytest
 import torch
 
 import reelfeed as rf
+from reelfeed import devices
 from reelfeed.cli import main
-from reelfeed.devices import HostMemory
-from reelfeed.training.forecast import forecaster as forecasting
-from reelfeed.training.forecast.cards import find_card
+from reelfeed.training.cards import find_card, parse_card
 from reelfeed.training.launching import dry_run, train
 from support.edits import PLAN as EDIT_PLAN
 from support.real_widths import shallow
@@ -71,7 +70,8 @@ def test_a_named_card_gives_a_time_that_is_called_calculated(tmp_path, capsys):
         ("NVIDIA L40S", "L40S"),
         ("AMD Instinct MI300X", "MI300X"),
         ("4060ti", "RTX 4060 Ti"),
-        ("NVIDIA RTX A4000", None),
+        ("NVIDIA RTX A4000", "RTX A4000"),
+        ("NVIDIA RTX A400", None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
@@ -80,10 +80,9 @@ def test_cards_are_known_by_whole_words(name, known):
 
 
 def fitted(tmp_path, card_gb, host_gb=64, **options):
-    with shallow("wan2.2-t2v", 10), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forecasting, "host_memory", lambda: HostMemory(host_gb * 10**9, 0))
+    with shallow("wan2.2-t2v", 10):
         arguments = ("synthetic:17x480x832", "random:wan2.2-t2v", str(tmp_path))
-        found = dry_run(*arguments, experts="low", save=False, fit=card_gb, **options)
+        found = dry_run(*arguments, experts="low", save=False, fit=card_gb, host_gb=host_gb, **options)
     assert found.fits
     return " ".join(found.flags), found.notes
 
@@ -99,7 +98,7 @@ def test_fit_recomputes_then_offloads_and_takes_fp8_last(tmp_path):
 def test_fit_leaves_what_was_given_and_says_when_nothing_fits(tmp_path):
     assert fitted(tmp_path, 10, offload_blocks=0)[0].endswith("--fp8-base")
     with pytest.raises(
-        rf.ReelfeedError, match=r"still needs \d+\.\d GB.*left --offload-blocks and --fp8-base"
+        rf.ReelfeedError, match=r"still needs \d+\.\d GB.*left `offload_blocks` and `fp8_base`"
     ):
         fitted(tmp_path, 10, offload_blocks=0, fp8_base=False)
 
@@ -180,7 +179,9 @@ def test_a_missing_compiler_is_found_before_encoding(start, options, footage, tm
 
 @pytest.mark.parametrize("start", [dry_run, train])
 def test_a_full_disk_is_found_before_encoding(start, footage, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(100_000))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "total free")(10**9, 100_000)
+    )
     with pytest.raises(rf.ReelfeedError, match=r"more in .*checkpoints and .*more in .*cache"):
         start(str(footage), MODEL, str(tmp_path / "run"), **PLAN)
     assert not (tmp_path / "run" / "cache").exists()
@@ -196,3 +197,99 @@ def test_a_full_size_model_takes_the_cpu_only_by_name(command, tmp_path, capsys)
         if command[0] == "train":
             assert main([*command, "--device=cpu", "--eval-samples=0", "--synthetic-samples=1"]) == 0
             assert (tmp_path / LORA_FILE).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "size_gb"),
+    [
+        ("A100 40GB", 40),
+        ("NVIDIA A100-SXM4-40GB", 40),
+        ("NVIDIA H100 80GB HBM3", 80),
+        ("4060 ti 8 GB", 8),
+        ("T4 16GB", 15),
+        ("RTX 3060 Ti", 8),
+    ],
+)
+def test_a_size_in_a_cards_name_counts(name, size_gb):
+    assert parse_card(name).memory_gb == size_gb
+
+
+@pytest.mark.parametrize("name", ["8x H100", "2x4090", "RTX 3090 Ti", "4080 Super", "RTX 4090 Laptop"])
+def test_a_name_that_may_mean_another_card_is_refused(name):
+    with pytest.raises(rf.SettingsError, match="is not known"):
+        parse_card(name)
+
+
+def test_fit_keeps_to_the_smaller_of_its_size_and_the_cards(tmp_path):
+    assert fitted(tmp_path, 80, gpu_gb=10) == fitted(tmp_path, 10) == fitted(tmp_path, 10, memory_cap_gb=10)
+
+
+def test_it_refuses_what_the_real_run_would(tmp_path):
+    run(tmp_path / "run", steps=2)
+    (tmp_path / "file").touch()
+    for output, options, words in [
+        ("run", {"steps": 1}, "past the 1 asked for"),
+        ("file/run", {}, "is a file"),
+        ("new", {"device": "gpu"}, "no device 'gpu'"),
+    ]:
+        with pytest.raises(rf.ReelfeedError, match=words):
+            dry_run(SYNTHETIC, MODEL, tmp_path / output, **options)
+    (tensors,) = tmp_path.glob("run/checkpoints/*/tensors/*/*")
+    tensors.write_bytes(tensors.read_bytes()[:-100])
+    with pytest.raises(rf.ReelfeedError, match="is damaged"):
+        dry_run(SYNTHETIC, MODEL, tmp_path / "run")
+
+
+def test_a_shard_that_a_text_encoders_index_lists_must_be_there(footage, tmp_path):
+    model = rf.synthetic.save_tiny_model("wan2.1-t2v", tmp_path / "model")
+    index = {"weight_map": {"a": "model.safetensors", "b": "model-2.safetensors"}}
+    (model / "text_encoder/model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(rf.ReelfeedError, match=r"model-2\.safetensors is not a file"):
+        dry_run(footage, model, tmp_path / "run", **PLAN)
+
+
+def test_a_disk_that_reports_no_size_or_is_not_to_be_checked_passes(tmp_path, monkeypatch):
+    usage = collections.namedtuple("usage", "total used free")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(0, 0, 0))
+    assert dry_run(SYNTHETIC, MODEL, tmp_path).output_bytes > 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(9, 9, 0))
+    with pytest.raises(rf.ReelfeedError, match=r"(?s)REELFEED_CHECK_DISK=0.*GPU memory"):
+        dry_run(SYNTHETIC, MODEL, tmp_path)
+    monkeypatch.setenv("REELFEED_CHECK_DISK", "0")
+    assert dry_run(SYNTHETIC, MODEL, tmp_path).output_bytes > 0
+
+
+def test_a_kernel_of_diffusers_that_the_cpu_lacks_is_forecast(tmp_path):
+    plain, cudnn = (
+        dry_run(SYNTHETIC, MODEL, tmp_path, attention=each) for each in ("auto", "diffusers:_native_cudnn")
+    )
+    assert cudnn.gpu_bytes == plain.gpu_bytes
+
+
+def test_a_family_that_loads_in_its_own_way_trains(tmp_path, monkeypatch):
+    family = type(rf.families.load(MODEL))
+
+    def load_denoiser(self, *args, **kwargs):
+        assert self.checkpoint.folder(["transformer"]).is_dir()
+        return rf.families.Model.load_denoiser(self, *args, **kwargs)
+
+    monkeypatch.setattr(family, "load_denoiser", load_denoiser)
+    assert run(tmp_path, steps=1, gpu_gb=24).step == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "job", "limit_file", "stats"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon 100\nfile 900\nshmem 300"),
+        ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 100\ntotal_shmem 300"),
+    ],
+)
+def test_host_memory_follows_a_limit_above_this_process(own, job, limit_file, stats, tmp_path, monkeypatch):
+    for folder, limit in ((tmp_path / job, "1000"), (tmp_path / job / "step", "max")):
+        folder.mkdir(parents=True)
+        (folder / limit_file).write_text(limit + "\n")
+        (folder / "memory.stat").write_text(stats)
+    (tmp_path / "own").write_text(f"7:cpu:/other\n{own}\n")
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_CGROUP_ROOT", tmp_path)
+    assert devices.host_memory() == (1000, 600)

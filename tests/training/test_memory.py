@@ -25,7 +25,7 @@ def plain(tmp_path_factory):
 
 
 def prepared(**given):
-    model, options, layout = rf.families.load(MODEL), Options(given), ParallelDims(torch.device("cpu"))
+    model, options, layout = rf.families.load(MODEL), Options.of(given), ParallelDims(torch.device("cpu"))
     experts = load_experts(model, options, layout)
     return experts[0], TrainStep(model, experts, options, layout)
 
@@ -95,7 +95,7 @@ def test_fp8_rounds_as_torchao_does_and_leaves_the_lora_alone():
 
 
 def test_sampling_shrinks_the_base_and_not_the_lora(plain):
-    settings = Options({"fp8_base": True}).denoiser
+    settings = Options.of({"fp8_base": True}).denoiser
     denoiser = load_frozen(
         rf.families.load(MODEL), "transformer", settings, torch.device("cpu"), trained=plain / LORA_FILE
     )

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ import torch
 import reelfeed as rf
 from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.objective import Denoising
-from reelfeed.training.settings import NoiseSettings
+from reelfeed.diffusion.settings import NoiseSettings
 from support.training import MODEL, losses, run, trained_weights, write_model_cache
 
 COUNT = 20_000
@@ -144,3 +146,13 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_files(tmp_path):
     assert str(raised.value).endswith("\n  clip2.mp4: not finite\n  clip3.mp4")
     assert losses(tmp_path / "run", "step") == [1]
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000000001"]
+
+
+def test_padding_is_masked_under_any_rule_for_frame_counts():
+    denoising = objective()
+    denoising.model.spec = dataclasses.replace(
+        denoising.model.spec, frame_rule=rf.families.FrameRule(6, 4, 2, 2)
+    )
+    # Of 10 frames, the four latent frames hold 2, 2, 3 and 3.
+    shares = denoising._real_shares(torch.arange(10) < torch.tensor([[10], [5], [1]]))
+    torch.testing.assert_close(shares, torch.tensor([[1, 1, 1, 1], [1, 1, 1 / 3, 0], [0.5, 0, 0, 0]]))

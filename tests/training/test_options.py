@@ -42,20 +42,23 @@ def test_flags_override_a_recipe(tmp_path):
     [
         ({"lora_rnak": 2}, "Did you mean 'lora_rank'"),
         ({"steps": 2, "epochs": 2}, "Give one"),
-        ({"method": "full", "fp8_base": True}, "method=full and fp8_base=True"),
-        ({"sharding": "full", "offload_blocks": 0.5}, "sharding=full and offload_blocks=0.5"),
-        ({"sharding": "full", "optimizer": "adamw-8bit"}, "optimizer=adamw-8bit and sharding=full"),
+        ({"method": "full", "fp8_base": True}, "`method=full` and `fp8_base=True`"),
+        ({"sharding": "full", "offload_blocks": 0.5}, "`sharding=full` and `offload_blocks=0.5`"),
+        ({"sharding": "full", "optimizer": "adamw-8bit"}, "`optimizer=adamw-8bit` and `sharding=full`"),
         ({"method": "full", "master_weights": False, "precision": "fp16"}, "precision=fp16"),
-        ({"flip": 0.5}, "from_pixels=False and flip=0.5"),
-        ({"image_dropout": 0.1, "timesteps": "by-task"}, "sources take image_dropout=0.1, timesteps=by-task"),
-        ({"activation_budget": 0.5}, "needs compile"),
+        ({"flip": 0.5}, "`from_pixels=False` and `flip=0.5`"),
+        (
+            {"image_dropout": 0.1, "timesteps": "by-task"},
+            "sources take `image_dropout=0.1`, `timesteps=by-task`",
+        ),
+        ({"activation_budget": 0.5}, "needs `compile`"),
         ({"sequence_ranks": 2}, r"must divide the number of processes \(1\)"),
         ({"experts": "low"}, "has one"),
         ({"model": "tiny:wan2.2-t2v", "max_sigma": 0.8}, "nothing for the expert transformer,"),
         ({"model": "tiny:sdxl", "pack": True}, "cannot train on packed"),
         ({"attention": "flsh"}, "Did you mean 'flash'"),
-        ({"attention": "cudnn"}, "Set attention to auto"),
-        ({"attention": "diffusers:sage"}, "attention cannot be 'diffusers:sage'"),
+        ({"attention": "cudnn"}, "Use `attention=auto`"),
+        ({"attention": "diffusers:sage"}, "`attention` cannot be 'diffusers:sage'"),
         ({"memory_cap_gb": 24}, "needs a CUDA"),
         ({"denoiser_file": "missing.safetensors"}, "missing.safetensors is not a file"),
         ({"init_lora": "missing.safetensors"}, "missing.safetensors"),
@@ -65,7 +68,7 @@ def test_flags_override_a_recipe(tmp_path):
         ({"prompt_file": "missing.txt"}, "missing.txt cannot be read"),
         ({"data": "synthetic:81x480"}, "frames x height x width"),
         ({"data": "synthetic:missing.json"}, "missing.json cannot be read"),
-        ({"from_pixels": True}, "from_pixels cannot apply"),
+        ({"from_pixels": True}, "`from_pixels` cannot apply"),
     ],
 )
 def test_mistakes_are_refused_with_their_remedy(tmp_path, options, words):
@@ -106,7 +109,7 @@ def test_schedules_decay_as_in_diffusers_after_the_warm_up(schedule):
 
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     share = get_scheduler(schedule, optimizer, num_warmup_steps=4, num_training_steps=20).lr_lambdas[0]
-    options = Options({"lr_schedule": schedule, "lr_warmup_steps": 4, "learning_rate": 2.0})
+    options = Options.of({"lr_schedule": schedule, "lr_warmup_steps": 4, "learning_rate": 2.0})
     rates = [learning_rate(options, step, 20) for step in range(1, 21)]
     assert rates == pytest.approx([0.5, 1, 1.5, 2] + [2 * share(done) for done in range(4, 20)])
 
@@ -114,7 +117,7 @@ def test_schedules_decay_as_in_diffusers_after_the_warm_up(schedule):
 def test_the_learning_rate_scales_with_the_step():
     sizes = {"batch_size": 4, "batches_per_step": 4, "method": "full"}
     rates = [
-        learning_rate(Options(sizes | {"lr_scaling": rule}), 1, 9) for rule in ("none", "sqrt", "linear")
+        learning_rate(Options.of(sizes | {"lr_scaling": rule}), 1, 9) for rule in ("none", "sqrt", "linear")
     ]
     assert rates == pytest.approx([1e-5, 4e-5, 16e-5])
 
@@ -128,7 +131,7 @@ def test_a_step_is_clipped_adamw():
         "weight_decay": 0.5,
         "max_grad_norm": 2,
     }
-    optimizer = Optimizer({"weight": ours}, Options(given).optimizer)
+    optimizer = Optimizer({"weight": ours}, Options.of(given).optimizer)
     reference = torch.optim.AdamW([theirs], 0.1, (0.8, 0.9), 0.1, 0.5)
     for gradient, clipped in (([3.0, 4.0], [1.2, 1.6]), ([0.6, -0.8], [0.6, -0.8])):
         ours.grad, theirs.grad = torch.tensor(gradient), torch.tensor(clipped)
@@ -141,6 +144,6 @@ def test_a_step_is_clipped_adamw():
 def test_in_fp16_a_step_that_overflows_is_skipped_and_the_scale_falls():
     weight, scaler = torch.nn.Parameter(torch.ones(2)), torch.amp.GradScaler("cpu", init_scale=2.0**20)
     scaler.scale(weight.half().float().sum()).backward()
-    assert not Optimizer({"weight": weight}, Options({}).optimizer).step(0.1, scaler).isfinite()
+    assert not Optimizer({"weight": weight}, Options.of({}).optimizer).step(0.1, scaler).isfinite()
     scaler.update()
     assert weight.tolist() == [1, 1] and scaler.get_scale() == 2.0**19

@@ -171,3 +171,14 @@ def test_slow_work_on_one_rank_does_not_count_against_the_default_groups_timeout
         assert [job.status(0), job.status(1)] == [0, 0], job.output(1)
         slow = {line for line in job.output(0).splitlines() if line.startswith("slow:")}
         assert len(slow) == 4
+
+
+def test_a_rank_that_never_arrives_is_named(launcher, folder):
+    with launcher.job(folder, 2, programs.absent_rank) as job:
+        assert [job.status(0), job.status(1)] == [1, 1]
+        assert "these ranks have not arrived: 1." in job.output(0) and "Traceback" not in job.output(0)
+
+
+def test_a_script_that_calls_exit_ends_with_its_own_status(launcher, folder):
+    with launcher.job(folder, 2, programs.exiting_script) as job:
+        assert [job.status(0), job.status(1)] == [3, 3]

@@ -13,7 +13,7 @@ _MOST_PROCESSES = 64
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", metavar="M", help=f"The family whose tiny twin trains. Default: {families.names()[0]}."
+        "--model", metavar="M", help=f"The family whose tiny model trains. Default: {families.names()[0]}."
     )
     parser.add_argument(
         "--processes",

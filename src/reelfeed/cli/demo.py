@@ -3,20 +3,19 @@
 import argparse
 import dataclasses
 import itertools
+import logging
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import reelfeed as rf
 from reelfeed import families, storage
-from reelfeed.api.encode import encode_with_report
-from reelfeed.api.plan import plan
-from reelfeed.api.scan import scan
-from reelfeed.cli.encode import print_encoded
-from reelfeed.cli.plan import forecast_plan, print_plan
-from reelfeed.cli.printing import print_on_rank0
-from reelfeed.encoding import EncodeSettings
+from reelfeed.cli.plan import forecast_plan
+from reelfeed.cli.printing import count_of, print_on_rank0, print_reasons
+from reelfeed.cli.scan import print_catalog
 from reelfeed.planning import Plan
 from reelfeed.scheduling import ScheduleSettings
 
@@ -37,48 +36,49 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from reelfeed.report import write_report
     from reelfeed.synthetic.footage import write_footage
-    from reelfeed.training import train
 
+    logging.getLogger("reelfeed").setLevel(logging.WARNING)
     output, family = Path(args.output), families.names()[0]
-    model = f"tiny:{family}"
-    data = args.data or str(output / "footage")
+    model, data = f"tiny:{family}", args.data or str(output / "footage")
     storage.refuse_inside(args.output, data, "output")
     if not args.data:
         write_footage(Path(data))
 
-    print_on_rank0(f"1. Scan and plan, for {model}")
-    planned = plan(scan(data), model, **_PLAN)
-    outlook = forecast_plan(planned, ScheduleSettings(batch_size=_BATCH_SIZE), world_size=1)
-    print_plan(planned, outlook)
-    write_report(planned, str(output / "report.html"), outlook)
-    print_on_rank0(f"Report: {output / 'report.html'}")
+    planned = rf.plan(rf.scan(data), model, **_PLAN)
+    print_catalog(planned.catalog)
+    print_reasons("Skipped", planned.skipped)
+    report = output / "report.html"
+    write_report(planned, str(report), forecast_plan(planned, ScheduleSettings(batch_size=_BATCH_SIZE), 1))
+    print_on_rank0(f"Planned {count_of(len(planned), 'sample')} for {model}. See them in {report}")
 
-    print_on_rank0("\n2. Encode")
-    cache, report = encode_with_report(
-        _at_most(planned, _MOST_FILES), output / "cache", EncodeSettings(), False
-    )
-    print_encoded(cache, report)
-
-    print_on_rank0(f"\n3. Train a LoRA for {_STEPS} steps")
-    run_folder = next(path for n in itertools.count(1) if not (path := output / f"run-{n}").exists())
-    result = train(
+    cache = rf.encode(_at_most(planned, _MOST_FILES), output / "cache")
+    print_on_rank0(f"Encoded {count_of(len(cache), 'sample')}. Training a LoRA for {_STEPS} steps...")
+    result = rf.train(
         cache.location,
         model,
-        str(run_folder),
+        next(path for n in itertools.count(1) if not (path := output / f"run-{n}").exists()),
         steps=_STEPS,
         batch_size=_BATCH_SIZE,
         learning_rate=_LEARNING_RATE,
+        log_format="auto" if sys.stderr.isatty() else "none",
     )
-    print_on_rank0(f"LoRA: {result.weights}")
     before, after = result.loss_before, result.loss_after
     if before is not None and after is not None:
         change = f"{'fell' if after < before else 'rose'} by {abs(after / before - 1):.0%}"
         print_on_rank0(f"The loss on fixed noise {change}, from {before:.4f} to {after:.4f}.")
-    print_on_rank0("\nWith a real checkpoint, on a GPU:")
-    print_on_rank0(
-        "  "
-        + shlex.join(["reelfeed", "train", args.data or "footage/", "--model", family, "--output", "lora"])
-    )
+    print_on_rank0(f"LoRA: {result.weights}")
+    command = [
+        "reelfeed",
+        "train",
+        args.data or "footage/",
+        "--model",
+        family,
+        "--output",
+        "lora",
+        "--fit",
+        "auto",
+    ]
+    print_on_rank0(f"With the real model, on a GPU: {shlex.join(command)}")
 
 
 def _at_most(planned: Plan, num_files: int) -> Plan:
@@ -87,4 +87,4 @@ def _at_most(planned: Plan, num_files: int) -> Plan:
         return planned
     print_on_rank0(f"To stay quick, the demo goes on with {num_files} of the {len(rows):,} files.")
     table = planned.catalog.table.take(rows[np.arange(num_files) * len(rows) // num_files])
-    return plan(dataclasses.replace(planned.catalog, table=table), planned.model.name, **_PLAN)
+    return rf.plan(dataclasses.replace(planned.catalog, table=table), planned.model.name, **_PLAN)

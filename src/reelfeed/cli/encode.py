@@ -8,7 +8,7 @@ import pyarrow as pa
 from reelfeed.api.encode import encode_with_report
 from reelfeed.cache import Cache
 from reelfeed.cli import plan, scan
-from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.flags import add_settings
 from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, print_reasons
 from reelfeed.encoding import EncodeReport, EncodeSettings
 from reelfeed.planning import PlanSettings
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 @Ranks.together(distributed=True)  # One call, so that the ranks are also watched while they plan.
 def run(args: argparse.Namespace) -> None:
-    settings = EncodeSettings(**given(args, EncodeSettings))
+    settings = EncodeSettings.pick(vars(args))
     planned = plan.plan_from(args)
     if not args.json:
         scan.print_catalog(planned.catalog)

@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import itertools
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from reelfeed.cli.recipes import read_recipe
+from reelfeed.cli.printing import as_flags
+from reelfeed.cli.recipes import read_texts
+from reelfeed.cli.suggestions import answer
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, suggest, without_none
+from reelfeed.settings import Settings, names_of, without_none
 
+_HELP_COLUMNS = 100
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -21,6 +24,28 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, usage=argparse.SUPPRESS, **options)
         self.add_argument("--config", metavar="FILE", help="A YAML recipe of flags. Flags given here win.")
+        self._short_help: tuple[Mapping[str, Sequence[str]], str] | None = None
+
+    def shorten_help(self, groups: Mapping[str, Sequence[str]], example: str) -> None:
+        """Makes --help show only these flags, by title, and adds --help-all."""
+        self._short_help = groups, example
+        self.add_argument("--help-all", action=_FullHelp, nargs=0, dest="help", help="Show every flag.")
+
+    def format_help(self) -> str:
+        if not self._short_help:
+            return super().format_help()
+        (groups, example), by_name = self._short_help, self._recipe_actions()
+        by_name |= {"config": self._option_string_actions["--config"]}
+        # Its length must not depend on the terminal.
+        formatter = argparse.RawDescriptionHelpFormatter(self.prog, max_help_position=28, width=_HELP_COLUMNS)
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(f"{self.description} For example:\n\n{example}")
+        for title, names in groups.items():
+            formatter.start_section(title)
+            formatter.add_arguments([by_name[name] for name in names])
+            formatter.end_section()
+        formatter.add_text(f"`{self.prog} --help-all` shows the other flags.")
+        return formatter.format_help()
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         actions = self._recipe_actions()
@@ -35,36 +60,36 @@ class Parser(argparse.ArgumentParser):
         arguments = self._close_switches(arguments)
         args, unknown = self.parse_known_args(arguments)
         if args.config:
-            from_recipe = argparse.Namespace(**self.convert(args.config, read_recipe(args.config)))
+            from_recipe = argparse.Namespace(**self.convert(args.config, read_texts(args.config)))
             args = self.parse_known_args(arguments, argparse.Namespace(**vars(from_recipe)))[0]
             # argparse resets an optional positional that is not given.
             vars(args).update(
                 {name: value for name, value in vars(from_recipe).items() if getattr(args, name) is None}
             )
         for word in unknown:
-            flags = list(self._option_string_actions)
             remedy = (
-                suggest(word, flags) if word.startswith("--") else "Join the items of a list with commas."
+                answer(word, self._option_string_actions)
+                if word.startswith("-")
+                else "Join the items of a list with commas."
             )
-            self.error(f"{word!r} is not understood. {remedy if len(remedy) < 200 else ''}")
+            self.error(f"{word!r} is not understood. {remedy}")
         for action in needed:
             if getattr(args, action.dest, None) is None:
                 self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
         return args
 
     def error(self, message: str) -> NoReturn:
-        raise SettingsError(
-            f"{message.rstrip('. ')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`."
-        )
+        see = f"See `{self.prog} --help{'-all' if self._short_help else ''}`."
+        raise SettingsError(f"{message.rstrip('. ')}{'' if message.endswith('?') else '.'} {see}")
 
     def convert(self, path: str, texts: dict[str, Any]) -> dict[str, Any]:
         """The values of the recipe at `path`, each in its flag's type."""
         values, actions = {}, self._recipe_actions()
         for key, text in texts.items():
             if key not in actions:
-                if key in _other_commands_keys():
+                if key in _training_keys():
                     continue
-                raise SettingsError(f"{path} has the unknown key {key!r}. {suggest(key, actions)}")
+                raise SettingsError(f"{path} has the unknown key {key!r}. {answer(key, actions)}".rstrip())
             try:
                 if text is not None:
                     values[key] = _convert(actions[key], text)
@@ -94,12 +119,16 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
         shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         default = "" if shown is None or shown is False or shown == "" else f" Default: {shown}."
         shape: dict[str, Any] = {"type": _Converter(hint), "metavar": _metavar(hint)}
+        if choices := field.metadata.get("choices"):
+            shape["metavar"] = "{" + ",".join(choices()) + "}"
+        elif field.metadata["is_path"]:
+            shape["metavar"] = "PATH"
         if hint is bool:
             shape |= {"nargs": "?", "const": True}
         elif hint == tuple[str, ...]:
             shape |= {"action": _Repeated}
         flag = "--" + field.name.replace("_", "-")
-        text = (field.metadata["help"] + default).replace("%", "%%")
+        text = (as_flags(field.metadata["help"], lambda name: True) + default).replace("%", "%%")
         group.add_argument(flag, default=argparse.SUPPRESS, help=text, **shape)
         if field.default is True:
             group.add_argument(
@@ -111,9 +140,15 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
             )
 
 
-def given(args: argparse.Namespace, cls: type[Settings]) -> dict[str, Any]:
-    """The options of `cls` that a flag or the recipe set."""
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(cls) if field.name in args}
+def given(args: argparse.Namespace, *classes: type[Settings]) -> dict[str, Any]:
+    """The options of these classes that a flag or the recipe set."""
+    return {name: getattr(args, name) for name in names_of(*classes) if name in args}
+
+
+class _FullHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
 
 
 class _Repeated(argparse.Action):
@@ -168,10 +203,8 @@ def _metavar(hint: Any) -> str:
 
 
 @functools.cache
-def _other_commands_keys() -> set[str]:
-    """One training recipe also serves `scan`, `plan` and `encode`, which pass over what is not theirs."""
-    from reelfeed.cli import train
+def _training_keys() -> set[str]:
+    """One training recipe also serves the other commands, which pass over what is not theirs."""
+    from reelfeed.training.options import RESUME_RULES
 
-    parser = Parser()
-    train.add_flags(parser)
-    return {action.dest for action in parser._actions}
+    return {"data", "model", "output", "cache", *RESUME_RULES}

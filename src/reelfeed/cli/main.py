@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import reelfeed
+from reelfeed.cli import printing
 from reelfeed.errors import ReelfeedError
 
 # Each is a module of this package with `add_flags(parser)` and `run(args)`, imported only when it is used.
 _COMMANDS = {
     "demo": "Run every stage on a tiny model, offline.",
-    "scan": "List every file of a dataset with its fate.",
+    "scan": "List every file of a dataset, and say whether it can be used.",
     "plan": "Show the samples that a dataset gives, before any GPU time is spent.",
     "encode": "Encode what the cache lacks of a dataset.",
     "train": "Encode what is missing and train, or resume.",
@@ -33,10 +34,10 @@ _INTERRUPTED = 130
 
 def run_program() -> NoReturn:
     """What the command `reelfeed` runs. Unlike `main`, it ends the process."""
-    status = main()
-    from reelfeed.workers.groups import exit_program  # `--help` has exited by now, and imports little.
+    from reelfeed.workers import groups
 
-    exit_program(status)
+    groups.is_command = True
+    groups.exit_program(main())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,13 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = _choose_command(arguments[:1])
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a file's name.
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="%(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("reelfeed").setLevel(logging.INFO if printing.is_first_rank() else logging.WARNING)
     try:
         from reelfeed.cli.flags import Parser
 
         module = importlib.import_module(f"reelfeed.cli.{command}")
         parser = Parser(prog=f"reelfeed {command}", description=_COMMANDS[command])
         module.add_flags(parser)
+        printing.option_names.clear()
+        printing.option_names.update(action.dest for action in parser._actions if action.option_strings)
         module.run(parser.parse(arguments[1:]))
     except ReelfeedError as error:
         return _fail(str(error))
@@ -71,6 +77,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printing.printable(printing.as_flags(record.message))
+
+
 def _choose_command(first_argument: list[str]) -> str:
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
     parser = argparse.ArgumentParser(
@@ -85,7 +96,5 @@ def _choose_command(first_argument: list[str]) -> str:
 
 
 def _fail(message: str) -> int:
-    from reelfeed.cli.printing import printable
-
-    print(f"reelfeed: {printable(message)}", file=sys.stderr)
+    print(f"reelfeed: {printing.printable(printing.as_flags(message))}", file=sys.stderr)
     return 1

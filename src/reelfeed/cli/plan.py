@@ -25,7 +25,7 @@ from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
 
-MODEL_HELP = "A family name, a hub id, a diffusers folder, or tiny:<family>."
+MODEL_HELP = "A family such as wan2.1-t2v, a hub id, a diffusers folder, or tiny:<family>."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    schedule = ScheduleSettings(**given(args, ScheduleSettings))
+    schedule = ScheduleSettings.pick(vars(args))
     if args.world_size < 1:
         raise SettingsError(f"--world-size must be at least 1, not {args.world_size}.")
     if args.report:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from reelfeed.workers import find_rank
@@ -11,8 +11,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_OPTION = re.compile(r"`([a-z][a-z0-9_]*)(?:=([^`\n]+))?`")
 _FILES_LISTED = 100
 _NEVER_WRAP = 10_000
+
+option_names: set[str] = set()
+"""Those of the command that runs."""
 
 
 def is_first_rank() -> bool:
@@ -21,6 +25,21 @@ def is_first_rank() -> bool:
 
 def is_distributed() -> bool:
     return find_rank()[1] > 1
+
+
+def as_flags(text: str, is_option: Callable[[str], bool] = option_names.__contains__) -> str:
+    """Shows the options that a message names, such as `batch_size=2`, as the flags that users type."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match[1], (match[2] or "True").strip("'\"")
+        if not is_option(name):
+            return match[0]
+        spelled = "--" + name.replace("_", "-")
+        if re.fullmatch(r"[(\[].*[)\]]", value):
+            value = ",".join(re.findall(r"[^\s,'\"]+", value[1:-1]))
+        return spelled if value == "True" else f"{spelled} {'false' if value == 'False' else value}"
+
+    return _OPTION.sub(flag, text)
 
 
 def printable(text: str) -> str:
@@ -56,7 +75,7 @@ def print_reasons(title: str, files: "pa.Table") -> None:
         return
     print_on_rank0(f"{title} ({len(files):,}):")
     for file in files.slice(0, _FILES_LISTED).to_pylist():
-        print_on_rank0(f"  {file['path']}: {file['reason']}")
+        print_on_rank0(f"  {file['path']}: {as_flags(file['reason'])}")
     if len(files) > _FILES_LISTED:
         print_on_rank0(f"  and {len(files) - _FILES_LISTED:,} more; --json lists them all")
 

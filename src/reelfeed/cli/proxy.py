@@ -1,45 +1,13 @@
-"""`reelfeed proxy`: a mirror of a dataset, with small copies in place of its videos."""
+"""`reelfeed proxy`."""
 
 import argparse
-import dataclasses
-import os
-import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import zip_longest
-from pathlib import Path
-from typing import NamedTuple
 
-import filelock
 import pyarrow as pa
-import xxhash
 
-from reelfeed import storage
-from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.flags import add_settings
 from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons
-from reelfeed.datasets import ScanSettings, read_layout
-from reelfeed.errors import MediaError, ReelfeedError, SettingsError
-from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
-from reelfeed.progress import progress_bar
-from reelfeed.settings import Settings, setting
-from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
-
-_LIST_EXTENSIONS = (".csv", ".json", ".jsonl", ".toml", ".tsv", ".txt")
-_CHUNK_BYTES = 1 << 22
-_BASE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 600, 10_000  # Past these, a transcode counts as hung.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ProxySettings(Settings):
-    short_side: int = setting(360, "Pixels on the shorter side. Smaller videos keep their size.", minimum=16)
-    gop: int = setting(16, "Frames from one keyframe to the next.", minimum=1, maximum=1000)
-    crf: int = setting(20, "H.264 quality: lower is better and larger.", minimum=1, maximum=51)
-
-
-class _Tree(NamedTuple):
-    root: str
-    paths: list[str]  # relative to the root
-    dataset: str  # the path that stands for DATA; empty for the root itself
+from reelfeed.errors import ReelfeedError
+from reelfeed.tools.proxy import ProxySettings, write_proxies
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -50,135 +18,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = ProxySettings(**given(args, ProxySettings))
-    if storage.is_remote(args.output):
-        raise SettingsError(f"--output must be a local folder, not {args.output}. Upload it afterwards.")
-    data, output = storage.absolute(args.data), storage.absolute(args.output)
-    tree = _folder_tree(data) if storage.is_folder(data) else _listed_tree(data)
-    if not any(_extension(path) in VIDEO_EXTENSIONS for path in tree.paths):
-        raise SettingsError(f"{args.data} holds no video file. Name a dataset of videos.")
-    _refuse_overlap(tree, output)
-
-    lock_path = storage.user_cache_dir() / "locks" / xxhash.xxh3_64_hexdigest(os.fsencode(output))
-    with filelock.FileLock(lock_path):  # A second run waits, and then finds the work done.
-        counts, failed = _mirror(tree, output, settings)
-    dataset = os.path.normpath(os.path.join(output, tree.dataset))
+    result = write_proxies(args.data, args.output, ProxySettings.pick(vars(args)))
     if args.json:
-        outcomes = {name: counts[name] for name in ("videos_written", "videos_reused", "other_files")}
-        print_json({"dataset": dataset, **outcomes, "failed": failed})
+        print_json(result)
     else:
         print_on_rank0(
-            f"Wrote {count_of(counts['videos_written'], 'video')}, kept {counts['videos_reused']:,} "
-            f"from before, and mirrored {count_of(counts['other_files'], 'other file')}."
+            f"Wrote {count_of(result['videos_written'], 'video')}, kept {result['videos_reused']:,} "
+            f"from before, and mirrored {count_of(result['other_files'], 'other file')}."
         )
-        print_reasons("Failed", pa.Table.from_pylist(failed))
-        print_on_rank0(f"Use {dataset} in place of {args.data}.")
-    if not counts["videos_written"] + counts["videos_reused"]:
+        print_reasons("Failed", pa.Table.from_pylist(result["failed"]))
+        print_on_rank0(f"Use {result['dataset']} in place of {args.data}.")
+    if not result["videos_written"] + result["videos_reused"]:
         raise ReelfeedError(f"No video of {args.data} could be read. Mend the files that are listed.")
-
-
-def _folder_tree(root: str) -> _Tree:
-    def walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-        real = os.path.realpath(folder)
-        if real in ancestors:  # A link that leads back up.
-            return
-        for name, is_folder in storage.list_folder(folder):
-            if name.startswith("."):
-                continue
-            if is_folder:
-                yield from walk(storage.join(folder, name), f"{prefix}{name}/", (*ancestors, real))
-            else:
-                yield prefix + name
-
-    return _Tree(root, list(walk(root, "", ())), "")
-
-
-def _listed_tree(data: str) -> _Tree:
-    """The list, the files that it names and their sidecars, below the deepest folder that holds them all."""
-    if storage.is_remote(data) or not storage.exists(data):
-        raise SettingsError(f"{data} is neither a folder nor a local file. Check the path.")
-    records = read_layout(data, ScanSettings()).records
-    named = {*records["location"].drop_null().to_pylist(), *records["mask_location"].drop_null().to_pylist()}
-    files = {data} | {storage.split_range(location)[0] for location in named}
-    files = {os.path.normpath(file) for file in files if os.path.exists(file)}
-    stems = {os.path.splitext(file)[0] for file in files}
-    for folder in {file if os.path.isdir(file) else os.path.dirname(file) for file in files}:
-        for name in os.listdir(folder):
-            is_media = _extension(name) in IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-            if folder in files or (not is_media and os.path.join(folder, os.path.splitext(name)[0]) in stems):
-                files.add(os.path.join(folder, name))
-    root = os.path.commonpath([os.path.dirname(file) for file in files])
-    paths = sorted(os.path.relpath(file, root).replace(os.sep, "/") for file in files if os.path.isfile(file))
-    return _Tree(root, paths, os.path.relpath(data, root).replace(os.sep, "/"))
-
-
-def _refuse_overlap(tree: _Tree, output: str) -> None:
-    """No folder that is written to may lie in one of the dataset's, wherever links lead either."""
-    folders = {os.path.dirname(path) for path in tree.paths if path != tree.dataset}
-    list_folder = os.path.dirname(tree.dataset)
-    if any(Path(folder).is_relative_to(list_folder) for folder in folders):
-        folders.add(list_folder)
-    protected = {Path(os.path.realpath(os.path.join(tree.root, folder))) for folder in folders}
-    for folder in {"", list_folder, *folders}:
-        written = Path(os.path.realpath(os.path.join(output, folder)))
-        for enclosing in protected.intersection([written, *written.parents]):
-            storage.refuse_inside(str(written), str(enclosing), "output")
-
-
-def _mirror(tree: _Tree, output: str, settings: ProxySettings) -> tuple[Counter[str], list[dict[str, str]]]:
-    from reelfeed.media.transcode import write_proxy
-
-    # A list that names its files by absolute path has to name the copies.
-    tops = {path.partition("/")[0] for path in tree.paths}
-    old, new = (os.fsencode(storage.join(folder, "x"))[:-1] for folder in (tree.root, output))
-    absolute_path = re.compile(rb"(?<![\w./-])" + re.escape(old) + rb"(?=([^/\r\n\t,\"']*))")
-
-    def redirect(match: re.Match[bytes]) -> bytes:
-        return new if not tree.dataset or old != b"/" or os.fsdecode(match[1]) in tops else old
-
-    def mirror_file(path: str) -> str | MediaError:
-        source, target = storage.join(tree.root, path), os.path.join(output, path)
-        try:
-            if _extension(path) in VIDEO_EXTENSIONS:
-                options = (settings.short_side, settings.gop, settings.crf)
-                extra_seconds = storage.size_bytes(source) / _SLOWEST_BYTES_PER_SECOND
-                is_new = pool.call(write_proxy, source, target, *options, extra_seconds=extra_seconds)
-                return "videos_written" if is_new else "videos_reused"
-            if _extension(path) in _LIST_EXTENSIONS:
-                text = absolute_path.sub(redirect, storage.read_bytes(source))
-                if not os.path.exists(target) or storage.read_bytes(target) != text:
-                    storage.write_bytes(target, [text])
-            elif not os.path.exists(target) or any(
-                a != b for a, b in zip_longest(_chunks(source), _chunks(target))
-            ):
-                storage.open_file(source).close()  # A fault of the source must not pass for one of the disk.
-                storage.write_bytes(target, _chunks(source))
-            return "other_files"
-        except MediaError as error:
-            return error
-        except OSError as error:
-            return MediaError(path, f"It cannot be read: {error.strerror}. Check the file.")
-
-    counts: Counter[str] = Counter()
-    failed = []
-    cores = usable_cores()
-    with SupervisedPool(cores, _BASE_SECONDS) as pool, progress_bar("Proxies", len(tree.paths)) as advance:
-        for path, outcome in zip(
-            tree.paths, map_ahead(mirror_file, tree.paths, cores, 64 * cores), strict=True
-        ):
-            if isinstance(outcome, MediaError):
-                failed.append({"path": path, "reason": outcome.reason})
-            else:
-                counts[outcome] += 1
-            advance(1)
-    return counts, failed
-
-
-def _chunks(location: str) -> Iterator[bytes]:
-    with storage.open_file(location) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
-
-
-def _extension(path: str) -> str:
-    return os.path.splitext(path)[1].lower()

@@ -2,32 +2,21 @@
 
 from typing import Any
 
-import webencodings
 import yaml
 
-from reelfeed import storage
 from reelfeed.errors import SettingsError
+from reelfeed.settings import read_text
 
-_LARGEST_BYTES = 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def read_recipe(path: str) -> dict[str, Any]:
+def read_texts(path: str) -> dict[str, Any]:
     """Values stay text, or lists and mappings of text, until the flag's own type reads them.
 
     YAML's own guesses would make `1e-4` text, `no` false and `010` eight. Keys may be spelt as flags.
     """
     try:
-        if storage.size_bytes(path) > _LARGEST_BYTES:
-            raise SettingsError(f"The recipe {path} is over the limit of 1 MB. Is it the right file?")
-        text, _ = webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")
-        root = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader)
-    except OSError as error:
-        raise SettingsError(f"The recipe {path} cannot be read: {error.strerror}. Check its path.") from error
-    except UnicodeDecodeError as error:
-        raise SettingsError(
-            f"The recipe {path} is not UTF-8 (byte {error.start}). Save it as UTF-8."
-        ) from error
+        root = yaml.compose(read_text(path, "config").replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise SettingsError(f"The recipe {path} is not valid YAML: {error}") from error
     if root is not None and not isinstance(root, yaml.MappingNode):

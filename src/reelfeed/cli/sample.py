@@ -1,14 +1,14 @@
 """`reelfeed sample`."""
 
 import argparse
-import logging
 from pathlib import Path
 
 from reelfeed import families
-from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.flags import add_settings
 from reelfeed.cli.plan import MODEL_HELP
 from reelfeed.cli.printing import print_on_rank0
-from reelfeed.training.settings import DenoiserSettings, SampleSettings
+from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.generation.settings import SampleSettings
 
 DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
 
@@ -30,14 +30,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    logging.getLogger("reelfeed").setLevel(logging.INFO)
-    model = families.load(args.model)
-    sample, denoiser = (
-        SampleSettings(**given(args, SampleSettings)),
-        DenoiserSettings(**given(args, DenoiserSettings)),
+    model, settings = (
+        families.load(args.model),
+        (SampleSettings.pick(vars(args)), DenoiserSettings.pick(vars(args))),
     )
+
     from reelfeed.generation.sampling import generate
 
-    weights = Path(args.weights).expanduser() if args.weights else None
-    for path in generate(model, weights, Path(args.output).expanduser(), sample, denoiser, args.device):
+    for path in generate(model, args.weights, Path(args.output).expanduser(), *settings, args.device):
         print_on_rank0(str(path))

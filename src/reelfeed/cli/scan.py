@@ -8,7 +8,14 @@ import pyarrow.compute as pc
 from reelfeed.api.scan import scan
 from reelfeed.catalog import Catalog
 from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import count_of, is_distributed, print_json, print_on_rank0, print_reasons
+from reelfeed.cli.printing import (
+    as_flags,
+    count_of,
+    is_distributed,
+    print_json,
+    print_on_rank0,
+    print_reasons,
+)
 from reelfeed.datasets import ScanSettings
 from reelfeed.errors import NoSamplesError
 
@@ -60,7 +67,7 @@ def print_catalog(catalog: Catalog) -> None:
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")
     for warning in catalog.warnings:
-        print_on_rank0(f"Warning: {warning}")
+        print_on_rank0(f"Warning: {as_flags(warning)}")
 
 
 def _count(flags: pa.ChunkedArray) -> int:

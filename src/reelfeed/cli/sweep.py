@@ -9,11 +9,11 @@ from typing import Any
 from reelfeed import storage
 from reelfeed.cli.flags import Parser, add_settings, given
 from reelfeed.cli.printing import count_of, print_on_rank0, print_table, printable
-from reelfeed.cli.recipes import read_recipe
+from reelfeed.cli.recipes import read_texts
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.settings import names_of
 from reelfeed.tools import sweep
-from reelfeed.tools.sweep.settings import ProcessSettings
+from reelfeed.tools.sweep.grid import ProcessSettings
 from reelfeed.training.options import SETTINGS_CLASSES
 
 _OF_A_RUN = ("data", "model", "cache", *names_of(ProcessSettings, *SETTINGS_CLASSES))
@@ -59,11 +59,11 @@ def run(args: argparse.Namespace) -> None:
 
     if args.dry_run or base.get("dry_run"):
         summary = sweep.summarise(sweep.read_outcomes(folder, runs, settings), settings)
-        _say_summary(summary)
+        _print_summary(summary)
         print_on_rank0(f"{count_of(sum(outcome.is_due for outcome in summary.outcomes), 'run')} to start.")
         return
     summary = sweep.run_sweep(folder, runs, settings, lambda line: print(printable(line), file=sys.stderr))
-    _say_result(summary, folder)
+    _print_result(summary, folder)
 
 
 def _summarise_again(args: argparse.Namespace) -> None:
@@ -76,16 +76,16 @@ def _summarise_again(args: argparse.Namespace) -> None:
     settings = dataclasses.replace(settings, **given(args, sweep.SweepSettings))
     summary = sweep.summarise(sweep.read_outcomes(folder, runs, settings), settings)
     if args.dry_run:
-        _say_summary(summary)
+        _print_summary(summary)
     else:
-        _say_result(sweep.write_summary(folder, summary), folder)
+        _print_result(sweep.write_summary(folder, summary), folder)
 
 
 def _read_sweep(path: str) -> tuple[dict[str, Any], list[list[dict[str, Any]]]]:
     """The recipe's own values, and for each axis the values that each of its choices sets."""
     parser = Parser()
     add_flags(parser)
-    texts = read_recipe(path)
+    texts = read_texts(path)
     axes = texts.pop("axes", None) or {}
     if not isinstance(axes, dict):
         raise SettingsError(
@@ -115,14 +115,14 @@ def _of_a_run(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in _OF_A_RUN and value is not None}
 
 
-def _say_summary(summary: sweep.Summary) -> None:
+def _print_summary(summary: sweep.Summary) -> None:
     print_on_rank0("\n".join(summary.shared()))
     print_table(*summary.brief())
     print_on_rank0(f"{count_of(len(summary.outcomes), 'run')}: {summary.counts()}.")
 
 
-def _say_result(summary: sweep.Summary, folder: sweep.SweepFolder) -> None:
-    _say_summary(summary)
+def _print_result(summary: sweep.Summary, folder: sweep.SweepFolder) -> None:
+    _print_summary(summary)
     print_on_rank0(f"Table: {folder.csv}\nChart: {folder.chart}")
     if failures := [outcome for outcome in summary.outcomes if outcome.is_failure]:
         lines = [

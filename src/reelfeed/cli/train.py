@@ -2,16 +2,23 @@
 
 import argparse
 import dataclasses
-import logging
+import os
 from typing import TYPE_CHECKING, Any
 
-from reelfeed import training
+import reelfeed as rf
 from reelfeed.cli import plan, scan
-from reelfeed.cli.flags import add_settings, given
-from reelfeed.cli.printing import count_of, is_first_rank, print_json, print_on_rank0, print_reasons, size_of
+from reelfeed.cli.flags import Parser, add_settings, given
+from reelfeed.cli.printing import (
+    as_flags,
+    count_of,
+    print_json,
+    print_on_rank0,
+    print_reasons,
+    size_of,
+)
+from reelfeed.cli.recipes import read_texts
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan
-from reelfeed.training.forecast.cards import CARDS, find_card
 from reelfeed.training.options import SETTINGS_CLASSES
 from reelfeed.workers import find_rank
 
@@ -21,15 +28,49 @@ if TYPE_CHECKING:
 _KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+_ORDINARY_FLAGS = {
+    "the run": ("data", "model", "output", "config", "steps", "epochs"),
+    "the data": (
+        "caption_prefix",
+        "resolution",
+        "frames",
+        "repeats",
+        "holdout",
+        "batch_size",
+        "batches_per_step",
+    ),
+    "the LoRA": (
+        "lora_rank",
+        "lora_alpha",
+        "learning_rate",
+        "lr_warmup_steps",
+        "init_lora",
+        "denoiser_file",
+        "seed",
+    ),
+    "memory": ("fit", "dry_run", "gpu", "fp8_base", "offload_blocks"),
+    "samples and checkpoints": ("prompt", "sample_every", "checkpoint_every", "keep_checkpoints"),
+}
+_EXAMPLE = """\
+  reelfeed train clips/ --model wan2.1-t2v --output run/ --caption-prefix ohwx \\
+      --frames 1,33 --steps 2000 --fit auto --prompt "ohwx on a beach"
+"""
+_OF_A_DRY_RUN = ("gpu", "world_size", "host_gb")
+
+
+def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
-        help="A dataset as scan takes it, a cache, synthetic:FRAMESxHEIGHTxWIDTH or synthetic:FILE.json.",
+        help="Your images and videos: a folder, a table or another trainer's TOML file. Or a cache, or "
+        "synthetic:FRAMESxHEIGHTxWIDTH.",
     )
     parser.add_argument("--model", required=True, metavar="M", help=f"{plan.MODEL_HELP} Or random:<family>.")
     parser.add_argument(
-        "--output", required=True, metavar="DIR", help="The run's folder. A checkpoint in it resumes."
+        "--output",
+        required=True,
+        metavar="DIR",
+        help="The run's folder. If it holds a checkpoint, the run resumes.",
     )
     parser.add_argument(
         "--cache", metavar="DIR", help="The cache's folder or URL. Default: cache/ in the output."
@@ -38,29 +79,55 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--dry-run",
         action="store_true",
-        help="Check the run and say what it will take, with no GPU or weights.",
+        help="Checks the run and says what it will take, with no GPU or weights.",
     )
     group.add_argument(
-        "--gpu", metavar="NAME", help='The card to plan for, such as "RTX 4090". Default: this one.'
+        "--gpu",
+        metavar="NAME",
+        help='The card that a dry run plans for, such as "RTX 4090". Default: this one.',
     )
     group.add_argument("--world-size", type=int, metavar="N", help="The GPUs to plan for. Default: 1.")
-    group.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    group.add_argument(
+        "--host-gb",
+        type=float,
+        metavar="X",
+        help="The memory of the machine to plan for. Default: this one's.",
+    )
+    group.add_argument("--json", action="store_true", help="Prints the result as JSON.")
     for cls in SETTINGS_CLASSES:
         add_settings(parser, cls)
+    parser.shorten_help(_ORDINARY_FLAGS, _EXAMPLE)
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a YAML recipe, as `--config` does, into keyword arguments for `train` or `dry_run`.
+
+    For example, `rf.train(**rf.read_recipe("wan.yaml") | {"data": "footage/", "output": "run/"})`.
+
+    Args:
+        path: The recipe's file or URL.
+    """
+    parser = Parser()
+    add_flags(parser)
+    return parser.convert(os.fspath(path), read_texts(os.fspath(path)))
 
 
 def run(args: argparse.Namespace) -> None:
-    logging.getLogger("reelfeed").setLevel(logging.INFO if is_first_rank() else logging.WARNING)
-    options: dict[str, Any] = {
-        name: value for cls in SETTINGS_CLASSES for name, value in given(args, cls).items()
-    }
+    options = given(args, *SETTINGS_CLASSES)
+    options |= {name: getattr(args, name) for name in ("data", "model", "output", "cache")}
+    planning = {name: getattr(args, name) for name in _OF_A_DRY_RUN if getattr(args, name) is not None}
     if args.dry_run:
-        _dry_run(args, options)
+        planning.setdefault("world_size", find_rank()[1])
+        forecast = rf.dry_run(on_plan=None if args.json else _print_plan, **planning, **options)
+        if args.json:
+            print_json(dataclasses.asdict(forecast))
+        else:
+            _print_forecast(forecast)
         return
-    for name in ("gpu", "world_size", "json"):
-        if getattr(args, name) not in (None, False):
-            raise SettingsError(f"--{name.replace('_', '-')} is for --dry-run. Add that, or leave it out.")
-    result = training.train(args.data, args.model, args.output, args.cache, on_plan=_say_fates, **options)
+    for name in (*planning, *["json"] * args.json):
+        raise SettingsError(f"`{name}` is for `dry_run`. Add that, or leave it out.")
+
+    result = rf.train(on_plan=_print_plan, **options)
     if result.stop_signal:
         print_on_rank0(
             f"Stopped after step {result.step}. Run the same command to go on from the newest checkpoint."
@@ -75,41 +142,14 @@ def run(args: argparse.Namespace) -> None:
         print_on_rank0(f"Weights: {result.weights}")
 
 
-def _dry_run(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    card = None if args.gpu is None else find_card(args.gpu)
-    if args.gpu is not None and card is None:
-        raise SettingsError(
-            f"The GPU {args.gpu!r} is not known. Give its size with --gpu-gb and its speed with "
-            f"--peak-tflops, or choose from: {', '.join(each.name for each in CARDS)}."
-        )
-    world_size = find_rank()[1] if args.world_size is None else args.world_size
-    if world_size < 1:
-        raise SettingsError(f"--world-size must be at least 1, not {world_size}.")
-    from reelfeed.training.launching import dry_run
-
-    dry_run(
-        args.data,
-        args.model,
-        args.output,
-        args.cache,
-        card=card,
-        world_size=world_size,
-        on_plan=(lambda planned: None) if args.json else _say_fates,
-        on_forecast=(lambda forecast: print_json(dataclasses.asdict(forecast)))
-        if args.json
-        else _say_forecast,
-        **options,
-    )
-
-
-def _say_forecast(forecast: "Forecast") -> None:
+def _print_forecast(forecast: "Forecast") -> None:
     done = f", of which {forecast.steps_done:,} are done" if forecast.steps_done else ""
     print_on_rank0(f"Steps: {forecast.steps:,}{done}. An epoch has {forecast.steps_per_epoch:,}.")
     if forecast.cache_bytes is not None:
         print_on_rank0(f"Cache: about {size_of(forecast.cache_bytes)}.")
     if forecast.output_bytes:
         print_on_rank0(f"Checkpoints and weights: up to {size_of(forecast.output_bytes)}.")
-    print_on_rank0("\n".join(forecast.memory_lines()))
+    print_on_rank0(as_flags("\n".join(forecast._memory_lines())))
     if forecast.fits is False and not forecast.flags:
         print_on_rank0(f"--fit {forecast.gpu_gb:.3g} looks for settings that do fit.")
     if forecast.calculated_seconds:
@@ -119,7 +159,7 @@ def _say_forecast(forecast: "Forecast") -> None:
         print_on_rank0(f"Time to train{where}: {fast} to {slow} {unit}. This is calculated, not measured.")
 
 
-def _say_fates(planned: Plan) -> None:
+def _print_plan(planned: Plan) -> None:
     scan.print_catalog(planned.catalog)
     print_reasons("Skipped", planned.skipped)
     num_held_out = int(planned.held_out.sum())

@@ -10,14 +10,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from reelfeed.denoisers.blocks import first_share
-from reelfeed.denoisers.fp8 import store_in_fp8
-from reelfeed.denoisers.offloading import Offloader
-from reelfeed.denoisers.precision import compute_dtype, exempt_from_autocast
+from reelfeed.denoisers.offloading import Offloader, first_share
+from reelfeed.denoisers.precision import compute_dtype, exempt_from_autocast, store_in_fp8
+from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.families import Model
 from reelfeed.families.runtime.streaming import DenoiserStream
 from reelfeed.families.runtime.weights import is_kept_in_fp32
-from reelfeed.training.settings import DenoiserSettings
 
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
 

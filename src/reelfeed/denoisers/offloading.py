@@ -7,13 +7,15 @@ backward pass has used them.
 
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from reelfeed.denoisers.blocks import before_each_pass
 from reelfeed.devices import host_memory
 from reelfeed.errors import ReelfeedError
 
@@ -21,6 +23,28 @@ from reelfeed.errors import ReelfeedError
 _PIECE_BYTES = 1 << 24
 _ALIGNMENT_BYTES = 512
 _SPARE_HOST_BYTES = 1_000_000_000
+
+
+def count_share(num_blocks: int, share: float) -> int:
+    return math.floor(round(share * num_blocks, 9))
+
+
+def first_share(blocks: list[nn.Module], share: float) -> list[nn.Module]:
+    return blocks[: count_share(len(blocks), share)]
+
+
+def before_each_pass(block: nn.Module, call: Callable[[int], None]) -> None:
+    """Calls `call(1)` before the block's forward pass, and `call(-1)` before its backward pass."""
+
+    def watch_gradients(_: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
+        # The gradient of an input that passes through would arrive in the middle of an earlier block.
+        inputs = set(map(id, tree_leaves((args, kwargs))))
+        made = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and id(x) not in inputs]
+        if made := [x for x in made if x.requires_grad]:
+            torch.autograd.graph.register_multi_grad_hook(made, lambda _: call(-1), mode="any")
+
+    block.register_forward_pre_hook(lambda *_: call(1))
+    block.register_forward_hook(watch_gradients, with_kwargs=True)
 
 
 def on_device(index: int, direction: int, num_offloaded: int) -> set[int]:
@@ -97,5 +121,5 @@ def _require_host_memory(num_bytes: int) -> None:
     if (memory := host_memory()).available_bytes < num_bytes + _SPARE_HOST_BYTES:
         raise ReelfeedError(
             f"The machine's {memory.total_bytes / 1e9:.0f} GB are out of memory for offloaded blocks. Add "
-            "--fp8-base, which halves them, lower --offload-blocks, or close other programs."
+            "`fp8_base=True`, which halves them, lower `offload_blocks`, or close other programs."
         )

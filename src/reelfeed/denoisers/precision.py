@@ -1,4 +1,4 @@
-"""Which type each part of a denoiser computes in."""
+"""Which type each part of a denoiser is stored in, and computes in."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reelfeed.families.runtime.weights import is_kept_in_fp32
+
+_FP8 = torch.float8_e4m3fn
+_LARGEST = torch.finfo(_FP8).max
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -65,3 +68,41 @@ class RMSNorm(nn.RMSNorm):
 
 
 _NORMS: dict[type, type[nn.Module]] = {nn.LayerNorm: LayerNorm, nn.GroupNorm: GroupNorm, nn.RMSNorm: RMSNorm}
+
+
+def store_in_fp8(layer: nn.Linear) -> None:
+    """Keeps a frozen layer's matrix in fp8, with a scale for each row. It still computes in 16 bits."""
+    weight = layer.weight.detach()
+    scale = weight.abs().amax(dim=1, keepdim=True) / _LARGEST  # (outputs, 1)
+    scale = scale.where(scale > 0, 1)
+    codes = weight.to(torch.float32, copy=True).div_(scale).clamp_(-_LARGEST, _LARGEST)
+    del layer.weight  # As plain attributes, the two are passed over by `to`, DDP and the state dict.
+    vars(layer).update(weight=codes.to(_FP8), weight_scale=scale)
+    layer.__class__ = Fp8Linear
+
+
+class Fp8Linear(nn.Linear):
+    weight_scale: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _multiply(x, self.weight, self.weight_scale, self.bias)
+
+
+class _Product(torch.autograd.Function):
+    """Widens the matrix again for the backward pass. Autograd would keep the wide one until then."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(codes, scale)
+        return F.linear(x, _widen(codes, scale), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient @ _widen(*ctx.saved_tensors), None, None, None
+
+
+_multiply: Callable[..., Tensor] = _Product.apply
+
+
+def _widen(codes: Tensor, scale: Tensor) -> Tensor:
+    return codes.to(scale.dtype).mul_(scale)

@@ -1,5 +1,6 @@
 """The objective: from a batch to each sample's loss."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,86 +9,122 @@ import torch
 from torch import Tensor, nn
 
 from reelfeed.denoisers.precision import autocast
-from reelfeed.diffusion.noise import Ints, NoiseLevels, draw_noise
-from reelfeed.families import Batch, Model, ModelSpec
+from reelfeed.diffusion.noise import Floats, Ints, NoiseLevels, draw_noise
+from reelfeed.errors import SettingsError
+from reelfeed.families import Batch, Model
+from reelfeed.patches import patchify
 
 Objective = Callable[[nn.Module, Batch], Tensor]
-"""Calls the denoiser once, and returns float32 (B,). It draws from nothing but `batch["seed"]`."""
-
-
-def count_tokens(batch: Batch, spec: ModelSpec) -> Ints:
-    """The denoiser's tokens in each row of a batch, read without waiting for the device."""
-    if "segment_grids" in batch:
-        return np.bincount(batch["segment_rows"], batch["segment_grids"].prod(1)).astype(np.int64)
-    if "grids" in batch:
-        return np.asarray(batch["grids"].prod(1), np.int64)
-    latents = batch["latents"]
-    return np.full(len(latents), latents.shape[2:].numel() // np.prod(spec.patch))
+"""A user's loss: from the denoiser and a batch with `sigma` and `noise` to float (B,)."""
 
 
 @dataclass(frozen=True)
 class Denoising:
-    """The family's own objective, flow matching for most: a sample's mean squared error where it counts."""
+    """Draws noise from each visit's seed, and gives each sample's weighted loss, float32 (B,).
+
+    The loss is that of `objective`, or else the family's own: the mean squared error where it counts.
+    """
 
     model: Model
     levels: NoiseLevels
     dtype: torch.dtype
+    objective: Objective | None = None
 
     def __call__(self, denoiser: nn.Module, batch: Batch) -> Tensor:
-        drawn = self.levels.draw(batch["seed"].numpy(), count_tokens(batch, self.model.spec))
-        sigma, weight = (
-            torch.from_numpy(np.stack(drawn)).float().to(batch["weight"].device, non_blocking=True)
-        )
-        error, count = (self._packed if "tokens" in batch else self._stacked)(denoiser, batch, sigma)
-        return torch.mul(weight, error / count.clamp(min=1e-6))
+        is_packed = "tokens" in batch
+        clean = batch["tokens" if is_packed else "latents"].float()  # (N, C * patch cells) or (B, C, T, H, W)
+        drawn = torch.from_numpy(np.stack(self._draw_levels(batch))).float()
+        sigma, weight = drawn.to(clean.device, non_blocking=True)
+        noise = self._draw_noise(batch, clean)
+        if self.objective:
+            with autocast(clean.device, self.dtype):
+                loss = self.objective(denoiser, {**batch, "sigma": sigma, "noise": noise})
+            return torch.mul(weight, _checked(loss, len(sigma)))
 
-    def _stacked(self, denoiser: nn.Module, batch: Batch, sigma: Tensor) -> tuple[Tensor, Tensor]:
-        clean = batch["latents"].float()  # (B, C, T, H, W)
-        noise = torch.stack(draw_noise(batch["seed"].numpy(), [clean.shape[1:]] * len(clean), clean.device))
-        masks = [batch.get("loss_mask"), self.model.loss_mask(batch)]
-        if "frame_mask" in batch:
-            masks.append(self._real_shares(batch["frame_mask"])[:, None, :, None, None])
-
-        noisy = self.model.add_noise(clean, noise, sigma).to(self.dtype)
+        rows: Tensor | slice = slice(None)  # the sample of each row of `clean`
+        if is_packed:
+            rows = torch.repeat_interleave(batch["cu_seqlens"].diff().long(), output_size=len(clean))
+        noisy = self._add_noise(batch, clean, noise, sigma[rows]).to(self.dtype)
         with autocast(clean.device, self.dtype):
-            predicted = self.model.predict(denoiser, noisy, sigma, batch)
-        return masked_sums(predicted, self.model.target(clean, noise, sigma), masks)
-
-    def _packed(self, denoiser: nn.Module, batch: Batch, sigma: Tensor) -> tuple[Tensor, Tensor]:
-        clean, spec = batch["tokens"].float(), self.model.spec  # (N, C * patch cells)
-        rows = torch.repeat_interleave(batch["cu_seqlens"].diff().long(), output_size=len(clean))
-        # Drawn in the latents' own order, so that a sample gets the same noise packed and unpacked.
-        pt, ph, pw = spec.patch
-        shapes = [(spec.latent_channels, t, pt, h, ph, w, pw) for t, h, w in batch["grids"].tolist()]
-        noises = draw_noise(batch["seed"].numpy(), shapes, clean.device)
-        noise = torch.cat(
-            [cells.permute(1, 3, 5, 0, 2, 4, 6).reshape(-1, clean.shape[1]) for cells in noises]
+            predicted = self._predict(denoiser, noisy, sigma, batch)
+        target = self.model.target(clean, noise, sigma[rows])
+        counts = torch.ones_like(target)
+        for mask in self._masks(batch, rows):
+            counts = counts * mask
+        error, count = (
+            each.flatten(1).sum(1) for each in (counts * (predicted.float() - target) ** 2, counts)
         )
-        masks = [self.model.loss_mask(batch)]
+        if isinstance(rows, Tensor):
+            error, count = (torch.zeros_like(sigma).index_add(0, rows, each) for each in (error, count))
+        return self._mean(weight, error, count.clamp(min=1e-6))
+
+    def count_tokens(self, batch: Batch) -> Ints:
+        """The denoiser's tokens in each sample, read without waiting for the device."""
+        if "grids" in batch:
+            return np.asarray(batch["grids"].prod(1), np.int64)
+        latents = batch["latents"]
+        return np.full(len(latents), latents.shape[2:].numel() // math.prod(self.model.spec.patch))
+
+    def _draw_levels(self, batch: Batch) -> tuple[Floats, Floats]:
+        return self.levels.draw(batch["seed"].numpy(), self.count_tokens(batch))
+
+    def _draw_noise(self, batch: Batch, clean: Tensor) -> Tensor:
+        seeds = batch["seed"].numpy()
+        if "grids" in batch:
+            return torch.cat(self._draw_tokens(seeds, batch["grids"], clean.device))
+        return torch.stack(draw_noise(seeds, [clean.shape[1:]] * len(clean), clean.device))
+
+    def _draw_tokens(self, seeds: Ints, grids: Tensor, device: torch.device) -> list[Tensor]:
+        """Drawn in the latents' own order, so that a sample gets the same noise packed and unpacked."""
+        spec = self.model.spec
+        shapes = [(spec.latent_channels, *size) for size in (grids.numpy() * spec.patch).tolist()]
+        return [patchify(noise, spec.patch) for noise in draw_noise(seeds, shapes, device)]
+
+    def _add_noise(self, batch: Batch, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+        return self.model.add_noise(clean, noise, sigma)
+
+    def _predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        predict = self.model.predict_packed if "tokens" in batch else self.model.predict
+        return predict(denoiser, noisy, sigma, batch)
+
+    def _masks(self, batch: Batch, rows: Tensor | slice) -> list[Tensor]:
+        """Each broadcasts to the prediction, and says how much a value counts."""
+        is_packed, spec = "tokens" in batch, self.model.spec
+        masks = [] if (mask := self._model_mask(batch)) is None else [mask]
         if "loss_mask" in batch:
-            masks.append(batch["loss_mask"].repeat(1, spec.latent_channels))
+            masks.append(
+                batch["loss_mask"].repeat(1, spec.latent_channels) if is_packed else batch["loss_mask"]
+            )
         if "frame_mask" in batch:
-            masks.append(self._real_shares(batch["frame_mask"])[rows, batch["positions"][:, 0] * pt, None])
+            real = self._real_shares(batch["frame_mask"])
+            if is_packed:
+                masks.append(real[rows, batch["positions"][:, 0] * spec.patch[0], None])
+            else:
+                masks.append(real[:, None, :, None, None])
+        return masks
 
-        noisy = self.model.add_noise(clean, noise, sigma[rows]).to(self.dtype)
-        with autocast(clean.device, self.dtype):
-            predicted = self.model.predict_packed(denoiser, noisy, sigma, batch)
-        error, count = masked_sums(predicted, self.model.target(clean, noise, sigma[rows]), masks)
-        zeros = torch.zeros_like(sigma)
-        return zeros.index_add(0, rows, error), zeros.index_add(0, rows, count)
+    def _model_mask(self, batch: Batch) -> Tensor | None:
+        return self.model.loss_mask(batch)
+
+    def _mean(self, weight: Tensor, error: Tensor, count: Tensor) -> Tensor:
+        return weight * (error / count)
 
     def _real_shares(self, frame_mask: Tensor) -> Tensor:
         """(B, latent frames): the share of each one's pixel frames that are not padding."""
-        ratio = self.model.spec.time_ratio
-        first_alone = frame_mask[:, :1].expand(-1, ratio - 1)  # The first frame has a latent frame to itself.
-        return torch.cat([first_alone, frame_mask], 1).float().view(len(frame_mask), -1, ratio).mean(2)
+        rule = self.model.spec.frames
+        edges = torch.arange(rule.count_latents(frame_mask.shape[1]) + 1, device=frame_mask.device)
+        later = rule.first + (edges - rule.first_latents) * rule.step / rule.step_latents
+        edges = torch.where(edges > rule.first_latents, later, edges * rule.first / rule.first_latents)
+        return ((frame_mask.sum(1, keepdim=True) - edges[:-1]) / edges.diff()).clamp(0, 1)
 
 
-def masked_sums(predicted: Tensor, target: Tensor, masks: list[Tensor | None]) -> tuple[Tensor, Tensor]:
-    """For each row: the sum of the squared errors that count, and how many do."""
-    counts = torch.ones_like(target)
-    for mask in masks:
-        if mask is not None:
-            counts = counts * mask
-    errors = counts * (predicted.float() - target) ** 2
-    return errors.flatten(1).sum(1), counts.flatten(1).sum(1)
+def _checked(loss: object, num_samples: int) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.shape != (num_samples,):
+        found = f"one of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise SettingsError(
+            f"objective must return a tensor with one loss for each sample, of shape ({num_samples},), not "
+            f"{found}. Average over every other axis, as in loss.flatten(1).mean(1)."
+        )
+    if torch.is_grad_enabled() and not loss.requires_grad:
+        raise SettingsError("objective returned a loss that has no gradient. Compute it from the denoiser.")
+    return loss.float()

@@ -8,7 +8,6 @@ from typing import Any
 import av
 import numpy as np
 import torch
-import webencodings
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 from PIL import Image
@@ -18,10 +17,11 @@ import reelfeed as rf
 from reelfeed import storage
 from reelfeed.denoisers.precision import autocast
 from reelfeed.devices import release_memory
-from reelfeed.editing.sampling import Size, Sources, require_editable, size_of_edit
+from reelfeed.editing.sampling import Size, Sources, own_size, require_editable
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.training.settings import SampleSettings
+from reelfeed.generation.settings import SampleSettings
+from reelfeed.settings import read_text
 
 _BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
 
@@ -33,12 +33,13 @@ class PromptSampler:
         self, model: Model, settings: SampleSettings, default_size: Size, device: torch.device
     ) -> None:
         self.model, self._settings, self._device = model, settings, device
-        self.prompts, self._size, self._image = read_request(model, settings, default_size)
+        self.prompts, self.size, self._image = read_request(model, settings, default_size)
         self.packs = bool(settings.sample_source)  # Its denoisers must be ready for that.
-        self.suffix = ".png" if self._size[0] == 1 else ".mp4"
-        self._predict = (
-            Sources(model, settings, self._size, device).predict if settings.sample_source else None
-        )
+        self.suffix = ".png" if self.size[0] == 1 else ".mp4"
+        self._predict = None
+        if sources := settings.sample_source:
+            first_gives_size = not (settings.sample_height or settings.sample_width)
+            self._predict = Sources(model, sources, self.size, first_gives_size, device).predict
         encode = model.text_encoder(device)
         self._negative, *self._texts = (
             encode([text])[0] for text in (settings.negative_prompt, *self.prompts)
@@ -50,7 +51,7 @@ class PromptSampler:
         self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
     ) -> Iterator[torch.Tensor]:
         """The latents of each prompt. Ranks that share a denoiser all make this call."""
-        settings, (frames, height, width) = self._settings, self._size
+        settings, (frames, height, width) = self._settings, self.size
         for text in self._texts:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.sample(
@@ -98,35 +99,24 @@ def read_request(
 ) -> tuple[list[str], Size, torch.Tensor | None]:
     """The prompts, the size and the first frame. It checks all that needs no weights."""
     prompts = read_prompts(settings)
-    size = _choose_size(model, settings, size_of_edit(model, settings, default_size))
-    for path in settings.sample_source:
+    if sources := [rf.probe(path) for path in settings.sample_source]:
         require_editable(model)
-        rf.probe(path)
+        default_size = own_size(model, sources[0], default_size)
+    size = _choose_size(model, settings, default_size)
     if settings.sample_image:
         return prompts, size, torch.from_numpy(rf.read_image(settings.sample_image, *size[1:]))
     if model.needs_image:
-        raise SettingsError(f"{model.family} continues an image. Name one with sample_image.")
+        raise SettingsError(f"{model.family} continues an image. Name one with `sample_image`.")
     return prompts, size, None
 
 
 def read_prompts(settings: SampleSettings) -> list[str]:
     prompts = [settings.prompt] if settings.prompt else []
-    if path := settings.prompt_file:
-        try:
-            text, _ = webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")
-        except OSError as error:
-            raise SettingsError(
-                f"prompt_file {path} cannot be read: {error.strerror}. Check its path."
-            ) from error
-        except UnicodeDecodeError as error:
-            raise SettingsError(
-                f"prompt_file {path} is not UTF-8 (byte {error.start}). Save it as that."
-            ) from error
-        prompts += [line.strip() for line in text.split("\n") if line.strip()]
+    if settings.prompt_file:
+        lines = read_text(settings.prompt_file, "prompt_file").split("\n")
+        prompts += [line.strip() for line in lines if line.strip()]
     if not prompts:
-        raise SettingsError(
-            "There is no prompt to sample. Give a prompt, or a prompt_file with one on each line."
-        )
+        raise SettingsError("There is no prompt. Give a `prompt`, or a `prompt_file` with one on each line.")
     return prompts
 
 

@@ -1,110 +1,142 @@
-"""Sampling a model, outside a run and between its steps. One expert at a time is on the device."""
+"""Sampling a model outside a run. One expert at a time is on the device."""
 
-import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from reelfeed import families
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.precision import compute_dtype
-from reelfeed.devices import choose_device, describe_device, release_memory
+from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.devices import (
+    HOST_SHARE,
+    capacity_bytes,
+    choose_device,
+    describe_device,
+    explaining_faults,
+    host_memory,
+    release_memory,
+    room_bytes,
+)
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.generation.generator import PromptSampler
-from reelfeed.training.experts import TrainedDenoiser
-from reelfeed.training.faults import explaining_faults
-from reelfeed.training.parallel.dims import ParallelDims
-from reelfeed.training.settings import DenoiserSettings, SampleSettings
+from reelfeed.generation.settings import SampleSettings
+from reelfeed.progress import showing_messages
+from reelfeed.settings import names_of, refuse_unknown, takes_options
+
+_WIDEST_ACTIVATIONS = 8  # Without gradients, a block holds less than so many outputs of its widest layer.
 
 _log = logging.getLogger(__name__)
 
 
+if TYPE_CHECKING:
+    from reelfeed._options import SampleOptions
+
+
+@takes_options(SampleSettings, DenoiserSettings)
+def sample(
+    model: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] = "samples",
+    device: str | None = None,
+    **options: "Unpack[SampleOptions]",
+) -> list[Path]:
+    """Generates an image or a video for each prompt, as `reelfeed sample` does, and returns the files.
+
+    Args:
+        model: A family's name, a hub id, a diffusers folder or `tiny:<family>`.
+        weights: What was trained: a run's folder, a checkpoint of a LoRA, or a LoRA's file.
+        output: A folder, or the .mp4 or .png file of a single prompt.
+        device: Such as cpu or cuda:1. Default: a GPU, if there is one.
+    """
+    refuse_unknown(options, names_of(SampleSettings, DenoiserSettings))
+    settings = SampleSettings.pick(options), DenoiserSettings.pick(options)
+    with showing_messages():
+        return list(generate(families.load(model), weights, Path(output).expanduser(), *settings, device))
+
+
 def generate(
     model: Model,
-    weights: Path | None,
+    weights: str | os.PathLike[str] | None,
     output: Path,
-    sample: SampleSettings,
+    request: SampleSettings,
     settings: DenoiserSettings,
     device_name: str | None,
 ) -> Iterator[Path]:
-    """Yields each file as it is written. `output` is a folder, or the file of a single prompt."""
+    """Yields each file as it is written."""
+    settings.check_files(model)
     spec, device = model.spec, choose_device(device_name, needs_gpu=is_full_size(model))
     _log.info("Device: %s.", describe_device(device))
-    trained = _find_weights(model, weights) if weights else {}
+    trained = _find_weights(model, Path(weights).expanduser()) if weights else {}
     side = spec.default_resolution // spec.pixel_multiple * spec.pixel_multiple
     frames = 1 if output.suffix == ".png" else max(spec.default_frames)
     with explaining_faults():
-        sampler = PromptSampler(model, sample, (frames, side, side), device)
+        sampler = PromptSampler(model, request, (frames, side, side), device)
         paths = _choose_paths(output, sampler)
+        if settings.fit:
+            settings = _fitted(
+                model, settings, spec.num_tokens(*sampler.size) * (1 + len(request.sample_source)), device
+            )
 
         def load(expert: str) -> nn.Module:
             return denoisers.load_frozen(model, expert, settings, device, sampler.packs, trained.get(expert))
 
         experts = _OneAtATime(load, device)
         calls = {name: functools.partial(experts.call, name) for name in model.experts}
-        all_latents = list(sampler.generate(calls, compute_dtype(settings.precision, device)))
-        experts.unload()  # The VAE gets the room.
-        for latents, path in zip(all_latents, paths, strict=False):
+        all_latents = sampler.generate(calls, compute_dtype(settings.precision, device))
+        for number, (latents, path) in enumerate(zip(all_latents, paths, strict=False), 1):
+            if settings.fit or len(model.experts) > 1 or number == len(sampler.prompts):
+                experts.unload()  # The VAE gets the room.
             sampler.write(latents, path)
             yield path
 
 
-def sample_during_run(
-    sampler: PromptSampler,
-    experts: Sequence[TrainedDenoiser],
-    settings: DenoiserSettings,
-    dims: ParallelDims,
-    output: Path,
-    step: int,
-) -> None:
-    """Collective. A sample that fails is a warning, unless it fails while the ranks share a denoiser."""
-    model, device = sampler.model, dims.device
-    is_shared = bool(dims.shard_mesh or dims.sequence_group)
-    loaded: dict[str, nn.Module] = {}
-    all_latents: list[Tensor] = []
-
-    def load() -> None:
-        loaded.update({expert.name: expert.denoiser for expert in experts})
-        # An expert that is not trained passes through the device block by block, or is sharded too.
-        guest = dataclasses.replace(settings, offload_blocks=float(not dims.shard_mesh))
-        for name in model.experts.keys() - loaded.keys():
-            loaded[name] = denoisers.load_frozen(
-                model, name, guest, device, sampler.packs, shard_mesh=dims.shard_mesh
-            )
-
-    def denoise() -> None:
-        all_latents.extend(sampler.generate(loaded, compute_dtype(settings.precision, device)))
-
-    def write() -> None:
-        for number, latents in enumerate(all_latents):
-            sampler.write(latents, output / "samples" / f"step-{step:09}-{number}{sampler.suffix}")
-
-    def attempt(stage: Callable[[], None], is_mine: bool) -> bool:
-        cause = ""
-        try:
-            if is_mine:
-                stage()
-        except Exception as error:
-            if is_shared and stage is denoise:  # The other ranks are in the middle of a collective.
-                raise
-            cause = f"{type(error).__name__}: {error}"
-        if failure := max(dims.ranks.gather(cause.encode(errors="replace"))):
-            _log.warning("Warning: step %d has no sample, and training goes on. %s", step, failure.decode())
-        return not failure
-
-    takes_part = is_shared or dims.is_first
-    is_denoised = attempt(load, takes_part) and attempt(denoise, takes_part)
-    loaded.clear()
-    release_memory(device)
-    if is_denoised and not attempt(write, dims.is_first):
-        release_memory(device)
+def _fitted(
+    model: Model, settings: DenoiserSettings, num_tokens: int, device: torch.device
+) -> DenoiserSettings:
+    """Offloads as few blocks as the card allows, and takes fp8 only if the host cannot hold those."""
+    card_gb = settings.fit_gb(capacity_bytes(device) / 2**30 if device.type == "cuda" else None)
+    denoiser = model.load_denoiser(device="meta", dtype=compute_dtype(settings.precision, device))
+    blocks = [denoisers.frozen_matrices(block.requires_grad_(False)) for block in model.blocks(denoiser)]
+    widest = max(layer.weight[:, 0].nbytes for layers in blocks for layer in layers)
+    needed = (
+        sum(weight.nbytes for weight in denoiser.parameters()) + _WIDEST_ACTIVATIONS * num_tokens * widest
+    )
+    for fp8_base in [settings.fp8_base] if "fp8_base" in settings.given else [False, True]:
+        sizes = [
+            sum(layer.weight.numel() if fp8_base else layer.weight.nbytes for layer in each)
+            for each in blocks
+        ]
+        surplus = (
+            needed
+            - sum(layer.weight.nbytes for each in blocks for layer in each)
+            + sum(sizes)
+            - room_bytes(card_gb)
+        )
+        # Two of the offloaded blocks are on the device at any time.
+        count = min(len(blocks), int(np.searchsorted(np.cumsum(sizes), surplus + 2 * max(sizes))) + 1) * (
+            surplus > 0
+        )
+        if sum(sizes[:count]) <= HOST_SHARE * host_memory().total_bytes:
+            break
+    if "offload_blocks" not in settings.given:
+        settings = settings.replace(offload_blocks=math.ceil(100 * count / len(blocks)) / 100)
+    _log.info(
+        "`fit` chose `offload_blocks=%g`%s.", settings.offload_blocks, " and `fp8_base=True`" * fp8_base
+    )
+    return settings.replace(fp8_base=fp8_base)
 
 
 class _OneAtATime:

@@ -62,14 +62,12 @@ def check_here(model: Model, device: torch.device) -> list[Comparison]:
         for method in ("full", "lora"):
             # One batch more than ranks: some accumulate, and the others run fillers.
             given = _OPTIONS | {"method": method, "batches_per_step": world_size + 1, "balance_ranks": 1}
-            expected = list(_train(model, Options(given), ParallelDims(device)))
+            expected = list(_train(model, Options.of(given), ParallelDims(device)))
             for name, launch in layouts(model, world_size).items():
-                options = Options(given | launch | {"recompute": 0.5})
-                layout = ParallelDims.join(device, options.launch)
-                errors = [
-                    _errors(*pair) for pair in zip(_train(model, options, layout), expected, strict=True)
-                ]
-                worst = layout.gather_numbers(torch.tensor(errors).amax(0).tolist()).max(0)
+                options = Options.of(given | launch | {"recompute": 0.5})
+                dims = ParallelDims.join(device, options.launch)
+                errors = [_errors(*pair) for pair in zip(_train(model, options, dims), expected, strict=True)]
+                worst = dims.gather_numbers(torch.tensor(errors).amax(0).tolist()).max(0)
                 comparisons.append(Comparison(name, method, *worst.tolist()))
     return comparisons
 
@@ -108,22 +106,22 @@ def _run_rank(rank: int, world_size: int, model: str, device_name: str, folder: 
     dist.destroy_process_group()
 
 
-def _train(model: Model, options: Options, layout: ParallelDims) -> Iterator[_Step]:
+def _train(model: Model, options: Options, dims: ParallelDims) -> Iterator[_Step]:
     spec, side = model.spec, max(16, model.spec.pixel_multiple)
     shapes = [(spec.frames.count_frames(t) if spec.fps else 1, h * side, w * side) for t, h, w in _GRIDS]
-    experts = load_experts(model, options, layout)
-    train_step = TrainStep(model, experts, options, layout)
+    experts = load_experts(model, options, dims)
+    train_step = TrainStep(model, experts, options, dims)
     with contextlib.closing(
-        training_loader(rf.synthetic.latents(shapes * 3, model.name), options, layout)
+        training_loader(rf.synthetic.latents(shapes * 3, model.name), options, dims)
     ) as loader:
         batches = iter(loader)
         for _ in range(_STEPS):
-            loss = sum(batch.weighted.item() for batch in train_step.accumulate(batches, StepMeter(layout)))
+            loss = sum(batch.weighted.item() for batch in train_step.accumulate(batches, StepMeter(dims)))
             weights = [weight for expert in experts for weight in expert.parameters.values()]
             gradients = [
                 unsharded(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights
             ]
-            yield _Step(float(layout.gather_numbers([loss]).mean()), torch.cat(gradients))
+            yield _Step(float(dims.gather_numbers([loss]).mean()), torch.cat(gradients))
             train_step.update(_LEARNING_RATE)
 
 

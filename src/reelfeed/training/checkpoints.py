@@ -1,29 +1,82 @@
-"""Checkpoints and final weights, which appear whole or not at all. Every call here is collective."""
+"""Checkpoints and final weights, which appear whole or not at all. Writing them is collective."""
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import json
 import logging
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors import SafetensorError
 from torch import Tensor
 
+from reelfeed import storage
 from reelfeed.denoisers.loading import lora_path
-from reelfeed.errors import ReelfeedError, StorageError
+from reelfeed.errors import ReelfeedError, StorageError, require_known_version
 from reelfeed.families import Model
 from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.parallel.shards import Shard, ShardReader
-from reelfeed.training.state import DamagedCheckpointError, RunState, checkpoint_path, list_checkpoints
 from reelfeed.workers import Ranks
 
 _PARTIAL = ".partial"
 _LAST_WRITE_SECONDS = 600
 _log = logging.getLogger(__name__)
+
+
+FORMAT_VERSION = 1
+_STATE_FILE = "state.json"
+_CHECKPOINT_NAME = re.compile(r"step-\d{9}")
+
+
+class DamagedCheckpointError(ReelfeedError):
+    def __init__(self, folder: Path, cause: Exception) -> None:
+        super().__init__(
+            f"The checkpoint {folder} is damaged: {cause}. Remove that folder to go on from the one before."
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunState:
+    step: int  # optimizer steps done
+    model: str
+    family: str
+    base_digests: dict[str, str]  # by expert: of the weights that training started from
+    options: dict[str, Any]
+    data: dict[str, Any]  # what finds the same samples again
+    loader: dict[str, Any]
+    grad_scaler: dict[str, Any]
+    loss_before: float | None
+    objective: str | None = None  # the name of the user's own
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        try:
+            stored = json.loads((checkpoint / _STATE_FILE).read_bytes())
+            require_known_version(f"The checkpoint {checkpoint}", stored.pop("version"), FORMAT_VERSION)
+            return cls(**stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpointError(checkpoint, error) from error
+
+    def write(self, checkpoint: Path) -> None:
+        stored = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        if self.objective is None:
+            del stored["objective"]
+        storage.write_bytes(str(checkpoint / _STATE_FILE), [json.dumps(stored, indent=1).encode()])
+
+
+def checkpoint_path(output: Path, step: int) -> Path:
+    return output / "checkpoints" / f"step-{step:09}"
+
+
+def list_checkpoints(output: Path) -> list[Path]:
+    """The complete checkpoints of a run, oldest first."""
+    return sorted(path for path in output.glob("checkpoints/*") if _CHECKPOINT_NAME.fullmatch(path.name))
 
 
 class CheckpointWriter:
@@ -99,12 +152,20 @@ class CheckpointWriter:
 
 
 def load_checkpoint(folder: Path, experts: Sequence[TrainedDenoiser]) -> None:
-    try:
-        for expert in experts:
-            stored = ShardReader(folder / "tensors" / expert.name)
+    for expert in experts:
+        with reading_tensors(folder, expert.name) as stored:
             expert.optimizer.allocate_state(stored.shapes)
             for name, tensor in expert.optimizer.tensors().items():
                 stored.read_into(name, tensor)
+
+
+@contextlib.contextmanager
+def reading_tensors(folder: Path, expert: str) -> Iterator[ShardReader]:
+    try:
+        stored = ShardReader(folder / "tensors" / expert)
+        if not stored.shapes:
+            raise ValueError(f"it holds no tensors of {expert}")
+        yield stored
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise DamagedCheckpointError(folder, error) from error
 

@@ -10,13 +10,10 @@ import pyarrow.compute as pc
 
 import reelfeed as rf
 from reelfeed import storage
-from reelfeed.cache import is_cache
-from reelfeed.datasets import ScanSettings
+from reelfeed.api.outlook import BaseDataset, is_cache
 from reelfeed.editing.sampling import require_editable
-from reelfeed.encoding import EncodeSettings
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
-from reelfeed.planning import BaseDataset, PlanSettings
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
@@ -44,62 +41,68 @@ class DataSource:
             storage.refuse_inside(str(self.output), self.data, "output")
 
     def find(self, earlier: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
-        """DATA as it is now: a plan, if it is footage. Its cache is by default that of an `earlier` pin."""
+        """The data as it is now: a plan, if it is footage. Its cache is by default the `earlier` one."""
         ref: DataRef = {"source": self._source}
         if self._is_synthetic or is_cache(self._source):
             if self.options.train.from_pixels or self.cache:
                 unusable = "from_pixels" if self.options.train.from_pixels else "cache"
                 raise SettingsError(
-                    f"{self.data} is encoded already, so {unusable} cannot apply. Leave it out."
+                    f"{self.data} is encoded already, so `{unusable}` cannot apply. Leave it out."
                 )
-            if self.data != SYNTHETIC_PREFIX and (unused := self.options.of(ScanSettings, PlanSettings)):
-                _log.info("%s is encoded already, so these have no effect: %s.", self.data, ", ".join(unused))
-            samples = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
+            if self.data != SYNTHETIC_PREFIX and (
+                unused := self.options.scan.given | self.options.plan.given
+            ):
+                _log.info(
+                    "%s is encoded already, so these have no effect: %s.",
+                    self.data,
+                    ", ".join(f"`{name}`" for name in unused),
+                )
+            dataset = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
         else:
-            samples = plan = self._plan(self._scan())
+            dataset = plan = self._plan(self._scan())
             self.on_plan(plan)
             if not self.options.train.from_pixels:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
                 location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
                 ref["cache"] = storage.absolute(location)
-        if samples.is_editing:
+        if dataset.is_editing:
             require_editable(self.model)
-        return samples, ref | {"fingerprint": samples.fingerprint}
+        return dataset, ref | {"fingerprint": dataset.fingerprint}
 
-    def encode(self, samples: BaseDataset, ref: DataRef) -> tuple[BaseDataset, DataRef]:
-        """Encodes what the cache lacks of what `find` gave, and pins the result."""
-        if isinstance(samples, rf.Cache):
-            self._compare_vaes(samples)
-        elif isinstance(samples, rf.Plan) and self.options.train.from_pixels:
-            paths = parquet_bytes(samples.catalog.table.select(["path"]))
-            storage.write_bytes(self._paths_file(samples.fingerprint), [paths])
-        elif isinstance(samples, rf.Plan):
-            samples = rf.encode(samples, ref["cache"], distributed=True, **self.options.of(EncodeSettings))
-            if samples.is_remote:
-                samples = self._cache(samples.location, samples.name)
-        if isinstance(samples, rf.Cache):
+    def encode(self, dataset: BaseDataset, ref: DataRef) -> tuple[BaseDataset, DataRef]:
+        """Encodes what the cache lacks of what `find` gave, and refers to the result."""
+        if isinstance(dataset, rf.Cache):
+            self._compare_vaes(dataset)
+        elif isinstance(dataset, rf.Plan) and self.options.train.from_pixels:
+            paths = parquet_bytes(dataset.catalog.table.select(["path"]))
+            storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
+        elif isinstance(dataset, rf.Plan):
+            dataset = rf.encode(dataset, ref["cache"], distributed=True, **self.options.encode.given)
+            if dataset.is_remote:
+                dataset = self._cache(dataset.location, dataset.name)
+        if isinstance(dataset, rf.Cache):
             # The default cache moves with its run.
-            is_default = samples.location == str(self.output / "cache")
-            ref = ref | {"cache": None if is_default else samples.location, "manifest": samples.name}
-        return samples, ref
+            is_default = dataset.location == str(self.output / "cache")
+            ref = ref | {"cache": None if is_default else dataset.location, "manifest": dataset.name}
+        return dataset, ref
 
     def reopen(self, ref: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
         """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before."""
         ref = {**ref}
         if "manifest" in ref:
             return self._reopen_cache(ref), ref
-        samples: BaseDataset
+        dataset: BaseDataset
         if self._is_synthetic:
-            samples = self._synthetic()
+            dataset = self._synthetic()
         elif self.options.train.from_pixels:
             catalog, paths = self._scan(), read_parquet(self._paths_file(ref["fingerprint"]))["path"]
             known = catalog.table.filter(pc.is_in(catalog.table["path"], paths))
-            samples = self._plan(dataclasses.replace(catalog, table=known if len(known) else catalog.table))
+            dataset = self._plan(dataclasses.replace(catalog, table=known if len(known) else catalog.table))
         else:
             raise self._other_data(ref)
-        if samples.fingerprint != ref["fingerprint"]:
+        if dataset.fingerprint != ref["fingerprint"]:
             raise self._other_data(ref)
-        return samples, ref
+        return dataset, ref
 
     def _reopen_cache(self, ref: DataRef) -> rf.Cache:
         if self.cache:
@@ -116,9 +119,11 @@ class DataSource:
         except ReelfeedError as error:
             raise ReelfeedError(
                 f"This run cannot resume without its manifest {ref['manifest']}. {error} If the cache has "
-                "moved, name it with --cache. To go on with DATA as it is now, add --new-data."
+                "moved, name it with `cache`. To go on with the data as it is now, add `new_data=True`."
             ) from error
-        _log.info("The samples are those of manifest %s. --new-data takes up changes to DATA.", cache.name)
+        _log.info(
+            "The samples are those of manifest %s. `new_data=True` takes up changes to the data.", cache.name
+        )
         return cache
 
     @property
@@ -130,13 +135,13 @@ class DataSource:
         return self.data if self._is_synthetic else storage.absolute(self.data)
 
     def _scan(self) -> rf.Catalog:
-        return rf.scan(self.data, distributed=True, **self.options.of(ScanSettings))
+        return rf.scan(self.data, distributed=True, **self.options.scan.given)
 
     def _plan(self, catalog: rf.Catalog) -> rf.Plan:
-        return rf.plan(catalog, self.model.name, **self.options.of(PlanSettings))
+        return rf.plan(catalog, self.model.name, **self.options.plan.given)
 
     def _synthetic(self) -> BaseDataset:
-        count, plan_options = self.options.train.synthetic_samples, self.options.of(PlanSettings)
+        count, plan_options = self.options.train.synthetic_samples, self.options.plan.given
         return rf.synthetic.latents(
             synthetic_shapes(self.data, count, plan_options, self.model.spec), self.model.name
         )
@@ -178,7 +183,7 @@ class DataSource:
 
     def _other_data(self, ref: DataRef) -> SettingsError:
         return SettingsError(
-            f"This run cannot resume: DATA, {self.data}, gives other samples than it was trained on, from "
-            f"{ref['source']}. Give it those, add --new-data to go on in a new epoch, or choose another "
+            f"This run cannot resume: {self.data} gives other samples than it was trained on, from "
+            f"{ref['source']}. Give it those, add `new_data=True` to go on in a new epoch, or choose another "
             "output folder."
         )

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reelfeed.denoisers import loading as denoisers
-from reelfeed.denoisers.blocks import choose_attention, prepare_blocks
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.training.blocks import choose_attention, prepare_blocks
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
@@ -86,8 +86,8 @@ def choose_trained_weights(
         start = checkpoint or Path(train.init_lora).expanduser()
         if start.is_file() and len(options.sigma_ranges(model)) > 1:
             raise SettingsError(
-                f"init_lora {start} is one file, and two experts are trained. Name a run's folder, or set "
-                "experts."
+                f"`init_lora` {start} is one file, and two experts are trained. Name a run's folder, or set "
+                "`experts`."
             )
         model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, expert))
     elif train.method == "lora":

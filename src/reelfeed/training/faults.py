@@ -1,4 +1,4 @@
-"""What ends a run early: signals, a loss that is not finite, and the device's limits."""
+"""What ends a run early: signals, and a loss that is not finite."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import reelfeed as rf
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.errors import ReelfeedError
 from reelfeed.training.steps import BatchLoss
 from reelfeed.workers import Ranks
 
@@ -32,24 +32,6 @@ def deferring_signals() -> Iterator[list[int]]:
             for number in (signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, defer))
         yield received
-
-
-@contextlib.contextmanager
-def explaining_faults() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            raise ReelfeedError(
-                f"The device ran out of memory ({'. '.join(str(error).split('. ')[:2])}). Lower the batch, "
-                "the resolution or the frames, or see --fit, --recompute, --sharding, --fp8-base and "
-                "--offload-blocks."
-            ) from error
-        if "No available kernel" in str(error) or "No viable backend" in str(error):
-            raise SettingsError(
-                "The chosen attention kernel cannot run this model on this device. Set attention to auto."
-            ) from error
-        raise
 
 
 def not_finite(
@@ -75,7 +57,6 @@ def not_finite(
         lines[_FILES_NAMED:] = [f"  and {len(lines) - _FILES_NAMED:,} more"]
     return ReelfeedError(
         f"The {what} of step {step} is not finite, so the run stops; its checkpoints are intact. If some of "
-        "these files are at fault, remove them and resume with --new-data. If all are, lower the learning "
-        "rate. "
-        "The step held:\n" + "\n".join(lines)
+        "these files are at fault, remove them and resume with `new_data=True`. If all are, lower the "
+        "learning rate. The step held:\n" + "\n".join(lines)
     )

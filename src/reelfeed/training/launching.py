@@ -5,9 +5,9 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import filelock
 import numpy as np
@@ -15,96 +15,156 @@ import torch
 
 import reelfeed as rf
 from reelfeed import storage
-from reelfeed.api.survey import schedule_of
-from reelfeed.denoisers.blocks import attention_kernel
+from reelfeed.api.outlook import BaseDataset, Outlook
 from reelfeed.denoisers.loading import trained_weights
 from reelfeed.denoisers.precision import compute_dtype
-from reelfeed.devices import capping_memory, choose_device, describe_device
-from reelfeed.diffusion.objective import Denoising
+from reelfeed.devices import (
+    capping_memory,
+    choose_device,
+    describe_device,
+    explaining_faults,
+    parse_device_name,
+    release_memory,
+)
+from reelfeed.diffusion.objective import Denoising, Objective
 from reelfeed.editing.objective import EditDenoising
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.generation.generator import PromptSampler, read_request
-from reelfeed.planning import BaseDataset
+from reelfeed.progress import showing_messages
+from reelfeed.settings import takes_options
 from reelfeed.training import preflight
-from reelfeed.training.checkpoints import load_checkpoint
+from reelfeed.training.blocks import attention_kernel
+from reelfeed.training.cards import parse_card
+from reelfeed.training.checkpoints import RunState, list_checkpoints, load_checkpoint, reading_tensors
 from reelfeed.training.data import DataRef, DataSource
 from reelfeed.training.experts import load_experts
-from reelfeed.training.faults import explaining_faults
-from reelfeed.training.forecast.cards import Card
 from reelfeed.training.forecast.forecaster import Forecast, Forecaster, Target, UntraceableError
-from reelfeed.training.forecast.largest_batch import LargestBatch
-from reelfeed.training.loaders import FixedSamples, count_steps, resume_loader, training_loader
+from reelfeed.training.loaders import (
+    BatchEncoder,
+    FixedSamples,
+    count_steps,
+    made_up_batch,
+    resume_loader,
+    training_loader,
+)
 from reelfeed.training.loop import Loop, TrainResult
-from reelfeed.training.options import Options
+from reelfeed.training.options import SETTINGS_CLASSES, Options
 from reelfeed.training.parallel.dims import ParallelDims, require_divisors
-from reelfeed.training.pixels import BatchEncoder
-from reelfeed.training.state import RunState, list_checkpoints
 from reelfeed.training.steps import TrainStep
 from reelfeed.workers import Ranks
+
+if TYPE_CHECKING:
+    from reelfeed._options import TrainOptions
+
+PathLike = str | os.PathLike[str]
+
+_FILES_LISTED = 100
 
 _log = logging.getLogger(__name__)
 
 
-@Ranks.together(distributed=True)
+@takes_options(*SETTINGS_CLASSES)
 def train(
-    data: str | os.PathLike[str],
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    cache: str | os.PathLike[str] | None = None,
+    data: PathLike,
+    model: PathLike,
+    output: PathLike,
+    cache: PathLike | None = None,
     *,
-    on_plan: Callable[[rf.Plan], None] = lambda plan: None,
-    **options: Any,
+    objective: Objective | None = None,
+    on_plan: Callable[[rf.Plan], None] | None = None,
+    **options: "Unpack[TrainOptions]",
 ) -> TrainResult:
-    """What `reelfeed train` does, with its flags as keywords. Under torchrun, every rank makes this call.
+    """Encodes what the cache lacks and trains, or resumes, as `reelfeed train` does.
 
-    `on_plan` sees the plan, and so each file's fate, before anything is encoded.
+    Under torchrun, every rank makes this call. An interrupt ends it after the step, with a checkpoint.
+
+    Args:
+        data: Anything that `scan` reads, a cache, or `synthetic:` with shapes such as 81x480x832.
+        model: A family's name, a hub id, a diffusers folder, `tiny:<family>` or `random:<family>`.
+        output: The run's folder. If it holds a checkpoint, the run resumes.
+        cache: The cache's folder or URL. Default: `cache/` in the output.
+        objective: Your own loss, in place of the family's. `objective(denoiser, batch)` calls the denoiser
+            once, under autocast, and returns one loss for each sample, of shape (B,). Besides the loader's
+            keys, the batch has `sigma`, each sample's noise level of shape (B,), and `noise`, shaped like
+            the latents. Both follow from the run's seed and noise options. The loss must apply any
+            `loss_mask` or `frame_mask` of the batch itself. Pass it again when you resume.
+        on_plan: Is called with the plan before anything is encoded. Without it, the files that are
+            skipped are logged as warnings.
     """
-    run = _Run.read(data, model, output, cache, on_plan, options)
-    launch = run.source.options.launch
-    device = choose_device(run.source.options.encode.device, needs_gpu=is_full_size(run.source.model))
-    dims = ParallelDims.join(device, launch)
-    dims.ranks.require_same(str(run.checkpoint), "checkpoints in the output folder, which they must share")
-    run = run.for_world(dims.data_world_size)
-    with (
-        capping_memory(device, launch.memory_cap_gb),
-        _sole_writer(run.source.output, dims),
-        explaining_faults(),
-    ):
-        _log.info("Device: %s.", describe_device(device))
-        return _prepare(run, dims).run()
+    if objective is not None and not callable(objective):
+        raise SettingsError(f"objective must be a function of the denoiser and a batch, not {objective!r}.")
+    with Ranks.together(distributed=True) as ranks, showing_messages(ranks.rank == 0):
+        run = _Run.read(data, model, output, cache, on_plan, options)
+        if run.before and run.before.objective and objective is None:
+            raise SettingsError(
+                f"This run trains with its own objective, {run.before.objective}. Resume it from Python with "
+                "that objective, or choose another output folder."
+            )
+        launch = run.source.options.launch
+        device = choose_device(run.source.options.encode.device, needs_gpu=is_full_size(run.source.model))
+        dims = ParallelDims.join(device, launch)
+        ranks.require_same(str(run.checkpoint), "checkpoints in the output folder, which they must share")
+        run = run.for_world(dims.data_world_size)
+        with (
+            capping_memory(device, launch.memory_cap_gb),
+            _sole_writer(run.source.output, dims),
+            explaining_faults(),
+        ):
+            _log.info("Device: %s.", describe_device(device))
+            result = _prepare(run, dims, objective).run()
+        release_memory(device)  # In a notebook, the next call needs the room.
+        return result
 
 
+@takes_options(*SETTINGS_CLASSES)
 def dry_run(
-    data: str,
-    model: str,
-    output: str,
-    cache: str | None = None,
+    data: PathLike,
+    model: PathLike,
+    output: PathLike,
+    cache: PathLike | None = None,
     *,
-    card: Card | None = None,
+    gpu: str | None = None,
     world_size: int = 1,
-    on_plan: Callable[[rf.Plan], None] = lambda plan: None,
-    on_forecast: Callable[[Forecast], None] = lambda forecast: None,
-    **options: Any,
+    host_gb: float | None = None,
+    on_plan: Callable[[rf.Plan], None] | None = None,
+    **options: "Unpack[TrainOptions]",
 ) -> Forecast:
-    """Makes the checks that `train` makes before it encodes. It reads no weights, and writes nothing.
+    """Checks a run and says what it will take, as `reelfeed train --dry-run` does.
 
-    `on_forecast` sees the result before the disk is checked, so that a full one does not hide it.
+    It needs no GPU, reads no weights, and writes nothing.
+
+    Args:
+        data: As for `train`.
+        model: As for `train`.
+        output: As for `train`.
+        cache: As for `train`.
+        gpu: The name of the card to plan for, such as "RTX 4090". Default: this machine's.
+        world_size: The number of GPUs to plan for.
+        host_gb: The memory of the machine to plan for, in GB. Default: this machine's.
+        on_plan: As for `train`.
     """
+    card = None if gpu is None else parse_card(gpu)
+    for name, value in (("world_size", world_size), ("host_gb", 1 if host_gb is None else host_gb)):
+        if not 1 <= value < 1e6:
+            raise SettingsError(f"`{name}` must be from 1 to a million, not {value}.")
     run = _Run.read(data, model, output, cache, on_plan, options)
-    launch = run.source.options.launch
+    launch, device_name = run.source.options.launch, run.source.options.encode.device
     require_divisors(launch, world_size)
     run = run.for_world(world_size // launch.sequence_ranks)
-    # The run may be meant for a GPU that this machine lacks.
-    device = choose_device(run.source.options.encode.device if torch.cuda.is_available() else "cpu")
-    if launch.memory_cap_gb and not launch.gpu_gb:
-        run = run.with_options(gpu_gb=launch.memory_cap_gb * 1e9 / 2**30)
-    target = Target.of(run.source.options, device, world_size, card)
-    _, ref, forecaster = run.check(target, device)
+    if device_name:
+        parse_device_name(device_name)
+    device = choose_device(
+        device_name if torch.cuda.is_available() else "cpu"
+    )  # It may be for another machine.
+    _, ref, forecaster = run.check(Target.of(run.source.options, device, world_size, card, host_gb), device)
     forecast = forecaster.forecast()
-    on_forecast(forecast)
-    run.check_disk(forecaster, ref)
+    run.check_steps(forecast.steps)
+    try:
+        run.check_disk(forecaster, ref)
+    except ReelfeedError as error:  # A full disk should not hide the rest.
+        raise type(error)("\n".join([str(error), *forecast._memory_lines()])) from None
     return forecast
 
 
@@ -119,19 +179,19 @@ class _Run:
     @classmethod
     def read(
         cls,
-        data: str | os.PathLike[str],
-        model: str | os.PathLike[str],
-        output: str | os.PathLike[str],
-        cache: str | os.PathLike[str] | None,
-        on_plan: Callable[[rf.Plan], None],
-        options: dict[str, Any],
+        data: PathLike,
+        model: PathLike,
+        output: PathLike,
+        cache: PathLike | None,
+        on_plan: Callable[[rf.Plan], None] | None,
+        options: Mapping[str, Any],
     ) -> Self:
         if storage.is_remote(os.fspath(output)):
             raise SettingsError(f"The output {output} is a URL. Name a folder that every rank can reach.")
         folder, loaded = Path(storage.absolute(output)), rf.families.load(model)
         checkpoint = max(list_checkpoints(folder), default=None)
         before = RunState.read(checkpoint) if checkpoint else None
-        chosen = Options.resuming(options, before.options) if before else Options(options)
+        chosen = Options.resuming(options, before.options) if before else Options.of(options)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
         source = DataSource(
@@ -140,7 +200,7 @@ class _Run:
             output=folder,
             model=loaded,
             options=chosen,
-            on_plan=on_plan,
+            on_plan=on_plan or _warn_of_skipped,
         )
         source.protect_data()
         return cls(source, checkpoint, before)
@@ -149,12 +209,9 @@ class _Run:
     def takes_data_as_it_is(self) -> bool:
         return not self.before or self.source.options.launch.new_data
 
-    def with_options(self, **changes: Any) -> Self:
-        options = Options(self.source.options.given | changes)
-        return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
-
     def for_world(self, data_world_size: int) -> Self:
-        return self.with_options(**self.source.options.for_world(data_world_size).given)
+        options = self.source.options.for_world(data_world_size)
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
 
     def check(self, target: Target, device: torch.device) -> tuple[BaseDataset, DataRef, Forecaster]:
         """Finds the samples, and refuses all that can be seen to fail without weights."""
@@ -162,21 +219,32 @@ class _Run:
         model, options = source.model, source.options
         preflight.check_tools(options, device, target.dtype)
         preflight.check_denoisers(model, options)
-        samples, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
+        if self.checkpoint:
+            for expert in options.sigma_ranges(model):
+                with reading_tensors(self.checkpoint, expert):
+                    pass
+        dataset, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
             before.data if before else {}
         )
         if options.sample.has_prompts:
-            read_request(model, options.sample, _commonest_size(samples))
-        if options.sample.has_prompts or isinstance(samples, rf.Plan):
+            read_request(model, options.sample, _commonest_size(dataset))
+        if options.sample.has_prompts or isinstance(dataset, rf.Plan):
             preflight.check_encoders(model)
-        options = options.for_sources(samples.is_editing)
+        options = options.for_data(dataset.is_editing)
         forecaster = Forecaster(
-            model, samples, options, target, self.checkpoint, before.step if before else 0
+            model, dataset, options, target, self.checkpoint, before.step if before else 0
         )
-        return samples, ref, forecaster
+        return dataset, ref, forecaster
+
+    def check_steps(self, num_steps: int) -> None:
+        if self.before and num_steps < self.before.step:
+            raise SettingsError(
+                f"The run in {self.source.output} is at step {self.before.step}, past the {num_steps} asked "
+                "for. Raise `steps`, or choose another output folder."
+            )
 
     def check_disk(self, forecaster: Forecaster, ref: DataRef) -> None:
-        needs = {self.source.output / "checkpoints": forecaster.output_bytes}
+        needs = {self.source.output: forecaster.output_bytes}
         if forecaster.cache_bytes and not storage.is_remote(ref["cache"]):
             needs[Path(ref["cache"])] = forecaster.cache_bytes
         preflight.check_disk(needs)
@@ -184,36 +252,36 @@ class _Run:
 
 def _check_memory(forecaster: Forecaster, model: Model, dims: ParallelDims) -> Options:
     """The run's options with what `fit` chose. Refuses a run whose tensors alone exceed the card."""
-    launch = forecaster.options.launch
+    launch, fit = forecaster.options.launch, forecaster.options.denoiser.fit
     is_worth_it = dims.device.type == "cuda" and (is_full_size(model) or launch.memory_cap_gb)
-    if not (launch.fit or launch.gpu_gb or is_worth_it):
+    if not (fit or launch.gpu_gb or is_worth_it):
         return forecaster.options
     try:
         forecast = forecaster.forecast()
     except UntraceableError:
-        if launch.fit:
+        if fit:
             raise
         return forecaster.options
-    for line in forecast.memory_lines():
+    for line in forecast._memory_lines():
         _log.info("%s", line)
     if forecast.gpu_gb and forecast.gpu_bytes > forecast.gpu_gb * 2**30 and not launch.compile:
         raise ReelfeedError(
             f"The GPU would run out of memory: {forecast.largest_batch} takes "
             f"{forecast.gpu_bytes / 1e9:.3g} GB, and it has {forecast.gpu_gb * 2**30 / 1e9:.3g} GB. "
-            f"{'Lower' if launch.fit else 'Add --fit auto, or lower'} the batch, the resolution or the "
+            f"{'Lower' if fit else 'Add `fit=auto`, or lower'} the batch, the resolution or the "
             "frames."
         )
     # Machines that differ might choose differently, and fp8 changes the model.
     chosen = dims.ranks.from_first(json.dumps(forecaster.chosen).encode())
-    return Options(forecaster.options.given | json.loads(chosen))
+    return forecaster.options.replace(**json.loads(chosen))
 
 
-def _prepare(run: _Run, dims: ParallelDims) -> Loop:
+def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop:
     source, checkpoint, before, model = run.source, run.checkpoint, run.before, run.source.model
     # Unlike a dry run, this one stays on the device that it has, even the CPU.
     dtype = compute_dtype(source.options.denoiser.precision, dims.device)
     target = dataclasses.replace(Target.of(source.options, dims.device, dims.ranks.world_size), dtype=dtype)
-    samples, ref, forecaster = run.check(target, dims.device)
+    dataset, ref, forecaster = run.check(target, dims.device)
     options = _check_memory(forecaster, model, dims)
     attention_kernel(options.launch.attention, dtype, dims.device)
     preflight.check_compiling(options, dims.device)
@@ -221,25 +289,21 @@ def _prepare(run: _Run, dims: ParallelDims) -> Loop:
         run.check_disk(forecaster, ref)
     del forecaster
     if run.takes_data_as_it_is:
-        samples, ref = source.encode(samples, ref)
+        dataset, ref = source.encode(dataset, ref)
 
-    loader, num_steps = training_loader(samples, options, dims), count_steps(samples, options, dims)
+    loader, num_steps = training_loader(dataset, options, dims), count_steps(dataset, options, dims)
+    run.check_steps(num_steps)
     if before:
-        if num_steps < before.step:
-            raise SettingsError(
-                f"The run in {source.output} is at step {before.step}, past the {num_steps} asked for. "
-                "Raise steps, or choose another output folder."
-            )
         _log.info("Resuming after step %d of %d.", before.step, num_steps)
         resume_loader(loader, before.loader, may_restart=options.launch.new_data)
 
     sampler = None
     if options.sample.has_prompts:
-        sampler = PromptSampler(model, options.sample, _commonest_size(samples), dims.device)
+        sampler = PromptSampler(model, options.sample, _commonest_size(dataset), dims.device)
     experts = load_experts(model, options, dims, checkpoint)
     encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
     train_step = TrainStep(
-        model, experts, options, dims, EditDenoising if samples.is_editing else Denoising, encoder
+        model, experts, options, dims, EditDenoising if dataset.is_editing else Denoising, objective, encoder
     )
     state = RunState(
         step=before.step if before else 0,
@@ -251,11 +315,14 @@ def _prepare(run: _Run, dims: ParallelDims) -> Loop:
         loader=loader.state_dict(),
         grad_scaler={},
         loss_before=before.loss_before if before else None,
+        objective=None
+        if objective is None
+        else getattr(objective, "__qualname__", type(objective).__qualname__),
     )
     if before and checkpoint:
         if before.base_digests != state.base_digests:
             raise SettingsError(
-                f"This run cannot resume: model {model.name}, or its denoiser_file, has other weights than "
+                f"This run cannot resume: model {model.name}, or its `denoiser_file`, has other weights than "
                 f"{before.model} had. Name the same ones, or choose another output folder."
             )
         load_checkpoint(checkpoint, experts)
@@ -263,11 +330,11 @@ def _prepare(run: _Run, dims: ParallelDims) -> Loop:
             train_step.scaler.load_state_dict(before.grad_scaler)
     dims.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
     if dims.device.type != "cpu" and state.step < num_steps:
-        largest = LargestBatch.of(
-            samples, schedule_of(samples, options.schedule, options.values["max_latent_frames"]), model.spec
+        largest = Outlook(dataset, options.schedule, options.editing.max_latent_frames).largest_batch(
+            model.spec
         )
         _log.info("Trying the largest batch first: %s.", largest)
-        train_step.rehearse(largest.make(model.spec, dims.device))
+        train_step.rehearse(made_up_batch(largest, model.spec, dims.device))
     return Loop(
         output=source.output,
         model=model,
@@ -276,11 +343,23 @@ def _prepare(run: _Run, dims: ParallelDims) -> Loop:
         experts=experts,
         train_step=train_step,
         loader=loader,
-        fixed_samples=FixedSamples(samples, options, dims) if options.output.eval_samples else None,
+        fixed_samples=FixedSamples(dataset, options, dims) if options.output.eval_samples else None,
         sampler=sampler,
         state=state,
         num_steps=num_steps,
     )
+
+
+def _warn_of_skipped(plan: rf.Plan) -> None:
+    for warning in plan.catalog.warnings:
+        _log.warning("Warning: %s", warning)
+    skipped = plan.skipped
+    for file in skipped.slice(0, _FILES_LISTED).to_pylist():
+        _log.warning("%(path)r is skipped: %(reason)s", file)
+    if len(skipped) > _FILES_LISTED:
+        _log.warning(
+            "So are %d more files. The plan's `skipped` lists them all.", len(skipped) - _FILES_LISTED
+        )
 
 
 def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) -> None:
@@ -293,7 +372,7 @@ def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) ->
         if weights := trained_weights(folder, model, expert):
             raise SettingsError(
                 f"{folder} holds no checkpoint to resume, and a new run would replace {weights}. "
-                "Choose another output folder; init_lora starts from an existing LoRA."
+                "Choose another output folder; `init_lora` starts from an existing LoRA."
             )
 
 
@@ -311,6 +390,6 @@ def _sole_writer(folder: Path, dims: ParallelDims) -> Iterator[None]:
         yield
 
 
-def _commonest_size(samples: BaseDataset) -> tuple[int, int, int]:
-    frames, height, width = samples.buckets[np.bincount(samples.bucket_ids).argmax()].tolist()
+def _commonest_size(dataset: BaseDataset) -> tuple[int, int, int]:
+    frames, height, width = dataset.buckets[np.bincount(dataset.bucket_ids).argmax()].tolist()
     return frames, height, width

@@ -1,18 +1,18 @@
-"""The run's two loaders: one to train on, and one whose samples and noise never change."""
+"""The run's batches: those to train on, and a few whose samples and noise never change."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 import reelfeed as rf
-from reelfeed.editing.settings import EditingSettings
+from reelfeed.api.outlook import BaseDataset, LargestBatch
+from reelfeed.diffusion.noise import draw_noise
+from reelfeed.encoding import EncodeSettings
 from reelfeed.errors import ReelfeedError
-from reelfeed.families import Batch
-from reelfeed.loading.pixels.settings import PixelSettings
-from reelfeed.loading.settings import LatentSettings, LoaderSettings
-from reelfeed.planning import BaseDataset
+from reelfeed.families import Batch, Model, ModelSpec
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.settings import DEFAULT_STEPS
@@ -22,24 +22,19 @@ _log = logging.getLogger(__name__)
 
 
 def training_loader(
-    samples: BaseDataset, options: Options, dims: ParallelDims, epochs: int | None = None
+    dataset: BaseDataset, options: Options, dims: ParallelDims, epochs: int | None = None
 ) -> rf.Loader:
-    reading = options.of(LoaderSettings, PixelSettings if options.train.from_pixels else LatentSettings)
-    reading |= _source_options(samples, options) | {"caption_dropout": options.values["caption_dropout"]}
+    reading = options.loader.given | (options.pixels if options.train.from_pixels else options.latents).given
+    reading |= _editing_options(dataset, options) | {"caption_dropout": options.latents.caption_dropout}
     return rf.Loader(
-        samples,
-        epochs=epochs,
-        collate=with_host_masks,
-        **dataclasses.asdict(options.schedule),
-        **reading,
-        **_place(dims),
+        dataset, epochs=epochs, collate=with_host_masks, **options.schedule.given, **reading, **_place(dims)
     )
 
 
-def count_steps(samples: BaseDataset, options: Options, dims: ParallelDims) -> int:
+def count_steps(dataset: BaseDataset, options: Options, dims: ParallelDims) -> int:
     if options.train.epochs is None:
         return options.train.steps or DEFAULT_STEPS
-    return sum(1 for _ in training_loader(samples, options, dims, options.train.epochs).preview())
+    return sum(1 for _ in training_loader(dataset, options, dims, options.train.epochs).preview())
 
 
 def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool) -> None:
@@ -56,23 +51,39 @@ def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool
     return loader.set_epoch(epoch)
 
 
+def made_up_batch(largest: LargestBatch, spec: ModelSpec, device: torch.device) -> Batch:
+    dataset = largest.make_up(spec)
+    batches: list[Batch] = list(
+        rf.Loader(
+            dataset,
+            len(dataset),
+            pack=largest.pack,
+            device=device,
+            collate=with_host_masks,
+            rank=0,
+            world_size=1,
+        )
+    )
+    return batches[0]
+
+
 class FixedSamples:
     """The same few visits every time, on any number of ranks: held-out samples, if there are any."""
 
-    def __init__(self, samples: BaseDataset, options: Options, dims: ParallelDims) -> None:
-        num_held_out = int(samples.held_out.sum())
+    def __init__(self, dataset: BaseDataset, options: Options, dims: ParallelDims) -> None:
+        num_held_out = int(dataset.held_out.sum())
         self.metric = "holdout_loss" if num_held_out else "fixed_noise_loss"
         self._loader = rf.Loader(
-            samples,
+            dataset,
             batch_size=1,
             pack=options.schedule.pack,
-            batches_per_step=min(options.output.eval_samples, num_held_out or len(samples)),
+            batches_per_step=min(options.output.eval_samples, num_held_out or len(dataset)),
             balance_ranks=1,
             collate=with_host_masks,
             split="holdout" if num_held_out else "train",
             **{
                 name: value
-                for name, value in _source_options(samples, options).items()
+                for name, value in _editing_options(dataset, options).items()
                 if "dropout" not in name
             },
             **_place(dims),
@@ -87,8 +98,8 @@ class FixedSamples:
                     return
 
 
-def _source_options(samples: BaseDataset, options: Options) -> dict[str, Any]:
-    return options.of(EditingSettings) | {"planner_stream": False} if samples.is_editing else {}
+def _editing_options(dataset: BaseDataset, options: Options) -> dict[str, Any]:
+    return options.editing.given | {"planner_stream": False} if dataset.is_editing else {}
 
 
 def _place(dims: ParallelDims) -> dict[str, Any]:
@@ -98,3 +109,22 @@ def _place(dims: ParallelDims) -> dict[str, Any]:
         "world_size": dims.ranks.world_size,
         "sequence_parallel": dims.sequence_ranks,
     }
+
+
+class BatchEncoder:
+    """Gives a plan's batch the keys of a cache's. The VAE and the text encoder stay on the device."""
+
+    def __init__(self, model: Model, settings: EncodeSettings, device: torch.device) -> None:
+        vae_dtype = getattr(torch, settings.vae_dtype) if settings.vae_dtype else None
+        self._encode_pixels = model.latent_encoder(device, vae_dtype, settings.posterior)
+        self._encode_captions = model.text_encoder(device)
+        self._spec, self._device = model.spec, device
+
+    def __call__(self, batch: Batch) -> Batch:
+        fields = self._encode_pixels(batch["pixels"], batch["source_size"])
+        if (spread := fields.pop("latent_std", None)) is not None:
+            shapes = [spread.shape[1:]] * len(spread)
+            noise = torch.stack(draw_noise(batch["seed"].numpy(), shapes, spread.device, "posterior"))
+            fields["latents"] = fields["latents"] + spread * noise
+        fields |= self._spec.pad_texts(self._encode_captions(batch["caption"]))
+        return {**batch, **{name: value.to(self._device) for name, value in fields.items()}}

@@ -4,17 +4,21 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import reelfeed as rf
+from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.precision import compute_dtype
+from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.devices import release_memory
 from reelfeed.families import Batch, Model
 from reelfeed.generation.generator import PromptSampler
-from reelfeed.generation.sampling import sample_during_run
-from reelfeed.training.checkpoints import CheckpointWriter, save_weights
+from reelfeed.training.checkpoints import CheckpointWriter, RunState, save_weights
 from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.faults import deferring_signals, not_finite
 from reelfeed.training.loaders import FixedSamples
@@ -23,7 +27,6 @@ from reelfeed.training.metrics import MetricsLog
 from reelfeed.training.optimizer import learning_rate
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
-from reelfeed.training.state import RunState
 from reelfeed.training.steps import TrainStep
 
 # Passed round as a signal is, so that all ranks stop in one step. Saving then raises the cause.
@@ -33,15 +36,21 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainResult:
+    """How a call of `train` ended.
+
+    Attributes:
+        step: Optimizer steps done, those of earlier launches included.
+        loss_before: The loss on fixed noise before the first step. None with `eval_samples=0`.
+        loss_after: The same after the last step.
+        weights: The folder with the final weights, if they were written.
+        stop_signal: The signal that stopped the run early, at a checkpoint.
+    """
+
     step: int
-    """Optimizer steps done, those of earlier launches included."""
     loss_before: float | None
-    """On fixed noise, before the first step and after the last. None with `eval_samples=0`."""
     loss_after: float | None
     weights: Path | None
-    """The folder with the final weights, if they were written."""
     stop_signal: int | None
-    """The signal that stopped the run before its last step, at a checkpoint."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -165,6 +174,57 @@ class Loop:
         path.parent.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(path))
         _log.info("Profiler trace: %s", path)
+
+
+def sample_during_run(
+    sampler: PromptSampler,
+    experts: Sequence[TrainedDenoiser],
+    settings: DenoiserSettings,
+    dims: ParallelDims,
+    output: Path,
+    step: int,
+) -> None:
+    """Collective. A sample that fails is a warning, unless it fails while the ranks share a denoiser."""
+    model, device = sampler.model, dims.device
+    is_shared = bool(dims.shard_mesh or dims.sequence_group)
+    loaded: dict[str, nn.Module] = {}
+    all_latents: list[Tensor] = []
+
+    def load() -> None:
+        loaded.update({expert.name: expert.denoiser for expert in experts})
+        # An expert that is not trained passes through the device block by block, or is sharded too.
+        guest = settings.replace(offload_blocks=float(not dims.shard_mesh))
+        for name in model.experts.keys() - loaded.keys():
+            loaded[name] = denoisers.load_frozen(
+                model, name, guest, device, sampler.packs, shard_mesh=dims.shard_mesh
+            )
+
+    def denoise() -> None:
+        all_latents.extend(sampler.generate(loaded, compute_dtype(settings.precision, device)))
+
+    def write() -> None:
+        for number, latents in enumerate(all_latents):
+            sampler.write(latents, output / "samples" / f"step-{step:09}-{number}{sampler.suffix}")
+
+    def attempt(stage: Callable[[], None], is_mine: bool) -> bool:
+        cause = ""
+        try:
+            if is_mine:
+                stage()
+        except Exception as error:
+            if is_shared and stage is denoise:  # The other ranks are in the middle of a collective.
+                raise
+            cause = f"{type(error).__name__}: {error}"
+        if failure := max(dims.ranks.gather(cause.encode(errors="replace"))):
+            _log.warning("Warning: step %d has no sample, and training goes on. %s", step, failure.decode())
+        return not failure
+
+    takes_part = is_shared or dims.is_first
+    is_denoised = attempt(load, takes_part) and attempt(denoise, takes_part)
+    loaded.clear()
+    release_memory(device)
+    if is_denoised and not attempt(write, dims.is_first):
+        release_memory(device)
 
 
 def _finite_or_none(value: float) -> float | None:

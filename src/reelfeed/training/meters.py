@@ -11,7 +11,7 @@ import torch
 
 from reelfeed.diffusion.noise import Ints
 from reelfeed.families import Model
-from reelfeed.training.forecast.cards import find_card
+from reelfeed.training.cards import find_card
 from reelfeed.training.parallel.dims import ParallelDims
 
 
@@ -31,7 +31,7 @@ class StepMeter:
     """Measures one step on this rank, from its creation to `finish`."""
 
     def __init__(self, dims: ParallelDims) -> None:
-        self._layout, self._device = dims, dims.device
+        self._dims, self._device = dims, dims.device
         self.num_samples = self.num_tokens = 0
         self.flops = self._wait_seconds = 0.0
         self._spans: list[tuple[Any, Any]] = []
@@ -66,13 +66,13 @@ class StepMeter:
             self._peak_bytes(),
             stop_signal,
         )
-        by_rank = self._layout.gather_numbers([*to_sum, *to_max])
+        by_rank = self._dims.gather_numbers([*to_sum, *to_max])
         # The ranks that share a sequence report the same samples.
-        loss, samples, tokens, flops = by_rank[:: self._layout.sequence_ranks, : len(to_sum)].sum(0).tolist()
+        loss, samples, tokens, flops = by_rank[:: self._dims.sequence_ranks, : len(to_sum)].sum(0).tolist()
         wall, device, wait, peak_bytes, received = by_rank[:, len(to_sum) :].max(0).tolist()
         tflops = flops / 1e12 / wall / len(by_rank) if flops else None
         row = {
-            "loss": loss / self._layout.data_world_size,
+            "loss": loss / self._dims.data_world_size,
             "samples": int(samples),
             "tokens": int(tokens),
             "wall_seconds": wall,

@@ -12,7 +12,7 @@ import xxhash
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from reelfeed.training.extras import import_extra
+from reelfeed.errors import import_extra
 from reelfeed.training.settings import OutputSettings
 
 Row = Mapping[str, Any]
@@ -60,7 +60,7 @@ class MetricsLog:
                 self._sinks.append(lambda row: print(amd_line(row, world_size), file=sys.stderr, flush=True))
             elif settings.log_format == "auto" and Console(stderr=True).is_terminal:
                 self._sinks.append(stack.enter_context(_progress_bar(steps_done, num_steps)))
-            else:
+            elif settings.log_format != "none":
                 self._sinks.append(lambda row: print(plain_line(row, num_steps), file=sys.stderr, flush=True))
             self.close = stack.pop_all().close
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from reelfeed.training.extras import import_extra
+from reelfeed.errors import import_extra
 from reelfeed.training.options import Options
 from reelfeed.training.settings import OptimizerSettings
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from reelfeed.denoisers import loading as denoisers
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.errors import ReelfeedError, SettingsError, import_extra
 from reelfeed.families import Model
-from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint
+from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint, read_json
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.runtime.weights import find_weights, map_safetensors
-from reelfeed.training.extras import import_extra
+from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.ulysses import require_splittable
 
@@ -44,7 +44,10 @@ def check_encoders(model: Model) -> None:
         files = [file for file in folder.glob("*.safetensors") if not any(map(file.match, UNUSED_FILES))]
         if not files and (folder / "config.json").is_file() and "tokenizer" not in folder.name:
             raise ReelfeedError(f"{folder} holds no weights. Copy or download it again, as safetensors.")
-        for file in sorted(files):
+        for index in folder.glob("*.safetensors.index.json"):
+            if not any(map(index.with_suffix("").match, UNUSED_FILES)):
+                files += {folder / name for name in read_json(index).get("weight_map", {}).values()}
+        for file in sorted(set(files)):
             map_safetensors(file, "weights file")
 
 
@@ -55,10 +58,12 @@ def check_tools(options: Options, device: torch.device, dtype: torch.dtype) -> N
     if options.optimizer.optimizer == "adamw-8bit":
         import_extra("torchao.optim", "adamw-8bit")
     if options.train.method == "full" and not options.train.master_weights and dtype == torch.float16:
-        raise SettingsError(
-            "This GPU computes in fp16, where full training needs master_weights. Turn that on."
-        )
+        raise SettingsError("This GPU computes in fp16, where full training needs `master_weights=True`.")
 
+    if device.type != "cpu":
+        attention_kernel(options.launch.attention, dtype, device)
+    elif dtype == torch.float32 and options.launch.attention == "cudnn":
+        raise SettingsError("`attention=cudnn` has no kernel for `precision=fp32`. Use `attention=auto`.")
     flag = _what_compiles(options)
     if not flag:
         return
@@ -79,7 +84,7 @@ def check_compiling(options: Options, device: torch.device) -> None:
         if is_old and options.launch.compile and options.denoiser.fp8_base:
             raise SettingsError(
                 f"torch {torch.__version__} cannot compile fp8 weights for "
-                f"{torch.cuda.get_device_name(device)}. Upgrade torch to 2.13, or leave out --compile."
+                f"{torch.cuda.get_device_name(device)}. Upgrade torch to 2.13, or leave out `compile`."
             )
         try:
             torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
@@ -96,23 +101,26 @@ def check_disk(needs: Mapping[Path, int]) -> None:
     """`needs` has the bytes that each folder will hold. What it holds now counts towards that."""
     missing: dict[int, dict[Path, int]] = collections.defaultdict(dict)
     for folder, num_bytes in needs.items():
-        held = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
-        if num_bytes > held:
-            missing[_nearest_existing(folder).stat().st_dev][folder] = num_bytes - held
-    for folders in missing.values():
-        free_bytes = shutil.disk_usage(_nearest_existing(next(iter(folders)))).free
-        if sum(folders.values()) > free_bytes:
+        if not (existing := _nearest_existing(folder)).is_dir():
+            raise SettingsError(f"{existing} is a file, so {folder} cannot be made. Name another folder.")
+        files = (file for file in folder.rglob("*.safetensors") if folder / "cache" not in file.parents)
+        if (held := sum(file.stat().st_size for file in files)) < num_bytes:
+            missing[existing.stat().st_dev][folder] = num_bytes - held
+    for folders in () if os.environ.get("REELFEED_CHECK_DISK") == "0" else missing.values():
+        disk = shutil.disk_usage(_nearest_existing(next(iter(folders))))
+        if disk.total and sum(folders.values()) > disk.free:  # Some network mounts report no size at all.
             parts = " and ".join(f"{size / 1e9:,.1f} GB more in {folder}" for folder, size in folders.items())
             raise ReelfeedError(
-                f"The run needs {parts}, and that disk has {free_bytes / 1e9:,.1f} GB free. Free some space, "
-                "name another disk with --output or --cache, or lower --keep-checkpoints."
+                f"The run needs {parts}, and that disk has {disk.free / 1e9:,.1f} GB free. Free some space, "
+                "name another disk with `output` or `cache`, or lower `keep_checkpoints`. To go on all the "
+                "same, set the environment variable REELFEED_CHECK_DISK=0."
             )
 
 
 def _what_compiles(options: Options) -> str | None:
     if options.launch.compile:
-        return "--compile"
-    return "--optimizer adamw-8bit" if options.optimizer.optimizer == "adamw-8bit" else None
+        return "`compile`"
+    return "`optimizer=adamw-8bit`" if options.optimizer.optimizer == "adamw-8bit" else None
 
 
 def _nearest_existing(folder: Path) -> Path:

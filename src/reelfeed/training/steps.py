@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from reelfeed.denoisers.blocks import attention_kernel, step_context
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.diffusion.noise import NoiseLevels
-from reelfeed.diffusion.objective import Denoising, Objective, count_tokens
+from reelfeed.diffusion.objective import Denoising, Objective
+from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.families import Batch, Model
+from reelfeed.training.blocks import attention_kernel, step_context
 from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.meters import StepMeter, training_flops
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
-from reelfeed.training.settings import NoiseSettings
 from reelfeed.training.texts import with_round_lengths
 
 
@@ -40,21 +40,22 @@ class TrainStep:
         experts: Sequence[TrainedDenoiser],
         options: Options,
         dims: ParallelDims,
-        make_objective: Callable[[Model, NoiseLevels, torch.dtype], Objective] = Denoising,
+        denoising: type[Denoising] = Denoising,
+        objective: Objective | None = None,
         to_latents: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        self._model, self._experts, self._layout = model, experts, dims
+        self._model, self._experts, self._dims = model, experts, dims
         self._launch, self._to_latents = options.launch, to_latents or dict
         dtype = compute_dtype(options.denoiser.precision, dims.device)
         self._kernel = attention_kernel(options.launch.attention, dtype, dims.device)
         self._objectives = [
-            make_objective(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype)
+            denoising(model, NoiseLevels(model, options.noise, expert.sigma_range), dtype, objective)
             for expert in experts
         ]
         self._plain_objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
         self._accumulates = (options.schedule.batches_per_step or 1) > dims.data_world_size
         self.scaler = torch.amp.GradScaler(dims.device.type, enabled=dtype == torch.float16)
-        # A tiny twin's cost model is that of the real thing, so its FLOPs would be made up.
+        # A tiny model's cost model is that of the real thing, so its FLOPs would be made up.
         self._counts_flops = not model.name.startswith("tiny:")
 
     def accumulate(self, batches: Iterator[Batch], meter: StepMeter) -> list[BatchLoss]:
@@ -69,7 +70,7 @@ class TrainStep:
                     per_sample = torch.stack(list(self._backward(batch))).mean(0)
             ids = {key: batch[key] for key in ("sample_id", "dataset_id", "epoch", "is_last_in_step")}
             losses.append(BatchLoss(ids, per_sample, (per_sample * batch["weight"]).sum()))
-            tokens = count_tokens(batch, self._model.spec)[batch["sample_id"].numpy() >= 0]
+            tokens = self._objectives[0].count_tokens(batch)[batch["sample_id"].numpy() >= 0]
             meter.num_samples += len(tokens)
             meter.num_tokens += int(tokens.sum())
             if self._counts_flops:
@@ -103,7 +104,7 @@ class TrainStep:
             for batch in map(self._prepare, batches):
                 for expert, objective in zip(self._experts, self._objectives, strict=True):
                     total += (objective(expert.denoiser, batch) * batch["weight"]).sum().item()
-        return float(self._layout.gather_numbers([total]).mean()) / len(self._experts)
+        return float(self._dims.gather_numbers([total]).mean()) / len(self._experts)
 
     def _prepare(self, batch: Batch) -> Batch:
         return self._round_texts(self._to_latents(batch))

@@ -4,18 +4,25 @@ import atexit
 import contextlib
 import datetime
 import functools
+import logging
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from reelfeed.errors import ReelfeedError
+from reelfeed.errors import ReelfeedError, SettingsError
 
 # A rank that is done waits for the slowest. One that is lost is noticed by its heartbeat.
 _PATIENCE = datetime.timedelta(days=14)
 _GPU_TIMEOUT = datetime.timedelta(minutes=10)  # NCCL's. To a mixed group torch would give gloo's.
+_COMMAND_ARRIVAL_SECONDS, _WARN_EVERY_SECONDS, _LEAVING_SECONDS = 1800, 60, 30
 
+_log = logging.getLogger(__name__)
+
+is_command = False
 _owns_default_group = False
 _has_failed = False
 
@@ -81,13 +88,46 @@ def _start_default_group() -> None:
             timeout = _GPU_TIMEOUT
 
     # That timeout would also limit how late a rank may arrive, so they meet first.
-    store, rank, world_size = next(rendezvous("env://", timeout=_PATIENCE))
+    limit = _arrival_limit()
+    store, rank, world_size = next(rendezvous("env://", timeout=limit))
     store.set(f"reelfeed/arrived/{rank}", "")
-    store.wait([f"reelfeed/arrived/{other}" for other in range(world_size)], _PATIENCE)
+    _await_ranks(store, world_size, limit)
     store.set_timeout(timeout)
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
     _owns_default_group = True
     atexit.register(_leave_default_group)
+
+
+def _arrival_limit() -> datetime.timedelta:
+    """A program may do hours of work on one rank before its first call. A command does none."""
+    seconds = read_seconds("REELFEED_ARRIVAL_SECONDS", _COMMAND_ARRIVAL_SECONDS if is_command else 1e6)
+    return datetime.timedelta(seconds=seconds)
+
+
+def _await_ranks(store: Any, world_size: int, limit: datetime.timedelta) -> None:
+    """Polls, so that Ctrl-C works and the missing ranks can be named."""
+    start, missing, next_warning = time.monotonic(), list(range(world_size)), _WARN_EVERY_SECONDS
+    while not store.check([f"reelfeed/arrived/{other}" for other in missing]):
+        time.sleep(0.1)
+        seconds = time.monotonic() - start
+        if seconds > min(next_warning, limit.total_seconds()):
+            missing = [other for other in missing if not store.check([f"reelfeed/arrived/{other}"])]
+            late = (
+                f"After {seconds:.0f} s, these ranks have not arrived: {', '.join(map(str, missing[:20]))}."
+            )
+            if missing and seconds > limit.total_seconds():
+                raise ReelfeedError(f"{late} See their own output, or raise REELFEED_ARRIVAL_SECONDS.")
+            if missing:
+                _log.warning("%s", late)
+            next_warning *= 2
+
+
+def read_seconds(variable: str, default: float) -> float:
+    given = os.environ.get(variable, default)
+    with contextlib.suppress(ValueError):
+        if 1 <= float(given) <= 1e6:
+            return float(given)
+    raise SettingsError(f"{variable} is {given!r}. Set it to a number from 1 to 1000000.")
 
 
 def _leave_default_group() -> None:
@@ -97,4 +137,7 @@ def _leave_default_group() -> None:
     if uncaught := getattr(sys, "last_value", None):  # Python has printed it by now.
         exit_at_once(128 + signal.SIGINT if isinstance(uncaught, KeyboardInterrupt) else 1)
     if dist.is_initialized() and not _has_failed:
-        dist.destroy_process_group()
+        # A call of sys.exit cannot be seen from here, so the wait has an end.
+        leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+        leaving.start()
+        leaving.join(_LEAVING_SECONDS)

@@ -8,7 +8,6 @@ this rank's own beats and not by the clock, so a job that is suspended as a whol
 import contextlib
 import ctypes
 import math
-import os
 import re
 import signal
 import socket
@@ -17,8 +16,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from reelfeed.errors import ReelfeedError, SettingsError
-from reelfeed.workers.groups import exit_at_once
+from reelfeed.errors import ReelfeedError
+from reelfeed.workers.groups import exit_at_once, read_seconds
 
 _DEFAULT_SILENCE_SECONDS = 300  # Half of NCCL's timeout, which would end the process without a reason.
 _SHORTEST_BEAT_SECONDS = 0.1
@@ -62,7 +61,7 @@ class Heartbeat:
 
         self._store: Any = PrefixStore(call, group.get_group_store())
         self._rank, self._next_rank = group.rank(), (group.rank() + 1) % group.size()
-        silence_seconds = _silence_seconds()
+        silence_seconds = read_seconds("REELFEED_SILENCE_SECONDS", _DEFAULT_SILENCE_SECONDS)
         self._beat_seconds = max(silence_seconds / _DEFAULT_SILENCE_SECONDS, _SHORTEST_BEAT_SECONDS)
         self._silence_beats = math.ceil(silence_seconds / self._beat_seconds)
         self._watched_thread = threading.get_ident()
@@ -184,14 +183,6 @@ class Heartbeat:
                 print(f"reelfeed: {self._verdict}", file=sys.stderr)
             finally:
                 exit_at_once(1)
-
-
-def _silence_seconds() -> float:
-    given = os.environ.get("REELFEED_SILENCE_SECONDS", _DEFAULT_SILENCE_SECONDS)
-    with contextlib.suppress(ValueError):
-        if 1 <= float(given) <= 1e6:
-            return float(given)
-    raise SettingsError(f"REELFEED_SILENCE_SECONDS is {given!r}. Set it to a number from 1 to 1000000.")
 
 
 def _is_broken_connection(error: BaseException) -> bool:

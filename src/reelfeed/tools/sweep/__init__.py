@@ -1,10 +1,9 @@
 """Benchmarks of `reelfeed train` over a grid of settings: one process for each run, and one summary."""
 
 from reelfeed.tools.sweep.folder import SweepFolder
-from reelfeed.tools.sweep.grid import Run, expand
+from reelfeed.tools.sweep.grid import Run, SweepSettings, expand
 from reelfeed.tools.sweep.outcomes import Outcome
 from reelfeed.tools.sweep.running import run_sweep, write_summary
-from reelfeed.tools.sweep.settings import SweepSettings
 from reelfeed.tools.sweep.summary import Summary, read_outcomes, summarise
 
 __all__ = [

@@ -16,8 +16,7 @@ import filelock
 
 from reelfeed import storage
 from reelfeed.errors import ReelfeedError, SettingsError, require_known_version
-from reelfeed.tools.sweep.grid import Run
-from reelfeed.tools.sweep.settings import SweepSettings
+from reelfeed.tools.sweep.grid import Run, SweepSettings
 
 _VERSION = 1
 

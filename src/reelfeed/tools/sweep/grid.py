@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from reelfeed.errors import SettingsError
-from reelfeed.tools.sweep.settings import ProcessSettings
+from reelfeed.settings import Settings, setting
 from reelfeed.training.options import SETTINGS_CLASSES, Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX
 
@@ -22,14 +22,31 @@ DEFAULT_STEPS = 20
 _SYNTHETIC_SAMPLES = 100_000  # So many that a run does not meet the part-filled batches that end an epoch.
 # A benchmark spends no time on these, unless its recipe asks.
 _LEAN = {"save": False, "eval_samples": 0}
+_NOT_OPTIONS = ("data", "model", "cache", "processes")
+_BATCH_SIZES = ("batch_size", "batch_tokens")
+_SAMPLE_SIZES = ("frames", "resolution", "max_pixels", "height", "width")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepSettings(Settings):
+    """How runs are chosen and summarised. None of these changes what a run does."""
+
+    warmup_steps: int = setting(5, "Steps at the start of each run that the figures leave out.", minimum=0)
+    skip_larger: bool = setting(
+        True, "Skip a run when a smaller one that is otherwise equal ran out of memory."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProcessSettings(Settings):
+    processes: int = setting(1, "Processes of each run, on this machine.", minimum=1, maximum=1024)
+
+
 _DEFAULTS: dict[str, Any] = {
     field.name: list(field.default) if isinstance(field.default, tuple) else field.default
     for cls in (*SETTINGS_CLASSES, ProcessSettings)
     for field in dataclasses.fields(cls)
 } | _LEAN
-_NOT_OPTIONS = ("data", "model", "cache", "processes")
-_BATCH_SIZES = ("batch_size", "batch_tokens")
-_SAMPLE_SIZES = ("frames", "resolution", "max_pixels", "height", "width")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,11 +134,11 @@ def _check(run: Run, warmup_steps: int) -> None:
                 f"No {name} is given. Add `{name}:` to the recipe, or --{name} to the command."
             )
     ProcessSettings(processes=run.value("processes"))
-    Options({name: value for name, value in run.recipe.items() if name not in _NOT_OPTIONS})
+    Options.of({name: value for name, value in run.recipe.items() if name not in _NOT_OPTIONS})
     if run.settings.get("steps", math.inf) <= warmup_steps:
         raise SettingsError(
             f"All {run.value('steps')} steps are among the {warmup_steps} of the warm-up, so none would be "
-            "measured. Raise steps, or lower warmup_steps."
+            "measured. Raise `steps`, or lower `warmup_steps`."
         )
 
 

@@ -3,24 +3,25 @@
 import contextlib
 import datetime
 import os
+import platform
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 
 import yaml
 
+import reelfeed
 from reelfeed import storage
 from reelfeed.cache import is_cache
 from reelfeed.tools.sweep.chart import draw_chart
-from reelfeed.tools.sweep.environment import describe_environment
 from reelfeed.tools.sweep.folder import Exit, SweepFolder
-from reelfeed.tools.sweep.grid import Run, describe, varying_names
+from reelfeed.tools.sweep.grid import Run, SweepSettings, describe, varying_names
 from reelfeed.tools.sweep.outcomes import judge
-from reelfeed.tools.sweep.settings import SweepSettings
 from reelfeed.tools.sweep.summary import Summary, read_outcomes, summarise
 from reelfeed.training.shapes import SYNTHETIC_PREFIX
 
@@ -106,3 +107,37 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+def describe_environment(device_name: str | None) -> dict[str, str]:
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    hardware = f"{os.cpu_count()} {platform.machine()} cores"
+    if accelerator and device_name != "cpu":
+        # Reading a name takes none of the device's memory.
+        name = torch.cuda.get_device_name(0) if accelerator.type == "cuda" else accelerator.type
+        hardware = f"{torch.accelerator.device_count()} x {name}, {hardware}"
+    return {
+        "hardware": hardware,
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "diffusers": metadata.version("diffusers"),
+        "reelfeed": reelfeed.__version__,
+        "commit": _commit(),
+    }
+
+
+def _commit() -> str:
+    """Of reelfeed's own checkout. An installed release has none, and its version says it all."""
+    checkout = Path(reelfeed.__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return ""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        lines = subprocess.run(command, cwd=checkout, capture_output=True, check=True).stdout.splitlines()
+    except (OSError, subprocess.CalledProcessError):  # No git, or a checkout that another user owns.
+        return "unknown"
+    is_changed = any(not line.startswith(b"#") for line in lines)
+    return lines[0].split()[-1][:12].decode() + "-dirty" * is_changed

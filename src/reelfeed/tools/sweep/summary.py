@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from reelfeed.tools.sweep.folder import Exit, SweepFolder
-from reelfeed.tools.sweep.grid import Run, describe, setting_names, spell, varying_names
+from reelfeed.tools.sweep.grid import Run, SweepSettings, describe, setting_names, spell, varying_names
 from reelfeed.tools.sweep.outcomes import Outcome, judge
-from reelfeed.tools.sweep.settings import SweepSettings
 
 _BRIEF_FIGURES = {
     "wall_seconds_mean": ("s/step", "{:.3g}"),

@@ -4,18 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from reelfeed.devices import HOST_SHARE, room_bytes
 from reelfeed.errors import SettingsError
 from reelfeed.training.forecast.memory import MemoryModel, Savings
 from reelfeed.training.options import Options
 
-# The rest of a card is for CUDA itself, for kernels' workspaces, and for the gaps between tensors.
-_TENSOR_SHARE = 0.9
-_HOST_SHARE = 0.8
-
-
-def room_bytes(card_gb: float) -> int:
-    """What tensors may take of a card that is sold as this size."""
-    return int(_TENSOR_SHARE * card_gb * 1e9)
+_NAMES = ("recompute", "keep_attention", "offload_blocks", "fp8_base")
 
 
 def fit(
@@ -51,13 +45,13 @@ def fit(
                 found.append(leanest if is_settled else next(filter(fits, faster), leanest))
                 break
         if found and (
-            not found[-1].num_offloaded or memory.host_bytes(found[-1]) <= _HOST_SHARE * host_total_bytes
+            not found[-1].num_offloaded or memory.host_bytes(found[-1]) <= HOST_SHARE * host_total_bytes
         ):
             break
     if not found:
         raise SettingsError(
             f"This run would be out of memory on a GPU of {card_gb:.3g} GB, where tensors may take "
-            f"{room_bytes(card_gb) / 1e9:.1f} GB. With all that --fit may change, it still needs "
+            f"{room_bytes(card_gb) / 1e9:.1f} GB. With all that `fit` may change, it still needs "
             f"{min(map(memory.gpu_bytes, tried)) / 1e9:.1f} GB. {_remedy(options, is_free)}"
         )
 
@@ -65,9 +59,6 @@ def fit(
     shares = [_share(count, num_blocks) for count in (best.num_recomputed, best.num_offloaded)]
     values = (shares[0], best.keep_attention, shares[1], best.fp8_base)
     return {name: value for name, value in zip(_NAMES, values, strict=True) if is_free[name]}
-
-
-_NAMES = ("recompute", "keep_attention", "offload_blocks", "fp8_base")
 
 
 def _share(count: int, num_blocks: int) -> float:
@@ -79,8 +70,8 @@ def _share(count: int, num_blocks: int) -> float:
 def _remedy(options: Options, is_free: dict[str, bool]) -> str:
     remedy = "Lower the batch, the resolution or the frames"
     if options.train.method == "full":
-        return f"{remedy}, train a LoRA, or use --sharding full on more GPUs."
-    fixed = [f"--{name.replace('_', '-')}" for name in _NAMES if name in options.given and not is_free[name]]
-    return (
-        f"{remedy}. It left {' and '.join(fixed)} as given, or as the run began." if fixed else f"{remedy}."
-    )
+        return f"{remedy}, train a LoRA, or use `sharding=full` on more GPUs."
+    if options.launch.sharding != "none":
+        return f"{remedy}, use more GPUs, or leave `sharding` out, which allows offloading and fp8."
+    fixed = " and ".join(f"`{name}`" for name in _NAMES if name in options.given and not is_free[name])
+    return f"{remedy}. It left {fixed} as given, or as the run began." if fixed else f"{remedy}."

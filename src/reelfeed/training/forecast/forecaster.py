@@ -1,6 +1,7 @@
 """What a run will take, worked out before any weight is read: steps, disk, memory and time."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,14 @@ import numpy as np
 import torch
 
 import reelfeed as rf
-from reelfeed.api.survey import schedule_of
+from reelfeed.api.outlook import BaseDataset, Outlook
+from reelfeed.denoisers.loading import can_stream
 from reelfeed.denoisers.precision import compute_dtype
-from reelfeed.devices import capacity_bytes, host_memory
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.devices import host_memory, room_bytes
+from reelfeed.errors import ReelfeedError
 from reelfeed.families import Model
-from reelfeed.planning import BaseDataset
-from reelfeed.scheduling import Schedule
-from reelfeed.training.forecast.cards import Card, find_card
-from reelfeed.training.forecast.fitting import fit, room_bytes
-from reelfeed.training.forecast.largest_batch import LargestBatch
+from reelfeed.training.cards import Card, find_card
+from reelfeed.training.forecast.fitting import fit
 from reelfeed.training.forecast.memory import MemoryModel, Savings
 from reelfeed.training.meters import training_flops
 from reelfeed.training.options import Options
@@ -40,25 +39,52 @@ class Target:
     dtype: torch.dtype
     card: Card | None
     gpu_gb: float | None
+    host_bytes: int
 
     @classmethod
     def of(
-        cls, options: Options, device: torch.device, world_size: int, card: Card | None = None
+        cls,
+        options: Options,
+        device: torch.device,
+        world_size: int,
+        card: Card | None = None,
+        host_gb: float | None = None,
     ) -> "Target":
         """The named card, else this machine's. Without either, one that has bf16."""
         launch, precision = options.launch, options.denoiser.precision
-        own_gb = None
+        card_gb = card.memory_gb if card else None
         if card is None and device.type == "cuda":
-            card, own_gb = find_card(torch.cuda.get_device_name(device)), capacity_bytes(device) / 2**30
+            card = find_card(torch.cuda.get_device_name(device))
+            card_gb = torch.cuda.get_device_properties(device).total_memory / 2**30
         elif precision == "auto":
             precision = "fp16" if card and not card.has_bf16 else "bf16"
-        gpu_gb = launch.gpu_gb or own_gb or (card.memory_gb if card else launch.fit_gb)
-        return cls(world_size, compute_dtype(precision, device), card, gpu_gb)
+        gpu_gb = launch.gpu_gb or min(filter(None, (card_gb, launch.memory_cap_gb)), default=None)
+        if options.denoiser.fit:
+            gpu_gb = gpu_gb or options.denoiser.fit_gb(None)
+        host_bytes = int(host_gb * 2**30) if host_gb else host_memory().total_bytes
+        return cls(world_size, compute_dtype(precision, device), card, gpu_gb, host_bytes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """docs/memory.md describes the fields, which are those of `train --dry-run --json`."""
+    """What a run will take. These are also the fields of `train --dry-run --json`.
+
+    Attributes:
+        steps: Optimizer steps of the whole run.
+        steps_done: Those in the newest checkpoint.
+        steps_per_epoch: Those in one pass over the data.
+        cache_bytes: The size of the cache, or None if the run encodes nothing.
+        output_bytes: The most that checkpoints and final weights take at one time.
+        largest_batch: The batch that takes the most memory, in words.
+        gpu_bytes: The peak of a step on each GPU.
+        host_bytes: An estimate for one machine. Files that are only mapped into memory do not count.
+        gpu_gb: The card's size, if one is known.
+        fits: Whether `gpu_bytes` is within 90% of that size.
+        flags: What `fit` chose, as words for a command line.
+        gpu: The card's name, if one is known.
+        calculated_seconds: The shortest and the longest time for the steps that are left.
+        notes: Warnings, and sentences on what the figures leave out.
+    """
 
     steps: int
     steps_done: int
@@ -75,8 +101,8 @@ class Forecast:
     calculated_seconds: tuple[float, float] | None
     notes: list[str]
 
-    def memory_lines(self) -> list[str]:
-        lines = [f"--fit chose: {' '.join(self.flags)}"] if self.flags else []
+    def _memory_lines(self) -> list[str]:
+        lines = [f"`fit` chose: {' '.join(self.flags)}"] if self.flags else []
         gpu = f"GPU memory: {self.gpu_bytes / 1e9:.3g} GB at the peak, for {self.largest_batch}."
         if self.gpu_gb:
             gpu += (
@@ -92,39 +118,49 @@ class Forecaster:
     def __init__(
         self,
         model: Model,
-        samples: BaseDataset,
+        dataset: BaseDataset,
         options: Options,
         target: Target,
         checkpoint: Path | None,
         steps_done: int,
     ) -> None:
-        self._model, self._samples, self._target, self._steps_done = model, samples, target, steps_done
+        self._model, self._dataset, self._target, self._steps_done = model, dataset, target, steps_done
         self.options, self.chosen = options, dict[str, Any]()
-        self._schedule: Schedule = schedule_of(samples, options.schedule, options.values["max_latent_frames"])
-        self._batch = LargestBatch.of(samples, self._schedule, model.spec)
-        self._memory = MemoryModel(model, options, target.dtype, target.world_size, self._batch, checkpoint)
+        self._outlook = Outlook(dataset, options.schedule, options.editing.max_latent_frames)
+        self._batch = self._outlook.largest_batch(model.spec)
+        self._checkpoint = checkpoint
+        if can_stream(model):
+            _ = self._memory
         train = options.train
-        self._steps = train.steps or DEFAULT_STEPS
+        self.steps = train.steps or DEFAULT_STEPS
         if train.epochs:
-            self._steps = self._schedule.count_steps(range(train.epochs))
+            self.steps = self._outlook.count_steps(train.epochs)
+
+    @functools.cached_property
+    def _memory(self) -> MemoryModel:
+        target = self._target
+        return MemoryModel(
+            self._model, self.options, target.dtype, target.world_size, self._batch, self._checkpoint
+        )
 
     @property
     def cache_bytes(self) -> int | None:
         """Of the whole cache, if this run is to encode it."""
-        if not isinstance(self._samples, rf.Plan) or self.options.train.from_pixels:
+        if not isinstance(self._dataset, rf.Plan) or self.options.train.from_pixels:
             return None
         settings = self.options.encode
         factor = (1 + (settings.cache_dtype == "float32")) * (1 + (settings.posterior == "sample"))
-        return factor * (self._samples.expected_cache_bytes() or 0)
+        return factor * (self._dataset.expected_cache_bytes() or 0)
 
     @property
     def output_bytes(self) -> int:
         """Of checkpoints and final weights at their most. An old checkpoint goes once a new one is whole."""
-        settings, memory = self.options.output, self._memory
-        if not settings.save:
+        settings = self.options.output
+        if not settings.save or not can_stream(self._model):
             return 0
-        interval = settings.checkpoint_every or self._steps
-        count = min(settings.keep_checkpoints + 1, -(-self._steps // interval))
+        memory = self._memory
+        interval = settings.checkpoint_every or self.steps
+        count = min(settings.keep_checkpoints + 1, -(-self.steps // interval))
         final_bytes = memory.weights_bytes * (1 + (self.options.train.method == "lora"))
         finished_bytes = min(count, settings.keep_checkpoints) * memory.checkpoint_bytes + final_bytes
         return max(count * memory.checkpoint_bytes, finished_bytes)
@@ -132,21 +168,21 @@ class Forecaster:
     def forecast(self) -> Forecast:
         """First applies `fit`, if it is set, to `options`."""
         try:
-            if self.options.launch.fit:
+            if self.options.denoiser.fit:
                 self._fit()
             savings = Savings.of(self.options, self._memory.num_blocks)
             gpu_bytes = self._memory.gpu_bytes(savings)
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, AttributeError) as error:
             raise UntraceableError(
                 f"The memory of {self._model.family} cannot be worked out, because its denoiser does not run "
-                f"on tensors that have only shapes ({str(error).partition(chr(10))[0]}). Leave out --dry-run "
-                "and --fit: a real run tries its largest batch first."
+                f"on tensors that have only shapes ({str(error).partition(chr(10))[0]}). Leave out the dry "
+                "run and `fit`: a real run tries its largest batch first."
             ) from error
         host_bytes, gpu_gb, card = self._memory.host_bytes(savings), self._target.gpu_gb, self._target.card
         return Forecast(
-            steps=self._steps,
+            steps=self.steps,
             steps_done=self._steps_done,
-            steps_per_epoch=self._schedule.count_steps(range(1)),
+            steps_per_epoch=self._outlook.count_steps(1),
             cache_bytes=self.cache_bytes,
             output_bytes=self.output_bytes,
             largest_batch=str(self._batch),
@@ -161,13 +197,11 @@ class Forecaster:
         )
 
     def _fit(self) -> None:
-        card_gb = self.options.launch.fit_gb or self._target.gpu_gb
-        if card_gb is None:
-            raise SettingsError("--fit auto finds no CUDA device to measure. Give a size, as in --fit 24.")
+        card_gb = self.options.denoiser.fit_gb(self._target.gpu_gb)
         tokens = np.array([self._model.spec.num_tokens(*shape) for shape in self._batch.shapes])
         share = self._attention_flops(tokens).sum() / self._model.spec.flops(tokens).sum()
-        self.chosen = fit(self._memory, self.options, card_gb, host_memory().total_bytes, share)
-        self.options = Options(self.options.given | self.chosen)
+        self.chosen = fit(self._memory, self.options, card_gb, self._target.host_bytes, share)
+        self.options = self.options.replace(**self.chosen)
 
     def _attention_flops(self, tokens: Any) -> Any:
         return self._model.spec.cost.per_token_squared * np.square(tokens, dtype=np.float64)
@@ -178,39 +212,49 @@ class Forecaster:
         peak_tflops = self.options.launch.peak_tflops or (card.peak_tflops if card else None)
         if peak_tflops is None or model.name.startswith("tiny:"):
             return None
-        epoch, tokens = self._schedule.epoch(0), self._schedule.mixture.tokens
-        is_lora = self.options.train.method == "lora"
-        flops = np.array([training_flops(model, each, is_lora) for each in tokens[:, None]])  # by bucket
-        redone = model.spec.flops(tokens) - savings.keep_attention * self._attention_flops(tokens)
-        flops += redone * savings.num_recomputed / self._memory.num_blocks
-        by_batch = epoch.batches.reduce(np.add, flops[epoch.batches.seats])
+
+        def flops(tokens: Any) -> Any:
+            useful = [
+                training_flops(model, each, self.options.train.method == "lora") for each in tokens[:, None]
+            ]
+            redone = model.spec.flops(tokens) - savings.keep_attention * self._attention_flops(tokens)
+            return useful + redone * savings.num_recomputed / self._memory.num_blocks
+
+        by_batch = self._outlook.sum_by_batch(flops)
         by_batch *= len(self.options.sigma_ranges(model)) / self.options.launch.sequence_ranks
         num_groups = self._target.world_size // self.options.launch.sequence_ranks
-        num_epochs = max(0, self._steps - self._steps_done) / epoch.num_steps
+        num_epochs = max(0, self.steps - self._steps_done) / self._outlook.count_steps(1)
 
         def seconds(share_of_peak: float, bytes_per_second: float) -> float:
             copying = 2 * self._memory.offloaded_bytes(savings) / bytes_per_second
             epoch_seconds = np.maximum(by_batch / (share_of_peak * peak_tflops * 1e12), copying).sum()
-            return float(epoch_seconds * num_epochs / min(num_groups, epoch.batches_per_step))
+            return float(
+                epoch_seconds * num_epochs / min(num_groups, self.options.schedule.batches_per_step or 1)
+            )
 
         fast, slow = map(seconds, _SHARES_OF_PEAK, _UPLOAD_BYTES_PER_SECOND)
         return fast, slow
 
     def _notes(self, host_bytes: int) -> list[str]:
-        options, total_bytes = self.options, host_memory().total_bytes
+        options, total_bytes = self.options, self._target.host_bytes
         notes = []
         if self.chosen.get("fp8_base"):
             notes.append(
-                "--fit chose fp8, which rounds the frozen weights. Without it, the run would be too large "
-                f"for the GPU, or for this machine's {total_bytes / 1e9:.0f} GB of host memory."
+                "`fit` chose fp8, which rounds the frozen weights. Without it, the run would be too large "
+                f"for the GPU, or for the host's {total_bytes / 1e9:.0f} GB of memory."
             )
         if host_bytes > total_bytes:
-            notes.append(f"Warning: this machine has only {total_bytes / 1e9:.0f} GB of host memory.")
+            notes.append(f"Warning: the host has only {total_bytes / 1e9:.0f} GB of memory.")
+        if (
+            options.launch.recompute is not None
+            and options.denoiser.offload_blocks > options.launch.recompute + 0.01
+        ):
+            notes.append("Offloaded blocks are recomputed too, whatever `recompute` says.")
         if options.launch.compile:
             notes.append("GPU memory is worked out for blocks that are not compiled.")
         if options.train.from_pixels:
             notes.append(
-                "GPU memory leaves out the VAE and the text encoder, which --from-pixels keeps there."
+                "GPU memory leaves out the VAE and the text encoder, which `from_pixels` keeps there."
             )
         return notes
 

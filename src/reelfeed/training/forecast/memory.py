@@ -6,20 +6,22 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import accelerate
 import torch
 from torch import Tensor, nn
 
+from reelfeed.api.outlook import LargestBatch
 from reelfeed.denoisers import loading as denoisers
-from reelfeed.denoisers.blocks import choose_attention, count_share, recomputed_share
-from reelfeed.denoisers.offloading import on_device
+from reelfeed.denoisers.offloading import count_share, on_device
 from reelfeed.families import Batch, Model
 from reelfeed.families.runtime.checkpoints import RandomCheckpoint
+from reelfeed.families.runtime.streaming import DenoiserStream
+from reelfeed.training.blocks import choose_attention, recomputed_share
 from reelfeed.training.experts import choose_trained_weights, stored_dtype
-from reelfeed.training.forecast.largest_batch import LargestBatch
 from reelfeed.training.forecast.tracing import Phase, Tracer
+from reelfeed.training.loaders import made_up_batch
 from reelfeed.training.optimizer import state_bytes
 from reelfeed.training.options import Options
 from reelfeed.training.settings import LaunchSettings
@@ -97,11 +99,14 @@ class MemoryModel:
         )
         self._traces: dict[tuple[bool, bool], list[Phase]] = {}
 
-        denoiser = self._model.load_denoiser(experts[0], device="meta", dtype=stored_dtype(options, dtype))
+        stream = DenoiserStream.open(self._model, experts[0], stored_dtype(options, dtype), None)
+        denoiser: Any = stream.denoiser.to("meta")
         with accelerate.init_empty_weights(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             choose_trained_weights(self._model, experts[0], denoiser, options, checkpoint)
         choose_attention(denoiser, launch.attention)
+        if launch.attention.startswith("diffusers:"):  # It has no kernel for the CPU, where this runs.
+            denoiser.set_attention_backend("native")
         self._denoiser, blocks = denoiser, model.blocks(denoiser)
         self.num_blocks = len(blocks)
         self._blocks = [_Weights.of(block.parameters(), denoisers.frozen_matrices(block)) for block in blocks]
@@ -156,7 +161,7 @@ class MemoryModel:
         kept = self._trace(False, False) if savings.num_recomputed < self.num_blocks else None
         peak = 0
         for pair in zip(recomputed or kept or (), kept or recomputed or (), strict=True):
-            phase = self._under_layout(pair[pair[0].block >= savings.num_recomputed])
+            phase = self._in_parallel(pair[pair[0].block >= savings.num_recomputed])
             visiting = sum(matrices[each] for each in on_device(phase.block, phase.direction, num_offloaded))
             peak = max(peak, level + phase.peak_bytes + visiting)
             level += phase.growth_bytes
@@ -165,7 +170,7 @@ class MemoryModel:
     def _matrix_bytes(self, savings: Savings) -> list[int]:
         return [block.fp8_bytes if savings.fp8_base else block.matrix_bytes for block in self._blocks]
 
-    def _under_layout(self, phase: Phase) -> Phase:
+    def _in_parallel(self, phase: Phase) -> Phase:
         """What Ulysses and FSDP make of a phase that was traced on one GPU."""
         block, itemsize = self._blocks[max(phase.block, 0)], self._dtype.itemsize
         is_reduced = self._num_shards > 1 and phase.direction < 0
@@ -200,7 +205,7 @@ class MemoryModel:
     def _tensors(self) -> Batch:
         spec = self._model.spec
         # Texts are padded as for cuDNN, which takes the most.
-        return with_round_lengths(self._batch.make(spec, torch.device("cpu")), spec)
+        return with_round_lengths(made_up_batch(self._batch, spec, torch.device("cpu")), spec)
 
     @property
     def _batch_bytes(self) -> int:

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reelfeed.denoisers.blocks import before_each_pass, prepare_blocks, step_context
+from reelfeed.denoisers.offloading import before_each_pass
 from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.objective import Denoising
+from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.families import Batch, Model
+from reelfeed.training.blocks import prepare_blocks, step_context
 from reelfeed.training.forecast.hollow import Hollow, storage_of
-from reelfeed.training.settings import LaunchSettings, NoiseSettings
+from reelfeed.training.settings import LaunchSettings
 
 _CPU = torch.device("cpu")
 

@@ -69,6 +69,6 @@ def require_divisors(launch: LaunchSettings, world_size: int) -> None:
     for name in ("sequence_ranks", "shard_ranks"):
         if world_size % (getattr(launch, name) or 1):
             raise SettingsError(
-                f"{name} ({getattr(launch, name)}) must divide the number of processes "
+                f"`{name}={getattr(launch, name)}` must divide the number of processes "
                 f"({world_size}). Change it, or torchrun's --nproc-per-node."
             )

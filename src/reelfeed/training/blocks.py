@@ -5,7 +5,6 @@ Each block's `forward` is replaced in place, so parameter names stay those of di
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +14,10 @@ import torch._functorch.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from reelfeed.denoisers.offloading import first_share
 from reelfeed.errors import SettingsError
 from reelfeed.families.runtime.sdpa import ALL_BUT_CUDNN, first_choice
 from reelfeed.settings import suggest
@@ -36,14 +36,6 @@ _KERNELS = {
 }
 # Sizes stay symbolic, but graphs differ by kind of block, by recomputation, and for a size of one.
 _MOST_GRAPHS = 32
-
-
-def count_share(num_blocks: int, share: float) -> int:
-    return math.floor(round(share * num_blocks, 9))
-
-
-def first_share(blocks: list[nn.Module], share: float) -> list[nn.Module]:
-    return blocks[: count_share(len(blocks), share)]
 
 
 def recomputed_share(launch: LaunchSettings, offloaded_share: float, is_gpu: bool) -> float:
@@ -67,37 +59,23 @@ def prepare_blocks(
             block.forward = wrap(block.forward)
 
 
-def before_each_pass(block: nn.Module, call: Callable[[int], None]) -> None:
-    """Calls `call(1)` before the block's forward pass, and `call(-1)` before its backward pass."""
-
-    def watch_gradients(_: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
-        # The gradient of an input that passes through would arrive in the middle of an earlier block.
-        inputs = set(map(id, tree_leaves((args, kwargs))))
-        made = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and id(x) not in inputs]
-        if made := [x for x in made if x.requires_grad]:
-            torch.autograd.graph.register_multi_grad_hook(made, lambda _: call(-1), mode="any")
-
-    block.register_forward_pre_hook(lambda *_: call(1))
-    block.register_forward_hook(watch_gradients, with_kwargs=True)
-
-
 def choose_attention(denoiser: Any, attention: str) -> None:
     """Applies a backend of diffusers'. A kernel of PyTorch's is only checked: `step_context` applies it."""
     if not attention.startswith(_DIFFUSERS_PREFIX):
         if attention not in ("auto", *_KERNELS):
             remedy = suggest(attention, ["auto", *_KERNELS, f"{_DIFFUSERS_PREFIX}<backend>"])
-            raise SettingsError(f"attention cannot be {attention!r}. {remedy}")
+            raise SettingsError(f"`attention` cannot be {attention!r}. {remedy}")
         return
     processors = [getattr(module, "processor", None) for module in denoiser.modules()]
     if not any(hasattr(processor, "_attention_backend") for processor in processors):
         raise SettingsError(
-            f"attention cannot be {attention!r}: this denoiser calls PyTorch's attention directly. "
+            f"`attention` cannot be {attention!r}: this denoiser calls PyTorch's attention directly. "
             f"Choose from: auto, {', '.join(_KERNELS)}."
         )
     try:
         denoiser.set_attention_backend(attention.removeprefix(_DIFFUSERS_PREFIX))
     except (ValueError, RuntimeError) as error:
-        raise SettingsError(f"attention cannot be {attention!r}: {error}") from error
+        raise SettingsError(f"`attention` cannot be {attention!r}: {error}") from error
     # Under autocast the norms of queries and keys give fp32, and only PyTorch's attention casts it back.
     for name, module in denoiser.named_modules():
         if name.endswith((".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k")):
@@ -114,8 +92,8 @@ def attention_kernel(attention: str, dtype: torch.dtype, device: torch.device) -
         kernel = first_choice(dtype, device)
     if kernel != _KERNELS[attention][0]:
         raise SettingsError(
-            f"attention cannot be {attention!r}: PyTorch has no such kernel for "
-            f"{str(dtype).removeprefix('torch.')} on {device}. Set attention to auto."
+            f"`attention` cannot be {attention!r}: PyTorch has no such kernel for "
+            f"{str(dtype).removeprefix('torch.')} on {device}. Use `attention=auto`."
         )
     return kernel
 

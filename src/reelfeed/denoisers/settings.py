@@ -1,0 +1,74 @@
+"""The options of a denoiser on its device. Importing this module does not import torch."""
+
+import dataclasses
+import numbers
+import os
+import re
+from typing import Literal
+
+from reelfeed.errors import SettingsError
+from reelfeed.families import Model
+from reelfeed.settings import Settings, setting
+
+MOST_GB = 2000  # More than this is a size in MB.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DenoiserSettings(Settings):
+    """Where the denoiser's weights come from, and how they are held."""
+
+    denoiser_file: str | None = setting(
+        None, "A safetensors file to use in place of the model's own denoiser.", resume="free", is_path=True
+    )
+    second_denoiser_file: str | None = setting(
+        None,
+        "A safetensors file for the low-noise expert of a model that has two.",
+        resume="free",
+        is_path=True,
+    )
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
+        "auto",
+        "The type to compute in. auto is bf16 on a GPU, fp16 on one without bf16, and fp32 on the CPU.",
+        resume="fixed",
+    )
+    fit: str | None = setting(
+        None,
+        "Picks the fastest memory settings that fit a GPU of this many GB. auto measures this GPU.",
+        resume="launch",
+    )
+    fp8_base: bool = setting(
+        False, "Stores the frozen weights of the blocks in fp8, which halves them.", resume="fixed"
+    )
+    offload_blocks: float = setting(
+        0.0,
+        "The share of blocks, from 0 to 1, whose frozen weights wait in CPU memory.",
+        resume="launch",
+        minimum=0,
+        maximum=1,
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fit, numbers.Real):
+            object.__setattr__(self, "fit", str(self.fit))
+        super().__post_init__()
+        if self.fit is not None:
+            size = re.fullmatch(r"auto|(\d+(?:\.\d*)?) ?(?:g|gi?b)?", self.fit.strip().lower())
+            if not size or not 0 < float(size[1] or 1) <= MOST_GB:
+                raise SettingsError(
+                    f"`fit` cannot be {self.fit!r}. Give a GPU's size in GB, such as 24, or auto."
+                )
+            object.__setattr__(self, "fit", size[1] or "auto")
+
+    def check_files(self, model: Model) -> None:
+        if self.second_denoiser_file and len(model.experts) < 2:
+            raise SettingsError(f"{model.family} has one denoiser. Leave `second_denoiser_file` out.")
+        for name in ("denoiser_file", "second_denoiser_file"):
+            if (path := getattr(self, name)) and not os.path.isfile(os.path.expanduser(path)):
+                raise SettingsError(f"`{name}` {path} is not a file. Check its path.")
+
+    def fit_gb(self, card_gb: float | None) -> float:
+        """The size to fit, which is never more than that of the card, if that is known."""
+        sizes = [float(size) for size in (self.fit, card_gb) if size is not None and size != "auto"]
+        if not sizes:
+            raise SettingsError("`fit=auto` finds no CUDA device to measure. Give a size, as in `fit=24`.")
+        return min(sizes)

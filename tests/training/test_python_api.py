@@ -1,0 +1,121 @@
+"""`rf.train`, `rf.sample` and their like, as a script or a notebook calls them."""
+
+import concurrent.futures
+import inspect
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import reelfeed as rf
+from reelfeed.cli import main
+from reelfeed.generation.generator import PromptSampler
+from reelfeed.settings import names_of
+from reelfeed.training.options import RESUME_RULES, Options
+from support.training import MODEL, SYNTHETIC, losses, run, write_footage
+
+ROOT = Path(__file__).parents[2]
+
+
+def flow_matching(denoiser, batch):
+    """Wan's own loss, written out."""
+    model, clean, sigma = rf.families.load(MODEL), batch["latents"].float(), batch["sigma"]
+    level = sigma.view(-1, 1, 1, 1, 1)
+    predicted = model.predict(denoiser, (1 - level) * clean + level * batch["noise"], sigma, batch)
+    return (predicted.float() - (batch["noise"] - clean)).square().flatten(1).mean(1)
+
+
+def test_an_objective_that_spells_out_the_familys_gives_its_losses(tmp_path):
+    options = {"steps": 3, "batch_size": 2, "timesteps": "mode", "loss_weighting": "bell", "eval_samples": 2}
+    built_in, own = run(tmp_path / "a", **options), run(tmp_path / "b", objective=flow_matching, **options)
+    assert losses(tmp_path / "b") == pytest.approx(losses(tmp_path / "a"), rel=1e-5)
+    assert own.loss_after == pytest.approx(built_in.loss_after, rel=1e-5)
+
+    run(tmp_path / "c", objective=lambda *args: 2 * flow_matching(*args), **options)
+    assert losses(tmp_path / "c")[0] == pytest.approx(2 * losses(tmp_path / "a")[0], rel=1e-5)
+
+
+def test_a_run_with_its_own_objective_resumes_only_with_one(tmp_path):
+    run(tmp_path, steps=1, objective=flow_matching, precision="bf16")
+    with pytest.raises(rf.SettingsError, match="its own objective, flow_matching"):
+        run(tmp_path, steps=2)
+    assert run(tmp_path, steps=2, objective=flow_matching).step == 2
+
+
+@pytest.mark.parametrize(
+    ("objective", "words"),
+    [
+        (lambda *args: flow_matching(*args).mean(), r"of shape \(1,\), not one of shape \(\)"),
+        (lambda denoiser, batch: torch.ones(1), "no gradient"),
+        (lambda denoiser, batch: None, "not NoneType"),
+        ("mse", "must be a function"),
+    ],
+)
+def test_a_wrong_objective_is_explained(objective, words, tmp_path):
+    with pytest.raises(rf.SettingsError, match=words):
+        run(tmp_path, steps=1, objective=objective)
+
+
+def test_train_names_skipped_files_and_runs_off_the_main_thread(tmp_path, caplog):
+    footage = write_footage(tmp_path / "footage", [0])
+    (footage / "broken.mp4").write_bytes(b"no video")
+    with caplog.at_level(logging.WARNING, "reelfeed"), concurrent.futures.ThreadPoolExecutor() as pool:
+        call = pool.submit(rf.train, footage, MODEL, tmp_path / "run", steps=1, resolution=32, frames=[1, 5])
+        assert call.result().weights == tmp_path / "run"
+    assert "'broken.mp4' is skipped" in caplog.text
+
+
+def test_sample_writes_what_the_command_does_and_each_file_at_once(tmp_path, monkeypatch):
+    run(tmp_path / "run", steps=1, learning_rate=0.1)
+    (tmp_path / "prompts.txt").write_text("two\n")
+    options = {"prompt": "one", "prompt_file": tmp_path / "prompts.txt", "weights": tmp_path / "run"}
+    options |= {"sample_frames": 1, "sample_height": 32, "sample_width": 32, "sample_steps": 2}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert main(["sample", f"--model={MODEL}", f"--output={tmp_path / 'command'}", *flags]) == 0
+
+    generate, written = PromptSampler.generate, []
+
+    def watched(*args):
+        for latents in generate(*args):
+            written.append(len(list(tmp_path.glob("call/*"))))
+            yield latents
+
+    monkeypatch.setattr(PromptSampler, "generate", watched)
+    paths = rf.sample(MODEL, output=tmp_path / "call", fit=24, **options)
+    assert [path.read_bytes() for path in paths] == [
+        path.read_bytes() for path in sorted(tmp_path.glob("command/*"))
+    ]
+    assert written == [0, 1]
+
+
+def test_a_recipe_gives_keyword_arguments(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(f"model: {MODEL}\nlearning-rate: 1e-3\nsteps: 7\nsave: no\n")
+    recipe = rf.read_recipe(tmp_path / "recipe.yaml")
+    assert recipe == {"model": MODEL, "learning_rate": 0.001, "steps": 7, "save": False}
+    assert rf.dry_run(SYNTHETIC, output=tmp_path / "run", **recipe).steps == 7
+
+
+@pytest.mark.parametrize(
+    "call", [rf.scan, rf.plan, rf.encode, rf.Loader.__init__, rf.train, rf.dry_run, rf.sample]
+)
+def test_help_shows_and_explains_every_argument(call):
+    for name, parameter in inspect.signature(call).parameters.items():
+        assert parameter.kind is not parameter.VAR_KEYWORD
+        assert name == "self" or f"\n    {name}: " in inspect.getdoc(call), name
+
+
+def test_every_option_of_a_run_is_in_its_signature_once():
+    options = Options.of({})
+    assert len(RESUME_RULES) == len(names_of(*map(type, vars(options).values())))
+    assert RESUME_RULES.keys() <= inspect.signature(rf.train).parameters.keys()
+
+
+def test_the_option_types_for_editors_are_current():
+    written = subprocess.run(
+        [sys.executable, ROOT / "scripts/option_types.py"], capture_output=True, text=True
+    )
+    assert written.stdout == (ROOT / "src/reelfeed/_options.pyi").read_text(), "Run `make generated`."
+    assert written.stderr == "", "Importing reelfeed lets other packages' warnings through."
