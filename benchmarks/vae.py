@@ -99,7 +99,7 @@ def write_files(source: Path, folder: Path) -> None:
 
 
 def save_model(vae: torch.nn.Module, folder: Path) -> Path:
-    """A tiny twin with this VAE in place of its own."""
+    """A tiny model with this VAE in place of its own."""
     rf.synthetic.save_tiny_model("wan2.1-t2v", folder)
     vae.save_pretrained(folder / "vae")
     return folder

@@ -1,4 +1,4 @@
-"""What every family must do, checked on its tiny twin against the stock diffusers pipeline."""
+"""What every family must do, checked on its tiny model against the stock diffusers pipeline."""
 
 import copy
 import functools
@@ -34,8 +34,8 @@ CASES = {
 }
 
 
-class Twin:
-    """A tiny twin, one clip encoded by reelfeed, and the stock pipeline."""
+class TinyModel:
+    """A tiny model, one clip encoded by reelfeed, and the stock pipeline."""
 
     def __init__(self, name):
         self.case = CASES[name]
@@ -111,8 +111,8 @@ class Twin:
 
 
 @pytest.fixture(scope="module", params=CASES)
-def twin(request):
-    return Twin(request.param)
+def tiny(request):
+    return TinyModel(request.param)
 
 
 def assert_same(ours, theirs, name):
@@ -132,35 +132,35 @@ def test_every_family_has_a_case():
     assert {name.split()[0] for name in CASES} == set(rf.families.names())
 
 
-def test_the_stock_pipeline_recovers_our_latents_with_an_exact_denoiser(twin):
-    video = (twin.pixels.float() / 127.5 - 1).transpose(1, 2)
+def test_the_stock_pipeline_recovers_our_latents_with_an_exact_denoiser(tiny):
+    video = (tiny.pixels.float() / 127.5 - 1).transpose(1, 2)
     with torch.no_grad():
-        raw = twin.pipeline.vae.encode(video if twin.model.vae_has_time_axis else video[:, :, 0])
+        raw = tiny.pipeline.vae.encode(video if tiny.model.vae_has_time_axis else video[:, :, 0])
     raw = raw.latent_dist.mode()
-    scale = raw.std() / twin.clean.std()
+    scale = raw.std() / tiny.clean.std()
 
-    torch.testing.assert_close(twin.run.decoded, raw, atol=twin.case.tolerance * scale.item(), rtol=0)
+    torch.testing.assert_close(tiny.run.decoded, raw, atol=tiny.case.tolerance * scale.item(), rtol=0)
 
 
-def test_the_denoiser_gets_from_us_what_it_gets_from_the_pipeline(twin):
-    assert {call.expert for call in twin.run.calls} == set(twin.model.experts)
-    for call in (twin.run.calls[0], twin.run.calls[-1]):
-        lowest, highest = twin.model.experts[call.expert]
+def test_the_denoiser_gets_from_us_what_it_gets_from_the_pipeline(tiny):
+    assert {call.expert for call in tiny.run.calls} == set(tiny.model.experts)
+    for call in (tiny.run.calls[0], tiny.run.calls[-1]):
+        lowest, highest = tiny.model.experts[call.expert]
         assert lowest <= call.sigma <= highest
-        denoiser, seen = twin.model.load_denoiser(call.expert), {}
+        denoiser, seen = tiny.model.load_denoiser(call.expert), {}
 
         def spy(*args, denoiser=denoiser, seen=seen, **kwargs):
             seen.update(inspect.signature(denoiser.forward).bind(*args, **kwargs).arguments)
             return denoiser(*args, **kwargs)
 
         with torch.no_grad():
-            ours = twin.model.predict(spy, call.noisy, call.sigma, twin.batch)
-            theirs = getattr(twin.pipeline, call.expert)(**call.arguments)[0]
+            ours = tiny.model.predict(spy, call.noisy, call.sigma, tiny.batch)
+            theirs = getattr(tiny.pipeline, call.expert)(**call.arguments)[0]
 
         given = [
             {
                 name: value
-                for name, value in twin.case.comparable(dict(arguments)).items()
+                for name, value in tiny.case.comparable(dict(arguments)).items()
                 if name != "return_dict"
             }
             for arguments in (seen, call.arguments)
@@ -170,21 +170,21 @@ def test_the_denoiser_gets_from_us_what_it_gets_from_the_pipeline(twin):
             for arguments in given
         ]
         assert_same(*given, "arguments")
-        torch.testing.assert_close(twin.case.output(ours), theirs, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(tiny.case.output(ours), theirs, atol=2e-4, rtol=1e-4)
 
 
-def test_decode_gives_the_pipelines_pixels(twin):
-    pixels = twin.model.decode(twin.clean)
+def test_decode_gives_the_pipelines_pixels(tiny):
+    pixels = tiny.model.decode(tiny.clean)
 
-    assert (pixels.shape, pixels.dtype) == (twin.pixels.shape, torch.uint8)
-    assert (pixels - 255 * twin.run.output.reshape(pixels.shape)).abs().mean() < 1
+    assert (pixels.shape, pixels.dtype) == (tiny.pixels.shape, torch.uint8)
+    assert (pixels - 255 * tiny.run.output.reshape(pixels.shape)).abs().mean() < 1
 
 
-def test_the_spec_describes_what_the_encoders_give(twin):
-    spec = twin.spec
-    shapes = {name: tuple(field.shape[1:]) for name, field in twin.fields.items()}
-    assert shapes == spec.latent_fields(twin.frames, HEIGHT, WIDTH)
-    for text in twin.texts:
+def test_the_spec_describes_what_the_encoders_give(tiny):
+    spec = tiny.spec
+    shapes = {name: tuple(field.shape[1:]) for name, field in tiny.fields.items()}
+    assert shapes == spec.latent_fields(tiny.frames, HEIGHT, WIDTH)
+    for text in tiny.texts:
         assert text.keys() == spec.text_shapes.keys()
         for name, shape in spec.text_shapes.items():
             assert text[name].shape == tuple(len(text[name]) if size == -1 else size for size in shape)
@@ -192,46 +192,46 @@ def test_the_spec_describes_what_the_encoders_give(twin):
     assert ModelSpec.from_dict(json.loads(json.dumps(spec.to_dict()))) == spec
 
 
-def test_a_saved_twin_is_recognised(twin):
-    saved = rf.families.load(twin.model.checkpoint.folder())
+def test_a_saved_tiny_model_is_recognised(tiny):
+    saved = rf.families.load(tiny.model.checkpoint.folder())
 
-    assert type(saved) is type(twin.model)
-    assert saved.spec.to_dict() | {"cost": None} == twin.spec.to_dict() | {"cost": None}
-    assert saved.experts == twin.model.experts
+    assert type(saved) is type(tiny.model)
+    assert saved.spec.to_dict() | {"cost": None} == tiny.spec.to_dict() | {"cost": None}
+    assert saved.experts == tiny.model.experts
 
 
-def test_prompts_encode_differently_and_whatever_their_neighbours(twin):
-    first, second = (twin.spec.pad_texts(twin.texts)["text_embeds"][row] for row in (0, 1))
+def test_prompts_encode_differently_and_whatever_their_neighbours(tiny):
+    first, second = (tiny.spec.pad_texts(tiny.texts)["text_embeds"][row] for row in (0, 1))
     assert (first - second).abs().max() > 1e-2
-    assert_same(twin.text_encoder(PROMPTS[1:])[0], twin.texts[1], "alone")
+    assert_same(tiny.text_encoder(PROMPTS[1:])[0], tiny.texts[1], "alone")
 
 
-def test_a_batch_predicts_what_its_samples_do_alone(twin):
-    denoiser, sigma = twin.model.load_denoiser(), torch.tensor([0.6, 0.3])
-    pair = {name: torch.cat([value, value]) for name, value in twin.batch.items()} | twin.spec.pad_texts(
-        twin.texts
+def test_a_batch_predicts_what_its_samples_do_alone(tiny):
+    denoiser, sigma = tiny.model.load_denoiser(), torch.tensor([0.6, 0.3])
+    pair = {name: torch.cat([value, value]) for name, value in tiny.batch.items()} | tiny.spec.pad_texts(
+        tiny.texts
     )
-    noisy = twin.model.add_noise(pair["latents"], torch.cat([twin.noise, -twin.noise]), sigma)
+    noisy = tiny.model.add_noise(pair["latents"], torch.cat([tiny.noise, -tiny.noise]), sigma)
     with torch.no_grad():
-        together = twin.model.predict(denoiser, noisy, sigma, pair)
-        alone = twin.model.predict(
-            denoiser, noisy[1:], sigma[1:], twin.batch | twin.spec.pad_texts(twin.texts[1:])
+        together = tiny.model.predict(denoiser, noisy, sigma, pair)
+        alone = tiny.model.predict(
+            denoiser, noisy[1:], sigma[1:], tiny.batch | tiny.spec.pad_texts(tiny.texts[1:])
         )
 
     torch.testing.assert_close(together[1:], alone, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_the_loss_falls_on_one_batch(twin, method):
-    denoiser = twin.model.load_denoiser()
+def test_the_loss_falls_on_one_batch(tiny, method):
+    denoiser = tiny.model.load_denoiser()
     if method == "lora":
-        twin.model.add_lora(denoiser, rank=8)
+        tiny.model.add_lora(denoiser, rank=8)
     trained = [weight for weight in denoiser.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(trained, lr=1e-2 if method == "lora" else 1e-3)
-    target = twin.model.target(twin.clean, twin.noise, torch.tensor([0.6]))
+    target = tiny.model.target(tiny.clean, tiny.noise, torch.tensor([0.6]))
     losses = []
     for _ in range(6):
-        loss = F.mse_loss(twin.predict(denoiser), target)
+        loss = F.mse_loss(tiny.predict(denoiser), target)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -241,58 +241,58 @@ def test_the_loss_falls_on_one_batch(twin, method):
 
 
 @torch.no_grad()
-def test_a_saved_lora_reloads_with_equal_output(twin, tmp_path):
-    model, expert = twin.model, list(twin.model.experts)[-1]
+def test_a_saved_lora_reloads_with_equal_output(tiny, tmp_path):
+    model, expert = tiny.model, list(tiny.model.experts)[-1]
     denoiser = model.load_denoiser(expert)
-    base = twin.predict(denoiser)
+    base = tiny.predict(denoiser)
     model.add_lora(denoiser, rank=2, alpha=5)
     randomise_lora(denoiser)
-    expected = twin.predict(denoiser)
+    expected = tiny.predict(denoiser)
     assert (expected - base).abs().max() > 1e-3
     model.save_lora(denoiser, tmp_path / "pytorch_lora_weights.safetensors")
     model.save_lora(denoiser, tmp_path / "comfyui" / "lora.safetensors", names="comfyui")
 
-    pipeline = copy.copy(twin.pipeline)
+    pipeline = copy.copy(tiny.pipeline)
     setattr(pipeline, expert, copy.deepcopy(getattr(pipeline, expert)))
     if hasattr(pipeline, "load_lora_weights"):
         options = {"load_into_transformer_2": True} if expert == "transformer_2" else {}
         pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors", **options)
     else:
         getattr(pipeline, expert).load_lora_adapter(tmp_path, weight_name="pytorch_lora_weights.safetensors")
-    torch.testing.assert_close(twin.predict(getattr(pipeline, expert)), expected)
+    torch.testing.assert_close(tiny.predict(getattr(pipeline, expert)), expected)
 
     for path in (tmp_path, tmp_path / "comfyui" / "lora.safetensors"):
         continued = model.load_denoiser(expert)
         model.load_lora(continued, path)
-        torch.testing.assert_close(twin.predict(continued), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(tiny.predict(continued), expected, atol=1e-4, rtol=1e-4)
     assert any(name.endswith(".alpha") for name in load_file(tmp_path / "comfyui" / "lora.safetensors"))
 
 
-def test_our_sampler_recovers_our_latents_with_an_exact_denoiser(twin):
+def test_our_sampler_recovers_our_latents_with_an_exact_denoiser(tiny):
     model, denoisers, used = (
-        twin.model,
-        {name: twin.model.load_denoiser(name) for name in twin.model.experts},
+        tiny.model,
+        {name: tiny.model.load_denoiser(name) for name in tiny.model.experts},
         [],
     )
 
     def exact(denoiser, noisy, sigma, batch):
         assert model.predict(denoiser, noisy, sigma, batch).shape == noisy.shape
         used.append(denoiser)
-        return twin.exact_prediction(noisy, sigma)
+        return tiny.exact_prediction(noisy, sigma)
 
-    size = {"frames": twin.frames, "height": HEIGHT, "width": WIDTH}
-    image = twin.pixels[0, 0] if twin.case.image else None
-    latents = model.sample(denoisers, *twin.texts, **size, device="cpu", image=image, steps=2, predict=exact)
+    size = {"frames": tiny.frames, "height": HEIGHT, "width": WIDTH}
+    image = tiny.pixels[0, 0] if tiny.case.image else None
+    latents = model.sample(denoisers, *tiny.texts, **size, device="cpu", image=image, steps=2, predict=exact)
 
-    torch.testing.assert_close(latents, twin.clean, atol=1e-3, rtol=0)
+    torch.testing.assert_close(latents, tiny.clean, atol=1e-3, rtol=0)
     assert list(dict.fromkeys(used)) == list(denoisers.values())
 
 
-def test_the_real_size_denoiser_builds_without_weights(twin):
-    model = rf.families.load(f"random:{twin.model.family}")
+def test_the_real_size_denoiser_builds_without_weights(tiny):
+    model = rf.families.load(f"random:{tiny.model.family}")
     denoiser = model.load_denoiser(device="meta")
     in_blocks = sum(weight.numel() for block in model.blocks(denoiser) for weight in block.parameters())
 
     assert 1e9 < in_blocks < sum(weight.numel() for weight in denoiser.parameters()) < 1.3 * in_blocks
-    assert model.spec.cost == twin.spec.cost == rf.families.load(model.family).spec.cost
+    assert model.spec.cost == tiny.spec.cost == rf.families.load(model.family).spec.cost
     assert model.default_shift(1024) > 0

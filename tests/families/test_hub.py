@@ -1,4 +1,4 @@
-"""Hub checkpoints, with the download replaced by a copy from a tiny twin."""
+"""Hub checkpoints, with the download replaced by a copy from a tiny model."""
 
 import shutil
 import types

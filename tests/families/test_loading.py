@@ -1,4 +1,4 @@
-"""Names, folders, identities, twins and single files."""
+"""Names, folders, identities, tiny models and single files."""
 
 import json
 import shutil
@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 import reelfeed as rf
-from reelfeed.families import registry
-from reelfeed.families.wan.t2v import Wan21TextToVideo
+from reelfeed.families import Wan21TextToVideo, registry
+from reelfeed.families.runtime.streaming import DenoiserStream, empty_denoiser
 from support.families import smooth_pixels
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -186,7 +186,7 @@ def test_families_share_an_identity_only_if_they_store_the_same():
     assert (i2v[0] != t2v[0], i2v[1]) == (True, t2v[1])
 
 
-def test_twins_built_at_once_are_equal_and_leave_the_global_generator_alone(tmp_path, monkeypatch):
+def test_tiny_models_built_at_once_are_equal_and_leave_the_global_generator_alone(tmp_path, monkeypatch):
     expected = identities("tiny:wan2.1-t2v")
     monkeypatch.setenv("REELFEED_HOME", str(tmp_path))
     with torch.random.fork_rng():
@@ -199,7 +199,7 @@ def test_twins_built_at_once_are_equal_and_leave_the_global_generator_alone(tmp_
     assert built == [expected] * 3
 
 
-def test_any_rank_builds_the_whole_twin(tmp_path, monkeypatch):
+def test_any_rank_builds_the_whole_tiny_model(tmp_path, monkeypatch):
     expected = identities("tiny:wan2.1-i2v")
     monkeypatch.setenv("REELFEED_HOME", str(tmp_path))
     monkeypatch.setenv("RANK", "1")
@@ -217,12 +217,12 @@ def test_identities_need_no_writable_home(folder, monkeypatch):
     assert identities(folder) == expected
 
 
-def test_a_twin_is_not_saved_over_other_files(folder):
+def test_a_tiny_model_is_not_saved_over_other_files(folder):
     with pytest.raises(rf.ReelfeedError, match="not an empty folder"):
         rf.synthetic.save_tiny_model("wan2.2-t2v", folder)
 
 
-def test_the_twins_latents_have_unit_variance_and_a_posterior():
+def test_the_tiny_models_latents_have_unit_variance_and_a_posterior():
     encoder = rf.families.load("tiny:wan2.1-t2v").latent_encoder("cpu", posterior="sample")
     pixels = smooth_pixels(8, 5, 32, 32)
     fields, vae = encoder(pixels), encoder.components["vae"]
@@ -275,10 +275,21 @@ def test_a_random_model_has_seeded_weights_and_no_encoders(monkeypatch):
         model.latent_encoder("cpu")
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_every_parameter_takes_the_dtype_and_rotary_tables_do_not(device):
+    denoiser = rf.families.load("tiny:wan2.1-t2v").load_denoiser(device=device, dtype=torch.bfloat16)
+    assert {weight.dtype for weight in denoiser.parameters()} == {torch.bfloat16}
+    assert denoiser.rope.freqs_cos.itemsize >= 4
+
+
 @pytest.mark.parametrize("family", rf.families.names())
-def test_a_narrow_denoiser_is_what_diffusers_loads(family):
+def test_a_narrow_streamed_denoiser_is_what_diffusers_loads(family):
     model = rf.families.load(f"tiny:{family}")
-    ours, expert = model.load_denoiser(dtype=torch.bfloat16), model.denoiser_components[0]
+    expert = model.denoiser_components[0]
+    stream = DenoiserStream.open(model, expert, torch.bfloat16, None)
+    list(stream.load(torch.device("cpu")))
+    ours, empty = stream.denoiser, empty_denoiser(model, expert, torch.bfloat16)
+    assert [each.dtype for each in empty.parameters()] == [each.dtype for each in ours.parameters()]
     stock_class = getattr(diffusers, model.denoiser_class)
     stock = stock_class.from_pretrained(model.checkpoint.folder() / expert, dtype=torch.bfloat16)
     torch.testing.assert_close(dict(ours.named_parameters()), dict(stock.named_parameters()), rtol=0, atol=0)
@@ -347,7 +358,7 @@ def test_single_files_that_do_not_fit_are_explained(folder):
 
 
 USER_FAMILY = """
-from reelfeed.families.wan.t2v import Wan21TextToVideo
+from reelfeed.families import Wan21TextToVideo
 
 class SteepWan(Wan21TextToVideo):
     family = "steep-wan"
@@ -355,6 +366,15 @@ class SteepWan(Wan21TextToVideo):
     def default_shift(self, num_tokens):
         return 9.0
 """
+
+
+def test_every_built_in_family_is_exported_with_a_docstring():
+    exported = [getattr(rf.families, name) for name in rf.families.__all__]
+    classes = [each for each in exported if rf.families.Model in getattr(each, "__mro__", ())[1:]]
+    assert len(classes) == 11 and rf.families.names()[0] == "wan2.1-t2v"
+    for each in classes:
+        assert type(rf.families.load(f"tiny:{each.family}")) is each
+        assert f"`{each.family}`" in each.__doc__
 
 
 def test_a_registered_family_is_asked_before_the_built_in_ones(folder, monkeypatch):

@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import reelfeed as rf
-from reelfeed.families.runtime import tiled_vae
+from reelfeed.families.joint_attention import TYPICAL_TEXT_TOKENS
+from reelfeed.families.runtime import encoders
 from reelfeed.families.runtime.encoders import VaeEncoder
-from reelfeed.families.runtime.joint_attention import TYPICAL_TEXT_TOKENS
 from support.families import smooth_pixels
 
 BILLIONS_OF_PARAMETERS = {
@@ -89,7 +89,7 @@ def test_the_cost_is_what_torch_counts_in_the_blocks(family, side):
     counts = count_flops(model, model.load_denoiser(), size)
     in_blocks = sum(count for name, count in counts.items() if re.search(r"transformer_blocks\.\d+$", name))
 
-    # Mochi's last block has no feed-forward layer for text, which shows in a twin of two blocks.
+    # Mochi's last block has no feed-forward layer for text, which shows in a model of two blocks.
     tolerance = 0.04 if family == "mochi-1" else 0.01
     assert spec.flops(spec.num_tokens(*size)) == pytest.approx(in_blocks, rel=tolerance)
 
@@ -233,7 +233,7 @@ def test_only_clips_past_the_limit_are_encoded_in_tiles(family, monkeypatch):
     model = tiny(family)
     encoder, pixels = model.latent_encoder("cpu"), smooth_pixels(2, 1, 16, 304)
     whole = encoder(pixels)["latents"]
-    monkeypatch.setattr(tiled_vae, "MAX_UNTILED_PIXELS", 16 * 304 - 1)
+    monkeypatch.setattr(encoders, "MAX_UNTILED_PIXELS", 16 * 304 - 1)
     tiled = encoder(pixels)["latents"]
     monkeypatch.undo()
 

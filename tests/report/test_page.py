@@ -96,7 +96,7 @@ def test_a_report_is_never_written_into_the_data(plan):
         report(plan, f"{plan.catalog.data}/report.html")
 
 
-def test_a_page_that_would_be_too_large_lists_a_sample_with_every_fate(tmp_path, monkeypatch):
+def test_a_page_that_would_be_too_large_lists_a_sample_with_every_status(tmp_path, monkeypatch):
     files = [image(64, 64, captions=['"' * 5000] * 5, location=str(tmp_path / "a.png")) for _ in range(2000)]
     write_image(tmp_path / "a.png", 64, 64)
     plan = rf.plan(catalog_of(*files, image(9, 9, path="rare.png", reason="Rare.")))

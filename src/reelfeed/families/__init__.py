@@ -1,10 +1,8 @@
-"""Model families: geometry and cost, encoders, the denoiser's call, and a tiny twin of each.
+"""Model families: geometry and cost, encoders, the denoiser's call, and a tiny model of each.
 
 Experimental: the protocol may change until it has met released weights.
 """
 
-from reelfeed.families.base import Batch, Model
-from reelfeed.families.registry import load, names, register
-from reelfeed.families.spec import Cost, FrameRule, ModelSpec, TextPadding
+import lazy_loader
 
-__all__ = ["Batch", "Cost", "FrameRule", "Model", "ModelSpec", "TextPadding", "load", "names", "register"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

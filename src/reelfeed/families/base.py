@@ -1,9 +1,6 @@
 """The family protocol: a family is a subclass of `Model` that overrides what differs from the defaults.
 
 This module and every family's import torch only inside methods, so that planning never waits for it.
-
-Shapes: pixels are uint8 (B, T, 3, H, W) and latents (B, C, T, H, W), with T = 1 for images. `sigma` is the
-noise level, float32 (B,), from 0 (clean) to 1 (pure noise). A batch is what `reelfeed.Loader` yields.
 """
 
 from __future__ import annotations
@@ -15,8 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from reelfeed.errors import ReelfeedError
-from reelfeed.families.spec import ModelSpec
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec
+from reelfeed.settings import suggest
 
 if TYPE_CHECKING:
     import torch
@@ -25,44 +23,63 @@ if TYPE_CHECKING:
     from reelfeed.families.runtime.checkpoints import Checkpoint
     from reelfeed.families.runtime.encoders import LatentEncoder, TextEncoder, VaeEncoder
 
-Config = Mapping[str, Any]
 Batch = Mapping[str, Any]
-Fields = dict[str, "Tensor"]
 Predict = Callable[["nn.Module", "Tensor", "Tensor", Batch], "Tensor"]
-LoraLayers = dict[
-    str, tuple["Tensor", "Tensor"]
-]  # name -> down (rank, in), up (out, rank) times alpha / rank
 
 
 class Model(ABC):
-    """One checkpoint of one family. `reelfeed.families.load` makes it; weights load on demand."""
+    """One checkpoint of one family. `reelfeed.families.load` makes it, and weights load on demand.
+
+    To add a family, subclass this or a built-in family, and pass the class to `register`.
+
+    Pixels are uint8 (B, T, 3, H, W) and latents (B, C, T, H, W), with T = 1 for images. `sigma` is the noise
+    level, float32 (B,), from 0 (clean) to 1 (pure noise). A batch is what `reelfeed.Loader` yields. A
+    component is a subfolder of a diffusers checkpoint.
+
+    Attributes:
+        family: The name by which users choose the family.
+        default_checkpoint: The hub id that this name stands for.
+        pipeline_class: The name of the family's pipeline in diffusers.
+        denoiser_class: The name of its denoiser in diffusers.
+        block_classes: The names of the classes of the denoiser's repeated blocks.
+        lora_targets: How the names of the layers that get a LoRA end, within those blocks.
+        text_components: The components that encode captions.
+        latent_components: The components that encode pixels.
+        denoiser_components: The denoisers, noisiest first.
+        real_configs: The configs of the default checkpoint, by component. They hold the first denoiser's
+            arguments and whatever `describe` reads, with the pipeline's own settings under "model_index".
+        tiny_configs: The same for the tiny model.
+        encoding_version: A part of cache keys. Raise it when the same weights come to encode differently.
+        vae_dtype: The dtype in which the VAE encodes on an accelerator.
+        vae_has_time_axis: False for a VAE of images.
+        uses_every_weight: False if some weights get no gradient, which DDP must be told.
+        can_pack: Whether the family has `predict_packed`.
+        needs_image: Whether sampling needs a first frame.
+        sampling_steps: The default number of sampling steps.
+        sampling_guidance: The default guidance scale.
+        has_embedded_guidance: True if `predict` takes the guidance from `batch["guidance"]`, float32 (B,),
+            which only sampling sets.
+    """
 
     family: ClassVar[str]
-    default_checkpoint: ClassVar[str]  # a hub id
-    pipeline_class: ClassVar[str]  # these two are names in diffusers
+    default_checkpoint: ClassVar[str]
+    pipeline_class: ClassVar[str]
     denoiser_class: ClassVar[str]
-    block_classes: ClassVar[tuple[str, ...]]  # the denoiser's repeated blocks
-    lora_targets: ClassVar[tuple[str, ...]]  # ends of the names of layers within those blocks
-
-    # Components are the subfolders of a diffusers checkpoint, grouped by the stage that loads them.
+    block_classes: ClassVar[tuple[str, ...]]
+    lora_targets: ClassVar[tuple[str, ...]]
     text_components: ClassVar[tuple[str, ...]] = ("tokenizer", "text_encoder")
     latent_components: ClassVar[tuple[str, ...]] = ("vae",)
     denoiser_components: ClassVar[tuple[str, ...]] = ("transformer",)
-
-    # By component: the configs of the default checkpoint and of the tiny twin. Each has the first denoiser's
-    # arguments, and whatever `describe` reads. "model_index" holds the pipeline's own settings.
     real_configs: ClassVar[Mapping[str, Config]]
     tiny_configs: ClassVar[Mapping[str, Config]]
-
-    encoding_version: ClassVar[int] = 1  # in cache keys: goes up when the same weights encode differently
-    vae_dtype: ClassVar[str] = "bfloat16"  # on an accelerator
+    encoding_version: ClassVar[int] = 1
+    vae_dtype: ClassVar[str] = "bfloat16"
     vae_has_time_axis: ClassVar[bool] = True
-    uses_every_weight: ClassVar[bool] = True  # False: some get no gradient, which DDP must be told
+    uses_every_weight: ClassVar[bool] = True
     can_pack: ClassVar[bool] = False
-    needs_image: ClassVar[bool] = False  # to sample
+    needs_image: ClassVar[bool] = False
     sampling_steps: ClassVar[int] = 50
     sampling_guidance: ClassVar[float] = 5.0
-    # True: `predict` takes the guidance from batch["guidance"], float32 (B,), which only sampling sets.
     has_embedded_guidance: ClassVar[bool] = False
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
@@ -91,6 +108,7 @@ class Model(ABC):
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
+        """The model's geometry, cost and batch fields. It needs no weights."""
         spec = self.describe(self.checkpoint.known_configs)
         if self.name.startswith("tiny:"):  # It is scheduled as the real thing would be.
             return dataclasses.replace(spec, cost=self.describe(self.real_configs).cost)
@@ -109,10 +127,16 @@ class Model(ABC):
     # Encoding
 
     def text_encoder(self, device: torch.device | str, dtype: torch.dtype | None = None) -> TextEncoder:
-        """Loads the text components alone."""
-        from reelfeed.families.runtime.encoders import TextEncoder
+        """Loads the text components alone. Call the result with a list of captions."""
+        import torch
 
-        return TextEncoder(self, device, dtype)
+        from reelfeed.families.runtime.components import load_components
+        from reelfeed.families.runtime.encoders import TextEncoder, best_dtype
+
+        device = torch.device(device)
+        dtype = dtype or best_dtype(device, "bfloat16")
+        pipeline = self.text_pipeline(load_components(self.checkpoint, self.text_components, device, dtype))
+        return TextEncoder(device, dtype, functools.partial(self.encode_texts, pipeline))
 
     def latent_encoder(
         self,
@@ -121,22 +145,40 @@ class Model(ABC):
         posterior: Literal["mode", "sample"] = "mode",
         total_pixels: int = 0,
     ) -> LatentEncoder:
-        """Loads the latent components alone. `total_pixels`, the job's size, decides if compiling pays."""
-        from reelfeed.families.runtime.encoders import LatentEncoder
+        """Loads the latent components alone. Call the result with pixels.
 
-        return LatentEncoder(self, device, dtype, posterior, total_pixels)
+        Args:
+            device: Where the VAE runs.
+            dtype: The VAE's dtype: by default float32 on a CPU, and `vae_dtype` elsewhere.
+            posterior: With "sample", the result also gives `latent_std`, to draw latents with.
+            total_pixels: The size of the whole job, which decides whether compiling pays.
+        """
+        import torch
+
+        from reelfeed.families.runtime.components import load_components
+        from reelfeed.families.runtime.encoders import LatentEncoder, best_dtype
+
+        if posterior not in ("mode", "sample"):
+            raise SettingsError(f"`posterior` cannot be {posterior!r}. Choose from: mode, sample.")
+        device = torch.device(device)
+        dtype = dtype or best_dtype(device, self.vae_dtype)
+        components = load_components(self.checkpoint, self.latent_components, device, dtype)
+        vae = self.vae_encoder(components["vae"], total_pixels)
+        return LatentEncoder(
+            device, dtype, components, self.spec, vae, self.encode_conditions, posterior == "sample"
+        )
 
     def decode(self, latents: Tensor) -> Tensor:
         """The pixels of normalised latents. The VAE is loaded on their device, for this call only."""
         from reelfeed.families.runtime.encoders import decode
 
-        return decode(self, latents)
+        return decode(self.checkpoint, latents, self.vae_dtype, self.vae_has_time_axis)
 
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         """What `encode_texts` is handed: the stock pipeline, with None for all but these components."""
         from reelfeed.families.runtime.components import partial_pipeline
 
-        return partial_pipeline(self, components)
+        return partial_pipeline(self.pipeline_class, self.checkpoint, components)
 
     @abstractmethod
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
@@ -167,18 +209,30 @@ class Model(ABC):
         dtype: torch.dtype | None = None,
         weights_file: str | None = None,
     ) -> nn.Module:
-        """The diffusers module of one expert, by default the first.
+        """The diffusers module of one expert.
 
-        Parameters are in `dtype`, by default float32, except the few that diffusers keeps in float32.
-        `weights_file` is a single-file checkpoint, read in place of the model's own weights. On the meta
-        device no weights are read.
+        Args:
+            expert: A name in `experts`, by default the first.
+            device: Where to put it. On the meta device no weights are read.
+            dtype: The dtype of every parameter, by default float32. Buffers keep their precision.
+            weights_file: A single-file checkpoint, read in place of the model's own weights.
         """
         import torch
 
-        from reelfeed.families.runtime.streaming import load_denoiser
+        from reelfeed.families.runtime.streaming import DenoiserStream, empty_denoiser
 
         expert, dtype = expert or self.denoiser_components[0], dtype or torch.float32
-        return load_denoiser(self, expert, torch.device(device), dtype, weights_file)
+        if expert not in self.denoiser_components:
+            raise SettingsError(
+                f"{self.name} has no expert {expert!r}. {suggest(expert, self.denoiser_components)}"
+            )
+        if torch.device(device).type == "meta":
+            return empty_denoiser(self, expert, dtype, keep_fp32=False)
+        source = Path(weights_file) if weights_file else None
+        stream = DenoiserStream.open(self, expert, dtype, source, keep_fp32=False)
+        for _ in stream.load(torch.device(device)):
+            pass
+        return stream.denoiser
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Changes how a new denoiser computes, such as its attention processors. It has no weights yet."""
@@ -198,7 +252,7 @@ class Model(ABC):
         return 1.0
 
     def add_noise(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        """`sigma` has one value per row: per sample of latents, or per token of a pack."""
+        """The noisy latents. `sigma` has one value per row: per sample of latents, or per token of a pack."""
         sigma = sigma.view(-1, *[1] * (clean.ndim - 1))
         return (1 - sigma) * clean + sigma * noise
 
@@ -242,7 +296,7 @@ class Model(ABC):
         raise self._cannot_pack()
 
     def _cannot_pack(self) -> ReelfeedError:
-        return ReelfeedError(f"{self.family} cannot train on packed sequences. Turn packing off.")
+        return ReelfeedError(f"{self.family} cannot train on packed sequences. Leave `pack` out.")
 
     # LoRA
 
@@ -255,19 +309,28 @@ class Model(ABC):
         seed: int = 0,
         targets: Sequence[str] | None = None,
     ) -> None:
-        """Freezes the denoiser and adds a new LoRA in float32. `alpha` defaults to the rank.
+        """Freezes the denoiser and adds a new LoRA in float32.
 
-        `targets` are ends of layer names, anywhere in the denoiser, in place of `lora_targets`.
+        Args:
+            denoiser: A module from `load_denoiser`.
+            rank: The rank of the LoRA.
+            alpha: The LoRA's output is scaled by alpha / rank. By default it equals the rank.
+            seed: The seed of the first weights.
+            targets: Ends of layer names, anywhere in the denoiser, in place of `lora_targets`.
         """
         from reelfeed.families.runtime.lora import add_lora
 
-        add_lora(self, denoiser, rank, rank if alpha is None else alpha, seed, targets)
+        scope = [denoiser] if targets else self.blocks(denoiser)
+        add_lora(denoiser, scope, targets or self.lora_targets, rank, rank if alpha is None else alpha, seed)
 
     def load_lora(self, denoiser: nn.Module, path: str | Path) -> None:
         """Like `add_lora`, with the layers, ranks and weights of a safetensors file."""
+        from reelfeed.families.runtime.components import partial_pipeline
         from reelfeed.families.runtime.lora import load_lora
 
-        load_lora(self, denoiser, Path(path))
+        name = self.denoiser_components[0]
+        pipeline = functools.partial(partial_pipeline, self.pipeline_class, self.checkpoint, {name: denoiser})
+        load_lora(denoiser, Path(path), self.name, name, self.diffusers_layers, pipeline)
 
     def save_lora(
         self,
@@ -277,10 +340,17 @@ class Model(ABC):
         names: Literal["diffusers", "comfyui"] = "diffusers",
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """Writes one safetensors file. For a sharded denoiser, `weights` is its gathered state dict."""
+        """Writes the denoiser's LoRA as one safetensors file.
+
+        Args:
+            denoiser: A module that has a LoRA.
+            path: The file to write.
+            names: The tool whose key names the file gets.
+            weights: For a sharded denoiser, its gathered state dict.
+        """
         from reelfeed.families.runtime.lora import save_lora
 
-        save_lora(self, denoiser, Path(path), names, weights)
+        save_lora(denoiser, Path(path), names, weights, self.denoiser_components[0], self.comfyui_layers)
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         """Renames layers from the denoiser's module names to the whole key prefixes that ComfyUI reads."""
@@ -309,20 +379,70 @@ class Model(ABC):
         seed: int = 0,
         predict: Predict | None = None,
     ) -> Tensor:
-        """Latents (1, C, T, H, W) for `decode`, by deterministic first-order steps through `predict`.
+        """Generates one image or video: by Euler's method for flow models, and DDIM for noise prediction.
 
-        `denoisers` maps names in `experts` to modules, which take inputs in `dtype`; an expert left out is
-        loaded. The texts are items from the text encoder. `image`, uint8 (3, height, width), is frame 0.
-        `predict` stands in for the model's own, to add conditions such as the sources of an edit.
+        Args:
+            denoisers: Modules by their names in `experts`. An expert that is left out is loaded.
+            text: The prompt, as an item from the text encoder.
+            negative_text: The negative prompt, likewise.
+            frames: The length of the video, or 1 for an image.
+            height: The height in pixels.
+            width: The width in pixels.
+            device: Where the denoisers are.
+            dtype: The dtype in which they take their inputs, by default float32.
+            image: The first frame, uint8 (3, height, width).
+            steps: The number of steps, by default `sampling_steps`.
+            guidance: The guidance scale, by default `sampling_guidance`.
+            seed: The seed of the starting noise.
+            predict: Stands in for the model's own `predict`, to add conditions such as an edit's sources.
+
+        Returns:
+            Latents (1, C, T, H, W) for `decode`.
         """
-        from reelfeed.families.runtime.sampling import sample
+        import torch
 
+        spec, device, dtype = self.spec, torch.device(device), dtype or torch.float32
         steps = self.sampling_steps if steps is None else steps
         guidance = self.sampling_guidance if guidance is None else guidance
         size, predict = (frames, height, width), predict or self.predict
-        return sample(
-            self, predict, denoisers, text, negative_text, size, device, dtype, image, steps, guidance, seed
-        )
+        spec.check_size(*size)
+        if steps < 1:
+            raise SettingsError(f"Sampling takes at least 1 step, not {steps}.")
+        if image is None and self.needs_image:
+            raise SettingsError(f"{self.family} animates an image. Give one as the first frame.")
+        if image is not None and (image.shape != (3, *size[1:]) or image.dtype != torch.uint8):
+            raise SettingsError(
+                f"`image` must be uint8 of shape {(3, *size[1:])}, not {image.dtype} of {tuple(image.shape)}."
+            )
+
+        conditions = self.sampling_conditions(size, image if image is None else image.to(device), device)
+        if self.has_embedded_guidance:
+            conditions["guidance"] = torch.tensor([float(guidance)])
+        texts = [text] if self.has_embedded_guidance or guidance == 1 else [text, negative_text]
+        batches = [
+            {name: value.to(device) for name, value in (spec.pad_texts([item]) | conditions).items()}
+            for item in texts
+        ]
+
+        generator = torch.Generator().manual_seed(seed)
+        clean = noise = torch.randn(1, *spec.latent_shape(*size), generator=generator).to(device)
+        loaded = dict(denoisers)
+        with torch.no_grad():
+            for step, level in enumerate(self.sampling_sigmas(steps, spec.num_tokens(*size))):
+                expert = next(name for name, (lowest, _) in self.experts.items() if level >= lowest)
+                if expert not in loaded:
+                    loaded = dict(denoisers)  # frees an expert that was loaded for earlier steps
+                    loaded[expert] = self.load_denoiser(expert, device=device, dtype=dtype)
+                sigma = torch.tensor([level], device=device)
+                noisy = self.add_noise(clean, noise, sigma) if step else noise
+                outputs = [
+                    predict(loaded[expert], noisy.to(dtype), sigma, batch).float() for batch in batches
+                ]
+                prediction = outputs[-1].lerp(outputs[0], guidance)
+                clean, noise = _unmix(self, noisy, prediction, sigma)
+
+        mask = self.loss_mask({"latents": clean, **batches[0]})
+        return clean if mask is None else torch.where(mask, clean, batches[0]["latents"])
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The noise level at the start of each step. The last step ends on clean latents."""
@@ -336,3 +456,12 @@ class Model(ABC):
         if image is not None:
             raise ReelfeedError(f"{self.family} cannot start from an image. Leave the image out.")
         return {}
+
+
+def _unmix(model: Model, noisy: Tensor, prediction: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+    """Solves noisy = a * clean + b * noise and prediction = c * clean + d * noise for clean and noise."""
+    one = sigma.new_ones(1, 1, 1, 1, 1)
+    a, b = model.add_noise(one, 0 * one, sigma), model.add_noise(0 * one, one, sigma)
+    c, d = model.target(one, 0 * one, sigma), model.target(0 * one, one, sigma)
+    determinant = a * d - b * c
+    return (d * noisy - b * prediction) / determinant, (a * prediction - c * noisy) / determinant

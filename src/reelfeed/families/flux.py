@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields, LoraLayers
-from reelfeed.families.runtime import joint_attention as joint
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch
 from reelfeed.families.runtime import tiny_parts
-from reelfeed.families.runtime.image_spec import image_spec
 from reelfeed.families.runtime.tiny import tiny_tokenizer
-from reelfeed.families.spec import ModelSpec
+from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, image_spec
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +28,8 @@ _LATENTS = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1
 
 
 class Flux(joint.JointAttentionModel):
+    """FLUX.1-dev text-to-image, with guidance as an input. The family `flux-dev`."""
+
     family = "flux-dev"
     default_checkpoint = "black-forest-labs/FLUX.1-dev"
     pipeline_class = "FluxPipeline"

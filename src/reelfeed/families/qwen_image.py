@@ -6,13 +6,12 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields
-from reelfeed.families.runtime import joint_attention as joint
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, upload
-from reelfeed.families.runtime.image_spec import image_spec
 from reelfeed.families.runtime.tiny import tiny_tokenizer
-from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding, image_spec
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +33,8 @@ _VAE = {"z_dim": 16, "temperal_downsample": [False, True, True]}
 
 
 class QwenImage(joint.JointAttentionModel):
+    """Qwen-Image text-to-image. The family `qwen-image`."""
+
     family = "qwen-image"
     default_checkpoint = "Qwen/Qwen-Image"
     pipeline_class = "QwenImagePipeline"

@@ -1,5 +1,7 @@
 """Finds the family and the checkpoint that a model's name stands for."""
 
+import ast
+import functools
 import os
 import pkgutil
 import re
@@ -16,19 +18,6 @@ from reelfeed.settings import suggest
 
 ENTRY_POINT_GROUP = "reelfeed.families"
 
-_BUILT_IN = {
-    "wan2.1-t2v": "wan.t2v:Wan21TextToVideo",
-    "wan2.1-i2v": "wan.i2v:Wan21ImageToVideo",
-    "wan2.2-t2v": "wan.experts:Wan22TextToVideo",
-    "wan2.2-i2v": "wan.experts:Wan22ImageToVideo",
-    "wan2.2-ti2v": "wan.ti2v:Wan22TextImageToVideo",
-    "hunyuan-video": "hunyuan.video:HunyuanVideo",
-    "hunyuan-video-1.5": "hunyuan.video15:HunyuanVideo15",
-    "mochi-1": "mochi.model:Mochi",
-    "flux-dev": "flux:Flux",
-    "qwen-image": "qwen_image:QwenImage",
-    "sdxl": "sdxl:Sdxl",
-}
 # Hub checkpoints besides the defaults whose configs are stated here, so that they are planned offline.
 _OTHER_SIZES = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan2.1-t2v", "wan.t2v:CONFIGS_14B")}
 _SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.
@@ -39,7 +28,7 @@ Family = TypeVar("Family", bound=type[Model])
 
 def register(family: Family) -> Family:
     """Adds a subclass of `Model` under its `family` name. Works as a class decorator."""
-    if family.family in _BUILT_IN:
+    if family.family in _built_in():
         raise SettingsError(f"{family.family!r} is a built-in family. Give {family.__name__} another name.")
     _registered[family.family] = family
     return family
@@ -48,13 +37,18 @@ def register(family: Family) -> Family:
 def names() -> list[str]:
     """Every family's name: built in, registered, or an installed package's entry point."""
     installed = sorted(metadata.entry_points(group=ENTRY_POINT_GROUP).names)
-    return list(dict.fromkeys([*_BUILT_IN, *_registered, *installed]))
+    return list(dict.fromkeys([*_built_in(), *_registered, *installed]))
 
 
 def load(model: str | os.PathLike[str]) -> Model:
-    """The model for a family name, hub id, diffusers folder, `tiny:<family>` or `random:<family>`.
+    """Finds a model. No weights are read yet.
 
-    No weights are read yet.
+    Args:
+        model: A family's name, a hub id or a diffusers folder. `tiny:<family>` is a miniature with random
+            weights, for tests, and `random:<family>` a full-size denoiser with random weights, for timing.
+
+    Returns:
+        An instance of the family's subclass of `Model`.
     """
     name = os.fspath(model)
     prefix, _, rest = name.partition(":")
@@ -64,7 +58,7 @@ def load(model: str | os.PathLike[str]) -> Model:
     if prefix == "random":
         family = find_family(rest)
         return family(name, RandomCheckpoint(family))
-    if isinstance(model, str) and (name in _BUILT_IN or name in names()):
+    if isinstance(model, str) and (name in _built_in() or name in names()):
         family = find_family(name)
         return family(name, HubCheckpoint(family.default_checkpoint, family.real_configs))
 
@@ -74,9 +68,9 @@ def load(model: str | os.PathLike[str]) -> Model:
     if path.is_file():
         raise SettingsError(
             f"The model {name!r} is a file. Name its family or a diffusers folder as the model, and give a "
-            "single-file checkpoint as the denoiser's weights."
+            "single-file checkpoint as `denoiser_file`."
         )
-    if isinstance(model, str) and name in _OTHER_SIZES and names() == list(_BUILT_IN):
+    if isinstance(model, str) and name in _OTHER_SIZES and names() == list(_built_in()):
         family_name, configs = _OTHER_SIZES[name]
         declared = pkgutil.resolve_name(f"reelfeed.families.{configs}")
         return find_family(family_name)(name, HubCheckpoint(name, declared))
@@ -86,16 +80,14 @@ def load(model: str | os.PathLike[str]) -> Model:
 
 
 def is_full_size(model: Model) -> bool:
-    """False for a tiny twin, and for any model that is as quick on a CPU."""
+    """False for a tiny model, and for any model that is as quick on a CPU."""
     return not model.name.startswith("tiny:") and model.spec.cost.per_token > _SMALL_FLOPS_PER_TOKEN
 
 
 def find_family(name: str) -> type[Model]:
     family: type[Model]
-    if name in _BUILT_IN:
-        family = pkgutil.resolve_name(f"reelfeed.families.{_BUILT_IN[name]}")
-    elif name in _registered:
-        family = _registered[name]
+    if name in (known := _built_in() | _registered):
+        family = known[name]
     elif name in names():
         family = metadata.entry_points(group=ENTRY_POINT_GROUP)[name].load()
     else:
@@ -103,9 +95,22 @@ def find_family(name: str) -> type[Model]:
     return family
 
 
+@functools.cache
+def _built_in() -> dict[str, type[Model]]:
+    """The subclasses of `Model` that the package exports, by name."""
+    stub = ast.parse(Path(__file__).with_name("__init__.pyi").read_text(encoding="utf-8"))
+    exported = [
+        pkgutil.resolve_name(f"reelfeed.families.{line.module}:{alias.name}")
+        for line in stub.body
+        if isinstance(line, ast.ImportFrom)
+        for alias in line.names
+    ]
+    return {each.family: each for each in exported if Model in getattr(each, "__mro__", ())[1:]}
+
+
 def _recognise(name: str, checkpoint: Checkpoint) -> Model:
     # A user's family may narrow a built-in one, so it is asked first.
-    for family_name in sorted(names(), key=lambda candidate: candidate in _BUILT_IN):
+    for family_name in sorted(names(), key=lambda candidate: candidate in _built_in()):
         family = find_family(family_name)
         try:
             if family.recognises(checkpoint.configs):

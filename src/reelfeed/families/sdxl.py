@@ -6,11 +6,10 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
+from reelfeed.families.base import Batch, Model
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import upload
-from reelfeed.families.runtime.image_spec import image_spec
-from reelfeed.families.spec import Cost, ModelSpec
+from reelfeed.families.spec import Config, Cost, Fields, LoraLayers, ModelSpec, image_spec
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +32,8 @@ _LATENTS = {"latent_channels": 4, "scaling_factor": 0.13025}
 
 
 class Sdxl(Model):
+    """Stable Diffusion XL, a UNet that predicts noise. The family `sdxl`."""
+
     family = "sdxl"
     default_checkpoint = "stabilityai/stable-diffusion-xl-base-1.0"
     pipeline_class = "StableDiffusionXLPipeline"

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Count = TypeVar("Count", int, NDArray[np.int64])
+Config = Mapping[str, Any]
+Fields = dict[str, "Tensor"]
+# By layer: down (rank, in), and up (out, rank) times alpha / rank.
+LoraLayers = dict[str, tuple["Tensor", "Tensor"]]
 
 
 class Cost(NamedTuple):
@@ -26,8 +30,10 @@ class Cost(NamedTuple):
 class TextPadding(NamedTuple):
     """How a batch pads the token axis of one text field with zeros."""
 
-    length: int | None  # None: to the batch's longest
-    mask: str | None = None  # the batch key that marks real tokens, if the denoiser takes one
+    length: int | None
+    """The number of tokens to pad to. None pads to the longest text of the batch."""
+    mask: str | None = None
+    """The batch key that marks real tokens, if the denoiser takes one."""
 
     def padded_length(self, lengths: Sequence[int]) -> int:
         """The length of the token axis in a batch whose texts have these numbers of tokens."""
@@ -56,6 +62,7 @@ class FrameRule(NamedTuple):
 
     @property
     def shortest_video(self) -> int:
+        """The shortest length above 1."""
         return self.first if self.first > 1 else self.first + self.step
 
     def round_down(self, frames: Count) -> Count:
@@ -65,6 +72,7 @@ class FrameRule(NamedTuple):
         return rounded
 
     def count_latents(self, frames: Count) -> Count:
+        """The number of latent frames that a clip of this length gives."""
         video = (frames - self.first) // self.step * self.step_latents + self.first_latents
         return (frames > 1) * (video - 1) + 1
 
@@ -76,27 +84,45 @@ class FrameRule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The geometry, cost and batch fields of a model."""
+    """The geometry, cost and batch fields of a model.
+
+    Attributes:
+        family: The name of the model's family.
+        latent_channels: The number of channels of a latent.
+        space_ratio: Pixels for each latent cell, along each side.
+        time_ratio: Frames for each latent frame.
+        frame_rule: The lengths of video that the VAE takes. None stands for `time_ratio * n + 1`.
+        patch: Latent cells in each token, along time, height and width.
+        pixel_multiple: Heights and widths must be multiples of this.
+        fps: The frame rate that the model was trained at. None for a model of images only.
+        default_resolution: The `resolution` that `plan` uses if it is given none.
+        default_frames: The `frames` that `plan` uses if it is given none.
+        min_frames: The fewest frames that a sample may have.
+        cost: The cost of a forward pass, by which batches are balanced between GPUs.
+        text_shapes: The shape of each field that the text encoder gives. -1 stands for the token axis.
+        text_padding: How each field that has a token axis is padded.
+        condition_shapes: What is encoded from the pixels besides `latents`. None is the latents' shape.
+    """
 
     family: str
     latent_channels: int
-    space_ratio: int  # pixels per latent cell, along each side
-    time_ratio: int  # frames per latent frame
-    frame_rule: FrameRule | None = None  # None: frame counts are time_ratio * n + 1
-    patch: tuple[int, int, int]  # latent cells per token: time, height, width
+    space_ratio: int
+    time_ratio: int
+    frame_rule: FrameRule | None = None
+    patch: tuple[int, int, int]
     pixel_multiple: int
-    fps: int | None  # None: images only
+    fps: int | None
     default_resolution: int
     default_frames: tuple[int, ...] = (1,)
     min_frames: int = 1
     cost: Cost
-    text_shapes: Mapping[str, tuple[int, ...]]  # -1 stands for the token axis
-    text_padding: Mapping[str, TextPadding]  # of the fields that have a token axis
-    # What is encoded from the pixels besides `latents`. None: shaped like the latents.
+    text_shapes: Mapping[str, tuple[int, ...]]
+    text_padding: Mapping[str, TextPadding]
     condition_shapes: Mapping[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
 
     @property
     def frames(self) -> FrameRule:
+        """The rule for frame counts, whether the family states one or not."""
         return self.frame_rule or FrameRule(self.time_ratio)
 
     def check_size(
@@ -126,6 +152,7 @@ class ModelSpec:
         return self.latent_channels, latent_frames, height // self.space_ratio, width // self.space_ratio
 
     def num_tokens(self, frames: Count, height: Count, width: Count) -> Count:
+        """The number of tokens that the denoiser sees for a clip of this size in pixels."""
         _, t, h, w = self.latent_shape(frames, height, width)
         return (t // self.patch[0]) * (h // self.patch[1]) * (w // self.patch[2])
 
@@ -165,6 +192,7 @@ class ModelSpec:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The spec that `to_dict` described."""
         typed = {
             "patch": tuple(stored["patch"]),
             "default_frames": tuple(stored["default_frames"]),
@@ -177,6 +205,21 @@ class ModelSpec:
             },
         }
         return cls(**{**stored, **typed})
+
+
+def image_spec(family: str, channels: int, halvings: int, patch_side: int, **fields: Any) -> ModelSpec:
+    """The spec of an image model. `halvings` counts how often the VAE halves each side."""
+    return ModelSpec(
+        family=family,
+        latent_channels=channels,
+        space_ratio=2**halvings,
+        time_ratio=1,
+        patch=(1, patch_side, patch_side),
+        pixel_multiple=patch_side * 2**halvings,
+        fps=None,
+        default_resolution=1024,
+        **fields,
+    )
 
 
 def _to_json(value: Any) -> Any:

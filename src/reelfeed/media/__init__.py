@@ -4,9 +4,8 @@ PyAV and Pillow are imported when the first file needs them.
 """
 
 from reelfeed.media.base import DECODE_VERSION, FrameRequest, Media, MediaInfo
-from reelfeed.media.formats import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
+from reelfeed.media.files import IMAGE_EXTENSIONS, MAX_FRAME_PIXELS, MAX_REQUEST_FRAMES, VIDEO_EXTENSIONS
 from reelfeed.media.geometry import cover_box
-from reelfeed.media.limits import MAX_FRAME_PIXELS, MAX_REQUEST_FRAMES
 from reelfeed.media.reading import Clip, open_media, probe, read_clip, read_frames, read_image, verify
 from reelfeed.media.timeline import Timeline
 

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.media.files import UnreadableError, as_media_error
+from reelfeed.media.files import UnreadableError, as_media_error, check_frame_count
 from reelfeed.media.geometry import Box, Geometry, Orientation, PixelBox, cover_box
-from reelfeed.media.limits import check_frame_count
 from reelfeed.media.timeline import Integers, Timeline
 
 # Part of every cache key. Raise it with any change to the frames or pixels that a request gives.
@@ -31,15 +30,19 @@ class MediaInfo:
     width: int
     height: int
     num_frames: int
-    rate: Fraction  # frames per second; the mean, if it varies
-    duration: Fraction  # seconds from the start of the first frame to the end of the last
+    rate: Fraction
+    """Frames a second; the mean, if the rate varies."""
+    duration: Fraction
+    """Seconds from the start of the first frame to the end of the last."""
 
     @property
     def fps(self) -> float:
+        """`rate` as a float."""
         return float(self.rate)
 
     @property
     def duration_seconds(self) -> float:
+        """`duration` as a float."""
         return float(self.duration)
 
 

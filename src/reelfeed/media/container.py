@@ -10,8 +10,14 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from reelfeed.media import mp4
-from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe
-from reelfeed.media.limits import MAX_FRAME_PIXELS, check_frame_size
+from reelfeed.media.files import (
+    MAX_FRAME_PIXELS,
+    MediaFile,
+    UnreadableError,
+    check_frame_size,
+    damaged,
+    describe,
+)
 
 # Playlists, concat scripts and image sequences name other files, so their demuxers are left out.
 # With no protocol allowed, those that remain cannot follow a reference either.

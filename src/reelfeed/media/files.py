@@ -1,15 +1,55 @@
-"""The open file that decoders read from, and how their failures become a `MediaError`."""
+"""Media files: which they are, how much they may hold, and how failures become a `MediaError`.
+
+The extension selects candidates, and the first bytes decide the format.
+"""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from reelfeed import storage
-from reelfeed.errors import MediaError, ReelfeedError
+from reelfeed.errors import MediaError, ReelfeedError, SettingsError
+
+IMAGE_EXTENSIONS = frozenset(
+    {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo"}
+    | {".png", ".tif", ".tiff", ".webp"}
+)
+VIDEO_EXTENSIONS = frozenset(
+    {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
+    | {".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
+)
+
+SIGNATURE_BYTES = 400
+_IMAGE_SIGNATURES = {
+    "jpeg": rb"\xff\xd8\xff",
+    "png": rb"\x89PNG",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"RIFF....WEBP",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "bmp": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "avif": rb"....ftyp(avi[fs]|(mif1|msf1)(....){1,8}avif)",
+    "heif": rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)",
+}
+_VIDEO_SIGNATURES = {
+    "mov": rb"....(ftyp|moov|mdat|free|skip|wide)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "mpegts": rb"(G.{187}){2}G|(....G.{187}){2}....G",
+}
+_PATTERNS = {
+    name: re.compile(signature, re.DOTALL)
+    for name, signature in (_IMAGE_SIGNATURES | _VIDEO_SIGNATURES).items()
+}
+IMAGE_FORMATS = frozenset(_IMAGE_SIGNATURES)
+
+MAX_FRAME_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
+MAX_REQUEST_FRAMES = 100_000
+MAX_REQUEST_BYTES = 32 * 2**30
 
 
 class UnreadableError(Exception):
-    """The reason why a file cannot be read. `blame` adds which file."""
+    """The reason why a file cannot be read. `as_media_error` adds which file."""
 
 
 def damaged(detail: str) -> UnreadableError:
@@ -80,3 +120,34 @@ class MediaFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def identify(head: bytes) -> str | None:
+    """The format that a file's first bytes announce, or None if only FFmpeg could tell."""
+    return next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
+
+
+def check_frame_size(width: int, height: int) -> None:
+    if width * height > MAX_FRAME_PIXELS:
+        raise UnreadableError(
+            f"Its frames of {width}x{height} exceed the limit of {MAX_FRAME_PIXELS:,} pixels. Scale it down."
+        )
+
+
+def check_frame_count(num_frames: int) -> None:
+    if num_frames > MAX_REQUEST_FRAMES:
+        raise SettingsError(
+            f"{num_frames:,} frames exceed the limit of {MAX_REQUEST_FRAMES:,} for a request. Ask for fewer."
+        )
+
+
+def check_output_size(num_frames: int, height: int, width: int) -> None:
+    if height * width > MAX_FRAME_PIXELS:
+        raise SettingsError(
+            f"A size of {width}x{height} exceeds the limit of {MAX_FRAME_PIXELS:,} pixels. Ask for less."
+        )
+    if num_frames * 3 * height * width > MAX_REQUEST_BYTES:
+        raise SettingsError(
+            f"{num_frames:,} frames of {width}x{height} exceed the limit of {MAX_REQUEST_BYTES // 2**30} GiB "
+            "for one request. Ask for fewer or smaller frames."
+        )

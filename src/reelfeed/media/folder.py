@@ -12,8 +12,15 @@ import numpy as np
 from reelfeed import storage
 from reelfeed.errors import MediaError
 from reelfeed.media.base import Colour, Media, Wanted
-from reelfeed.media.files import MediaFile, UnreadableError, as_media_error
-from reelfeed.media.formats import IMAGE_EXTENSIONS, IMAGE_FORMATS, SIGNATURE_BYTES, identify
+from reelfeed.media.files import (
+    IMAGE_EXTENSIONS,
+    IMAGE_FORMATS,
+    SIGNATURE_BYTES,
+    MediaFile,
+    UnreadableError,
+    as_media_error,
+    identify,
+)
 from reelfeed.media.still import Still
 from reelfeed.media.timeline import Timeline
 

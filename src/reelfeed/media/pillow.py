@@ -10,8 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from reelfeed.media.base import Colour
+from reelfeed.media.files import check_frame_size
 from reelfeed.media.geometry import EXIF_ORIENTATIONS, Geometry, Orientation
-from reelfeed.media.limits import check_frame_size
 
 # Named one by one, so that no other parser sees the file and Pillow's global settings stay as they are.
 _PLUGINS = {

@@ -14,15 +14,18 @@ from numpy.typing import NDArray
 from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
 from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels
-from reelfeed.media.files import MediaFile, UnreadableError, as_media_error
-from reelfeed.media.formats import (
+from reelfeed.media.files import (
     IMAGE_EXTENSIONS,
     IMAGE_FORMATS,
     SIGNATURE_BYTES,
     VIDEO_EXTENSIONS,
+    MediaFile,
+    UnreadableError,
+    as_media_error,
+    check_frame_count,
+    check_output_size,
     identify,
 )
-from reelfeed.media.limits import check_frame_count, check_output_size
 from reelfeed.media.timeline import Integers
 
 Location = str | os.PathLike[str]
@@ -30,9 +33,14 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    frames: Pixels  # (T, 3, H, W)
-    indices: Integers  # (T,): the source frame of each
-    valid: NDArray[np.bool_]  # (T,): False where the last frame was repeated
+    """The result of `read_clip`."""
+
+    frames: Pixels
+    """uint8 (T, 3, H, W)."""
+    indices: Integers
+    """(T,): the number of each frame in the file."""
+    valid: NDArray[np.bool_]
+    """(T,): False where the video had ended, and its last frame was repeated."""
 
 
 def open_media(location: Location, *, background: Colour = WHITE) -> Media:
@@ -51,7 +59,14 @@ def open_media(location: Location, *, background: Colour = WHITE) -> Media:
 
 
 def probe(path: Location) -> MediaInfo:
-    """Describes a file as it is displayed. Of a video, only the first frame is decoded."""
+    """Describes a file as it is displayed. Of a video, only the first frame is decoded.
+
+    Args:
+        path: A video, an image or a folder of numbered images, as a path or a URL.
+
+    Returns:
+        Its kind, size, number of frames, frame rate and duration.
+    """
     with open_media(path) as media, as_media_error(media.location):
         media.check_complete()
         return media.info
@@ -67,7 +82,17 @@ def verify(location: Location) -> None:
 def read_image(
     path: Location, height: int | None = None, width: int | None = None, *, background: Colour = WHITE
 ) -> Pixels:
-    """A still, or the first frame of a video, as sRGB uint8 (3, H, W). Sizes are as in `read_frames`."""
+    """Reads a still, or the first frame of a video.
+
+    Args:
+        path: A video, an image or a folder of numbered images, as a path or a URL.
+        height: As in `read_frames`.
+        width: As in `read_frames`.
+        background: As in `read_frames`.
+
+    Returns:
+        sRGB pixels, uint8 (3, H, W).
+    """
     frame: Pixels = read_frames(path, [0], height, width, background=background)[0]
     return frame
 
@@ -80,17 +105,25 @@ def read_frames(
     *,
     background: Colour = WHITE,
 ) -> Pixels:
-    """Frames by index, in any order and with repeats, as uint8 (T, 3, H, W).
+    """Reads frames by their numbers.
 
-    The picture covers the given size, keeps its aspect and is cropped at the centre. One side alone
-    scales the whole picture. Transparent areas show `background`.
+    Args:
+        path: A video, an image or a folder of numbered images, as a path or a URL.
+        indices: The frames to read, counted from 0, in any order and with repeats.
+        height: The height to scale to. With `width`, the picture covers that size, keeps its aspect and is
+            cropped at the centre. One side alone scales the whole picture.
+        width: The width to scale to.
+        background: The RGB colour that transparent areas show.
+
+    Returns:
+        Pixels, uint8 (T, 3, H, W).
     """
     if isinstance(indices, range):
         check_frame_count(len(indices))
     array = np.asarray(indices)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise SettingsError(
-            f"indices must be a list of whole numbers, not {array.dtype} of shape {array.shape}."
+            f"`indices` must be a list of whole numbers, not {array.dtype} of shape {array.shape}."
         )
     check_frame_count(len(array))
     with open_media(path, background=background) as media:
@@ -107,20 +140,33 @@ def read_clip(
     *,
     background: Colour = WHITE,
 ) -> Clip:
-    """`num_frames` frames at `fps`, or consecutive ones without it. Sizes are as in `read_frames`."""
+    """Reads evenly spaced frames of a video.
+
+    Args:
+        path: A video, an image or a folder of numbered images, as a path or a URL.
+        num_frames: The number of frames. If the video ends first, its last frame is repeated.
+        fps: The frame rate to resample to. Without it, consecutive frames are read.
+        start_seconds: The time of the first frame.
+        height: As in `read_frames`.
+        width: As in `read_frames`.
+        background: As in `read_frames`.
+
+    Returns:
+        The frames, their numbers in the file, and which of them lie within the video.
+    """
     _check_positive("num_frames", num_frames)
     check_frame_count(num_frames)
     start = _exact("start_seconds", start_seconds)
     rate = None if fps is None else _exact("fps", fps)
     if rate == 0:
-        raise SettingsError(f"fps must be above 0, not {fps!r}.")
+        raise SettingsError(f"`fps` must be above 0, not {fps!r}.")
     with open_media(path, background=background) as media:
         timeline = media.timeline
         indices, valid = timeline.select(start, 1 / rate if rate else Fraction(0), num_frames)
         if not valid[0]:
             raise MediaError(
                 media.location,
-                f"It ends at {float(timeline.duration):g} s. Choose a start_seconds before that, "
+                f"It ends at {float(timeline.duration):g} s. Choose a `start_seconds` before that, "
                 f"not {float(start):g}.",
             )
         if rate is None:
@@ -174,18 +220,18 @@ def _open_file(file: MediaFile, background: Colour) -> Media:
 
 def _check_positive(name: str, value: object) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise SettingsError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        raise SettingsError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
 
 
 def _exact(name: str, value: float | Fraction) -> Fraction:
     """The fraction that a float stands for: 3/10 for 0.3, and 30000/1001 for its quotient."""
     if not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
-        raise SettingsError(f"{name} must be a finite number that is not negative, not {value!r}.")
+        raise SettingsError(f"`{name}` must be a finite number that is not negative, not {value!r}.")
     return value if isinstance(value, Fraction) else Fraction(float(value)).limit_denominator(10**6)
 
 
 def _checked_colour(colour: Colour) -> Colour:
     levels = np.asarray(colour)
     if levels.shape != (3,) or levels.dtype.kind not in "iu" or levels.min() < 0 or levels.max() > 255:
-        raise SettingsError(f"background must be three whole numbers from 0 to 255, not {colour!r}.")
+        raise SettingsError(f"`background` must be three whole numbers from 0 to 255, not {colour!r}.")
     return int(levels[0]), int(levels[1]), int(levels[2])

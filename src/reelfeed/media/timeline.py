@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.media.limits import check_frame_count
+from reelfeed.media.files import check_frame_count
 
 Integers = NDArray[np.int64]
 

@@ -10,10 +10,9 @@ from av.video.frame import VideoFrame
 from reelfeed.media.base import Colour, FrameRequest, Media, View, Wanted
 from reelfeed.media.colour import ColourTags
 from reelfeed.media.decoder import Decoder, Frames
-from reelfeed.media.files import MediaFile
+from reelfeed.media.files import MediaFile, check_frame_size
 from reelfeed.media.geometry import Geometry, Orientation
 from reelfeed.media.graph import FilterChain
-from reelfeed.media.limits import check_frame_size
 from reelfeed.media.scaler import Scaler, retag
 from reelfeed.media.timeline import Integers
 

@@ -34,44 +34,44 @@ class Finding:
         return int(self.rows.sum())
 
 
-def find_concerns(plan: Plan, fates: pa.Table) -> list[Finding]:
+def find_concerns(plan: Plan, statuses: pa.Table) -> list[Finding]:
     """Among the files that are used."""
 
     def where(condition: pa.ChunkedArray) -> NDArray[np.bool_]:
-        return np.asarray(pc.and_(condition, fates["reason"].is_null()).fill_null(False).to_numpy())
+        return np.asarray(pc.and_(condition, statuses["reason"].is_null()).fill_null(False).to_numpy())
 
-    is_padded = np.zeros(len(fates), bool)
+    is_padded = np.zeros(len(statuses), bool)
     is_padded[plan.clips.row[plan.clips.valid_frames < plan.clips.frames]] = True
     return [
         Finding(
             "uncaptioned",
             "Uncaptioned",
             "Their captions are made from a file or folder name. Add a caption for each.",
-            where(pc.invert(fates["has_caption"])),
+            where(pc.invert(statuses["has_caption"])),
         ),
         Finding(
             "duplicated",
             "Duplicated",
             "The same bytes as an earlier file, so they weigh double. Remove the copies.",
-            where(fates["duplicate_of"].is_valid()),
+            where(statuses["duplicate_of"].is_valid()),
         ),
         Finding(
             "upscaled",
             "Upscaled",
             "Smaller than their bucket, which teaches blur. Lower the size, or remove them.",
-            where(pc.greater(fates["scale"], 1)),
+            where(pc.greater(statuses["scale"], 1)),
         ),
         Finding(
             "bordered",
             "Black borders",
             "A model learns the bars too. Crop them off.",
-            where(pc.greater(fates["border_share"], 0)),
+            where(pc.greater(statuses["border_share"], 0)),
         ),
         Finding(
             "cropped",
             "Heavily cropped",
             f"Over {_HEAVY_CROP_SHARE:.0%} of the picture is cut off. Check that the subject stays in it.",
-            where(pc.greater(fates["crop_share"], _HEAVY_CROP_SHARE)),
+            where(pc.greater(statuses["crop_share"], _HEAVY_CROP_SHARE)),
         ),
         Finding(
             "padded",
@@ -83,14 +83,14 @@ def find_concerns(plan: Plan, fates: pa.Table) -> list[Finding]:
             "undecodable",
             "Failed to decode",
             "They passed the scan, but their frames could not be read. --verify finds all such files.",
-            where(fates["decode_error"].is_valid()),
+            where(statuses["decode_error"].is_valid()),
         ),
     ]
 
 
-def find_causes(fates: pa.Table) -> list[Finding]:
+def find_causes(statuses: pa.Table) -> list[Finding]:
     """The commonest causes of skipping, each with one file as its title and that reason as its advice."""
-    reasons = fates["reason"].combine_chunks().dictionary_encode()
+    reasons = statuses["reason"].combine_chunks().dictionary_encode()
     kinds = pc.replace_substring_regex(reasons.dictionary, _PARTICULARS, "").dictionary_encode().indices
     codes = kinds.take(reasons.indices).fill_null(-1).to_numpy()
     counts = np.bincount(codes[codes >= 0])
@@ -98,7 +98,9 @@ def find_causes(fates: pa.Table) -> list[Finding]:
     for number, code in enumerate(np.argsort(-counts, kind="stable")[:MAX_CAUSES]):
         rows = codes == code
         first = int(rows.argmax())
-        causes.append(Finding(f"cause-{number}", fates["path"][first].as_py(), reasons[first].as_py(), rows))
+        causes.append(
+            Finding(f"cause-{number}", statuses["path"][first].as_py(), reasons[first].as_py(), rows)
+        )
     return causes
 
 
@@ -113,10 +115,10 @@ def describe_buckets(plan: Plan, forecast: Forecast) -> list[dict[str, Any]]:
     ]
 
 
-def describe_losses(plan: Plan, fates: pa.Table) -> dict[str, Any]:
+def describe_losses(plan: Plan, statuses: pa.Table) -> dict[str, Any]:
     crop_shares = crops(plan)[0]
-    seconds, used = (fates[name].fill_null(0).to_numpy() for name in ("seconds", "used_seconds"))
-    is_cut = fates["reason"].is_null().to_numpy() & (seconds > 0)
+    seconds, used = (statuses[name].fill_null(0).to_numpy() for name in ("seconds", "used_seconds"))
+    is_cut = statuses["reason"].is_null().to_numpy() & (seconds > 0)
     return {
         "crop_share": float(crop_shares.mean()),
         "crop_counts": _histogram(crop_shares),

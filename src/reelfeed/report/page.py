@@ -18,9 +18,8 @@ from rich.filesize import decimal
 from reelfeed import storage
 from reelfeed.planning import Plan
 from reelfeed.report.findings import Finding, describe_buckets, describe_losses, find_causes, find_concerns
-from reelfeed.report.previews import choose_samples, draw_previews, with_findings
-from reelfeed.report.sampling import in_turns
-from reelfeed.report.statuses import file_fates
+from reelfeed.report.previews import choose_samples, draw_previews, in_turns, with_findings
+from reelfeed.report.statuses import file_statuses
 from reelfeed.scheduling import Forecast
 from reelfeed.tables import parquet_bytes
 
@@ -30,7 +29,7 @@ PREVIEW_BYTES = 11_000_000
 LISTING_BYTES = 7_000_000
 
 _MAX_TEXT_CHARACTERS = 1000
-_FLAG = re.compile(r"(?<= )--[a-z][a-z-]{1,24}")
+_OPTION = re.compile(r"`([^`]{1,60})`|(?<= )(--[a-z][a-z-]{1,24})")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -41,28 +40,30 @@ def write_report(plan: Plan, path: str | os.PathLike[str], forecast: Forecast) -
     storage.refuse_inside(location, plan.catalog.data, "report")
 
     previews = draw_previews(plan, choose_samples(plan))
-    fates = with_findings(file_fates(plan), previews)
-    page = _render(plan, forecast, fates, previews, posixpath.basename(table_location.replace(os.sep, "/")))
+    statuses = with_findings(file_statuses(plan), previews)
+    page = _render(
+        plan, forecast, statuses, previews, posixpath.basename(table_location.replace(os.sep, "/"))
+    )
     storage.write_bytes(location, [page.encode()])
-    storage.write_bytes(table_location, [parquet_bytes(fates)])
+    storage.write_bytes(table_location, [parquet_bytes(statuses)])
 
 
 def _render(
-    plan: Plan, forecast: Forecast, fates: pa.Table, previews: list[dict[str, Any]], table_name: str
+    plan: Plan, forecast: Forecast, statuses: pa.Table, previews: list[dict[str, Any]], table_name: str
 ) -> str:
-    concerns, causes = find_concerns(plan, fates), find_causes(fates)
+    concerns, causes = find_concerns(plan, statuses), find_causes(statuses)
     findings = [*concerns, *causes]
     templates = _templates()
     parts: Any = templates.get_template("parts.html").module
 
-    shown = _describe_files(fates, [preview["row"] for preview in previews], findings, concerns)
+    shown = _describe_files(statuses, [preview["row"] for preview in previews], findings, concerns)
     cards = _within(
         PREVIEW_BYTES,
         lambda pair: parts.card(*pair),
         [(preview, file) for preview, file in zip(previews, shown, strict=True) if "picture" in preview],
     )
     cards.sort(key=lambda card: card[0][0]["sample_id"])
-    listed = _describe_files(fates, _choose_files(fates, findings), findings, concerns)
+    listed = _describe_files(statuses, _choose_files(statuses, findings), findings, concerns)
     lines = _within(LISTING_BYTES, parts.file_line, listed)
     lines.sort(key=lambda line: (line[0]["reason"] is None, not line[0]["concerns"], line[0]["row"]))
 
@@ -72,13 +73,13 @@ def _render(
         forecast=forecast,
         samples_per_step=(int(plan.repeats[~plan.held_out].sum()) - forecast.num_dropped)
         / forecast.steps_per_epoch,
-        num_files=len(fates),
-        num_used=fates["reason"].null_count,
-        num_looked_at=len(fates) - fates["border_share"].null_count,
+        num_files=len(statuses),
+        num_used=statuses["reason"].null_count,
+        num_looked_at=len(statuses) - statuses["border_share"].null_count,
         concerns=concerns,
         causes=causes,
         buckets=describe_buckets(plan, forecast),
-        losses=describe_losses(plan, fates),
+        losses=describe_losses(plan, statuses),
         strips=[markup for (preview, _), markup in cards if not preview["is_still"]],
         stills=[markup for (preview, _), markup in cards if preview["is_still"]],
         lines=[markup for _, markup in lines],
@@ -89,16 +90,16 @@ def _render(
     )
 
 
-def _choose_files(fates: pa.Table, findings: Sequence[Finding]) -> list[int]:
-    """Files of every finding in turn with the unremarkable ones, so that a rare fate is always listed."""
-    groups = fates["reason"].is_valid().to_numpy().astype(np.int64)
+def _choose_files(statuses: pa.Table, findings: Sequence[Finding]) -> list[int]:
+    """Files of every finding in turn with the unremarkable ones, so that a rare one is always listed."""
+    groups = statuses["reason"].is_valid().to_numpy().astype(np.int64)
     for number, finding in enumerate(sorted(findings, key=lambda finding: -finding.count), 2):
         groups[finding.rows] = number
     return list(in_turns(groups)[:MAX_LISTED_FILES].tolist())
 
 
 def _describe_files(
-    fates: pa.Table, rows: list[int], findings: Sequence[Finding], concerns: Sequence[Finding]
+    statuses: pa.Table, rows: list[int], findings: Sequence[Finding], concerns: Sequence[Finding]
 ) -> list[dict[str, Any]]:
     return [
         file
@@ -107,7 +108,7 @@ def _describe_files(
             "tags": [file["status"], *(finding.tag for finding in findings if finding.rows[row])],
             "concerns": [finding for finding in concerns if finding.rows[row]],
         }
-        for row, file in zip(rows, fates.take(np.array(rows, np.int64)).to_pylist(), strict=True)
+        for row, file in zip(rows, statuses.take(np.array(rows, np.int64)).to_pylist(), strict=True)
     ]
 
 
@@ -155,8 +156,8 @@ def _text(text: str) -> str:
 
 
 def _advice(text: str) -> Markup:
-    """Escaped text with its flags marked up, so that no line breaks inside one."""
-    return Markup(_FLAG.sub(r"<code>\g<0></code>", str(escape(_text(text)))))
+    """Escaped text with its options marked up, so that no line breaks inside one."""
+    return Markup(_OPTION.sub(r"<code>\1\2</code>", str(escape(_text(text)))))
 
 
 def _time(seconds: float) -> str:

@@ -1,19 +1,22 @@
-"""Decoding some of a plan's samples, to show them and to look for black borders."""
+"""Choosing some of a plan's samples and decoding them, to show them and to look for black borders."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError
 from reelfeed.planning import Plan
 from reelfeed.progress import progress_bar
 from reelfeed.report.pictures import draw_sample
-from reelfeed.report.sampling import Ints, in_turns, ranks_within
+from reelfeed.scheduling import uniform
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 MAX_PREVIEWS = 400
+
+Ints = NDArray[np.int64]
 
 
 def choose_samples(plan: Plan) -> Ints:
@@ -56,14 +59,31 @@ def draw_previews(plan: Plan, sample_ids: Ints) -> list[dict[str, Any]]:
     return previews
 
 
-def with_findings(fates: pa.Table, previews: list[dict[str, Any]]) -> pa.Table:
+def with_findings(statuses: pa.Table, previews: list[dict[str, Any]]) -> pa.Table:
     """Adds what only decoding shows. `border_share` is null for a file that was not looked at."""
-    shares = np.full(len(fates), np.nan)
+    shares = np.full(len(statuses), np.nan)
     errors = {preview["row"]: preview["error"] for preview in previews if "error" in preview}
     for preview in previews:
         shares[preview["row"]] = np.fmax(shares[preview["row"]], preview.get("border_share", np.nan))
-    places = np.full(len(fates), -1)
+    places = np.full(len(statuses), -1)
     places[list(errors)] = np.arange(len(errors))
-    return fates.append_column("border_share", pa.array(shares, mask=np.isnan(shares))).append_column(
+    return statuses.append_column("border_share", pa.array(shares, mask=np.isnan(shares))).append_column(
         "decode_error", pa.array(errors.values(), pa.string()).take(pa.array(places, mask=places < 0))
     )
+
+
+def in_turns(groups: NDArray[np.integer]) -> Ints:
+    """All positions, in an order that takes one of each group in turn, so that a rare group comes early.
+
+    Within a group the order is random, and the same on every run.
+    """
+    shuffled = np.argsort(uniform(np.arange(len(groups)), "report"))
+    return shuffled[np.argsort(ranks_within(groups[shuffled]), kind="stable")]
+
+
+def ranks_within(groups: NDArray[np.integer]) -> Ints:
+    """For each position, how many earlier ones are of its group."""
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.planning import Plan
 
-FATES_VERSION = 1
+STATUSES_VERSION = 1
 
 Floats = NDArray[np.float64]
 
 
-def file_fates(plan: Plan) -> pa.Table:
+def file_statuses(plan: Plan) -> pa.Table:
     """A row for each row of the catalog. docs/report.md describes the columns."""
     catalog, reasons = plan.catalog.table, plan.reasons
     is_used = reasons.is_null().to_numpy()
@@ -58,7 +58,7 @@ def file_fates(plan: Plan) -> pa.Table:
             "duplicate_of": catalog["path"].take(duplicates),
         }
     )
-    return table.replace_schema_metadata({"reelfeed_report_version": str(FATES_VERSION)})
+    return table.replace_schema_metadata({"reelfeed_report_version": str(STATUSES_VERSION)})
 
 
 def crops(plan: Plan) -> tuple[Floats, Floats]:

@@ -13,9 +13,15 @@ from torch import Tensor
 from reelfeed.errors import SettingsError
 from reelfeed.planning import BaseDataset
 from reelfeed.settings import Settings, setting, suggest
-from reelfeed.synthetic.diffusion_kinds import QwenImage, WanVideo
-from reelfeed.synthetic.draws import Draws
-from reelfeed.synthetic.token_kinds import Omni, Text, UnderstandAndGenerate, VisionLanguage
+from reelfeed.synthetic.kinds import (
+    Draws,
+    Omni,
+    QwenImage,
+    Text,
+    UnderstandAndGenerate,
+    VisionLanguage,
+    WanVideo,
+)
 
 Item = dict[str, Tensor]
 
@@ -86,19 +92,22 @@ def dataset(
 ) -> SyntheticDataset:
     """An indexable dataset whose items, dicts of tensors, are a pure function of `seed` and their index.
 
-    `kind` is text, qwen2vl, qwen3vl, qwen2omni, qwen3omni or ug, whose items have exactly `seq_length`
-    tokens; or wan_t2v, qwen_image or qwen_image_padding, whose items have one size.
-
-    Media lie where VeOmni has them, mostly after the text, where a causal model's loss does not see them.
-    `media_first` puts them all before it, so that every encoder gets a gradient.
+    Args:
+        kind: One of text, qwen2vl, qwen3vl, qwen2omni, qwen3omni and ug, whose items have exactly
+            `seq_length` tokens; or of wan_t2v, qwen_image and qwen_image_padding, whose items have one size.
+        size: The number of items.
+        seq_length: The number of tokens in an item.
+        seed: The seed of every item.
+        media_first: Put all media before the text, so that every encoder gets a gradient. By default they
+            lie where VeOmni has them, mostly after the text, where a causal model's loss does not see them.
     """
     request = _Request(kind=kind, size=size, seq_length=seq_length, seed=seed, media_first=media_first)
     if kind not in _KINDS:
         raise SettingsError(f"There is no synthetic dataset of the kind {kind!r}. {suggest(kind, _KINDS)}")
     if seq_length < _KINDS[kind].min_length:
         raise SettingsError(
-            f"seq_length={seq_length} is too short for {kind}, which needs room for its inputs and a target. "
-            f"The minimum is {_KINDS[kind].min_length}."
+            f"`seq_length={seq_length}` is too short for {kind}, which needs room for its inputs and a "
+            f"target. The minimum is {_KINDS[kind].min_length}."
         )
     return SyntheticDataset(request)
 

@@ -1,6 +1,8 @@
-"""A small captioned dataset of real video and image files: shapes that move over a sky."""
+"""Real files to try things on: a tiny model, and captioned footage of shapes that move over a sky."""
 
 import itertools
+import os
+import shutil
 from fractions import Fraction
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from reelfeed.families.runtime.tiny import save_tiny_model as save_tiny_model
+from reelfeed import families
+from reelfeed.errors import ReelfeedError
 
 _COLOURS = {"red": (220, 50, 47), "yellow": (250, 200, 30), "green": (60, 180, 90), "violet": (130, 80, 220)}
 _SKIES = {"day": ((90, 160, 240), (225, 240, 255)), "dusk": ((40, 40, 110), (250, 150, 90))}
@@ -24,6 +27,25 @@ _VIDEOS = (
 )
 _IMAGES = (("jpg", 480, 270), ("png", 256, 256), ("webp", 270, 480))
 _NUM_VIDEOS = 15
+
+
+def save_tiny_model(family: str, folder: str | os.PathLike[str]) -> Path:
+    """Writes a family's tiny model, with random weights, as a diffusers folder.
+
+    Args:
+        family: The family's name, such as "wan2.1-t2v".
+        folder: A new or empty folder.
+
+    Returns:
+        The folder, which can be passed wherever a model is named.
+    """
+    model, folder = families.load(f"tiny:{family.removeprefix('tiny:')}"), Path(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ReelfeedError(
+            f"{folder} is not an empty folder, and a model saved there could replace another."
+        )
+    shutil.copytree(model.checkpoint.folder(), folder, dirs_exist_ok=True)
+    return folder
 
 
 def write_footage(folder: Path) -> None:

@@ -24,12 +24,15 @@ TEXT_TOKENS = range(40, 121)
 def latents(
     shapes: ArrayLike, model: str | os.PathLike[str] = "tiny:wan2.1-t2v", *, seed: int = 0
 ) -> "SyntheticLatents":
-    """A dataset with one sample for each row of `shapes`: (N, 3) of frames, height and width in pixels.
+    """A dataset of random float32 latents and texts, which a `Loader` reads as it does a cache.
 
-    Its float32 latents and texts have the shapes that `model` takes. No weights are read.
+    Args:
+        shapes: (N, 3): the frames, height and width of each sample, in pixels.
+        model: The model whose shapes of latents and texts to use. No weights are read.
+        seed: The seed of every sample.
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-        raise SettingsError(f"seed must be a whole number from 0 up, not {seed!r}.")
+        raise SettingsError(f"`seed` must be a whole number from 0 up, not {seed!r}.")
     return SyntheticLatents(_as_rows(shapes), families.load(model).spec, int(seed))
 
 

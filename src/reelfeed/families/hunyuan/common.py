@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from reelfeed.families.base import Config, LoraLayers
-from reelfeed.families.runtime import joint_attention as joint
-from reelfeed.families.runtime.fused_lora import BlockLayouts, fuse_layers, split_layers
-from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.joint_attention import BlockLayouts, fuse_layers, split_layers
+from reelfeed.families.spec import Config, LoraLayers, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
     from torch import nn

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch
 from reelfeed.families.hunyuan.common import Hunyuan
-from reelfeed.families.runtime import joint_attention as joint
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, mask_arguments
 from reelfeed.families.runtime.tiny import tiny_tokenizer
-from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +31,8 @@ _WINDOW_STRIDE_FRAMES = 12
 
 
 class HunyuanVideo(Hunyuan):
+    """HunyuanVideo text-to-video, with guidance as an input. The family `hunyuan-video`."""
+
     family = "hunyuan-video"
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo"
     pipeline_class = "HunyuanVideoPipeline"
@@ -109,7 +111,7 @@ class HunyuanVideo(Hunyuan):
         return [{"text_embeds": text, "pooled_embeds": pooled[i]} for i, text in enumerate(unpadded)]
 
     def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
-        from reelfeed.families.runtime.tiled_vae import TiledVaeEncoder
+        from reelfeed.families.runtime.encoders import TiledVaeEncoder
 
         vae.tile_sample_min_num_frames = _WINDOW_FRAMES
         vae.tile_sample_stride_num_frames = _WINDOW_STRIDE_FRAMES

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch
 from reelfeed.families.hunyuan.common import Hunyuan
-from reelfeed.families.runtime import joint_attention as joint
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, mask_arguments
 from reelfeed.families.runtime.tiny import tiny_tokenizer
-from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,8 @@ _VAE = {
 
 
 class HunyuanVideo15(Hunyuan):
+    """HunyuanVideo 1.5 text-to-video. The family `hunyuan-video-1.5`."""
+
     family = "hunyuan-video-1.5"
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-720p_t2v"
     pipeline_class = "HunyuanVideo15Pipeline"
@@ -144,7 +146,7 @@ class HunyuanVideo15(Hunyuan):
         ]
 
     def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
-        from reelfeed.families.runtime.tiled_vae import TiledVaeEncoder
+        from reelfeed.families.runtime.encoders import TiledVaeEncoder
 
         vae.enable_slicing()  # its attention fails on a batch of several clips
         return TiledVaeEncoder(vae)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
-from reelfeed.families.runtime import joint_attention as joint
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch, Model
+from reelfeed.families.joint_attention import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.runtime import tiny_parts
-from reelfeed.families.runtime.fused_lora import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.runtime.host import host_mask, mask_arguments
 from reelfeed.families.runtime.tiny import tiny_tokenizer
-from reelfeed.families.spec import ModelSpec, TextPadding
+from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
     import torch
@@ -38,6 +38,8 @@ _COMFYUI_BLOCKS: BlockLayouts = {"transformer_blocks": ("blocks", {**_BLOCK_LAYE
 
 
 class Mochi(Model):
+    """Mochi 1 text-to-video. The family `mochi-1`."""
+
     family = "mochi-1"
     default_checkpoint = "genmo/mochi-1-preview"
     pipeline_class = "MochiPipeline"
@@ -134,7 +136,7 @@ class Mochi(Model):
         ]
 
     def vae_encoder(self, vae: Any, total_pixels: int) -> VaeEncoder:
-        from reelfeed.families.runtime.tiled_vae import MochiVaeEncoder
+        from reelfeed.families.runtime.encoders import MochiVaeEncoder
 
         return MochiVaeEncoder(vae)
 

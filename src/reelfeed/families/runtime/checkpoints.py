@@ -1,21 +1,17 @@
 """Where a model's configs and weights come from. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import xxhash
 
 from reelfeed.errors import ReelfeedError
+from reelfeed.families.spec import Config
 from reelfeed.storage import content_hash, disk_cached, file_version
-
-if TYPE_CHECKING:
-    from reelfeed.families.base import Config, Model
 
 INDEX_FILE = "model_index.json"
 CONFIG_FILES = ("config.json", "scheduler_config.json")
@@ -26,6 +22,17 @@ UNUSED_FILES = (
     *("*.bin", "*.ckpt", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.xml", "*.md", ".*"),
     *("*.*.safetensors", "*.safetensors.index.*.json"),
 )
+
+
+class Family(Protocol):
+    """What a checkpoint without files of its own takes from a subclass of `Model`."""
+
+    family: ClassVar[str]
+    real_configs: ClassVar[Mapping[str, Config]]
+    tiny_configs: ClassVar[Mapping[str, Config]]
+
+    @classmethod
+    def build_tiny(cls) -> Any: ...
 
 
 class Checkpoint(ABC):
@@ -85,7 +92,7 @@ class FolderCheckpoint(Checkpoint):
 class RandomCheckpoint(Checkpoint):
     """Configs with no files: by default, those of the family's default checkpoint."""
 
-    def __init__(self, family: type[Model], configs: Mapping[str, Config] | None = None) -> None:
+    def __init__(self, family: type[Family], configs: Mapping[str, Config] | None = None) -> None:
         self._family = family.family
         self.declared_configs = self.configs = configs or family.real_configs
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from reelfeed.devices import capacity_bytes
 from reelfeed.errors import ReelfeedError
-from reelfeed.families.base import Config, Model
+from reelfeed.families.runtime.checkpoints import Checkpoint
+from reelfeed.families.spec import Config
 
 try:
     import accelerate
@@ -51,17 +52,17 @@ def building_modules(seed: int = 0) -> Iterator[None]:
 
 
 def load_components(
-    model: Model, names: Sequence[str], device: torch.device | str, dtype: torch.dtype
+    checkpoint: Checkpoint, names: Sequence[str], device: torch.device | str, dtype: torch.dtype
 ) -> dict[str, Any]:
-    folder = model.checkpoint.folder(names)
-    return {name: _load_component(model, folder, name, device, dtype) for name in names}
+    folder = checkpoint.folder(names)
+    return {name: _load_component(checkpoint, folder, name, device, dtype) for name in names}
 
 
-def partial_pipeline(model: Model, components: dict[str, Any]) -> Any:
-    """The family's stock pipeline with the checkpoint's settings, and None for every other component."""
-    pipeline_class = getattr(diffusers, model.pipeline_class)
+def partial_pipeline(class_name: str, checkpoint: Checkpoint, components: dict[str, Any]) -> Any:
+    """A stock pipeline with the checkpoint's settings, and None for every other component."""
+    pipeline_class = getattr(diffusers, class_name)
     parameters = inspect.signature(pipeline_class).parameters
-    index = model.checkpoint.configs["model_index"]
+    index = checkpoint.configs["model_index"]
     absent = {name: None for name, parameter in parameters.items() if parameter.default is parameter.empty}
     settings = {name: index[name] for name in parameters if not isinstance(index.get(name, []), list)}
     return pipeline_class(**{**absent, **settings, **components})
@@ -74,12 +75,12 @@ def empty_module(class_name: str, config: Config) -> Any:
 
 
 def _load_component(
-    model: Model, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype
+    checkpoint: Checkpoint, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype
 ) -> Any:
-    library, class_name = model.checkpoint.configs["model_index"].get(name, (None, None))
+    library, class_name = checkpoint.configs["model_index"].get(name, (None, None))
     if library not in ("diffusers", "transformers"):
         raise ReelfeedError(
-            f"The model_index.json of {model.name} names no diffusers or transformers class for {name}. "
+            f"The model_index.json of {folder} names no diffusers or transformers class for {name}. "
             "Restore that file from the original checkpoint."
         )
     # transformers 5 rebuilds this class as Llama 2's tokenizer, which splits Llama 3's words wrongly.
@@ -87,7 +88,7 @@ def _load_component(
         class_name = "PreTrainedTokenizerFast"
     try:
         classes = importlib.import_module(library)
-        # Image processors resize differently with torchvision installed; their Pillow twins never change.
+        # Image processors resize differently with torchvision installed; their Pillow versions never change.
         component_class = getattr(classes, f"{class_name}Pil", None) or getattr(classes, class_name)
         with building_modules():
             if not issubclass(component_class, nn.Module):

@@ -1,30 +1,33 @@
 """Turns captions and pixels into the tensors that a denoiser trains on, and latents back into pixels."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reelfeed.errors import SettingsError
-from reelfeed.families.base import Config, Fields, Model
+from reelfeed.families.runtime.checkpoints import Checkpoint
 from reelfeed.families.runtime.components import load_components
+from reelfeed.families.spec import Config, Fields, ModelSpec
+
+# 17 frames of 832x480 just fit. Tiles change the latents, so this and the tiles' size are fixed, and
+# whether a clip is tiled depends on its shape alone.
+MAX_UNTILED_PIXELS = 7_000_000
+_TILE_SIDE = 256
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class TextEncoder:
     """Call it with captions: each gives the fields of `spec.text_shapes`, unpadded, on the device."""
 
-    def __init__(self, model: Model, device: torch.device | str, dtype: torch.dtype | None) -> None:
-        self.device = torch.device(device)
-        self.dtype = dtype or _best_dtype(self.device, "bfloat16")
-        self._model = model
-        self._pipeline = model.text_pipeline(
-            load_components(model, model.text_components, device, self.dtype)
-        )
+    device: torch.device
+    dtype: torch.dtype
+    _encode: Callable[[list[str], torch.device], list[Fields]]
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[str]) -> list[Fields]:
-        return self._model.encode_texts(self._pipeline, list(prompts), self.device)
+        return self._encode(list(prompts), self.device)
 
 
 class VaeEncoder:
@@ -47,40 +50,34 @@ class VaeEncoder:
         return False
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class LatentEncoder:
     """Call it with pixels: it gives the fields of `spec.latent_fields`, with a batch axis.
 
     Latents are normalised and float32, whatever `dtype` the VAE runs in.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        device: torch.device | str,
-        dtype: torch.dtype | None,
-        posterior: str,
-        total_pixels: int,
-    ) -> None:
-        if posterior not in ("mode", "sample"):
-            raise SettingsError(f"posterior cannot be {posterior!r}. Choose from: mode, sample.")
-        self.device = torch.device(device)
-        self.dtype = dtype or _best_dtype(self.device, model.vae_dtype)
-        self.components = load_components(model, model.latent_components, device, self.dtype)
-        self._model = model
-        self._keeps_std = posterior == "sample"
-        self._vae_encoder = model.vae_encoder(self.components["vae"], total_pixels)
+    device: torch.device
+    dtype: torch.dtype
+    components: dict[str, Any]
+    _spec: ModelSpec
+    _vae_encoder: VaeEncoder
+    _encode_conditions: Callable[["LatentEncoder", Tensor, Tensor], Fields]
+    _keeps_std: bool
+
+    def __post_init__(self) -> None:
         self._shift, self._scale = normalisation(self.components["vae"].config, self.device)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, source_sizes: Tensor | None = None) -> Fields:
         """`pixels` are uint8 (B, T, 3, H, W). `source_sizes`, (B, 2), default to their height and width."""
         batch_size, frames, _, height, width = pixels.shape
-        self._model.spec.check_size(frames, height, width)
+        self._spec.check_size(frames, height, width)
         if source_sizes is None:
             source_sizes = torch.tensor([[height, width]] * batch_size)
         latents, std = self.posterior(pixels)
         fields = {"latents": latents, "latent_std": std} if self._keeps_std else {"latents": latents}
-        return fields | self._model.encode_conditions(self, pixels, source_sizes)
+        return fields | self._encode_conditions(self, pixels, source_sizes)
 
     @torch.no_grad()
     def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,20 +91,16 @@ class LatentEncoder:
 
 
 @torch.no_grad()
-def decode(model: Model, latents: Tensor) -> Tensor:
+def decode(checkpoint: Checkpoint, latents: Tensor, encoder_dtype: str, has_time_axis: bool) -> Tensor:
     # float16 suits the encoders that ask for it, but decoders have larger activations.
-    dtype = _best_dtype(latents.device, "float32" if model.vae_dtype == "float32" else "bfloat16")
-    vae = load_components(model, ["vae"], latents.device, dtype)["vae"]
+    dtype = best_dtype(latents.device, "float32" if encoder_dtype == "float32" else "bfloat16")
+    vae = load_components(checkpoint, ["vae"], latents.device, dtype)["vae"]
     vae.enable_slicing()
     shift, scale = normalisation(vae.config, latents.device)
     raw = (latents.float() / scale + shift).to(dtype)
 
     def run() -> Any:
-        return (
-            vae.decode(raw).sample
-            if model.vae_has_time_axis
-            else vae.decode(raw[:, :, 0]).sample.unsqueeze(2)
-        )
+        return vae.decode(raw).sample if has_time_axis else vae.decode(raw[:, :, 0]).sample.unsqueeze(2)
 
     try:
         video = run()
@@ -132,6 +125,41 @@ def normalisation(vae_config: Config, device: torch.device) -> tuple[Tensor, Ten
     return shift.view(-1, 1, 1, 1).to(device), scale.view(-1, 1, 1, 1).to(device)
 
 
-def _best_dtype(device: torch.device, on_accelerator: str) -> torch.dtype:
+def best_dtype(device: torch.device, on_accelerator: str) -> torch.dtype:
     dtype: torch.dtype = torch.float32 if device.type == "cpu" else getattr(torch, on_accelerator)
     return dtype
+
+
+class TiledVaeEncoder(VaeEncoder):
+    """For a VAE that holds a whole clip's activations: encodes large clips in overlapping tiles."""
+
+    def __init__(self, vae: Any, window_frames: int | None = None) -> None:
+        """`window_frames` is the most that the VAE takes at once, if it splits clips in time itself."""
+        super().__init__(vae)
+        vae.enable_tiling(tile_sample_min_height=_TILE_SIDE, tile_sample_min_width=_TILE_SIDE)
+        self._window_frames = window_frames
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        _, frames, _, height, width = pixels.shape
+        self.vae.use_tiling = min(frames, self._window_frames or frames) * height * width > MAX_UNTILED_PIXELS
+        return self._encode(pixels)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        return super().__call__(pixels)
+
+
+class MochiVaeEncoder(TiledVaeEncoder):
+    """Keeps pixels in float32 until their Fourier features are taken.
+
+    Those multiply a pixel by up to 804, so rounding it to bfloat16 first would turn them by over a radian.
+    """
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__(vae)
+        dtype = vae.dtype
+        vae.encoder.fourier_features.register_forward_hook(lambda _, __, features: features.to(dtype))
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        video = signed_pixels(pixels, torch.float32).transpose(1, 2).contiguous()
+        moments: Tensor = self.vae.encode(video).latent_dist.parameters
+        return moments

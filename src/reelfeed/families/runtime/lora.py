@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from reelfeed.errors import ReelfeedError, SettingsError
-from reelfeed.families.base import LoraLayers, Model
-from reelfeed.families.runtime.components import building_modules, partial_pipeline
+from reelfeed.families.runtime.components import building_modules
 from reelfeed.families.runtime.weights import map_safetensors
+from reelfeed.families.spec import LoraLayers
 from reelfeed.storage import write_bytes
 
 _ADAPTER = "default"
@@ -28,13 +28,12 @@ _METADATA_FIELDS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rsl
 
 
 def add_lora(
-    model: Model, denoiser: Any, rank: int, alpha: float, seed: int, targets: Sequence[str] | None
+    denoiser: Any, scope: Sequence[Any], targets: Sequence[str], rank: int, alpha: float, seed: int
 ) -> None:
+    """Adapts the layers within the modules of `scope` whose names end in one of `targets`."""
     from peft import LoraConfig
 
-    scope = [denoiser] if targets else model.blocks(denoiser)
     allowed = {layer for module in scope for layer in module.modules()}
-    targets = targets or model.lora_targets
     endings = tuple(f".{target}" for target in targets)
     names = [
         name for name, layer in denoiser.named_modules() if layer in allowed and f".{name}".endswith(endings)
@@ -52,7 +51,15 @@ def add_lora(
     _train_only_lora(denoiser)
 
 
-def load_lora(model: Model, denoiser: Any, path: Path) -> None:
+def load_lora(
+    denoiser: Any,
+    path: Path,
+    model_name: str,
+    prefix: str,
+    rename: Callable[[LoraLayers], LoraLayers | None],
+    make_pipeline: Callable[[], Any],
+) -> None:
+    """`prefix` is the denoiser's component name. Keys that `rename` does not know go to a stock pipeline."""
     path = path / _DEFAULT_FILE if path.is_dir() else path
     stored = {name: tensor.clone() for name, tensor in map_safetensors(path, "LoRA").items()}
     with safetensors.safe_open(path, "pt") as file:
@@ -63,10 +70,9 @@ def load_lora(model: Model, denoiser: Any, path: Path) -> None:
         for name, tensor in stored.items()
         if not any(part in name for part in ("lora_A.", "lora_down.", "lora.down.", ".alpha"))
     )
-    mismatch = f"The LoRA {path} does not fit the denoiser of {model.name}"
+    mismatch = f"The LoRA {path} does not fit the denoiser of {model_name}"
     remedy = "Use a plain LoRA of the denoiser alone, trained on a model of this family and size."
 
-    prefix = model.denoiser_components[0]
     # peft makes the new layers in the base's dtype, which would round the weights as they are copied in.
     hook = denoiser.register_load_state_dict_pre_hook(lambda module, *_: _train_only_lora(module))
     options = {"adapter_name": _ADAPTER, "low_cpu_mem_usage": False}
@@ -77,10 +83,10 @@ def load_lora(model: Model, denoiser: Any, path: Path) -> None:
         with building_modules():
             if metadata:
                 denoiser.load_lora_adapter(stored, prefix, metadata=json.loads(metadata), **options)
-            elif layers := _own_layers(model, stored):
+            elif layers := _own_layers(stored, prefix, rename):
                 _load_layers(denoiser, layers, options)
             else:  # other tools' key names, which the pipelines convert
-                partial_pipeline(model, {prefix: denoiser}).load_lora_weights(stored, **options)
+                make_pipeline().load_lora_weights(stored, **options)
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
         raise ReelfeedError(f"{mismatch}: {' '.join(str(error).split())[:300]}. {remedy}") from error
     finally:
@@ -94,7 +100,12 @@ def load_lora(model: Model, denoiser: Any, path: Path) -> None:
 
 
 def save_lora(
-    model: Model, denoiser: Any, path: Path, names: str, weights: Mapping[str, Tensor] | None
+    denoiser: Any,
+    path: Path,
+    names: str,
+    weights: Mapping[str, Tensor] | None,
+    prefix: str,
+    to_comfyui: Callable[[LoraLayers], LoraLayers],
 ) -> None:
     if names not in ("diffusers", "comfyui"):
         raise SettingsError(f"A LoRA's key names cannot be {names!r}. Choose from: diffusers, comfyui.")
@@ -112,7 +123,6 @@ def save_lora(
     tensors: dict[str, Tensor] = {}
     metadata = {"format": "pt"}
     if names == "diffusers":
-        prefix = model.denoiser_components[0]
         for name in layers:
             tensors |= {f"{prefix}.{name}.lora_{which}.weight": matrix(name, which) for which in "AB"}
         config = {f"{prefix}.{key}": getattr(denoiser.peft_config[_ADAPTER], key) for key in _METADATA_FIELDS}
@@ -122,7 +132,7 @@ def save_lora(
             name: (matrix(name, "A"), matrix(name, "B") * layer.scaling[_ADAPTER])
             for name, layer in layers.items()
         }
-        for name, (down, up) in model.comfyui_layers(scaled).items():
+        for name, (down, up) in to_comfyui(scaled).items():
             tensors[f"{name}.lora_down.weight"] = down
             tensors[f"{name}.lora_up.weight"] = up
             tensors[f"{name}.alpha"] = torch.tensor(float(len(down)))
@@ -130,7 +140,9 @@ def save_lora(
     write_bytes(str(path), [safetensors.torch.save(tensors, metadata)])
 
 
-def _own_layers(model: Model, stored: Mapping[str, Tensor]) -> LoraLayers | None:
+def _own_layers(
+    stored: Mapping[str, Tensor], prefix: str, rename: Callable[[LoraLayers], LoraLayers | None]
+) -> LoraLayers | None:
     """A file's layers under the denoiser's module names, if the family can tell those itself."""
     layers = {}
     for key, down in stored.items():
@@ -138,11 +150,10 @@ def _own_layers(model: Model, stored: Mapping[str, Tensor]) -> LoraLayers | None
             if (name := key.removesuffix(down_suffix)) != key:
                 scale = float(stored.get(f"{name}.alpha", len(down))) / len(down)
                 layers[name] = (down.float(), stored[name + up_suffix].float() * scale)
-    if renamed := model.diffusers_layers(layers):
+    if renamed := rename(layers):
         return renamed
-    prefix = f"{model.denoiser_components[0]}."
-    if all(name.startswith(prefix) for name in layers):
-        return {name.removeprefix(prefix): layer for name, layer in layers.items()}
+    if all(name.startswith(f"{prefix}.") for name in layers):
+        return {name.removeprefix(f"{prefix}."): layer for name, layer in layers.items()}
     return None
 
 

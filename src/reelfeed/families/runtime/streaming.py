@@ -2,36 +2,37 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from reelfeed.errors import SettingsError
-from reelfeed.families.base import Config, Model
-from reelfeed.families.runtime.checkpoints import RandomCheckpoint, read_json
+from reelfeed.families.runtime.checkpoints import Checkpoint, RandomCheckpoint, read_json
 from reelfeed.families.runtime.components import empty_module
 from reelfeed.families.runtime.weights import draw_weights, find_weights, is_kept_in_fp32
-from reelfeed.settings import suggest
+from reelfeed.families.spec import Config
 
 _FIRST_VALUES = 64
 
 
-def load_denoiser(
-    model: Model, expert: str, device: torch.device, dtype: torch.dtype, weights_file: str | None
-) -> nn.Module:
-    if expert not in model.denoiser_components:
-        raise SettingsError(
-            f"{model.name} has no expert {expert!r}. {suggest(expert, model.denoiser_components)}"
-        )
-    if device.type == "meta":
-        configs = model.checkpoint.known_configs
-        config = configs.get(expert) or configs[model.denoiser_components[0]]
-        return _without_weights(model, config, dtype, keep_fp32=True).to(device)
-    stream = DenoiserStream.open(model, expert, dtype, Path(weights_file) if weights_file else None)
-    for _ in stream.load(device):
-        pass
-    return stream.denoiser
+class HasDenoiser(Protocol):
+    """The part of a `Model` that says how its denoiser is built."""
+
+    name: str
+    checkpoint: Checkpoint
+    denoiser_class: ClassVar[str]
+    denoiser_components: ClassVar[tuple[str, ...]]
+
+    def blocks(self, denoiser: nn.Module) -> list[nn.Module]: ...
+
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None: ...
+
+
+def empty_denoiser(model: HasDenoiser, expert: str, dtype: torch.dtype, keep_fp32: bool = True) -> nn.Module:
+    """A denoiser on the meta device. With `keep_fp32`, the parameters that diffusers keeps wide stay so."""
+    configs = model.checkpoint.known_configs
+    config = configs.get(expert) or configs[model.denoiser_components[0]]
+    return _without_weights(model, config, dtype, keep_fp32).to("meta")
 
 
 class DenoiserStream:
@@ -40,7 +41,7 @@ class DenoiserStream:
     `weights` is its state dict to be. Without it, the weights are random.
     """
 
-    def __init__(self, model: Model, denoiser: nn.Module, weights: dict[str, Tensor] | None) -> None:
+    def __init__(self, model: HasDenoiser, denoiser: nn.Module, weights: dict[str, Tensor] | None) -> None:
         self.denoiser, self._weights = denoiser, weights
         self._tensors: dict[str, Tensor] = denoiser.state_dict(keep_vars=True)
         self._ends = {id([*block.parameters()][-1]): block for block in model.blocks(denoiser)}
@@ -49,7 +50,7 @@ class DenoiserStream:
 
     @classmethod
     def open(
-        cls, model: Model, expert: str, dtype: torch.dtype, source: Path | None, keep_fp32: bool = True
+        cls, model: HasDenoiser, expert: str, dtype: torch.dtype, source: Path | None, keep_fp32: bool = True
     ) -> "DenoiserStream":
         """`source` is a single file or a denoiser's folder, in place of the model's own weights."""
         checkpoint = model.checkpoint
@@ -78,7 +79,7 @@ class DenoiserStream:
         self.denoiser.to(device)
 
 
-def _without_weights(model: Model, config: Config, dtype: torch.dtype, keep_fp32: bool) -> nn.Module:
+def _without_weights(model: HasDenoiser, config: Config, dtype: torch.dtype, keep_fp32: bool) -> nn.Module:
     """Each parameter is one number on the CPU, expanded to its shape. Buffers are real."""
     denoiser: Any = empty_module(model.denoiser_class, config)
     stand_ins = {}

@@ -1,28 +1,21 @@
-"""Tiny twins: seeded miniatures of each family, built offline."""
-
-from __future__ import annotations
+"""Tiny models: seeded miniatures of each family, built offline."""
 
 import inspect
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
-from reelfeed.errors import ReelfeedError
-from reelfeed.families.runtime.checkpoints import Checkpoint
+from reelfeed.families.runtime.checkpoints import Checkpoint, Family
 from reelfeed.storage import user_cache_dir
-
-if TYPE_CHECKING:
-    from reelfeed.families.base import Model
 
 
 class TinyCheckpoint(Checkpoint):
     """Built on first use, under the user's cache folder."""
 
-    def __init__(self, family: type[Model]) -> None:
+    def __init__(self, family: type[Family]) -> None:
         self._family = family
         self.declared_configs = family.tiny_configs
 
@@ -42,20 +35,6 @@ class TinyCheckpoint(Checkpoint):
         return folder
 
 
-def save_tiny_model(family: str, folder: str | os.PathLike[str]) -> Path:
-    """Writes a family's tiny twin, with random weights, as a diffusers folder."""
-    from reelfeed.families.registry import find_family
-
-    twin = TinyCheckpoint(find_family(family.removeprefix("tiny:")))
-    folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ReelfeedError(
-            f"{folder} is not an empty folder, and a model saved there could replace another."
-        )
-    shutil.copytree(twin.folder(), folder, dirs_exist_ok=True)
-    return folder
-
-
 def tiny_tokenizer(**options: Any) -> Any:
     """One token per byte, after the ids 0 (padding), 1 (end of text) and 2 (unknown): 259 in all."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -71,12 +50,12 @@ def tiny_tokenizer(**options: Any) -> Any:
     )
 
 
-def _build(family: type[Model], folder: Path) -> None:
+def _build(family: type[Family], folder: Path) -> None:
     import torch
 
     from reelfeed.families.runtime.components import building_modules
 
-    # One thread, so that sums are taken in one order, and the twin is the same on any number of cores.
+    # One thread, so that sums are taken in one order, and the model is the same on any number of cores.
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -90,8 +69,8 @@ def _build(family: type[Model], folder: Path) -> None:
         torch.set_num_threads(num_threads)
 
 
-def _recipe_digest(family: type[Model]) -> str:
-    """Changes with the code that builds the twin, so that an upgrade never meets a stale one."""
+def _recipe_digest(family: type[Family]) -> str:
+    """Changes with the code that builds the model, so that an upgrade never meets a stale one."""
     digest = xxhash.xxh3_64(repr(family.tiny_configs).encode())
     for source in (
         Path(inspect.getfile(family.build_tiny)),

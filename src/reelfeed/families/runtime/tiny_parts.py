@@ -1,9 +1,9 @@
-"""Miniature text encoders and VAEs that several tiny twins are built from."""
+"""Miniature text encoders and VAEs that several tiny models are built from."""
 
 from typing import Any
 
-from reelfeed.families.base import Config
 from reelfeed.families.runtime.tiny import tiny_tokenizer
+from reelfeed.families.spec import Config
 
 VOCABULARY = 384  # ByT5's, which also covers the byte tokenizer and a token added to it
 CLIP_TOKENS = 77

@@ -1,4 +1,4 @@
-"""Wan 2.1 image-to-video: the first frame comes in as extra channels, and as CLIP tokens."""
+"""Wan's image-to-video families: the first frame comes in as extra channels, and in 2.1 as CLIP tokens."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from reelfeed.families.base import Batch, Config, Fields
-from reelfeed.families.spec import ModelSpec
+from reelfeed.families.base import Batch
+from reelfeed.families.spec import Config, Fields, ModelSpec
 from reelfeed.families.wan.t2v import (
     DENOISER_14B,
     TINY_DENOISER,
     TINY_VAE,
     VAE,
     Wan21TextToVideo,
+    Wan22TextToVideo,
     wan_configs,
 )
 
@@ -31,6 +32,8 @@ _TINY_CLIP = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2
 
 
 class Wan21ImageToVideo(Wan21TextToVideo):
+    """Wan 2.1 image-to-video, which animates a first frame. The family `wan2.1-i2v`."""
+
     family = "wan2.1-i2v"
     default_checkpoint = "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
     pipeline_class = "WanImageToVideoPipeline"
@@ -96,3 +99,15 @@ class Wan21ImageToVideo(Wan21TextToVideo):
         assert image is not None
         pixels = image.expand(1, size[0], -1, -1, -1)
         return self.encode_conditions(self.latent_encoder(device), pixels, torch.tensor([size[1:]]))
+
+
+class Wan22ImageToVideo(Wan22TextToVideo, Wan21ImageToVideo):
+    """Wan 2.2 A14B image-to-video, with two denoisers. The family `wan2.2-i2v`."""
+
+    family = "wan2.2-i2v"
+    default_checkpoint = "Wan-AI/Wan2.2-I2V-A14B-Diffusers"
+    latent_components = ("vae",)  # no CLIP
+    lora_targets = Wan21TextToVideo.lora_targets
+    real_configs = wan_configs(DENOISER_14B | CONDITIONED, VAE, shift=3.0, boundary_ratio=0.9)
+    tiny_configs = wan_configs(TINY_DENOISER | CONDITIONED, TINY_VAE, shift=3.0, boundary_ratio=0.9)
+    sampling_guidance = 3.5

@@ -1,4 +1,4 @@
-"""Wan 2.1 text-to-video, and all that the other Wan families share with it."""
+"""Wan's text-to-video families, and all that the other Wan families share with them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.errors import ReelfeedError
-from reelfeed.families.base import Batch, Config, Fields, LoraLayers, Model
-from reelfeed.families.spec import Cost, ModelSpec, TextPadding
+from reelfeed.families.base import Batch, Model
+from reelfeed.families.spec import Config, Cost, Fields, LoraLayers, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
     import torch
@@ -65,6 +65,8 @@ CONFIGS_14B = wan_configs(DENOISER_14B, VAE, shift=3.0)
 
 
 class Wan21TextToVideo(Model):
+    """Wan 2.1 text-to-video, in its 1.3B and 14B sizes. The family `wan2.1-t2v`."""
+
     family = "wan2.1-t2v"
     default_checkpoint = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     pipeline_class = "WanPipeline"
@@ -211,6 +213,23 @@ class Wan21TextToVideo(Model):
                 original = _original_name(name)
                 ours[f"diffusion_model.{original}"] = ours[f"lora_unet_{original.replace('.', '_')}"] = name
         return {ours[name]: layer for name, layer in layers.items()} if layers.keys() <= ours.keys() else None
+
+
+class Wan22TextToVideo(Wan21TextToVideo):
+    """Wan 2.2 A14B, with one denoiser for high noise and another for low. The family `wan2.2-t2v`."""
+
+    family = "wan2.2-t2v"
+    default_checkpoint = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+    denoiser_components = ("transformer", "transformer_2")
+    real_configs = wan_configs(DENOISER_14B, VAE, shift=3.0, boundary_ratio=0.875)
+    tiny_configs = wan_configs(TINY_DENOISER, TINY_VAE, shift=3.0, boundary_ratio=0.875)
+    sampling_steps = 40
+    sampling_guidance = 4.0
+
+    @property
+    def experts(self) -> dict[str, tuple[float, float]]:
+        boundary = self.checkpoint.known_configs["model_index"]["boundary_ratio"]
+        return {"transformer": (boundary, 1.0), "transformer_2": (0.0, boundary)}
 
 
 def _original_name(name: str) -> str:

@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from reelfeed.families.base import Batch, Config, Fields
+from reelfeed.families.base import Batch
 from reelfeed.families.runtime.host import upload
-from reelfeed.families.spec import ModelSpec
+from reelfeed.families.spec import Config, Fields, ModelSpec
 from reelfeed.families.wan.t2v import DENOISER_5B, TINY_DENOISER, TINY_VAE, Wan21TextToVideo, wan_configs
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ _VAE = {
 
 
 class Wan22TextImageToVideo(Wan21TextToVideo):
+    """Wan 2.2 TI2V-5B, which starts from text alone or from a first frame. The family `wan2.2-ti2v`."""
+
     family = "wan2.2-ti2v"
     default_checkpoint = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
     real_configs = wan_configs(DENOISER_5B | _CHANNELS, _VAE, shift=5.0, expand_timesteps=True)

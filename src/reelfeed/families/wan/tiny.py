@@ -1,4 +1,4 @@
-"""Builds the tiny twins of the Wan families."""
+"""Builds the tiny models of the Wan families."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from reelfeed.families.base import Config, Model
+from reelfeed.families.base import Model
 from reelfeed.families.runtime.tiny import tiny_tokenizer
+from reelfeed.families.spec import Config
 
 
 def build_pipeline(family: type[Model]) -> Any:

@@ -5,12 +5,12 @@ import reelfeed as rf
 from reelfeed.report.findings import find_causes
 from reelfeed.report.pictures import border_share
 from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
-from reelfeed.report.statuses import file_fates
+from reelfeed.report.statuses import file_statuses
 from support.catalogs import catalog_of, image, video
 
 
-def fates_of(*files, **options):
-    return file_fates(rf.plan(catalog_of(*files), **options))
+def statuses_of(*files, **options):
+    return file_statuses(rf.plan(catalog_of(*files), **options))
 
 
 @pytest.mark.parametrize(
@@ -25,15 +25,15 @@ def fates_of(*files, **options):
 )
 def test_time_in_several_clips_counts_once(options, used_seconds):
     files = video(70, 10), video(100, 10, start_seconds=4, end_seconds=7), image(64, 64), video(5, 10)
-    fates = fates_of(*files, fps=10, frames=20, **options)
-    assert fates["seconds"].to_pylist() == [7, 3, None, 0.5]
-    assert fates["used_seconds"].to_pylist() == [*map(pytest.approx, used_seconds), None, 0]
-    assert fates["status"].to_pylist() == ["ok", "ok", "ok", "skipped"]
+    statuses = statuses_of(*files, fps=10, frames=20, **options)
+    assert statuses["seconds"].to_pylist() == [7, 3, None, 0.5]
+    assert statuses["used_seconds"].to_pylist() == [*map(pytest.approx, used_seconds), None, 0]
+    assert statuses["status"].to_pylist() == ["ok", "ok", "ok", "skipped"]
 
 
 def test_cropping_and_scaling():
-    fates = fates_of(image(256, 128), image(32, 32), height=64, width=64, upscale=True)
-    assert (fates["crop_share"].to_pylist(), fates["scale"].to_pylist()) == ([0.5, 0], [0.5, 2])
+    statuses = statuses_of(image(256, 128), image(32, 32), height=64, width=64, upscale=True)
+    assert (statuses["crop_share"].to_pylist(), statuses["scale"].to_pylist()) == ([0.5, 0], [0.5, 2])
 
 
 def test_only_the_same_part_of_the_same_bytes_is_a_duplicate():
@@ -44,14 +44,14 @@ def test_only_the_same_part_of_the_same_bytes_is_a_duplicate():
         video(99),
     ]
     files += [video(99, **same), video(99, start_seconds=1, **same), video(99, **same)]
-    assert fates_of(*files)["duplicate_of"].to_pylist() == [None, None, None, "first", None, "first"]
+    assert statuses_of(*files)["duplicate_of"].to_pylist() == [None, None, None, "first", None, "first"]
 
 
 def test_reasons_that_differ_in_particulars_are_one_cause():
     missing = [
         image(9, 9, reason=f"t.csv, line {n}: there is no file '{name}'.") for n, name in enumerate("abc")
     ]
-    causes = find_causes(fates_of(video(2), *missing, video(3), video(99)))
+    causes = find_causes(statuses_of(video(2), *missing, video(3), video(99)))
     assert [(cause.title, cause.count) for cause in causes] == [("1", 3), ("0", 2)]
 
 

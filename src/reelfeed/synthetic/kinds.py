@@ -1,13 +1,18 @@
-"""Items for language models: text, with placeholders where images, audio and video go."""
+"""The kinds of synthetic item.
+
+For language models: text, with placeholders where images, audio and video go. For denoisers: noised latents
+of a fixed size, their text, and the flow-matching target.
+"""
 
 import dataclasses
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from reelfeed.synthetic.draws import Draws
+from reelfeed.scheduling import count_seeds, derive_seeds
 
 NUM_TEXT_IDS = 1020
 IMAGE_ID, VIDEO_ID, AUDIO_ID, OUTPUT_IMAGE_ID = range(NUM_TEXT_IDS, 1024)
@@ -22,6 +27,29 @@ _SOUND_FRAMES = 400
 _MEL_BINS = 128
 _OUTPUT_PIXELS = 256
 _OUTPUT_TOKENS = 32  # along each side
+
+_SIGMA = 0.5
+_DETAIL = 0.1
+_CHANNELS = 16
+
+
+class Draws:
+    """Each tensor is a pure function of seed, index and its name, whatever was drawn before it."""
+
+    def __init__(self, seed: int, index: int) -> None:
+        self._item_seed = count_seeds([seed], index)
+
+    def integers(self, name: str, count: int, below: int) -> Tensor:
+        return torch.from_numpy(count_seeds(derive_seeds(self._item_seed, name), np.arange(count)) % below)
+
+    def uniform(self, name: str, *shape: int) -> Tensor:
+        """float32 in [0, 1)."""
+        return self.integers(name, math.prod(shape), 2**24).view(shape) / 2**24
+
+    def normal(self, name: str, *shape: int) -> Tensor:
+        """Standard normal float32, by the Box-Muller transform."""
+        radius, turn = self.uniform(name, 2, *shape).double()
+        return (torch.sqrt(-2 * torch.log1p(-radius)) * torch.cos(math.tau * turn)).float()
 
 
 class Span(NamedTuple):
@@ -177,4 +205,53 @@ class UnderstandAndGenerate(Text):
             "video_input_features": inputs["pixel_values_videos"],
             "video_input_grid_thw": inputs["video_grid_thw"],
             "image_output_features": output,
+        }
+
+
+def _flow_matching(draws: Draws, text: Tensor, grid: tuple[int, ...], channel_axis: int) -> dict[str, Tensor]:
+    """Latents are a colour that the text (1, L, D) decides, and a little detail.
+
+    Were they plain noise, the target would be independent of the input at this sigma, and unlearnable.
+    """
+    colour = text[0, :, :_CHANNELS].sum(0) / math.sqrt(text.shape[1])
+    shape = (1, *grid, _CHANNELS)
+    latents = math.sqrt(1 - _DETAIL**2) * colour + _DETAIL * draws.normal("detail", *shape)
+    latents = latents.movedim(-1, channel_axis).contiguous()
+    noise = draws.normal("noise", *latents.shape)
+    return {
+        "hidden_states": (1 - _SIGMA) * latents + _SIGMA * noise,
+        "training_target": noise - latents,
+        "encoder_hidden_states": text,
+        "latents": latents,
+    }
+
+
+class WanVideo:
+    min_length = 1
+    _grid = (10, 16, 16)
+
+    def num_tokens(self, seq_length: int) -> int:
+        return math.prod(self._grid) // 4  # patches of 1 x 2 x 2
+
+    def item(self, draws: Draws, seq_length: int, media_first: bool) -> dict[str, Tensor]:
+        fields = _flow_matching(draws, draws.normal("text", 1, 10, 512), self._grid, channel_axis=1)
+        return fields | {"timestep": torch.tensor([1000 * _SIGMA])}
+
+
+@dataclasses.dataclass(frozen=True)
+class QwenImage:
+    rows: int
+    columns: int
+    text_length: int
+    min_length = 1
+
+    def num_tokens(self, seq_length: int) -> int:
+        return self.rows * self.columns
+
+    def item(self, draws: Draws, seq_length: int, media_first: bool) -> dict[str, Tensor]:
+        text = draws.normal("text", 1, self.text_length, 32)
+        return _flow_matching(draws, text, (self.rows * self.columns,), channel_axis=-1) | {
+            "encoder_hidden_states_mask": torch.ones(1, self.text_length, dtype=torch.int64),
+            "timestep": torch.tensor([_SIGMA]),
+            "img_shapes": torch.tensor([[1, self.rows, self.columns]]),
         }
