@@ -1,8 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
 
 import reelfeed as rf
+from reelfeed.cli.printing import as_flags
 from reelfeed.report.findings import find_causes
+from reelfeed.report.page import _templates
 from reelfeed.report.pictures import border_share
 from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
 from reelfeed.report.statuses import file_statuses
@@ -74,3 +78,9 @@ def test_bars_are_told_from_dark_scenes():
     assert [border_share(each) for each in frames] == [pytest.approx(0.2), 0, 0, 0]
     assert border_share(letterboxed.swapaxes(2, 3)) == pytest.approx(0.2)
     assert border_share(0 * night) == 0
+
+
+def test_options_in_advice_are_marked_up_as_the_caller_spells_them():
+    flags = functools.partial(as_flags, is_option=bool)
+    shown = [_templates(spell).filters["advice"]("Pass `split` <b>") for spell in (str, flags)]
+    assert shown == ["Pass <code>split</code> &lt;b&gt;", "Pass <code>--split</code> &lt;b&gt;"]

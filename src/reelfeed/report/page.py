@@ -33,27 +33,35 @@ _OPTION = re.compile(r"`([^`]{1,60})`|(?<= )(--[a-z][a-z-]{1,24})")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def write_report(plan: Plan, path: str | os.PathLike[str], forecast: Forecast) -> None:
-    """Writes the page, and beside it `<name>.files.parquet`, with a row for every file."""
+def write_report(
+    plan: Plan, path: str | os.PathLike[str], forecast: Forecast, spell: Callable[[str], str] = str
+) -> None:
+    """Writes the page, and beside it `<name>.files.parquet`, with a row for every file.
+
+    `spell` rewrites each warning and reason on the page, such as to show its options as flags.
+    """
     location = storage.absolute(path)
     table_location = re.sub(r"(?i)\.html?$", "", location) + ".files.parquet"
     storage.refuse_inside(location, plan.catalog.data, "report")
 
     previews = draw_previews(plan, choose_samples(plan))
     statuses = with_findings(file_statuses(plan), previews)
-    page = _render(
-        plan, forecast, statuses, previews, posixpath.basename(table_location.replace(os.sep, "/"))
-    )
+    table_name = posixpath.basename(table_location.replace(os.sep, "/"))
+    page = _render(_templates(spell), plan, forecast, statuses, previews, table_name)
     storage.write_bytes(location, [page.encode()])
     storage.write_bytes(table_location, [parquet_bytes(statuses)])
 
 
 def _render(
-    plan: Plan, forecast: Forecast, statuses: pa.Table, previews: list[dict[str, Any]], table_name: str
+    templates: jinja2.Environment,
+    plan: Plan,
+    forecast: Forecast,
+    statuses: pa.Table,
+    previews: list[dict[str, Any]],
+    table_name: str,
 ) -> str:
     concerns, causes = find_concerns(plan, statuses), find_causes(statuses)
     findings = [*concerns, *causes]
-    templates = _templates()
     parts: Any = templates.get_template("parts.html").module
 
     shown = _describe_files(statuses, [preview["row"] for preview in previews], findings, concerns)
@@ -126,7 +134,7 @@ def _within(
     return kept
 
 
-def _templates() -> jinja2.Environment:
+def _templates(spell: Callable[[str], str]) -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
@@ -136,7 +144,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {
         "text": _text,
-        "advice": _advice,
+        "advice": lambda text: _advice(spell(text)),
         "number": "{:,}".format,
         "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
         "size": decimal,
