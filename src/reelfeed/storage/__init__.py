@@ -4,57 +4,29 @@ A *location* is a string: a local path, a URL, or a byte range of either (see `r
 A file that is missing or forbidden raises the usual `OSError`; a store that fails, `StorageError`.
 """
 
-from reelfeed.storage.files import (
-    PARTIAL_SUFFIX,
-    FolderEntry,
-    exists,
-    is_folder,
-    list_folder,
-    open_file,
-    read_bytes,
-    read_range,
-    remove,
-    size_bytes,
-    write_bytes,
-    write_error,
-)
-from reelfeed.storage.identity import content_hash, file_version, file_versions, version_size
-from reelfeed.storage.locations import (
-    absolute,
-    is_remote,
-    join,
-    local_path,
-    range_location,
-    refuse_inside,
-    split_range,
-)
-from reelfeed.storage.memo import DiskMemo, disk_cached, user_cache_dir
-
-__all__ = [
-    "PARTIAL_SUFFIX",
-    "DiskMemo",
-    "FolderEntry",
-    "absolute",
-    "content_hash",
-    "disk_cached",
-    "exists",
-    "file_version",
-    "file_versions",
-    "is_folder",
-    "is_remote",
-    "join",
-    "list_folder",
-    "local_path",
-    "open_file",
-    "range_location",
-    "read_bytes",
-    "read_range",
-    "refuse_inside",
-    "remove",
-    "size_bytes",
-    "split_range",
-    "user_cache_dir",
-    "version_size",
-    "write_bytes",
-    "write_error",
-]
+from reelfeed.storage.files import PARTIAL_SUFFIX as PARTIAL_SUFFIX
+from reelfeed.storage.files import FolderEntry as FolderEntry
+from reelfeed.storage.files import exists as exists
+from reelfeed.storage.files import is_folder as is_folder
+from reelfeed.storage.files import list_folder as list_folder
+from reelfeed.storage.files import open_file as open_file
+from reelfeed.storage.files import read_bytes as read_bytes
+from reelfeed.storage.files import read_range as read_range
+from reelfeed.storage.files import remove as remove
+from reelfeed.storage.files import size_bytes as size_bytes
+from reelfeed.storage.files import write_bytes as write_bytes
+from reelfeed.storage.files import write_error as write_error
+from reelfeed.storage.identity import content_hash as content_hash
+from reelfeed.storage.identity import file_version as file_version
+from reelfeed.storage.identity import file_versions as file_versions
+from reelfeed.storage.identity import version_size as version_size
+from reelfeed.storage.locations import absolute as absolute
+from reelfeed.storage.locations import is_remote as is_remote
+from reelfeed.storage.locations import join as join
+from reelfeed.storage.locations import local_path as local_path
+from reelfeed.storage.locations import range_location as range_location
+from reelfeed.storage.locations import refuse_inside as refuse_inside
+from reelfeed.storage.locations import split_range as split_range
+from reelfeed.storage.memo import DiskMemo as DiskMemo
+from reelfeed.storage.memo import disk_cached as disk_cached
+from reelfeed.storage.memo import user_cache_dir as user_cache_dir
