@@ -29,7 +29,7 @@ from harness import Figures, Target, print_findings, print_machine
 import reelfeed as rf
 from reelfeed.devices import HostMemory
 from reelfeed.training import checkpoints, launching
-from reelfeed.training.forecast import forecaster as forecast
+from reelfeed.training.forecast import forecaster
 from support.gpu import library
 from support.real_widths import LEAN, MEMORY_FLAGS, SHAPES, shallow
 
@@ -93,7 +93,7 @@ def host():
     watcher = threading.Thread(target=watch)
     with (
         tempfile.TemporaryDirectory() as output,
-        mock.patch.object(forecast, "host_memory", lambda: HostMemory(32 * 2**30, 32 * 2**30)),
+        mock.patch.object(forecaster, "host_memory", lambda: HostMemory(32 * 2**30, 32 * 2**30)),
         mock.patch.object(checkpoints.CheckpointWriter, "save", save_for_real),
         quiet(),
     ):

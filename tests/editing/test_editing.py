@@ -7,7 +7,6 @@ from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.objective import EditDenoising
 from reelfeed.editing.sampling import Sources
-from reelfeed.generation.settings import SampleSettings
 from support.edits import MODEL, PLAN, encode_and_train
 from support.media import write_image, write_video
 from support.training import losses, on_ranks, run, trained_weights
@@ -114,9 +113,7 @@ def test_sampling_shows_the_denoiser_what_training_does(edit_plan, edit_cache):
     def as_latents(tokens):
         return tokens[-24:].view(3, 2, 4, 16, 2, 2).permute(3, 0, 1, 4, 2, 5).reshape(1, 16, 3, 4, 8)
 
-    sources = Sources(
-        model, SampleSettings(sample_source=(f"{root}before.mp4", f"{root}hat.png")), (9, 32, 64), CPU
-    )
+    sources = Sources(model, (f"{root}before.mp4", f"{root}hat.png"), (9, 32, 64), True, CPU)
     predicted = sources.predict(
         denoiser, as_latents(batch["tokens"]), sigma, {"text_embeds": batch["text_embeds"]}
     )

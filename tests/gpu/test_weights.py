@@ -144,7 +144,7 @@ def test_offloading_changes_no_loss_over_many_blocks(family, tmp_path):
 
 def test_a_host_without_room_for_offloaded_blocks_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(offloading, "host_memory", lambda: HostMemory(16_000_000_000, 1000))
-    with pytest.raises(rf.ReelfeedError, match=r"16 GB are out of memory.*--fp8-base"):
+    with pytest.raises(rf.ReelfeedError, match=r"16 GB are out of memory.*`fp8_base=True`"):
         run(tmp_path, steps=1, offload_blocks=1)
 
 
@@ -257,7 +257,7 @@ def test_what_cannot_compile_is_refused_before_encoding(tmp_path, monkeypatch):
     with gpu.card("3090"), pytest.raises(rf.ReelfeedError, match=r"cannot compile fp8.*RTX 3090"):
         run(tmp_path / "run", compile=True, fp8_base=True, **options)
     monkeypatch.setattr(torch, "compile", without_triton)
-    with pytest.raises(rf.ReelfeedError, match=r"--compile needs.*pip install triton"):
+    with pytest.raises(rf.ReelfeedError, match=r"`compile` needs.*pip install triton"):
         run(tmp_path / "run", compile=True, **options)
     assert not (tmp_path / "run" / "cache").exists()
 

@@ -182,7 +182,7 @@ def test_a_full_disk_is_found_before_encoding(start, footage, tmp_path, monkeypa
     monkeypatch.setattr(
         shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "total free")(10**9, 100_000)
     )
-    with pytest.raises(rf.ReelfeedError, match=r"more in .*checkpoints and .*more in .*cache"):
+    with pytest.raises(rf.ReelfeedError, match=r"more in .*run and .*more in .*cache"):
         start(str(footage), MODEL, str(tmp_path / "run"), **PLAN)
     assert not (tmp_path / "run" / "cache").exists()
 

@@ -151,7 +151,7 @@ def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total of")
 
     monkeypatch.setattr(TrainStep, "update", fail)
-    with pytest.raises(rf.ReelfeedError, match=r"out of memory.*2\.00 GiB\).*--offload-blocks"):
+    with pytest.raises(rf.ReelfeedError, match=r"out of memory.*2\.00 GiB\).*`offload_blocks`"):
         run(tmp_path, steps=1)
 
 

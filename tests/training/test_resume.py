@@ -96,15 +96,15 @@ def test_the_learning_rate_may_change_and_epochs_may_replace_steps(earlier):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"lora_rank": 4}, "lora_rank was 2 and is now 4"),
-        ({"method": "full"}, "method was 'lora' and is now 'full'"),
-        ({"batch_size": 3}, "batch_size was 2 and is now 3.*--new-data"),
-        ({"batch_tokens": 64}, "batch_tokens was None and is now 64"),
-        ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"batches_per_step": 2}, "batches_per_step was 1 and is now 2"),
+        ({"lora_rank": 4}, "`lora_rank` was 2 and is now 4"),
+        ({"method": "full"}, "`method` was 'lora' and is now 'full'"),
+        ({"batch_size": 3}, "`batch_size` was 2 and is now 3.*`new_data=True`"),
+        ({"batch_tokens": 64}, "`batch_tokens` was None and is now 64"),
+        ({"seed": 1}, "`seed` was 0 and is now 1"),
+        ({"batches_per_step": 2}, "`batches_per_step` was 1 and is now 2"),
         ({"steps": 3}, "at step 4, past the 3"),
         ({"model": "tiny:wan2.2-t2v"}, "model was tiny:wan2.1-t2v and is now tiny:wan2.2-t2v"),
-        ({"data": "synthetic:1x32x32"}, "DATA, synthetic:1x32x32, gives other samples"),
+        ({"data": "synthetic:1x32x32"}, "synthetic:1x32x32 gives other samples"),
     ],
 )
 def test_changes_that_cannot_resume_are_refused_by_name(earlier, change, words):
@@ -152,7 +152,7 @@ def test_a_lost_cache_is_named_and_found_again(footage_run, tmp_path):
     root, unbroken = footage_run
     output = shutil.copytree(root / "run", tmp_path / "run")
     (output / "cache").rename(tmp_path / "elsewhere")
-    with pytest.raises(rf.ReelfeedError, match=r"without its manifest.*--cache"):
+    with pytest.raises(rf.ReelfeedError, match=r"without its manifest.*`cache`"):
         run(output, root / "footage", steps=3)
     run(output, root / "footage", cache=tmp_path / "elsewhere", steps=3)
     run(output, root / "footage", steps=4)
