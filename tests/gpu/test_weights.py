@@ -237,7 +237,7 @@ def test_a_card_without_bf16_trains_in_fp16_and_takes_over_a_run(tmp_path, caplo
     with gpu.card("t4"):
         with gpu.counting() as counted:
             run(tmp_path, steps=2)
-        with pytest.raises(rf.ReelfeedError, match="needs master_weights"):
+        with pytest.raises(rf.ReelfeedError, match="needs `master_weights=True`"):
             run(tmp_path / "pure", method="full", master_weights=False)
     assert {call[0] for call in counted.attention_calls} == {"efficient"}
     assert "Device: cuda:0, Simulated T4" in caplog.text

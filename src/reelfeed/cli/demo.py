@@ -14,7 +14,7 @@ import numpy as np
 import reelfeed as rf
 from reelfeed import families, storage
 from reelfeed.cli.plan import forecast_plan
-from reelfeed.cli.printing import count_of, print_on_rank0, print_reasons
+from reelfeed.cli.printing import as_flags, count_of, print_on_rank0, print_reasons
 from reelfeed.cli.scan import print_catalog
 from reelfeed.planning import Plan
 from reelfeed.scheduling import ScheduleSettings
@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
     print_catalog(planned.catalog)
     print_reasons("Skipped", planned.skipped)
     report = output / "report.html"
-    write_report(planned, str(report), forecast_plan(planned, ScheduleSettings(batch_size=_BATCH_SIZE), 1))
+    outlook = forecast_plan(planned, ScheduleSettings(batch_size=_BATCH_SIZE), world_size=1)
+    write_report(planned, report, outlook, as_flags)
     print_on_rank0(f"Planned {count_of(len(planned), 'sample')} for {model}. See them in {report}")
 
     cache = rf.encode(_at_most(planned, _MOST_FILES), output / "cache")

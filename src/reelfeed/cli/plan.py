@@ -12,6 +12,7 @@ from reelfeed.api.plan import plan
 from reelfeed.cli import scan
 from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.printing import (
+    as_flags,
     count_of,
     is_first_rank,
     print_json,
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     if args.report and is_first_rank():
         from reelfeed.report import write_report
 
-        write_report(result, args.report, outlook)
+        write_report(result, args.report, outlook, as_flags)
     if args.json:
         print_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
         return

@@ -30,6 +30,7 @@ from reelfeed.devices import (
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
+from reelfeed.families.runtime.streaming import empty_denoiser
 from reelfeed.generation.generator import PromptSampler
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.progress import showing_messages
@@ -108,7 +109,7 @@ def _fitted(
 ) -> DenoiserSettings:
     """Offloads as few blocks as the card allows, and takes fp8 only if the host cannot hold those."""
     card_gb = settings.fit_gb(capacity_bytes(device) / 2**30 if device.type == "cuda" else None)
-    denoiser = model.load_denoiser(device="meta", dtype=compute_dtype(settings.precision, device))
+    denoiser = empty_denoiser(model, model.denoiser_components[0], compute_dtype(settings.precision, device))
     blocks = [denoisers.frozen_matrices(block.requires_grad_(False)) for block in model.blocks(denoiser)]
     widest = max(layer.weight[:, 0].nbytes for layers in blocks for layer in layers)
     needed = (

@@ -13,7 +13,8 @@ import filelock
 import xxhash
 
 from reelfeed import storage
-from reelfeed.datasets import ScanSettings, read_layout
+from reelfeed.api.scan import list_dataset
+from reelfeed.datasets import ScanSettings
 from reelfeed.errors import MediaError, SettingsError
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from reelfeed.progress import progress_bar
@@ -75,7 +76,7 @@ def _listed_tree(data: str) -> _Tree:
     """The list, the files that it names and their sidecars, below the deepest folder that holds them all."""
     if storage.is_remote(data) or not storage.exists(data):
         raise SettingsError(f"{data} is neither a folder nor a local file. Check the path.")
-    records = read_layout(data, ScanSettings()).records
+    records = list_dataset(data, ScanSettings())[0].records
     named = {*records["location"].drop_null().to_pylist(), *records["mask_location"].drop_null().to_pylist()}
     files = {data} | {storage.split_range(location)[0] for location in named}
     files = {os.path.normpath(file) for file in files if os.path.exists(file)}

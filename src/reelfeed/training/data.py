@@ -21,7 +21,7 @@ from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
 DataRef = dict[str, Any]
 """`source` is DATA and `fingerprint` its samples', or its plan's. With a cache: `cache` and `manifest`."""
 
-_MUST_MATCH = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "condition_shapes")
+_MUST_MATCH = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "condition_shapes")
 _log = logging.getLogger(__name__)
 
 

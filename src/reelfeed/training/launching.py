@@ -158,7 +158,10 @@ def dry_run(
     device = choose_device(
         device_name if torch.cuda.is_available() else "cpu"
     )  # It may be for another machine.
-    _, ref, forecaster = run.check(Target.of(run.source.options, device, world_size, card, host_gb), device)
+    target = Target.of(run.source.options, device, world_size, card, host_gb)
+    if device.type != "cpu":
+        attention_kernel(launch.attention, target.dtype, device)
+    _, ref, forecaster = run.check(target, device)
     forecast = forecaster.forecast()
     run.check_steps(forecast.steps)
     try:

@@ -10,7 +10,7 @@ import torch
 import reelfeed as rf
 from reelfeed.api.outlook import BaseDataset, LargestBatch
 from reelfeed.diffusion.noise import draw_noise
-from reelfeed.encoding import EncodeSettings
+from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import ReelfeedError
 from reelfeed.families import Batch, Model, ModelSpec
 from reelfeed.training.options import Options

@@ -6,18 +6,18 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Self
 
-from reelfeed.datasets import ScanSettings
+from reelfeed.datasets.settings import ScanSettings
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.settings import EditingSettings
-from reelfeed.encoding import EncodeSettings
+from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
-from reelfeed.planning import PlanSettings
-from reelfeed.scheduling import ScheduleSettings
+from reelfeed.planning.settings import PlanSettings
+from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.settings import Resume, Settings, names_of, refuse_unknown
 from reelfeed.training.settings import LaunchSettings, OptimizerSettings, OutputSettings, TrainSettings
 

@@ -17,7 +17,6 @@ from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.runtime.weights import find_weights, map_safetensors
-from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.ulysses import require_splittable
 
@@ -60,9 +59,7 @@ def check_tools(options: Options, device: torch.device, dtype: torch.dtype) -> N
     if options.train.method == "full" and not options.train.master_weights and dtype == torch.float16:
         raise SettingsError("This GPU computes in fp16, where full training needs `master_weights=True`.")
 
-    if device.type != "cpu":
-        attention_kernel(options.launch.attention, dtype, device)
-    elif dtype == torch.float32 and options.launch.attention == "cudnn":
+    if dtype == torch.float32 and options.launch.attention == "cudnn":
         raise SettingsError("`attention=cudnn` has no kernel for `precision=fp32`. Use `attention=auto`.")
     flag = _what_compiles(options)
     if not flag:

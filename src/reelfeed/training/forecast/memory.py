@@ -17,7 +17,7 @@ from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.offloading import count_share, on_device
 from reelfeed.families import Batch, Model
 from reelfeed.families.runtime.checkpoints import RandomCheckpoint
-from reelfeed.families.runtime.streaming import DenoiserStream
+from reelfeed.families.runtime.streaming import empty_denoiser
 from reelfeed.training.blocks import choose_attention, recomputed_share
 from reelfeed.training.experts import choose_trained_weights, stored_dtype
 from reelfeed.training.forecast.tracing import Phase, Tracer
@@ -99,8 +99,7 @@ class MemoryModel:
         )
         self._traces: dict[tuple[bool, bool], list[Phase]] = {}
 
-        stream = DenoiserStream.open(self._model, experts[0], stored_dtype(options, dtype), None)
-        denoiser: Any = stream.denoiser.to("meta")
+        denoiser: Any = empty_denoiser(model, experts[0], stored_dtype(options, dtype))
         with accelerate.init_empty_weights(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             choose_trained_weights(self._model, experts[0], denoiser, options, checkpoint)
