@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,56 @@ def test_a_shared_medium_is_stored_once_and_nothing_is_redone(edit_plan, edit_ca
     settings = EncodeSettings(planner=planner, **ENCODE)
     again, report = encode_with_report(edit_plan, edit_cache.location, settings, False)
     assert (report.latents_encoded, report.latents_reused, again.name) == (0, 9, edit_cache.name)
+
+
+def test_system_prompts_are_stored_and_redo_only_the_scripts(
+    edit_plan, edit_cache, planner, tmp_path, caplog
+):
+    folder, file = shutil.copytree(edit_cache.location, tmp_path / "cache"), tmp_path / "prompts.json"
+    rf.encode(edit_plan, folder, planner=planner, **ENCODE)
+    assert caplog.text.count("Bernini's planner") == 1 and "for rv2v, i2i, t2v, story" in caplog.text
+    caplog.clear()
+
+    file.write_text(
+        json.dumps({"I2I": "Tint it, s'il vous plaît.", "default": "Go."}, ensure_ascii=False), "utf-16"
+    )
+    cache, report = encode_with_report(
+        edit_plan, folder, EncodeSettings(planner=planner, system_prompts=file, **ENCODE), False
+    )
+    file.unlink()
+    batch = whole_epoch(cache)
+    chats = planner_tokenizer().decode(batch["planner_ids"])
+    assert (chats.count("system\nGo."), chats.count("system\nTint it, s'il vous plaît.")) == (3, 1)
+    assert batch["planner_cu_seqlens"].diff().tolist() == cache.arrays["planner_tokens"][:, 0].tolist()
+    assert "Bernini" not in caplog.text and (report.latents_encoded, report.texts_encoded) == (0, 0)
+
+    def keys(cache, slot):
+        return set(map(bytes, cache.arrays["entry_key"][cache.slots[slot].entries]))
+
+    assert not keys(cache, "scripts") & keys(edit_cache, "scripts")
+    assert keys(cache, "features") == keys(edit_cache, "features")
+    earlier = whole_epoch(rf.Cache(folder, edit_cache.name))
+    assert torch.equal(earlier["planner_ids"], whole_epoch(edit_cache)["planner_ids"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{v2v: a}", "not valid JSON.*line 1"),
+        ('["a"]', "JSON object"),
+        ('{"v2v": 1}', "'v2v' is not text"),
+        (None, "cannot be read"),
+    ],
+)
+def test_unusable_system_prompts_are_refused_before_encoding(edit_plan, planner, tmp_path, text, message):
+    file = tmp_path / "prompts.json"
+    if text:
+        file.write_text(text)
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.encode(edit_plan, tmp_path / "cache", planner=planner, system_prompts=file)
+    assert not list(tmp_path.glob("cache/shards/*"))
+    with pytest.raises(rf.SettingsError, match="Give `planner` too"):
+        rf.encode(edit_plan, tmp_path / "cache", system_prompts=file)
 
 
 def test_features_are_those_of_transformers_own_processing(edit_plan, edit_cache):

@@ -14,11 +14,11 @@ EDIT = ["a.png", "make it red", ">b.png"]
 def samples(listing):
     """Each sample's messages: a path or a text, with > before a target and ~ before a marked reference."""
     records, found = listing.records.to_pylist(), {}
-    for message in listing.conversations.to_pylist():
-        caption = records[message["lead"]]["captions"][0]
+    for message in listing.messages.to_pylist():
+        caption = records[message["primary"]]["captions"][0]
         shown = message["text"] or caption if message["row"] is None else records[message["row"]]["path"]
         mark = ">" if message["is_target"] else "~" if message["is_paired"] is False else ""
-        found.setdefault(message["lead"], []).append(mark + shown)
+        found.setdefault(message["primary"], []).append(mark + shown)
     return list(found.values())
 
 
@@ -69,7 +69,7 @@ def test_order_roles_and_tasks_are_kept(tmp_path):
         ["a.png", "zx make it red", ">b.png"],
     ]
     assert listing.records["captions"][0].as_py() == ["zx make it red slowly"]
-    assert listing.conversations["task"].to_pylist() == ["rv2v"] * 5 + [None] * 3
+    assert listing.messages["task"].to_pylist() == ["rv2v"] * 5 + [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_columns_of_a_hugging_face_folder(tmp_path):
 def test_a_column_of_unknown_use_needs_the_target_named(tmp_path):
     row = {"file_name": "b.png", "depth_file_name": "a.png", "text": "make it red"}
     plain = read_lines(tmp_path, row)
-    assert plain.conversations is None and "'depth_file_name' is not read" in plain.warnings[0]
+    assert plain.messages is None and "'depth_file_name' is not read" in plain.warnings[0]
     assert samples(read_lines(tmp_path, row, path_column="file_name")) == [EDIT]
 
 

@@ -62,9 +62,8 @@ def test_pairs_share_a_size_and_references_keep_their_aspect(catalog):
 def test_a_pair_shows_the_same_moments_for_as_long_as_both_last(catalog):
     plan = rf.plan(catalog, MODEL, height=32, width=64, frames=[1, 9], clips="chunks")
     assert len(shapes(plan, "0")) == 3  # The source has 2 s, and the target 3 s.
-    passes = DecodeGroups.of(plan.media, np.array([6, 8]))
-    decoded = decode_ahead(plan.media, passes, np.arange(2), 1, False)
-    frames = {each.sample_id: frame_indices(each.pixels) for each in decoded}
+    decoded = decode_ahead(plan.media, DecodeGroups.of(plan.media, np.array([6, 8])), 1, False)
+    frames = {each.clip_id: frame_indices(each.pixels) for each in decoded}
     assert frames == {8: list(range(18, 27)), 6: list(range(36, 54, 2))}
 
 
@@ -73,7 +72,7 @@ def test_what_cannot_pair_is_reported(catalog):
     reasons = {row["path"]: row["reason"] for row in plan.skipped.to_pylist()}
     assert set(reasons) == {"target.mp4", "brief.mp4", "wide.png", "broken.png"}
     assert "oo short" in reasons["target.mp4"] and "brief.mp4 ends at 0.188 s" in reasons["target.mp4"]
-    assert "partner broken.png is unusable" in reasons["wide.png"]
+    assert "media item broken.png is unusable" in reasons["wide.png"]
     assert "belongs to is skipped" in reasons["brief.mp4"]
     aspects, lengths = plan.catalog.warnings
     assert "as references: 2, such as square.mp4" in aspects and "common part: 2" in lengths

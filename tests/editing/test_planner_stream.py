@@ -67,15 +67,25 @@ def test_positions_match_transformers(dropout):
 
 
 def test_turns_are_opened_and_never_closed():
-    system = "<|im_start|>system\nYou are a helpful assistant specialized in video editing with reference."
+    system = "<|im_start|>system\nChange the video, using the references."
     user = f"<|im_start|>user\nput {visual('image', 2)} in{visual('video', 3)}"
     assert spelt(stream()["planner_ids"]) == system + user + ANSWER
     assert spelt(stream(dropout=Dropout(True, True, True))["planner_ids"]) == system + ANSWER
-    assert spelt(stream([], "other")["planner_ids"]) == "<|im_start|>system\nYou are a helpful assistant."
+    assert spelt(stream([], "other")["planner_ids"]) == "<|im_start|>system\nFollow the request."
     own = ChatTemplate(planner_tokenizer(), {"other": "Be brief."})
     assert (
         spelt(build_planner_stream([], own, task="other")["planner_ids"]) == "<|im_start|>system\nBe brief."
     )
+
+
+def test_given_prompts_win_and_leaving_them_out_warns(caplog):
+    partial = ChatTemplate(planner_tokenizer(), {"v2v": "A."})
+    whole = ChatTemplate(planner_tokenizer(), {"v2v": "A.", "default": "B."})
+    assert [partial.system_prompt(task) for task in ("v2v", "i2i")] == ["A.", "Change the image as asked."]
+    assert [whole.system_prompt(task) for task in ("v2v", "i2i", "other")] == ["A.", "B.", "B."]
+    assert not caplog.records
+    ChatTemplate(planner_tokenizer())
+    assert "`system_prompts`" in caplog.text and len(caplog.records) == 1
 
 
 def test_masks_and_features_follow_what_survives():

@@ -9,7 +9,7 @@ import torch
 import reelfeed as rf
 from reelfeed.compat.bernini import bernini_keys
 from reelfeed.editing import Dropout, Medium, Text, build_sequence, draw_sigma, rotary_phases
-from reelfeed.editing.segments import assign_source_ids
+from reelfeed.editing.sequence import assign_source_ids
 
 CASES = json.loads((Path(__file__).parents[1] / "golden/bernini_pack.json").read_text())["cases"]
 

@@ -149,7 +149,7 @@ def test_a_lack_of_memory_shrinks_the_batch_and_then_the_chunk(data, cache, tmp_
 
     monkeypatch.setattr(LatentEncoder, "__call__", cramped)
     monkeypatch.setattr(LatentEncoder, "shrink", lambda self: False)
-    with pytest.raises(rf.ReelfeedError, match=r"out of memory.*--resolution"):
+    with pytest.raises(rf.ReelfeedError, match=r"out of memory.*`resolution`"):
         rf.encode(plan_of(data), cache)
     monkeypatch.setattr(LatentEncoder, "shrink", lambda self: shrinks.append(self) or True)
     for sample, batch in contents(rf.encode(plan_of(data), cache)).items():

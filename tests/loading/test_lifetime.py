@@ -94,7 +94,15 @@ def test_an_exception_in_the_loop_ends_the_threads():
     assert kept.traceback and not own_threads()
 
 
-def test_ctrl_c_while_waiting_ends_the_threads_and_keeps_the_place():
+@pytest.fixture
+def ctrl_c():
+    """A background job inherits SIGINT as ignored, and Python then installs no handler for it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_while_waiting_ends_the_threads_and_keeps_the_place(ctrl_c):
     has_two, is_sent = threading.Event(), threading.Event()
 
     def collate(batch):

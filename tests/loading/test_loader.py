@@ -1,3 +1,4 @@
+import inspect
 import json
 import threading
 
@@ -227,3 +228,14 @@ def test_caches_from_different_encoders_do_not_mix(tmp_path, key, encoder):
     second.provenance[key] = "another"
     with pytest.raises(rf.ReelfeedError, match=f"different {encoder}"):
         rf.Loader(rf.mix([first, imported, second]))
+
+
+def test_help_explains_every_argument():
+    for name in inspect.signature(rf.Loader).parameters:
+        assert rf.Loader.__init__.__doc__.count(f"\n    {name}: ") == 1, name
+
+
+@pytest.mark.parametrize("options", [{"flip": 0.5}, {"transform": print}, {"keys": "bernini"}])
+def test_an_option_that_the_data_cannot_use_is_refused(options):
+    with pytest.raises(rf.SettingsError, match=f"has no option `{next(iter(options))}`"):
+        rf.Loader(rf.synthetic.latents([[1, 32, 32]]), **options)

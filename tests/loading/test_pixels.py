@@ -9,7 +9,7 @@ from PIL import Image
 
 import reelfeed as rf
 from reelfeed.loading.pixels import reader
-from reelfeed.loading.pixels.augment import draw_boxes
+from reelfeed.loading.pixels.reader import draw_boxes
 from reelfeed.loading.pixels.settings import PixelSettings
 from support import faults
 from support.media import frame_indices, make_frame, psnr, write_image, write_video

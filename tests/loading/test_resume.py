@@ -117,7 +117,7 @@ def test_an_endless_run_can_be_given_an_end():
 def test_a_state_brings_its_own_step(caplog):
     state = rf.Loader(DATA, world_size=4).state_dict()
     assert len(next(resumed(state, batches_per_step=2).steps())) == 4
-    assert "brings batches_per_step=4, in place of 2" in caplog.text
+    assert "brings `batches_per_step=4`, in place of 2" in caplog.text
 
 
 def test_a_state_stays_under_a_kilobyte():

@@ -8,7 +8,7 @@ import torch
 import reelfeed as rf
 from reelfeed.cache.keys import make_keys
 from reelfeed.encoding import EncodeSettings
-from reelfeed.encoding.latents import latent_keys
+from reelfeed.encoding.latents import Latents
 from support.catalogs import catalog_of, image, video
 
 VERSION_1 = Path(__file__).parents[1] / "golden/cache-v1"
@@ -35,8 +35,15 @@ def test_keys_stay_as_they_are():
     session = SimpleNamespace(
         model=SimpleNamespace(latent_identity=lambda: "weights"), settings=EncodeSettings()
     )
-    assert [key.tobytes().hex() for key in latent_keys(session, plan)] == [
+    assert [key.tobytes().hex() for key in Latents(session, plan).keys()] == [  # noqa: SIM118
         "0f409f95f708ad03559b1883a115a1b7",
         "259acb31ff952a710a2ac4aaf891f0fe",
     ]
     assert make_keys({"entry": "text"}, [b"a fox"]).tobytes().hex() == "dbb1be359ca2ea6735fecad2a0e2c8f7"
+
+
+def test_a_cache_that_records_no_system_prompts_keeps_its_packs_and_says_so(caplog):
+    cache = rf.Cache(VERSION_1.parent / "editing-cache-v1/cache")
+    for batch in rf.Loader(cache, batch_size=1):
+        assert len(batch["planner_ids"]) <= cache.arrays["planner_tokens"][batch["sample_id"][0], 0]
+    assert caplog.text.count("does not record its system prompts") == 1

@@ -258,7 +258,7 @@ def test_the_forecast_shows_what_a_mean_over_steps_does_to_the_shares():
 
 def test_a_sample_over_the_budget_is_refused_unless_it_is_never_visited():
     shapes = [(1, 480, 832), (81, 480, 832)]
-    with pytest.raises(ReelfeedError, match=r"batch_tokens=2000 .* 81 frames of 832x480, has 32760 tokens"):
+    with pytest.raises(ReelfeedError, match=r"`batch_tokens=2000` .* 81 frames of 832x480, has 32760 tokens"):
         schedule(workload(shapes), batch_tokens=2000)
     for pack in (False, True):
         assert ids_of(

@@ -38,7 +38,7 @@ def make_tar(members):
 
 def read(data, **options):
     listing, messages = list_dataset(str(data), ScanSettings(**options))
-    return SimpleNamespace(**vars(listing), conversations=messages)
+    return SimpleNamespace(**vars(listing), messages=messages)
 
 
 def usable(listing, column="captions"):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Unpack
 from reelfeed import storage
 from reelfeed.cache import Cache
 from reelfeed.editing.plan import EditingPlan
-from reelfeed.encoding.plans import encode_stages
-from reelfeed.encoding.session import EncodeReport, Session
+from reelfeed.encoding.manifest import encode_plan
 from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.encoding.stage import EncodeReport, Session
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan
 from reelfeed.settings import takes_options
@@ -48,16 +48,17 @@ def encode(
 def encode_with_report(
     plan: Plan, cache: str | os.PathLike[str], settings: EncodeSettings, distributed: bool
 ) -> tuple[Cache, EncodeReport]:
+    """`encode`, which also says how much it encoded, how much it reused, and how fast."""
     if not isinstance(plan, Plan) or plan.model is None:
         raise SettingsError("encode needs a plan made with a model, as by plan(catalog, model='tiny:...').")
     if plan.settings.is_drawn_per_visit:
         raise SettingsError(
-            "Random clips, num_clips and spacing are for loading pixels: a latent holds one fixed clip. "
-            "Use clips 'chunks', 'sliding' or 'even' instead."
+            "Random clips, `num_clips` and `spacing` are for loading pixels: a latent holds one fixed "
+            "clip. Set `clips` to 'chunks', 'sliding' or 'even'."
         )
-    if settings.planner is not None and not isinstance(plan, EditingPlan):
+    if settings.planner is not None and not plan.is_editing:
         raise SettingsError(
-            "planner is for samples that are lists of messages, or have sources. Leave it out."
+            "`planner` is for samples that are lists of messages, or have sources. Leave it out."
         )
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
     with Ranks.together(distributed) as ranks:
@@ -67,7 +68,7 @@ def encode_with_report(
             )
         with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
             if isinstance(plan, EditingPlan):
-                from reelfeed.editing.encoding import encode_conversations  # It imports torch.
+                from reelfeed.editing.encoding import encode_editing  # It imports torch.
 
-                return session.publish(encode_conversations(session, plan)), session.report
-            return session.publish(encode_stages(session, plan)), session.report
+                return session.publish(encode_editing(session, plan)), session.report
+            return session.publish(encode_plan(session, plan)), session.report

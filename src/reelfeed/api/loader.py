@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -15,26 +16,37 @@ import torch
 from numpy.typing import NDArray
 
 from reelfeed import storage
-from reelfeed.compat.nemo.collate import NemoCollate
+from reelfeed.cache import Cache
+from reelfeed.compat.bernini.keys import BerniniReader, BerniniSettings
+from reelfeed.compat.nemo.keys import NemoCollate
+from reelfeed.editing.reader import EditingReader
 from reelfeed.editing.settings import EditingSettings, StreamSettings
 from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.buffers import BufferPool
-from reelfeed.loading.describing import describe_rows
-from reelfeed.loading.failures import FailureBudget
-from reelfeed.loading.mixing import Mix
+from reelfeed.loading.items import ItemReader
+from reelfeed.loading.latents import LatentReader
+from reelfeed.loading.mixing import Mix, describe_rows
+from reelfeed.loading.pixels.reader import PixelReader, Transform
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.prefetcher import Prefetcher
-from reelfeed.loading.reader import Batch, Split
-from reelfeed.loading.readers import choose_reader
+from reelfeed.loading.reader import Batch, Reader, Split
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.loading.state import Position
 from reelfeed.loading.stats import Stats
-from reelfeed.loading.tasks import BatchTask, Replica, choose_rank, deal, remaining_steps
+from reelfeed.loading.tasks import (
+    BatchTask,
+    FailureBudget,
+    Replica,
+    assign_batches,
+    choose_rank,
+    remaining_steps,
+)
 from reelfeed.loading.transfer import Transfer, parse_device
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
-from reelfeed.settings import Settings, setting, suggest, takes_options
+from reelfeed.settings import Settings, names_of, refuse_unknown, setting, takes_options
+from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 if TYPE_CHECKING:
     from reelfeed._options import LoaderOptions
@@ -42,6 +54,16 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("reelfeed")
 
 _MIN_BATCHES_AHEAD = 2
+_EDITING_SETTINGS = (LatentSettings, EditingSettings, StreamSettings, BerniniSettings)
+_SETTINGS = (LoaderSettings, PixelSettings, *_EDITING_SETTINGS)
+_FOR_ANY_DATA = ("base_resolution", *names_of(LoaderSettings))
+# Each kind of data: its name in messages, and the options that it adds to those above.
+_KINDS = {
+    "items": ("synthetic items", []),
+    "pixels": ("a plan", [*names_of(PixelSettings), "caption_dropout", "shared_transform", "transform"]),
+    "latents": ("latents without sources", names_of(LatentSettings)),
+    "editing": ("an editing cache", names_of(*_EDITING_SETTINGS)),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,14 +81,18 @@ class _Arguments(Settings):
 class Loader:
     """Balanced, resumable batches from a `Cache`, a `Plan`, synthetic data or a `mix`.
 
-    The order is a pure function of the data, the settings and the epoch. A batch is a dict;
-    `(per_sample_loss * batch["weight"]).sum()`, accumulated over a rank's batches of a step and averaged
-    over ranks, is the step's loss. docs/loader.md lists every argument, option and batch key.
+    Iterate over it for this rank's batches; it needs no sampler and no `DataLoader`. A rank is one process of
+    a distributed job. The order is a pure function of the data, the settings and the epoch, so a saved state
+    resumes on any number of ranks.
+
+    A batch is a dict. From a cache it has `latents` (B, C, T, H, W) and `text_embeds`, or with `pack`,
+    `tokens` and `cu_seqlens`; from a plan it has `pixels` (B, T, 3, H, W) and `caption`. Each row also has a
+    `sample_id`, a `seed` to draw its noise from, and a `weight`. A step's loss is
+    `(per_sample_loss * batch["weight"]).sum()`, accumulated over a rank's batches of the step and averaged
+    over ranks. A filler is a row of weight 0 and id -1, which stands in where a rank would have nothing.
     """
 
-    @takes_options(
-        ScheduleSettings, LoaderSettings, LatentSettings, PixelSettings, EditingSettings, StreamSettings
-    )
+    @takes_options(ScheduleSettings, *_SETTINGS)
     def __init__(
         self,
         data: BaseDataset | Mix,
@@ -88,12 +114,32 @@ class Loader:
         sequence_parallel: int = 1,
         collate: Callable[[Batch], Any] | Literal["nemo"] | None = None,
         pin_memory: bool = False,
+        shared_transform: Transform | None = None,
+        transform: Transform | None = None,
         **options: "Unpack[LoaderOptions]",
     ) -> None:
-        """Builds the loader. It starts no thread or process until a pass begins.
+        """Builds the loader. It starts no thread or process until you iterate over it.
+
+        An option that the data cannot use, such as `flip` for a cache, is refused.
 
         Args:
             data: A `Cache`, a `Plan`, synthetic data, or a `mix` of several.
+            rank: This process's number, from 0. The default comes from `torch.distributed` or, before there
+                is a process group, from the variable RANK.
+            world_size: The number of ranks. The default comes from the same place, or from WORLD_SIZE.
+            device: Where batches arrive. Copies to a GPU run ahead of your loop. The default is the CPU.
+            epochs: How many epochs one pass, that is one `for` loop, runs through. None never ends.
+            split: "train" loads the samples to train on. "holdout" loads each held-out sample once, whatever
+                its repeats or a mix's weights.
+            sequence_parallel: This many neighbouring ranks get the same batches, and count as one rank in
+                the defaults of `batches_per_step` and `balance_ranks`.
+            collate: A function from a batch to what your loop gets, which runs ahead on a thread. "nemo"
+                gives batches the keys of NeMo Automodel's loaders.
+            pin_memory: Pin batches that stay on the CPU, for a trainer that copies them itself.
+            shared_transform: For a plan: a function of a sample's frames, uint8 (K * T, 3, H, W), and a
+                `torch.Generator`. It runs before they are split into the sample's K clips.
+            transform: For a plan: a function of each clip (T, 3, H, W) and a `torch.Generator`. Draw from
+                that generator, so that a resumed run makes the same choices.
         """
         given = _Arguments(
             rank=rank,
@@ -107,16 +153,16 @@ class Loader:
         self._is_pinned = self._device.type == "cuda" or (given.pin_memory and torch.cuda.is_available())
         rank, world_size = choose_rank(given.rank, given.world_size)
         if world_size % sequence_parallel:
-            raise SettingsError(f"sequence_parallel={sequence_parallel} must divide the {world_size} ranks.")
+            raise SettingsError(
+                f"`sequence_parallel={sequence_parallel}` must divide the {world_size} ranks."
+            )
         self._replica = Replica(rank // sequence_parallel, world_size // sequence_parallel)
 
         mix = data if isinstance(data, Mix) else Mix((data,))
-        self._datasets, reader_class = mix.datasets, choose_reader(mix.datasets)
-        own_options, reader_options = _sort_options(options, reader_class.option_names)
-        settings = ScheduleSettings(
+        self._datasets = mix.datasets
+        settings = ScheduleSettings.pick(options).replace(
             batch_size=batch_size,
             batch_tokens=batch_tokens,
-            base_resolution=own_options.pop("base_resolution", None),
             pack=pack,
             batches_per_step=batches_per_step,
             balance_ranks=balance_ranks,
@@ -125,14 +171,14 @@ class Loader:
             shuffle=shuffle,
             drop_last=drop_last,
         )
-        self._settings = LoaderSettings(**own_options)
-        self._reader = reader_class(mix.datasets, split, settings.pack, **reader_options)
+        self._settings = LoaderSettings.pick(options)
+        self._reader = _open_reader(mix.datasets, split, settings.pack, options, shared_transform, transform)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
 
         if split == "holdout":
             if not any(workload.cycle_length for workload in self._reader.workloads):
                 raise SettingsError(
-                    "No sample is held out. Plan the data with holdout, or with a larger one."
+                    "No sample is held out. Plan the data with `holdout`, or with a larger one."
                 )
             mix = Mix(mix.datasets)  # Each held-out sample is visited once.
         mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
@@ -147,31 +193,31 @@ class Loader:
             **self._reader.order_options,
         )
         if not (collate is None or collate == "nemo" or callable(collate)):
-            raise SettingsError(f"collate must be a function of the batch, or 'nemo', not {collate!r}.")
+            raise SettingsError(f"`collate` must be a function of the batch, or 'nemo', not {collate!r}.")
         self._collate = NemoCollate(self._reader) if collate == "nemo" else collate
 
         self._stats = Stats(_log_path(self._settings.stats_dir, rank, mix.datasets))
-        self._ledger = FailureBudget(self._stats, self._replica, self._settings.max_failures)
+        self._failure_budget = FailureBudget(self._stats, self._replica, self._settings.max_failures)
         self._buffers = BufferPool(self._is_pinned)
         self._position, self._is_just_loaded = Position(), False
-        self._feed: Prefetcher | None = None
+        self._prefetcher: Prefetcher | None = None
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, from the last complete step to the end of the pass."""
         with closing(self._run(min_window=1)) as delivered:
-            for job, batch in delivered:
-                if job.is_last_in_step:
-                    self._position = job.step.next_position
+            for task, batch in delivered:
+                if task.is_last_in_step:
+                    self._position = task.step.next_position
                 yield batch
 
     def steps(self) -> Iterator[list[Any]]:
         """The same batches, as one list for each optimizer step."""
         batches = []
         with closing(self._run(min_window=self._batches_in_step())) as delivered:
-            for job, batch in delivered:
+            for task, batch in delivered:
                 batches.append(batch)
-                if job.is_last_in_step:
-                    self._position = job.step.next_position
+                if task.is_last_in_step:
+                    self._position = task.step.next_position
                     yield batches
                     batches = []
 
@@ -221,7 +267,7 @@ class Loader:
             raise states.damaged("step_in_epoch", position.step_in_epoch)
         for name, value in adopted.items():
             if (asked := getattr(self._given_settings, name)) not in (None, value):
-                _logger.warning("The loaded state brings %s=%d, in place of %d.", name, value, asked)
+                _logger.warning("The loaded state brings `%s=%d`, in place of %d.", name, value, asked)
         if self._epochs is not None:
             position = position._replace(epoch_in_pass=position.epoch_in_pass % self._epochs)
         self.close()
@@ -237,9 +283,9 @@ class Loader:
 
     def close(self) -> None:
         """Ends the running pass with its threads and processes. Leaving a `for` loop does the same."""
-        if self._feed is not None:
-            self._feed.close()
-            self._feed = None
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
 
     def _batches_in_step(self) -> int:
         return self._replica.batches_in_step(self._schedule.batches_per_step)
@@ -250,7 +296,7 @@ class Loader:
         asked_at = delivered_at = time.perf_counter()
         num_threads, prefetch = self._concurrency()
         transfer = Transfer(self._device, self._is_pinned)
-        feed = self._feed = Prefetcher(
+        prefetcher = self._prefetcher = Prefetcher(
             self._reader,
             self._collate,
             self._buffers,
@@ -260,21 +306,23 @@ class Loader:
             prefetch=prefetch,
         )
         try:
-            for job, batch, failures in feed.run(self._jobs(), max(prefetch, min_window, _MIN_BATCHES_AHEAD)):
-                self._ledger.record(job, failures)
+            for task, batch, failures in prefetcher.run(
+                self._tasks(), max(prefetch, min_window, _MIN_BATCHES_AHEAD)
+            ):
+                self._failure_budget.record(task, failures)
                 now = time.perf_counter()
                 stats.add(wait_seconds=now - asked_at, elapsed_seconds=now - delivered_at)
                 stats.log(only_if_due=True)
                 delivered_at = now
-                yield job, batch
+                yield task, batch
                 asked_at = time.perf_counter()
         finally:
-            feed.close()
+            prefetcher.close()
             stats.log()
 
-    def _jobs(self) -> Iterator[BatchTask]:
+    def _tasks(self) -> Iterator[BatchTask]:
         for step in remaining_steps(self._schedule, self._position, self._epochs):
-            yield from deal(step, self._replica)
+            yield from assign_batches(step, self._replica)
 
     def _concurrency(self) -> tuple[int, int]:
         """Threads for samples, and batches read at once: by default, two samples for every thread."""
@@ -296,14 +344,60 @@ def _log_path(folder: str | None, rank: int, datasets: Sequence[BaseDataset]) ->
     return Path(folder, f"loader-rank{rank}.jsonl")
 
 
-def _sort_options(
-    options: Mapping[str, Any], reader_names: Sequence[str]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The loader's own options, and the reader's."""
-    own_names = ["base_resolution", *(field.name for field in dataclasses.fields(LoaderSettings))]
-    for name in options:
-        if name not in own_names and name not in reader_names:
-            known = [*inspect.signature(Loader).parameters, *own_names, *reader_names]
-            raise SettingsError(f"A Loader over this data has no option {name!r}. {suggest(name, known)}")
-    own = {name: value for name, value in options.items() if name in own_names}
-    return own, {name: value for name, value in options.items() if name not in own}
+def _open_reader(
+    datasets: Sequence[Any],
+    split: Split,
+    pack: bool,
+    options: Mapping[str, Any],
+    shared_transform: Transform | None,
+    transform: Transform | None,
+) -> Reader:
+    """The reader for this kind of data, with the settings that it takes."""
+    kinds = [_kind_of(dataset) for dataset in datasets]
+    if "editing" in kinds and all(isinstance(dataset, Cache) for dataset in datasets):
+        kinds = ["editing"]  # A plain sample is a target with no source.
+    for index, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise SettingsError(
+                f"Datasets 0 and {index} of the mix, {datasets[0]!r} and {datasets[index]!r}, give different "
+                "kinds of batch. Mix caches with caches, and plans with plans."
+            )
+    refuse_unknown(options, list(inspect.signature(Loader).parameters))
+    hooks = {"shared_transform": shared_transform, "transform": transform}
+    for name in (*options, *(name for name, hook in hooks.items() if hook is not None)):
+        what, names = _KINDS[kind]
+        if name not in names and name not in _FOR_ANY_DATA:
+            raise SettingsError(f"A Loader over {what} has no option `{name}`. Leave it out.")
+
+    settings = LatentSettings.pick(options)
+    if kind == "items":
+        return ItemReader(datasets, split, pack)
+    if kind == "pixels":
+        pixels = PixelSettings.pick(options)
+        return PixelReader(
+            datasets, split, pack, pixels, settings.caption_dropout, shared_transform, transform
+        )
+    if kind == "latents":
+        return LatentReader(datasets, split, pack, settings)
+    editing, stream = EditingSettings.pick(options), StreamSettings.pick(options)
+    if (bernini := BerniniSettings.pick(options)).keys == "bernini":
+        return BerniniReader(datasets, split, settings, editing, stream, bernini)
+    return EditingReader(datasets, split, settings, editing, stream)
+
+
+def _kind_of(dataset: Any) -> str:
+    if isinstance(dataset, Cache | SyntheticLatents):
+        return "editing" if dataset.is_editing else "latents"
+    if isinstance(dataset, BaseDataset):
+        if dataset.is_editing:
+            raise SettingsError("Samples with sources load from a cache. Encode the plan first.")
+        return "pixels" if isinstance(dataset, Plan) else "items"
+    if isinstance(dataset, str | os.PathLike):
+        raise SettingsError(
+            f"A Loader takes a dataset, not the path {os.fspath(dataset)!r}. Open a cache with "
+            "rf.Cache(path), or plan footage with rf.plan(rf.scan(path))."
+        )
+    raise SettingsError(
+        f"A Loader cannot read a {type(dataset).__name__}. Give it a Cache, a Plan, synthetic data, "
+        "or several of them through rf.mix."
+    )

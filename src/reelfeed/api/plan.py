@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Unpack
 
 from reelfeed import families
 from reelfeed.catalog import Catalog
-from reelfeed.editing.planning import plan_conversations
+from reelfeed.editing.planning import plan_editing
+from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.building import cut_files
@@ -27,8 +28,10 @@ def plan(
     """
     if not isinstance(catalog, Catalog):
         raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
+    settings = PlanSettings.from_options(options)
     loaded = None if model is None else families.load(os.fspath(model))
-    result = (cut_files if catalog.conversations is None else plan_conversations)(catalog, loaded, options)
+    result = (cut_files if catalog.messages is None else plan_editing)(catalog, loaded, settings)
     if len(result) == 0:
         raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
+    result.fields = fields_of(result)
     return result

@@ -3,7 +3,7 @@
 import pyarrow.compute as pc
 
 from reelfeed.cache import Cache
-from reelfeed.editing.index import ContextIndex
+from reelfeed.editing.cache import EditingIndex
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
 from reelfeed.synthetic.latent_samples import TEXT_TOKENS
@@ -15,7 +15,7 @@ _MOST_TEXT_TOKENS = 512
 def schedule_of(dataset: BaseDataset, settings: ScheduleSettings, max_latent_frames: int | None) -> Schedule:
     """Samples with sources count with all of them, though dropout leaves some out."""
     if isinstance(dataset, Cache) and dataset.is_editing:
-        workload = ContextIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, has_planner=False)
+        workload = EditingIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, has_planner=False)
     else:
         workload = dataset.workload()
     return Schedule(Mixture([workload]), settings, world_size=1)

@@ -18,16 +18,33 @@ from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
 
+EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
 _REPAIR = "Run `reelfeed cache verify` and then `reelfeed encode`, which redoes only what is damaged."
 
 
 class Cache(BaseDataset):
-    """Encoded samples: the newest manifest of a cache folder or URL, or the one called `name`.
+    """Encoded samples, ready for a `Loader`. `encode` returns one, and `Cache(folder)` opens it again.
 
-    `local_copy` is a folder that keeps up to `local_copy_bytes` of a remote cache as it is read.
+    A cache folder holds tensors, and a manifest for each `encode` that finished there: a list of samples that
+    never changes. A `Cache` is one manifest. `len(cache)` counts its samples, which are numbered from 0.
+    Opening reads no tensors, and takes the same time for any number of samples.
+
+    Args:
+        location: The cache's folder or URL.
+        name: The manifest to open, as `reelfeed cache info` lists them. The default is the newest.
+        local_copy: For a cache at a URL, a folder that keeps what is read, so that later epochs need not
+            fetch it again.
+        local_copy_bytes: The most that `local_copy` may hold.
     """
 
+    location: str
+    """The cache's absolute path or URL."""
+    name: str
+    """The manifest that is open. Pass it to `Cache` to get the very same samples later."""
     spec: ModelSpec
+    """The geometry of the model that the samples were encoded for."""
+    failed: list[dict[str, str]]
+    """The `path` and `reason` of each file that could not be encoded, and is left out."""
 
     def __init__(
         self,
@@ -52,7 +69,7 @@ class Cache(BaseDataset):
         self.valid_frames = self.arrays.get("valid_frames")
         self.empty_text: int | None = header["empty_text"]
         self.provenance: dict[str, Any] = header["provenance"]
-        self.failed: list[dict[str, str]] = self.provenance.get("failed", [])
+        self.failed = self.provenance.get("failed", [])
         self.extras: dict[str, Any] = header["extras"]
         self.slots = {
             slot: Slot(self.arrays[f"{slot}.entries"], self.arrays.get(f"{slot}.offsets"))
@@ -79,16 +96,26 @@ class Cache(BaseDataset):
 
     @property
     def is_editing(self) -> bool:
-        return "context" in self.extras
+        """Whether samples have source media beside their targets."""
+        return EDITING_KEY in self.extras
 
     def __repr__(self) -> str:
         return f"Cache({self.location!r}, name={self.name!r})"
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the samples and their tensors. Moving or repairing the cache does not change it."""
         return self._fingerprint
 
     def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
+        """Says where samples come from.
+
+        Args:
+            sample_ids: Numbers of samples, such as a batch's `sample_id` without the fillers' -1.
+
+        Returns:
+            For each sample, the dict that `Plan.describe` gave when it was encoded.
+        """
         groups, rows = np.divmod(self.checked_ids(sample_ids), ROWS_PER_GROUP)
         location = manifest_path(self._folder, self.name, "parquet")
         try:
@@ -100,6 +127,7 @@ class Cache(BaseDataset):
         return [tables[group].slice(row, 1).to_pylist()[0] for group, row in zip(groups, rows, strict=True)]
 
     def fields(self, entry: int) -> tuple[Field, ...]:
+        """The name, type and shape of each tensor of an entry."""
         return parse_layout(self._layouts[self._entry_layout[entry]])
 
     def distinct_fields(self) -> set[Field]:

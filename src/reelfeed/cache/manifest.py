@@ -26,6 +26,8 @@ ROWS_PER_GROUP = 16384
 # A manifest is three files of one name. The JSON comes last, and makes it exist.
 SUFFIXES = ("safetensors", "parquet", "json")
 MANIFEST_NAME = re.compile(r"\d{6,}-[0-9a-f]{16}")
+# Tensors that lie on the latents' grid in any cache. `extras["on_grid"]` and the spec name the others.
+ALWAYS_ON_GRID = frozenset({"latents", "loss_mask"})
 
 
 @dataclass(frozen=True)

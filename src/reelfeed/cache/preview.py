@@ -21,10 +21,10 @@ def write_previews(
     """Writes a PNG, for a video a film strip, of evenly spaced samples. Yields each one's description."""
     model_name = model_name or cache.provenance.get("model")
     if model_name is None:
-        raise SettingsError(f"{cache!r} does not record its model. Name it with --model.")
+        raise SettingsError(f"{cache!r} does not record its model. Name it with `model`.")
     model = families.load(model_name)
     if cache.provenance.get("latent_identity") not in (None, model.latent_identity()):
-        raise SettingsError(f"{cache!r} was encoded with another VAE than {model_name}'s. Correct --model.")
+        raise SettingsError(f"{cache!r} was encoded with another VAE than {model_name}'s. Correct `model`.")
 
     sample_ids = np.unique(np.linspace(0, len(cache) - 1, min(count, len(cache))).astype(np.int64))
     for sample_id, description in zip(sample_ids.tolist(), cache.describe(sample_ids), strict=True):

@@ -4,6 +4,7 @@ import os
 import time
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -12,6 +13,7 @@ from reelfeed import media, storage
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import Listing, ScanSettings
+from reelfeed.datasets.records import EncodedMedia
 from reelfeed.errors import NoSamplesError
 from reelfeed.progress import progress_bar
 from reelfeed.tables import concat, parquet_bytes, parse_parquet
@@ -25,13 +27,13 @@ _MOST_PARTS = 8
 
 
 def build_catalog(
-    data: str, listing: Listing, settings: ScanSettings, ranks: Ranks, conversations: pa.Table | None
+    data: str, listing: Listing, settings: ScanSettings, ranks: Ranks, messages: pa.Table | None
 ) -> Catalog:
     """Probes the files of a listing. The ranks share the work, and each gets the whole catalog."""
     records = listing.records
     wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))
     locations = pc.unique(pa.chunked_array([*wanted[0].chunks, *wanted[1].chunks], pa.string())).drop_null()
-    known = concat(PROBE_SCHEMA, []) if listing.probes is None else listing.probes
+    known = concat(PROBE_SCHEMA, []) if listing.encoded is None else _decoded_sizes(listing.encoded)
     locations = locations.filter(pc.invert(pc.is_in(locations, known["location"])))
 
     ranks.require_same(str(len(locations)), "numbers of files")
@@ -47,11 +49,27 @@ def build_catalog(
         label_names=tuple(listing.label_names),
         settings=settings,
         groups=listing.groups,
-        conversations=conversations,
+        messages=messages,
+        encoded=listing.encoded,
     )
     if catalog.table["reason"].null_count == 0:
         raise NoSamplesError(f"{catalog.data} holds no usable image or video", catalog.skipped)
     return catalog
+
+
+def _decoded_sizes(encoded: EncodedMedia) -> pa.Table:
+    """The catalog's columns for media that come encoded."""
+    frames, height, width = (
+        encoded.items[f"latent_{axis}"].to_numpy() for axis in ("frames", "height", "width")
+    )
+    frames = (frames.astype(np.int64) - 1) * encoded.time_ratio + 1
+    is_video, ones = pc.equal(encoded.items["kind"], "video").to_numpy(), np.ones_like(frames)
+    return pa.table(
+        {name: encoded.items[name] for name in ("location", "kind", "size_bytes", "content_hash")}
+        | {"height": height * encoded.space_ratio, "width": width * encoded.space_ratio, "num_frames": frames}
+        | {"rate_num": ones * encoded.fps * is_video, "rate_den": ones}
+        | {"duration_num": frames * is_video, "duration_den": ones * encoded.fps}
+    )
 
 
 def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanSettings) -> pa.Table:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets import ScanSettings
+from reelfeed.datasets.records import EncodedMedia
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -28,8 +29,10 @@ class Catalog:
     """The options of the scan."""
     groups: tuple[dict[str, Any], ...]
     """Options of `plan` that the dataset itself gives, by the `group` column."""
-    conversations: pa.Table | None = None
+    messages: pa.Table | None = None
     """For an editing dataset, a row for each message of each sample."""
+    encoded: EncodedMedia | None = None
+    """For a dataset of latents, how to read them. Sizes in `table` are then those that they decode to."""
 
     def __len__(self) -> int:
         return len(self.table)

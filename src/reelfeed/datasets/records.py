@@ -1,8 +1,8 @@
 """What every format gives: a table with one record for each media item or unusable file."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,34 @@ RECORD_SCHEMA = pa.schema(
 _DEFAULTS = {"repeats": 1, "group": 0}
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncodedMedia:
+    """Media that a VAE has encoded already. Nothing probes or cuts them, and `encode` only copies them."""
+
+    SCHEMA: ClassVar[pa.Schema] = pa.schema(
+        {
+            "location": pa.string(),
+            "kind": pa.string(),
+            "size_bytes": pa.int64(),
+            "content_hash": pa.binary(16),
+        }
+        | dict.fromkeys(("latent_frames", "latent_height", "latent_width"), pa.int32())
+    )
+
+    items: pa.Table
+    """A row of `SCHEMA` for each media item."""
+    space_ratio: int
+    """Pixels per latent cell, along each side."""
+    time_ratio: int
+    """Frames per latent frame, after the first."""
+    fps: int
+    """The rate at which videos were encoded."""
+    read: Callable[[str, Sequence[str], Sequence[bytes]], Iterator[tuple[int, Any]]]
+    """Takes "latents" or "features", locations, and their content hashes. Yields each location's place in
+    the list, in any order, with a tensor or else the reason why it has none. Latents are the VAE's mean and
+    log-variance (1, 2C, T, H, W), and features a ViT's output (t, h / 2, w / 2, D)."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Contents:
     """What a format found in a dataset. Most formats give only `records`."""
@@ -39,8 +67,8 @@ class Contents:
     """Options of `plan` that the dataset itself gives. The `group` of a record chooses among them."""
     control_folders: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """What the dataset itself gives for the option `control`, by group."""
-    probes: pa.Table | None = None
-    """What the format knows of media that no probe can open."""
+    encoded: EncodedMedia | None = None
+    """For a dataset that holds latents in place of images and videos."""
     searched: Sequence[Folder] = ()
     """Further folders, beside the dataset's own, whose unused files are to be listed."""
     unused_media_reason: str = (

@@ -2,8 +2,8 @@ from .messages import Dropout as Dropout
 from .messages import Medium as Medium
 from .messages import Text as Text
 from .noise_levels import draw_sigma as draw_sigma
+from .planner import ChatTemplate as ChatTemplate
 from .planner import build_planner_stream as build_planner_stream
 from .planner import planner_attention_mask as planner_attention_mask
 from .sequence import build_sequence as build_sequence
 from .sequence import rotary_phases as rotary_phases
-from .template import ChatTemplate as ChatTemplate

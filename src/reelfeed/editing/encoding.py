@@ -1,100 +1,198 @@
-"""Encoding samples of several media. Each distinct clip is stored once, however many samples share it."""
+"""Encoding editing samples. `reelfeed.editing.cache` describes what their manifest holds."""
 
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from reelfeed.cache.keys import Keys
+from reelfeed.cache import Stored
+from reelfeed.cache.dataset import EDITING_KEY
+from reelfeed.cache.index import Index, parse_layout
+from reelfeed.cache.keys import KEY_BYTES, Keys, make_keys
 from reelfeed.cache.manifest import Contents
-from reelfeed.compat.bernini.copying import copy_features, copy_latents
-from reelfeed.editing.layout import FORMAT_VERSION
+from reelfeed.editing.cache import FORMAT_VERSION, write_script
+from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, Medium, Message, Text
 from reelfeed.editing.plan import EditingPlan
-from reelfeed.editing.planner_model import Planner
-from reelfeed.editing.scripts import encode_scripts
-from reelfeed.editing.vit import encode_features
-from reelfeed.encoding.latents import Failures, encode_latents
-from reelfeed.encoding.masks import encode_masks
-from reelfeed.encoding.plans import drop_failed, provenance
-from reelfeed.encoding.session import Session
-from reelfeed.encoding.texts import encode_texts
-from reelfeed.errors import NoSamplesError
-
-_PARTNER_FAILED = "Another of its sample's media could not be encoded. Mend that one."
+from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, read_system_prompts
+from reelfeed.editing.vit import Features, Planner
+from reelfeed.encoding.fields import fields_of
+from reelfeed.encoding.latents import Latents
+from reelfeed.encoding.manifest import encode_fields
+from reelfeed.encoding.stage import Places, Results, SampleField, Session, Tensors, run_stage
+from reelfeed.errors import SettingsError
+from reelfeed.families.runtime.encoders import normalisation
+from reelfeed.planning import Plan
 
 
-def encode_conversations(session: Session, plan: EditingPlan) -> Contents:
-    """context/layout.py describes what the manifest holds."""
-    is_stored = plan.catalog.layout == "bernini"
-    planner = None if session.settings.planner is None else Planner(session.settings.planner, not is_stored)
-    captions = plan.files(np.arange(len(plan)), "captions")[0]
-    text_keys, empty_text = encode_texts(session, pc.list_flatten(captions))
-    stages = {"latents": (copy_latents if is_stored else encode_latents)(session, plan.media)}
-    if planner and is_stored:
-        stages["features"] = copy_features(session, plan.media)
-    elif planner:
-        stages["features"] = encode_features(session, plan.media, planner)
-    has_masks = pc.any(pc.is_valid(plan.files(np.arange(len(plan)), "mask_location")[0])).as_py()
-    masks = encode_masks(session, plan) if has_masks else None
+def encode_editing(session: Session, plan: EditingPlan) -> Contents:
+    """Each distinct clip is stored once, however many samples share it."""
+    settings, encoded = session.settings, plan.catalog.encoded
+    fields = [
+        (_CopiedLatents if encoded and each is Latents else each)(session, plan) for each in fields_of(plan)
+    ]
+    if settings.planner is not None:
+        prompts = read_system_prompts(settings.system_prompts, plan.tasks, warn=session.ranks.rank == 0)
+        planner = Planner(settings.planner, needs_weights=not encoded)
+        template = ChatTemplate(planner.tokenizer, prompts)
+        fields.append(_CopiedFeatures(session, plan) if encoded else Features(session, plan, planner))
+    contents, is_kept = encode_fields(session, plan, fields)
 
-    is_kept = _drop_failed(session, plan, list(stages.values()), masks)
-    kept, num_media = np.flatnonzero(is_kept), np.diff(plan.media_offsets)
-    num_captions = pc.list_value_length(captions).to_numpy()
-    is_medium_kept = np.repeat(is_kept, num_media)
-    media_offsets, text_offsets = (np.append(0, np.cumsum(each[kept])) for each in (num_media, num_captions))
-    spec = session.model.spec
-    used_buckets, bucket_ids = np.unique(plan.bucket_ids[kept], return_inverse=True)
+    spec, is_item_kept = session.model.spec, np.repeat(is_kept, np.diff(plan.media_offsets))
     grids = np.stack(spec.latent_shape(*plan.media.buckets.T)[1:], axis=1) // spec.patch
-
-    slots: dict[str, tuple[Keys, NDArray[np.int64] | None]] = {
-        **{name: (keys[is_medium_kept], media_offsets) for name, (keys, _) in stages.items()},
-        "texts": (text_keys[np.repeat(is_kept, num_captions)], text_offsets),
-    }
     columns: dict[str, NDArray[Any]] = {
-        "bucket_ids": bucket_ids.astype(np.int32),
-        "repeats": plan.repeats[kept],
-        "held_out": plan.held_out[kept],
-        "task_ids": plan.task_ids[kept],
-        "segment_grids": grids[plan.media.bucket_ids[is_medium_kept]].astype(np.int32),
-        "segment_is_target": plan.is_target[is_medium_kept],
-        "segment_is_video": plan.is_video[is_medium_kept],
+        **contents.columns,
+        "task_ids": plan.task_ids[is_kept],
+        "segment_grids": grids[plan.media.bucket_ids[is_item_kept]].astype(np.int32),
+        "segment_is_target": plan.is_target[is_item_kept],
+        "segment_is_video": plan.is_video[is_item_kept],
     }
-    extras: dict[str, Any] = {"version": FORMAT_VERSION, "tasks": list(plan.tasks)}
-    if masks:
-        slots["masks"] = (masks[0][kept], None)
-    if planner:
-        scripts = encode_scripts(session, plan, kept, slots["features"][0], planner)
-        slots |= {"scripts": (scripts.keys, text_offsets), "tokenizer": (scripts.tokenizer_key, None)}
-        columns["planner_tokens"], extras["tokens_per_second"] = scripts.num_tokens, planner.tokens_per_second
-    return Contents(
-        spec=spec,
-        buckets=plan.buckets[used_buckets],
-        columns=columns,
-        slots=slots,
-        empty_text=empty_text,
-        descriptions=plan.descriptions(kept),
-        provenance=provenance(session, plan),
-        extras={"context": extras},
+    # The fingerprint depends on the order of slots, and here masks have always followed texts.
+    slots = dict(sorted(contents.slots.items(), key=lambda slot: slot[0] == "masks"))
+    extras: dict[str, Any] = {"version": 1, "tasks": list(plan.tasks)}
+    if settings.planner is not None:
+        chat = {"system_prompts": {task: template.system_prompt(task) for task in plan.tasks}}
+        extras |= {"version": FORMAT_VERSION, "tokens_per_second": planner.tokens_per_second, **chat}
+        kept, tokenizer = (
+            np.flatnonzero(is_kept),
+            [] if session.ranks.rank else [planner.tokenizer.to_str().encode()],
+        )
+        scripts, columns["planner_tokens"] = _write_scripts(
+            session, plan, kept, slots["features"][0], template
+        )
+        slots["scripts"] = (
+            run_stage(_Documents(session, plan, "script", scripts, chat)).keys,
+            slots["texts"][1],
+        )
+        slots["tokenizer"] = run_stage(_Documents(session, plan, "tokenizer", tokenizer, {})).keys, None
+    return dataclasses.replace(
+        contents, columns=columns, slots=slots, extras={**contents.extras, EDITING_KEY: extras}
     )
 
 
-def _drop_failed(
-    session: Session,
-    plan: EditingPlan,
-    stages: list[tuple[Keys, Failures]],
-    masks: tuple[Keys, Failures] | None,
-) -> NDArray[np.bool_]:
-    """Which samples have all their entries. The report names the failed files, and the others' targets."""
-    has_mask = drop_failed(session, plan, [masks] if masks else [])
-    failed = session.report.failed
-    is_kept: NDArray[np.bool_] = np.logical_and.reduceat(
-        drop_failed(session, plan.media, stages), plan.media_offsets[:-1]
-    )
-    reasons = dict.fromkeys(plan.files(np.flatnonzero(~is_kept), "path")[0].to_pylist(), _PARTNER_FAILED)
-    reasons |= {failure["path"]: failure["reason"] for failure in (*failed, *session.report.failed)}
-    session.report.failed = [{"path": path, "reason": reason} for path, reason in reasons.items()]
-    if not (is_kept & has_mask).any():
-        raise NoSamplesError("No sample could be encoded", pa.Table.from_pylist(session.report.failed))
-    return is_kept & has_mask
+class _CopiedFeatures(SampleField):
+    """The features of media that come encoded."""
+
+    slot = "features"
+    per = "media"
+    precision = "stored"
+    not_finite = "It holds values that are not finite. Encode it again."
+
+    def keys(self) -> Keys:
+        return self.file_keys({"entry": "stored features"})
+
+    def share(self, missing: Places) -> Places:
+        """Runs of neighbours, so that each rank opens few files."""
+        return np.array_split(missing, self.session.ranks.world_size)[self.session.ranks.rank]
+
+    def read(self, places: Places) -> Results:
+        assert self.table.catalog.encoded is not None
+        locations, hashes = self.table.files(places, "location", "content_hash").to_pydict().values()
+        for index, found in self.table.catalog.encoded.read(self.slot, locations, hashes):
+            yield int(places[index]), found if isinstance(found, str) else self._convert(found)
+
+    def _convert(self, stored: Tensor) -> Tensors:
+        return {"features": stored}
+
+
+class _CopiedLatents(_CopiedFeatures):
+    """Their latents, normalised as the model's VAE config says."""
+
+    slot = "latents"
+
+    def __init__(self, session: Session, plan: Plan) -> None:
+        super().__init__(session, plan)
+        self._shift, self._scale = normalisation(session.model.checkpoint.configs["vae"], torch.device("cpu"))
+
+    def keys(self) -> Keys:
+        posterior, formula = self.session.settings.posterior, [self._shift.tolist(), self._scale.tolist()]
+        return self.file_keys({"entry": "stored latents", "posterior": posterior, "formula": formula})
+
+    def _convert(self, stored: Tensor) -> Tensors:
+        model = self.session.model
+        if stored.shape[1] != 2 * model.spec.latent_channels:
+            raise SettingsError(
+                f"These rows hold latents of {stored.shape[1] // 2} channels, and {model.name} takes "
+                f"{model.spec.latent_channels}. Use the model that encoded them."
+            )
+        item = Medium.from_moments("video", stored.float())
+        assert item.latents is not None and item.latent_std is not None
+        tensors = {"latents": (item.latents - self._shift) * self._scale}
+        if self.session.settings.posterior == "sample":
+            tensors["latent_std"] = item.latent_std * self._scale
+        return tensors
+
+
+class _Documents(SampleField):
+    """Bytes that the ranks have made, each its own. The keys are those of all, rank after rank."""
+
+    slot = "scripts"
+
+    def __init__(
+        self, session: Session, plan: Plan, name: str, own: Sequence[bytes], shared: dict[str, Any]
+    ) -> None:
+        super().__init__(session, plan)
+        self._name, self._own = name, own
+        self._gathered = session.ranks.gather(make_keys({"entry": name, **shared}, own).tobytes())
+        self._start = sum(map(len, self._gathered[: session.ranks.rank])) // KEY_BYTES
+
+    def keys(self) -> Keys:
+        return np.frombuffer(b"".join(self._gathered), np.uint8).reshape(-1, KEY_BYTES)
+
+    def share(self, missing: Places) -> Places:
+        return missing[(missing >= self._start) & (missing < self._start + len(self._own))]
+
+    def read(self, places: Places) -> Results:
+        for place in places.tolist():
+            data = self._own[place - self._start]
+            yield place, {self._name: Stored("uint8", (len(data),), memoryview(data))}
+
+
+def _write_scripts(
+    session: Session, plan: EditingPlan, kept: Places, feature_keys: Keys, template: ChatTemplate
+) -> tuple[list[bytes], NDArray[np.int32]]:
+    """This rank's scripts, and all samples' stream lengths, so that a loader can pack before it reads."""
+    layouts = Index(session.folder).find(feature_keys)["layout"]
+    offsets = np.append(0, np.cumsum(np.diff(plan.media_offsets)[kept]))
+    primaries = plan.messages["primary"].to_numpy()
+    scripts: list[bytes] = []
+    num_tokens = []
+    for place in np.array_split(np.arange(len(kept)), session.ranks.world_size)[session.ranks.rank].tolist():
+        own_layouts = layouts[offsets[place] : offsets[place + 1]].to_pylist()
+        variants = list(_variants(plan, kept[place], primaries, own_layouts))
+        scripts += map(write_script, variants)
+        task = plan.tasks[plan.task_ids[kept[place]]]
+        num_tokens.append(np.max([_count_tokens(template, variant, task) for variant in variants], axis=0))
+    counted = session.ranks.gather(np.array(num_tokens, np.int32).tobytes())
+    return scripts, np.frombuffer(b"".join(counted), np.int32).reshape(-1, NUM_DROPOUTS)
+
+
+def _variants(
+    plan: EditingPlan, sample_id: int, primaries: NDArray[np.int64], layouts: Sequence[str]
+) -> Iterator[list[Message]]:
+    """A sample's messages with each of its captions. The media have their grids, and no tensors."""
+    primary, first_item = plan.clips.row[sample_id], plan.media_offsets[sample_id]
+    start, end = primaries.searchsorted([primary, primary + 1])
+    messages: list[Message | None] = []
+    numbers = iter(range(len(layouts)))
+    for row in plan.messages[start:end].to_pylist():
+        if row["row"] is None:
+            messages.append(None if row["text"] is None else Text(row["text"], is_target=row["is_target"]))
+            continue
+        number = next(numbers)
+        t, h, w, _ = parse_layout(layouts[number])[0].shape
+        grid = (t, h * MERGE_SIZE, w * MERGE_SIZE)
+        is_video = plan.is_video[first_item + number]
+        messages.append(
+            Medium("video" if is_video else "image", is_target=row["is_target"], feature_grid=grid)
+        )
+    for caption in plan.catalog.table["captions"][primary].as_py():
+        yield [message or Text(caption) for message in messages]
+
+
+def _count_tokens(template: ChatTemplate, messages: list[Message], task: str) -> list[int]:
+    streams = (template(Dropout.numbered(number).apply(messages), task) for number in range(NUM_DROPOUTS))
+    return [sum(len(span.token_ids) for span in stream) for stream in streams]

@@ -18,7 +18,12 @@ NUM_DROPOUTS = 8
 
 @dataclass(frozen=True)
 class Text:
-    """A prompt or, as a target, words that the planner learns to write."""
+    """A prompt or, as a target, words that the planner learns to write.
+
+    Attributes:
+        text: The words.
+        is_target: Whether they belong to the answer. Dropout never takes those.
+    """
 
     text: str
     _: KW_ONLY
@@ -30,10 +35,12 @@ class Medium:
     """An image or a video, as a source or a target. Each stream reads its own fields."""
 
     kind: Literal["image", "video"]
+    """Which dropout takes it, and which placeholder it has in the planner stream."""
     latents: Tensor | None = None
     """(C, T, H, W): the mode of the VAE's posterior."""
     _: KW_ONLY
     is_target: bool = False
+    """Whether the model learns to make it. Otherwise it is a source."""
     latent_std: Tensor | None = None
     """The posterior's spread, in the same shape and units."""
     features: Tensor | None = None
@@ -43,7 +50,7 @@ class Medium:
 
     def __post_init__(self) -> None:
         if self.kind not in ("image", "video"):
-            raise SettingsError(f"A medium's kind cannot be {self.kind!r}. Choose from: image, video.")
+            raise SettingsError(f"A media item's kind cannot be {self.kind!r}. Choose from: image, video.")
 
     @classmethod
     def from_moments(cls, kind: Literal["image", "video"], moments: Tensor, **fields: Any) -> Self:
@@ -76,12 +83,15 @@ class Dropout(NamedTuple):
 
     @classmethod
     def numbered(cls, number: int) -> Self:
+        """The dropout whose bits, from the lowest, are `text`, `images` and `videos`."""
         return cls(*(bool(number >> bit & 1) for bit in range(3)))
 
     def drops(self, kind: str, is_target: bool) -> bool:
+        """Whether a message of this kind ("text", "image" or "video") is left out."""
         return not is_target and {"text": self.text, "image": self.images, "video": self.videos}[kind]
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages that stay."""
         return [
             message
             for message in messages

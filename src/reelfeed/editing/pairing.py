@@ -1,4 +1,4 @@
-"""How each medium of a sample stands to the sample's first target, its lead."""
+"""How each media item of a sample relates to the sample's primary target, which is its first."""
 
 from collections.abc import Callable
 
@@ -16,24 +16,24 @@ ASPECT_TOLERANCE = 0.02  # for sizes that were rounded, as 1920x1080 is to 1920x
 _RATE_TOLERANCE = 1e-4
 
 
-class Partners:
-    """Arrays with a row for each use of a medium, in order. `leads` and `rows` index the catalog."""
+class Pairing:
+    """Arrays with a row for each use of a media item. `primaries` and `rows` index the catalog."""
 
     def __init__(self, table: pa.Table, messages: pa.Table) -> None:
         self.table, self.warnings = table, list[str]()
         self._uses = messages.filter(messages["row"].is_valid())
-        self.leads: Ints = self._uses["lead"].to_numpy()
+        self.primaries: Ints = self._uses["primary"].to_numpy()
         self.is_target: Flags = self._uses["is_target"].to_numpy()
         targets = np.flatnonzero(self.is_target)
-        firsts = targets[np.diff(self.leads[targets], prepend=-1) != 0]
-        self._lead_uses = firsts[self.leads[firsts].searchsorted(self.leads)]
-        self.is_lead = self._lead_uses == np.arange(len(self.leads))
-        self.is_lead_row = np.isin(np.arange(len(table)), self.leads)
-        self.rows: Ints = np.where(self.is_lead, self.leads, self._uses["row"].to_numpy())
+        firsts = targets[np.diff(self.primaries[targets], prepend=-1) != 0]
+        self._primary_uses = firsts[self.primaries[firsts].searchsorted(self.primaries)]
+        self.is_primary = self._primary_uses == np.arange(len(self.primaries))
+        self.is_primary_row = np.isin(np.arange(len(table)), self.primaries)
+        self.rows: Ints = np.where(self.is_primary, self.primaries, self._uses["row"].to_numpy())
         self.is_video: Flags = pc.equal(table["kind"], "video").fill_null(False).to_numpy()[self.rows]
         self.sizes = np.stack([self.numbers("height"), self.numbers("width")], axis=1)
-        # Paired: it takes the lead's size and crop. Timed: its timestamps too.
-        self.is_paired = self.is_timed = self.is_lead
+        # Paired: it takes the primary target's size and crop. Timed: its timestamps too.
+        self.is_paired = self.is_timed = self.is_primary
         self._reasons: dict[int, str] = {}
         self._remarks: dict[int, str] = {}
         self._end_seconds = table["end_seconds"].fill_null(np.inf).to_numpy().copy()
@@ -47,29 +47,29 @@ class Partners:
     def skip(self, failing: Flags, why: Callable[[int], str]) -> None:
         """Skips the samples of these uses."""
         for use in np.flatnonzero(failing).tolist():
-            self._reasons.setdefault(int(self.leads[use]), why(use))
+            self._reasons.setdefault(int(self.primaries[use]), why(use))
 
     def check(self, settings: PlanSettings) -> None:
         reasons = self.table["reason"]
         self.skip(
             reasons.is_valid().to_numpy()[self.rows],
-            lambda use: f"Its partner {self.path(use)} is unusable. {reasons[self.rows[use]].as_py()}",
+            lambda use: f"Its media item {self.path(use)} is unusable. {reasons[self.rows[use]].as_py()}",
         )
         if limit := settings.max_file_bytes:
             self.skip(
                 self.numbers("size_bytes") > limit,
-                lambda use: f"{self.path(use)} is larger than {limit:,} bytes. Raise --max-file-bytes.",
+                lambda use: f"{self.path(use)} is larger than {limit:,} bytes. Raise `max_file_bytes`.",
             )
 
     def pair(self, settings: PlanSettings) -> None:
-        """Decides what is paired, and ends each lead where the shortest of its paired videos does."""
-        leads = self._lead_uses
+        """Decides what is paired, and ends each primary target with the shortest of its paired videos."""
+        primaries = self._primary_uses
         aspects = np.log(self.sizes[:, 1] / self.sizes[:, 0])
-        is_same_kind = self.is_video == self.is_video[leads]
-        is_alike = is_same_kind & (np.abs(aspects - aspects[leads]) <= ASPECT_TOLERANCE)
-        self.is_paired = pc.coalesce(self._uses["is_paired"], pa.array(is_alike)).to_numpy() | self.is_lead
+        is_same_kind = self.is_video == self.is_video[primaries]
+        is_alike = is_same_kind & (np.abs(aspects - aspects[primaries]) <= ASPECT_TOLERANCE)
+        self.is_paired = pc.coalesce(self._uses["is_paired"], pa.array(is_alike)).to_numpy() | self.is_primary
         self.is_timed = self.is_paired & is_same_kind
-        is_sound = ~np.isin(self.leads, list(self._reasons))
+        is_sound = ~np.isin(self.primaries, list(self._reasons))
         self._warn(
             is_sound & is_same_kind & ~self.is_paired & self._uses["is_paired"].is_null().to_numpy(),
             "Sources whose aspect is not their target's keep their own, as references",
@@ -80,49 +80,44 @@ class Partners:
         seconds = self.numbers("duration_num") / self.numbers("duration_den")
         if Clock.of(settings).counts_frames:
             self.skip(
-                is_video & (np.abs(rates / rates[leads] - 1) > _RATE_TOLERANCE),
+                is_video & (np.abs(rates / rates[primaries] - 1) > _RATE_TOLERANCE),
                 lambda use: (
-                    f"Its partner {self.path(use)} has another frame rate, so counting frames would take "
-                    "other moments from it. Set --fps."
+                    f"Its paired input {self.path(use)} has another frame rate, so counting frames would "
+                    "take other moments from it. Set `fps`."
                 ),
             )
-        is_shorter = is_video & (seconds < np.minimum(seconds[leads], self._end_seconds[self.leads]))
-        np.minimum.at(self._end_seconds, self.leads[is_shorter], seconds[is_shorter])
+        is_shorter = is_video & (seconds < np.minimum(seconds[primaries], self._end_seconds[self.primaries]))
+        np.minimum.at(self._end_seconds, self.primaries[is_shorter], seconds[is_shorter])
         is_unequal = is_video & (
-            np.abs(seconds - seconds[leads]) > 1 / np.minimum(rates, rates[leads]) - 1e-6
+            np.abs(seconds - seconds[primaries]) > 1 / np.minimum(rates, rates[primaries]) - 1e-6
         )
         self._warn(is_unequal, "Paired videos whose length is not their target's are cut to the common part")
         for use in np.flatnonzero(is_unequal & is_shorter).tolist():
-            self._remarks[int(self.leads[use])] = (
-                f" Its partner {self.path(use)} ends at {seconds[use]:.3g} s."
+            self._remarks[int(self.primaries[use])] = (
+                f" Its paired input {self.path(use)} ends at {seconds[use]:.3g} s."
             )
 
     def reasons(self, of_others: str) -> pa.ChunkedArray:
-        """For each row of the catalog: why it leads no sample."""
-        others = pc.if_else(self.is_lead_row, None, pa.scalar(of_others))
+        """For each row of the catalog: why it is the primary target of no sample."""
+        others = pc.if_else(self.is_primary_row, None, pa.scalar(of_others))
         return pc.coalesce(self.table["reason"], self._by_row(self._reasons), others)
 
-    def table_of_leads(self, of_others: str) -> pa.Table:
-        """The catalog's table, in which only sound leads are usable, and only as far as their partners go."""
-        table = self.table.drop_columns(["reason", "end_seconds"]).append_column(
-            "reason", self.reasons(of_others)
-        )
-        return table.append_column(
-            "end_seconds", pa.array(self._end_seconds, mask=np.isinf(self._end_seconds))
-        )
+    def end_seconds(self) -> pa.Array:
+        """For each row of the catalog: where a primary target ends, so that its paired inputs keep up."""
+        return pa.array(self._end_seconds, mask=np.isinf(self._end_seconds))
 
     def explain(self, reasons: pa.ChunkedArray) -> pa.ChunkedArray:
-        """A lead may be too short only because its partner is."""
+        """A primary target may be too short only because a paired input is."""
         return pc.binary_join_element_wise(reasons, self._by_row(self._remarks).fill_null(""), "")
 
     def tasks(self, uses: Ints) -> pa.Array:
-        """The task of these uses' samples: the one that is given, or else Bernini's name for such media."""
+        """The task of these uses' samples: the one that is given, or else the usual name for such media."""
 
         def has_source(is_kind: Flags) -> Flags:
-            return np.isin(self.leads[uses], self.leads[is_kind & ~self.is_target])
+            return np.isin(self.primaries[uses], self.primaries[is_kind & ~self.is_target])
 
         codes = (
-            4 * self.is_video[self._lead_uses[uses]]
+            4 * self.is_video[self._primary_uses[uses]]
             + 2 * has_source(self.is_video)
             + has_source(~self.is_video)
         )

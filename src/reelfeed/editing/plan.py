@@ -11,23 +11,23 @@ from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.planning.clock import Ints
 from reelfeed.planning.dataset import BaseDataset
-from reelfeed.planning.result import Plan
+from reelfeed.planning.plan import Plan
 from reelfeed.scheduling import Workload
 from reelfeed.scheduling.batching import join_ranges
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class EditingPlan(Plan):
-    """The columns that it shares with any plan describe each sample's first target."""
+    """The columns that it shares with any plan describe each sample's primary target."""
 
     media: Plan
-    """Every medium of every sample, in order. `is_target` and `is_video` have a row for each too."""
+    """Every media item of every sample, in order. `is_target` and `is_video` have a row for each too."""
     media_offsets: Ints
     """(N + 1,): where each sample's media begin."""
     is_target: NDArray[np.bool_]
     is_video: NDArray[np.bool_]
     messages: pa.Table
-    """The catalog's `conversations`."""
+    """The catalog's `messages`."""
     tasks: tuple[str, ...]
     task_ids: NDArray[np.int32]
 
@@ -63,20 +63,23 @@ class EditingPlan(Plan):
         )
         return described.append_column("sources", pa.ListArray.from_arrays(offsets, paths))
 
-    def expected_cache_bytes(self) -> int | None:
+    def media_items(self) -> tuple[Plan, Ints]:
+        return self.media, self.media_offsets
+
+    def count_stored_clips(self) -> tuple[Ints, Ints]:
         """A clip of a file counts once, however many samples share it."""
         media = self.media
         clips = pa.table(
             {"row": media.clips.row, "start": media.clips.start_ticks, "bucket": media.bucket_ids}
         )
         distinct = clips.group_by(clips.column_names).aggregate([])["bucket"].to_numpy()
-        return dataclasses.replace(media, bucket_ids=distinct).expected_cache_bytes()
+        return media.buckets, np.bincount(distinct)
 
 
 def workload_by_tokens(
     data: BaseDataset, split: str, tokens: Ints, draw_cases: Callable[[Ints], Ints] | None = None
 ) -> Workload:
-    """Buckets by the first target's shape and by all of a sample's tokens.
+    """Buckets by the primary target's shape and by all of a sample's tokens.
 
     `tokens` is (N, cases), with the largest case first. `draw_cases` gives the case of each visit's seed.
     """

@@ -1,9 +1,7 @@
-"""Planning samples of several media. The first target is cut as any file is, and the rest follow it."""
+"""Planning samples of several media. The primary target is cut as any file is, and the rest follow."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,70 +9,76 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reelfeed.catalog import Catalog
-from reelfeed.compat.bernini import rows as stored
-from reelfeed.editing.pairing import Partners
+from reelfeed.datasets.records import EncodedMedia
+from reelfeed.editing.pairing import Pairing
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model, ModelSpec
-from reelfeed.planning.building import assemble, cut_files
+from reelfeed.planning.building import assemble, cut_files, fields_as_dict
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
-from reelfeed.planning.result import Plan
+from reelfeed.planning.plan import ClipTable
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
 from reelfeed.scheduling.batching import join_ranges
 
 _UNUSED = "Every sample that it belongs to is skipped. Mend those, and it is used."
-_OPTIONS_OF_STORED = ("repeats", "holdout", "max_file_bytes")
+_OPTIONS_OF_ENCODED = ("repeats", "holdout", "max_file_bytes")
 
 
-def plan_conversations(catalog: Catalog, model: Model | None, options: Mapping[str, Any]) -> Plan:
+def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> EditingPlan:
     spec = model.spec if model else None
-    settings = resolve_settings(options, {}, spec)
+    settings = resolve_settings(given, {}, spec)
     if settings.short == "pad" or settings.is_drawn_per_visit:
         raise SettingsError(
-            "Samples with sources take fixed, whole clips. Leave out short='pad', clips='random', num_clips "
-            "and spacing; a shorter length in frames, or clips='full', keeps short videos."
+            "Samples with sources take fixed, whole clips. Leave out `short=pad`, `clips=random`, "
+            "`num_clips` and `spacing`; a shorter length in `frames`, or `clips=full`, keeps short videos."
         )
-    assert catalog.conversations is not None
-    partners = Partners(catalog.table, catalog.conversations)
-    partners.check(settings)
-    if catalog.layout == "bernini":
-        _check_stored(partners, spec, options)
-        own_clips, own_sizes = _stored_clips(partners, Clock.of(settings)), partners.sizes
-        reasons = partners.reasons(_UNUSED)
-        firsts = np.flatnonzero(partners.is_lead & pc.is_null(reasons).to_numpy()[partners.leads])
-        leads = assemble(catalog, model, settings, own_clips.take(firsts), own_sizes[firsts], reasons)
+    messages = catalog.messages
+    assert messages is not None
+    pairing = Pairing(catalog.table, messages)
+    pairing.check(settings)
+    if catalog.encoded:
+        _check_encoded(pairing, catalog.encoded, spec, given)
+        own_clips, own_sizes = _encoded_clips(pairing, catalog.encoded, Clock.of(settings)), pairing.sizes
+        reasons = pairing.reasons(_UNUSED)
+        firsts = np.flatnonzero(pairing.is_primary & pc.is_null(reasons).to_numpy()[pairing.primaries])
+        targets = assemble(
+            ClipTable.of(catalog, settings, own_clips.take(firsts), own_sizes[firsts]), model, reasons
+        )
     else:
-        partners.pair(settings)
-        by_group = [resolve_settings(options, from_layout, spec) for from_layout in catalog.groups]
-        own_clips, own_sizes = _reference_clips(partners, by_group, spec)
-        leads = cut_files(
-            dataclasses.replace(catalog, table=partners.table_of_leads(_UNUSED)), model, options
+        pairing.pair(settings)
+        by_group = [resolve_settings(given, from_dataset, spec) for from_dataset in catalog.groups]
+        own_clips, own_sizes = _reference_clips(pairing, by_group, spec)
+        targets = cut_files(
+            catalog, model, given, reasons=pairing.reasons(_UNUSED), end_seconds=pairing.end_seconds()
         )
 
-    starts = partners.leads.searchsorted(leads.clips.row)
-    counts = partners.leads.searchsorted(leads.clips.row, side="right") - starts
+    starts = pairing.primaries.searchsorted(targets.clips.row)
+    counts = pairing.primaries.searchsorted(targets.clips.row, side="right") - starts
     uses = join_ranges(starts.astype(np.int32), counts.astype(np.int32)).astype(np.intp)
-    samples = np.repeat(np.arange(len(leads)), counts)
-    is_timed, is_paired = partners.is_timed[uses], partners.is_paired[uses]
-    timed = zip(leads.clips.take(samples), own_clips.take(uses), strict=True)
-    clips = Clips(*(np.where(is_timed, lead, own) for lead, own in timed))._replace(row=partners.rows[uses])
-    sizes = np.where(is_paired[:, None], leads.buckets[leads.bucket_ids[samples], 1:], own_sizes[uses])
+    samples = np.repeat(np.arange(len(targets)), counts)
+    is_timed, is_paired = pairing.is_timed[uses], pairing.is_paired[uses]
+    timed = zip(targets.clips.take(samples), own_clips.take(uses), strict=True)
+    clips = Clips(*(np.where(is_timed, target, own) for target, own in timed))._replace(
+        row=pairing.rows[uses]
+    )
+    sizes = np.where(is_paired[:, None], targets.buckets[targets.bucket_ids[samples], 1:], own_sizes[uses])
 
     is_used = np.zeros(len(catalog), bool)
     is_used[clips.row] = True
     # A target that gives no sample of its own keeps its reason, even if it is another's source.
-    reasons = pc.if_else(is_used & ~partners.is_lead_row, None, partners.explain(leads.reasons))
-    catalog = dataclasses.replace(catalog, warnings=(*catalog.warnings, *partners.warnings))
+    reasons = pc.if_else(is_used & ~pairing.is_primary_row, None, pairing.explain(targets.reasons))
+    catalog = dataclasses.replace(catalog, warnings=(*catalog.warnings, *pairing.warnings))
     offsets = np.append(0, np.cumsum(counts))
-    tasks = partners.tasks(starts).dictionary_encode()
+    tasks = pairing.tasks(starts).dictionary_encode()
+    media = ClipTable.of(catalog, dataclasses.replace(settings, repeats=1), clips, sizes)
     return EditingPlan(
-        **{**vars(leads), "catalog": catalog, "reasons": reasons},
-        media=assemble(catalog, model, dataclasses.replace(settings, repeats=1), clips, sizes, reasons),
+        **{**fields_as_dict(targets), "catalog": catalog, "reasons": reasons},
+        media=assemble(media, model, reasons),
         media_offsets=offsets,
-        is_target=partners.is_target[uses],
-        is_video=partners.is_video[uses],
-        messages=catalog.conversations,
+        is_target=pairing.is_target[uses],
+        is_video=pairing.is_video[uses],
+        messages=messages,
         tasks=tuple(tasks.dictionary.to_pylist()),
         task_ids=tasks.indices.to_numpy().astype(np.int32),
     )
@@ -90,17 +94,17 @@ def reference_sizes(
 
 
 def _reference_clips(
-    partners: Partners, by_group: list[PlanSettings], spec: ModelSpec | None
+    pairing: Pairing, by_group: list[PlanSettings], spec: ModelSpec | None
 ) -> tuple[Clips, Ints]:
-    """Each medium as a reference: at its own aspect and, for a video, from its start for as long as fits."""
-    groups = partners.table["group"].to_numpy()[partners.leads]
+    """Each media item as a reference: at its own aspect and, for a video, as much of its start as fits."""
+    groups = pairing.table["group"].to_numpy()[pairing.primaries]
     resolution = np.array([_reference_resolution(settings) for settings in by_group])[groups]
     # The largest resolution means "as it is", as musubi's no_resize_control does.
     upscale = np.array([settings.upscale for settings in by_group])[groups] & (resolution < MAX_SIDE_PIXELS)
-    sizes = reference_sizes(partners.sizes, resolution, by_group[0].pixel_multiple or 1, upscale)
+    sizes = reference_sizes(pairing.sizes, resolution, by_group[0].pixel_multiple or 1, upscale)
 
-    clock, videos = Clock.of(by_group[0]), np.flatnonzero(partners.is_video)
-    whole_files = partners.table.drop_columns(["start_seconds", "end_seconds"]).take(partners.rows[videos])
+    clock, videos = Clock.of(by_group[0]), np.flatnonzero(pairing.is_video)
+    whole_files = pairing.table.drop_columns(["start_seconds", "end_seconds"]).take(pairing.rows[videos])
     for name in ("start_seconds", "end_seconds"):
         whole_files = whole_files.append_column(name, pa.nulls(len(videos), pa.float64()))
     ends = np.zeros(len(groups), np.int64)
@@ -108,7 +112,7 @@ def _reference_clips(
     longest = np.array([max(settings.frames) for settings in by_group])[groups]
     frames = np.clip(-(-ends // clock.step_ticks), 1, longest)
     frames = spec.frames.round_down(frames) if spec else frames
-    return Clips(partners.rows, frames, frames, 0 * ends, clock.step_ticks * (ends > 0), ends), sizes
+    return Clips(pairing.rows, frames, frames, 0 * ends, clock.step_ticks * (ends > 0), ends), sizes
 
 
 def _reference_resolution(settings: PlanSettings) -> int:
@@ -118,26 +122,28 @@ def _reference_resolution(settings: PlanSettings) -> int:
     return settings.reference_resolution or math.isqrt(area)
 
 
-def _check_stored(partners: Partners, spec: ModelSpec | None, options: Mapping[str, Any]) -> None:
-    if ignored := [name for name in options if name not in _OPTIONS_OF_STORED]:
-        partners.warnings.append(f"These rows are encoded already, so {', '.join(ignored)} changes nothing.")
+def _check_encoded(
+    pairing: Pairing, encoded: EncodedMedia, spec: ModelSpec | None, given: PlanSettings
+) -> None:
+    if ignored := [f"`{name}`" for name in given.given if name not in _OPTIONS_OF_ENCODED]:
+        pairing.warnings.append(f"These rows are encoded already, so {', '.join(ignored)} changes nothing.")
     if spec is None:
         return
-    if (spec.space_ratio, spec.time_ratio) != (stored.SPACE_RATIO, stored.TIME_RATIO):
+    if (spec.space_ratio, spec.time_ratio) != (encoded.space_ratio, encoded.time_ratio):
         raise SettingsError(
-            f"Bernini's rows hold latents of a VAE that shrinks sides by {stored.SPACE_RATIO} and time by "
-            f"{stored.TIME_RATIO}, and that of {spec.family} does not. Use the model that encoded them."
+            f"This dataset holds latents of a VAE that shrinks sides by {encoded.space_ratio} and time by "
+            f"{encoded.time_ratio}, and that of {spec.family} does not. Use the model that encoded them."
         )
-    partners.skip(
-        (partners.sizes % spec.pixel_multiple).sum(1) > 0,
+    pairing.skip(
+        (pairing.sizes % spec.pixel_multiple).sum(1) > 0,
         lambda use: (
-            f"The latents of {partners.path(use)} have an odd height or width, so they do not divide into "
+            f"The latents of {pairing.path(use)} have an odd height or width, so they do not divide into "
             f"patches. Encode it at a multiple of {spec.pixel_multiple} pixels."
         ),
     )
 
 
-def _stored_clips(partners: Partners, clock: Clock) -> Clips:
-    frames = partners.numbers("num_frames")
-    steps = (clock.ticks_per_unit // (1 if clock.counts_frames else stored.FPS)) * partners.is_video
-    return Clips(partners.rows, frames, frames, 0 * frames, steps, steps * frames)
+def _encoded_clips(pairing: Pairing, encoded: EncodedMedia, clock: Clock) -> Clips:
+    frames = pairing.numbers("num_frames")
+    steps = (clock.ticks_per_unit // (1 if clock.counts_frames else encoded.fps)) * pairing.is_video
+    return Clips(pairing.rows, frames, frames, 0 * frames, steps, steps * frames)

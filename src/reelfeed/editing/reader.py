@@ -1,7 +1,5 @@
-"""Reading samples of several media from a cache, always packed."""
+"""Reading editing samples from a cache, always packed."""
 
-import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,75 +10,64 @@ import torch
 from torch import Tensor
 
 from reelfeed.cache import Cache
-from reelfeed.compat.bernini.keys import bernini_keys
-from reelfeed.editing import ChatTemplate, build_planner_stream, build_sequence, draw_sigma
-from reelfeed.editing.index import ContextIndex
-from reelfeed.editing.layout import read_script
+from reelfeed.editing.cache import EditingIndex, read_script
 from reelfeed.editing.messages import Dropout, Medium, draw_dropouts
-from reelfeed.editing.segments import Packer
+from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, build_planner_stream, warn_of_default_prompts
+from reelfeed.editing.sequence import Packer
 from reelfeed.editing.settings import EditingSettings, StreamSettings
-from reelfeed.editing.template import MERGE_SIZE
-from reelfeed.errors import SettingsError
 from reelfeed.loading.buffers import as_bytes
-from reelfeed.loading.entries import Part, choose_texts, choose_variants
+from reelfeed.loading.entries import Part, find_parts
 from reelfeed.loading.latents import LatentReader
-from reelfeed.loading.reader import Batch, Request, Split
+from reelfeed.loading.reader import Batch, Request, Split, choose_variants
+from reelfeed.loading.settings import LatentSettings
 from reelfeed.patches import patchify_into
-from reelfeed.scheduling import derive_seeds
 
-_OWN_NAMES = tuple(
-    field.name for cls in (EditingSettings, StreamSettings) for field in dataclasses.fields(cls)
-)
+# The slots that make up the two streams. Those of any other field are read as for plain samples.
+_STREAM_SLOTS = ("latents", "features", "scripts", "tokenizer")
 _ALONG_LAST_AXIS = ("planner_positions", "position_ids")
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     """One visit, after its dropout."""
 
     task: str
     seed: int
     media: list[Medium]
     stream: dict[str, Tensor]
-    loss_mask: Tensor | None
 
 
 class EditingReader(LatentReader):
-    option_names = (*LatentReader.option_names, *_OWN_NAMES)
-
-    def __init__(self, datasets: Sequence[Cache], split: Split, pack: bool, **options: Any) -> None:
-        self._context, self._stream = (
-            _pop_settings(EditingSettings, options),
-            _pop_settings(StreamSettings, options),
-        )
-        super().__init__(datasets, split, True, **options)
-        self._indexes = [ContextIndex(cache) for cache in datasets]
-        self._has_planner = self._stream.planner_stream and "features" in self._dtypes
-        self._rates = (
-            self.settings.caption_dropout,
-            self._context.image_dropout,
-            self._context.video_dropout,
-        )
-        cap = self._context.max_latent_frames
+    def __init__(
+        self,
+        datasets: Sequence[Cache],
+        split: Split,
+        settings: LatentSettings,
+        editing: EditingSettings,
+        stream: StreamSettings,
+    ) -> None:
+        super().__init__(datasets, split, True, settings)
+        self._mask_ratio, cap = stream.mask_ratio, editing.max_latent_frames
+        self._indexes = [EditingIndex(cache) for cache in datasets]
+        self._has_planner = stream.planner_stream and "features" in self._dtypes
+        self._rates = (settings.caption_dropout, editing.image_dropout, editing.video_dropout)
         self.workloads = [
             index.workload(split, self._rates, cap, self._has_planner) for index in self._indexes
         ]
         self.order_options = {
-            "image_dropout": self._context.image_dropout,
-            "video_dropout": self._context.video_dropout,
+            "image_dropout": editing.image_dropout,
+            "video_dropout": editing.video_dropout,
             "max_latent_frames": cap,
             "planner_stream": self._has_planner,
-            "planner_caption_dropout": self.settings.caption_dropout * self._has_planner,
+            "planner_caption_dropout": settings.caption_dropout * self._has_planner,
         }
-        self._packing: dict[str, Any] = {
-            "patch": self._spec.patch,
-            "posterior": "sample" if "latent_std" in self._dtypes else "mode",
-            "max_latent_frames": cap,
-            "max_source_id": self._context.max_source_id,
-            "interpolate_source_ids": self._context.interpolate_source_ids,
-        }
-        if self._stream.keys == "bernini" and "loss_mask" in self._dtypes:
-            raise SettingsError("Bernini's keys have no place for loss masks. Encode the data without masks.")
-        self._templates = [_read_template(cache) for cache in datasets if self._has_planner]
+        self._packer = Packer(
+            patch=self._spec.patch,
+            posterior="sample" if "latent_std" in self._dtypes else "mode",
+            max_latent_frames=cap,
+            max_source_id=editing.max_source_id,
+            interpolate_source_ids=editing.interpolate_source_ids,
+        )
+        self._templates = [_read_template(index) for index in self._indexes if self._has_planner]
 
     def read(self, request: Request) -> Batch:
         visits = request.visits
@@ -89,18 +76,22 @@ class EditingReader(LatentReader):
         if padding := -sum(map(self._count_tokens, samples)) % self.settings.pad_multiple:
             samples.append(self._padding(samples[-1], padding))
             request.num_padding_rows = 1
-        batch = (
-            self._as_bernini(samples) if self._stream.keys == "bernini" else self._as_packed(request, samples)
-        )
+        batch = self._join_samples(request, samples)
         batch["task"] = [sample.task for sample in samples]
 
-        texts = [self._text_parts(request, row) for row in range(len(visits))]
-        texts += texts[-1:] * request.num_padding_rows
-        reads = [read for name in texts[0] for read in self._lay_out_stacked(request, batch, name, texts)]
+        rows, reads = find_parts(self.datasets, visits, self.settings.caption_dropout, _STREAM_SLOTS), []
+        request.stats.add(bytes_read=sum(part.field.num_bytes for row in rows for part in row.values()))
+        for name in rows[0]:
+            if name in self._packed_fields:
+                batch[name] = self._on_primary_targets(request, name, rows, samples, batch["segment_grids"])
+            else:
+                reads += self._lay_out_stacked(
+                    request, batch, name, rows + rows[-1:] * request.num_padding_rows
+                )
         request.map(lambda read: read(), reads)
         return batch
 
-    def _read_sample(self, request: Request, row: int, dropout_number: int) -> _Sample:
+    def _read_sample(self, request: Request, row: int, dropout_number: int) -> Sample:
         visit = request.visits[row : row + 1]
         dataset_id, sample_id, seed = (
             int(each[0]) for each in (visit.dataset_ids, visit.sample_ids, visit.seeds)
@@ -113,7 +104,7 @@ class EditingReader(LatentReader):
             request.stats.add(bytes_read=sum(tensor.nbytes for tensor in tensors.values()))
             return tensors
 
-        def read_medium(place: int) -> Medium | None:
+        def read_item(place: int) -> Medium | None:
             is_video, is_target = index.is_video[place], bool(index.is_target[place])
             if dropout.drops("video" if is_video else "image", is_target):
                 return None
@@ -127,7 +118,7 @@ class EditingReader(LatentReader):
                 }
             return Medium("video" if is_video else "image", stored["latents"], **fields)
 
-        media = [read_medium(place) for place in index.media_of(sample_id)]
+        media = [read_item(place) for place in index.media_of(sample_id)]
         stream = {}
         if self._has_planner:
             scripts = cache.slots["scripts"]
@@ -140,85 +131,51 @@ class EditingReader(LatentReader):
                 task=task,
                 seed=seed,
                 dropout=dropout,
-                mask_ratio=self._stream.mask_ratio,
-                tokens_per_second=cache.extras["context"]["tokens_per_second"],
+                mask_ratio=self._mask_ratio,
+                tokens_per_second=index.extras["tokens_per_second"],
             )
-        loss_mask = load("masks", sample_id)["loss_mask"] if "masks" in cache.slots else None
-        return _Sample(task, seed, [medium for medium in media if medium], stream, loss_mask)
+        return Sample(task, seed, [item for item in media if item], stream)
 
-    def _text_parts(self, request: Request, row: int) -> dict[str, Part]:
-        visit = request.visits[row : row + 1]
-        cache = self._indexes[visit.dataset_ids[0]].cache
-        entry = int(choose_texts(cache, visit.sample_ids, visit.seeds, self.settings.caption_dropout)[0])
-        request.stats.add(bytes_read=sum(field.num_bytes for field in cache.fields(entry)))
-        return {field.name: Part(cache, entry, field) for field in cache.fields(entry)}
-
-    def _count_tokens(self, sample: _Sample) -> int:
-        cap = self._context.max_latent_frames
-        cells = sum(medium.latents[0, :cap].numel() for medium in sample.media if medium.latents is not None)
+    def _count_tokens(self, sample: Sample) -> int:
+        cap = self._packer.max_latent_frames
+        cells = sum(item.latents[0, :cap].numel() for item in sample.media if item.latents is not None)
         return cells // math.prod(self._spec.patch)
 
-    def _padding(self, last: _Sample, num_tokens: int) -> _Sample:
+    def _padding(self, last: Sample, num_tokens: int) -> Sample:
         """A target of zeros, in one row of patches. Its planner stream is empty."""
         pt, ph, pw = self._spec.patch
         zeros = torch.zeros(self._spec.latent_channels, pt, ph, num_tokens * pw)
         stream = last.stream and build_planner_stream([], lambda messages, task: [], task=last.task)
-        return _Sample(
-            last.task, last.seed, [Medium("image", zeros, is_target=True, latent_std=zeros)], stream, None
+        return Sample(
+            last.task, last.seed, [Medium("image", zeros, is_target=True, latent_std=zeros)], stream
         )
 
-    def _as_packed(self, request: Request, samples: list[_Sample]) -> Batch:
+    def _join_samples(self, request: Request, samples: list[Sample]) -> Batch:
         media, seeds = [sample.media for sample in samples], [sample.seed for sample in samples]
-        batch: Batch = Packer(**self._packing).pack(
-            media, seeds, self._dtypes["latents"], request.buffers.empty
-        )
+        batch: Batch = self._packer.pack(media, seeds, self._dtypes["latents"], request.buffers.empty)
         batch["num_tokens"] = batch["cu_seqlens"].diff().long()
         if self._has_planner:
             lengths = torch.tensor([0, *(len(sample.stream["planner_ids"]) for sample in samples)])
-            batch |= _join([sample.stream for sample in samples])
+            batch |= concatenate([sample.stream for sample in samples])
             batch["planner_cu_seqlens"] = lengths.cumsum(0, dtype=torch.int32)
             batch["num_tokens"] += lengths[1:]
-        if "loss_mask" in self._dtypes:
-            batch["loss_mask"] = self._loss_mask(request, batch, samples)
         return batch
 
-    def _loss_mask(self, request: Request, batch: Batch, samples: list[_Sample]) -> Tensor:
-        """(N, patch cells): each sample's mask on its first target, and ones elsewhere."""
-        patch, grids = self._spec.patch, batch["segment_grids"]
-        mask = request.buffers.empty(
-            "loss_mask", (len(batch["tokens"]), math.prod(patch)), self._dtypes["loss_mask"]
-        )
-        segments = mask.fill_(1).split(grids.prod(1).tolist())
+    def _on_primary_targets(
+        self, request: Request, name: str, rows: list[dict[str, Part]], samples: list[Sample], grids: Tensor
+    ) -> Tensor:
+        """A tensor on the latents' grid, as tokens. Other segments have zeros, or ones in a loss mask."""
+        patch, lengths = self._spec.patch, grids.prod(1).tolist()
+        width = rows[0][name].field.shape[0] * math.prod(patch)
+        packed = request.buffers.empty(name, (sum(lengths), width), self._dtypes[name])
+        segments = packed.fill_(name == "loss_mask").split(lengths)
         starts = itertools.accumulate((len(sample.media) for sample in samples), initial=0)
-        for start, sample in zip(starts, samples, strict=False):
-            if sample.loss_mask is not None:
-                place = start + [medium.is_target for medium in sample.media].index(True)
-                frames = sample.loss_mask.to(mask.dtype).expand(-1, int(grids[place, 0]) * patch[0], -1, -1)
-                patchify_into(frames.contiguous(), patch, segments[place])
-        return mask
-
-    def _as_bernini(self, samples: list[_Sample]) -> Batch:
-        converted, boundary = [], self._stream.expert_boundary
-        for sample in samples:
-            is_video = any(medium.is_target and medium.kind == "video" for medium in sample.media)
-            draw = functools.partial(draw_sigma, task=sample.task, is_video=is_video)
-            sigma = draw(sample.seed, low=boundary or 0)
-            sigma_low = boundary and draw(int(derive_seeds(sample.seed, "low")), high=boundary)
-            sequence = build_sequence(
-                sample.media, sigma, seed=sample.seed, sigma_low=sigma_low, **self._packing
-            )
-            converted.append(
-                bernini_keys(sequence | sample.stream, patch=self._spec.patch, head_dim=self._stream.head_dim)
-            )
-        # Joined, the masks would grow with the square of the whole pack.
-        masks = [keys.pop("attention_mask_4d") for keys in converted if self._has_planner]
-        return _join(converted) | ({"attention_mask_4d": masks} if masks else {})
-
-
-def _pop_settings(cls: Any, options: dict[str, Any]) -> Any:
-    return cls(
-        **{field.name: options.pop(field.name) for field in dataclasses.fields(cls) if field.name in options}
-    )
+        for row, start in zip(range(len(rows)), starts, strict=False):
+            place = start + [item.is_target for item in samples[row].media].index(True)
+            num_frames = int(grids[place, 0]) * patch[0]
+            tensor = self._load(request, rows, row, name)[:, :num_frames].expand(-1, num_frames, -1, -1)
+            patchify_into(tensor.to(packed.dtype).contiguous(), patch, segments[place])
+        return packed
 
 
 def _read_entry(cache: Cache, entry: int, request: Request) -> dict[str, Tensor]:
@@ -229,17 +186,21 @@ def _read_entry(cache: Cache, entry: int, request: Request) -> dict[str, Tensor]
     return tensors
 
 
-def _read_template(cache: Cache) -> ChatTemplate:
+def _read_template(index: EditingIndex) -> ChatTemplate:
     from tokenizers import Tokenizer
 
+    cache = index.cache
+    if "system_prompts" not in index.extras:
+        remedy = "encode the data again, which redoes no latents or features, with"
+        warn_of_default_prompts(f"{cache!r} does not record its system prompts", remedy)
     entry = int(cache.slots["tokenizer"].entries[0])
     [field] = cache.fields(entry)
     stored = np.empty(field.num_bytes, np.uint8)
     cache.read_into(entry, field, stored)
-    return ChatTemplate(Tokenizer.from_buffer(stored.tobytes()))
+    return ChatTemplate(Tokenizer.from_buffer(stored.tobytes()), index.extras.get("system_prompts", {}))
 
 
-def _join(samples: Sequence[dict[str, Tensor]]) -> Batch:
+def concatenate(samples: Sequence[dict[str, Tensor]]) -> Batch:
     """End to end. The padding row may have no features, and so none of the right width."""
     return {
         name: torch.cat(

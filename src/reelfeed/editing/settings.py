@@ -1,9 +1,7 @@
 """The loader's options for samples with sources. Importing this module does not import torch."""
 
 import dataclasses
-from typing import Literal
 
-from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting
 
 
@@ -12,19 +10,36 @@ class EditingSettings(Settings):
     """Which sources a visit has, and how they are told apart."""
 
     image_dropout: float = setting(
-        0.0, "Editing: share of visits without their image sources.", resume="data", minimum=0, maximum=1
+        0.0,
+        "Editing: the share of visits that go without their source images.",
+        resume="data",
+        minimum=0,
+        maximum=1,
     )
     video_dropout: float = setting(
-        0.0, "Editing: share of visits without their video sources.", resume="data", minimum=0, maximum=1
+        0.0,
+        "Editing: the share of visits that go without their source videos.",
+        resume="data",
+        minimum=0,
+        maximum=1,
     )
     max_latent_frames: int | None = setting(
-        None, "Editing: cut every medium to this many latent frames.", resume="data", minimum=1
+        None,
+        "Editing: cut the latents of every source and target to this many frames.",
+        resume="data",
+        minimum=1,
     )
     max_source_id: int = setting(
-        5, "Editing: the highest source id that the model is trained with.", resume="free", minimum=1
+        5,
+        "Editing: the highest source id that the model is trained with. The id tells a sample's sources "
+        "apart; targets have 0.",
+        resume="free",
+        minimum=1,
     )
     interpolate_source_ids: bool = setting(
-        True, "Editing: spread more sources than that evenly up to it.", resume="free"
+        True,
+        "Editing: if a sample has more sources than `max_source_id`, spread their ids evenly up to it.",
+        resume="free",
     )
 
 
@@ -32,17 +47,12 @@ class EditingSettings(Settings):
 class StreamSettings(Settings):
     """What a batch holds. These are for a training loop of the user's own."""
 
-    planner_stream: bool = setting(True, "Load the planner stream, if the cache has one.")
-    mask_ratio: float = setting(1.0, "Share of the targets' ViT features to mask.", minimum=0, maximum=1)
-    keys: Literal["reelfeed", "bernini"] = setting("reelfeed", "bernini: its key names, with noised targets.")
-    expert_boundary: float | None = setting(
-        None, "With Bernini's keys: noise above this sigma, and add a _low copy below it.", above=0, maximum=1
+    planner_stream: bool = setting(
+        True, "Editing: put the planner's inputs into batches, if the cache was encoded with `planner`."
     )
-    head_dim: int = setting(128, "With Bernini's keys: the width of an attention head.", minimum=6)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.expert_boundary is not None and self.keys != "bernini":
-            raise SettingsError(
-                "expert_boundary needs keys='bernini'. Other batches are clean: noise them twice."
-            )
+    mask_ratio: float = setting(
+        1.0,
+        "Editing: the share of the targets' features that are masked, for the planner to predict.",
+        minimum=0,
+        maximum=1,
+    )

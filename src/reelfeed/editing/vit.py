@@ -1,88 +1,129 @@
-"""The feature stage: what the planner's ViT makes of every distinct clip, with no need of torchvision."""
+"""The field of features: what the planner's ViT makes of every distinct clip, with no need of torchvision."""
 
-import contextlib
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from reelfeed import media
-from reelfeed.cache.keys import Keys, make_keys
+from reelfeed.cache.keys import Keys
 from reelfeed.devices import release_memory
-from reelfeed.editing.planner_model import Planner
-from reelfeed.encoding.decoding import DecodeGroups, decode_ahead
-from reelfeed.encoding.latents import Failures
-from reelfeed.encoding.session import Session
-from reelfeed.encoding.settings import EncodeSettings
-from reelfeed.planning import Plan
-from reelfeed.planning.building import assemble
-from reelfeed.progress import progress_bar
-from reelfeed.tables import byte_rows
-from reelfeed.workers import usable_cores
+from reelfeed.encoding import EncodeSettings
+from reelfeed.encoding.decoding import PixelField
+from reelfeed.encoding.stage import Places, Results, Session
+from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families.runtime.checkpoints import FolderCheckpoint
+from reelfeed.families.runtime.hub import HubCheckpoint
+from reelfeed.planning import ClipTable, Plan
 
 _MIN_PIXELS = 56 * 56
-_MOST_DEFAULT_WORKERS = 8
-_NOT_FINITE = "Its ViT features are not finite. Check the planner's weights and --cache-dtype."
 
 
-def encode_features(session: Session, plan: Plan, planner: Planner) -> tuple[Keys, Failures]:
-    """Stores `features`, (t, h / 2, w / 2, D), for each of the plan's clips."""
-    plan = _thinned(plan, session.settings)
-    shared = {
-        "entry": "features",
-        "encoder": planner.identity(),
-        "resolution": session.settings.vit_resolution,
-        "dtype": session.settings.cache_dtype,
-        "decode_version": media.DECODE_VERSION,
-        "background": plan.settings.background,
-        "clock": [plan.clock.counts_frames, plan.clock.ticks_per_unit],
-    }
-    numbers = np.column_stack([plan.buckets[plan.bucket_ids], plan.clips.start_ticks, plan.clips.step_ticks])
-    contents = byte_rows(plan.catalog.table["content_hash"])[plan.clips.row]
-    keys = make_keys(
-        shared, map(bytes, np.hstack([contents, numbers.astype("<i8", order="C").view(np.uint8)]))
-    )
+class Planner:
+    """What the cache needs of a Qwen2.5-VL checkpoint: its tokenizer, its settings and its ViT."""
 
-    failures: Failures = {}
-    if len(missing := session.missing(keys)):
-        passes = DecodeGroups.of(plan, missing)
-        if len(groups := passes.share(plan, session.ranks.rank, session.ranks.world_size)):
-            dtype = torch.float32 if session.device.type == "cpu" else torch.bfloat16
-            vit = planner.load_vit(session.device, dtype)
-            num_workers = session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
-            with (
-                session.writer(dtype) as writer,
-                progress_bar("Encoding features", int(np.diff(passes.bounds)[groups].sum())) as advance,
-                contextlib.closing(decode_ahead(plan, passes, groups, num_workers, False)) as decoded,
-            ):
-                for clip, pixels, reason in decoded:
-                    entry = None
-                    if pixels is not None:
-                        entry = session.to_stored(
-                            {"features": _run(vit, pixels, session.settings.vit_resolution)}
-                        )
-                    if entry:
-                        writer.add(keys[clip].tobytes(), entry)
-                    else:
-                        failures[keys[clip].tobytes().hex()] = reason or _NOT_FINITE
-                    advance(1)
-            del vit
-            release_memory(session.device)
-    return keys, {key: reason for part in session.gather(failures) for key, reason in part.items()}
+    def __init__(self, name: str, needs_weights: bool) -> None:
+        import transformers
+
+        self._name, self._folder = name, Path(name).expanduser()
+        if not self._folder.is_dir():
+            if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+                raise SettingsError(
+                    f"`planner` {name!r} is not a folder or a hub id. Name a Qwen2.5-VL model."
+                )
+            patterns = ["*.json", "*.txt", *(["*.safetensors"] if needs_weights else [])]
+            self._folder = HubCheckpoint(name).download(patterns)
+        try:
+            config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise self._unusable(str(error).partition("\n")[0]) from error
+        if config.model_type != "qwen2_5_vl":
+            raise self._unusable(f"its type is {config.model_type}")
+        self.tokenizer = tokenizer.backend_tokenizer
+        self.vision_config = config.vision_config
+        self.tokens_per_second: float = config.vision_config.tokens_per_second
+
+    def identity(self) -> str:
+        return FolderCheckpoint(self._folder).identity(["."], "planner")
+
+    def load_vit(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """Reads none of the language model's weights, which are most of the checkpoint."""
+        from accelerate import init_empty_weights
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+            Qwen2_5_VisionTransformerPretrainedModel,
+        )
+
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            vit = Qwen2_5_VisionTransformerPretrainedModel._from_config(self.vision_config)
+        weights: dict[str, torch.Tensor] = {}
+        try:
+            for path in sorted(self._folder.glob("*.safetensors")):
+                with safe_open(path, "pt") as file:
+                    names = [name for name in file.keys() if "visual." in name]  # noqa: SIM118
+                    weights |= {
+                        name.partition("visual.")[2]: file.get_tensor(name).to(dtype) for name in names
+                    }
+            vit.load_state_dict(weights, assign=True)
+        except (SafetensorError, RuntimeError) as error:
+            raise self._unusable("its safetensors files do not hold the whole ViT") from error
+        return vit.to(device).eval()
+
+    def _unusable(self, why: str) -> ReelfeedError:
+        return ReelfeedError(
+            f"The planner {self._name} cannot be used ({why}). Name the folder or hub id of a whole "
+            "Qwen2.5-VL model, with its config.json, tokenizer and weights."
+        )
 
 
-def _thinned(plan: Plan, settings: EncodeSettings) -> Plan:
+class Features(PixelField):
+    """`features`, (t, h / 2, w / 2, D)."""
+
+    slot = "features"
+    not_finite = "Its ViT features are not finite. Check the planner's weights and `cache_dtype`."
+
+    def __init__(self, session: Session, plan: Plan, planner: Planner) -> None:
+        super().__init__(session, plan)
+        self.table, self._planner = _thinned(self.table, session.settings), planner
+
+    def keys(self) -> Keys:
+        table, clips = self.table, self.table.clips
+        shared = {
+            "entry": "features",
+            "encoder": self._planner.identity(),
+            "resolution": self.session.settings.vit_resolution,
+            "decode_version": media.DECODE_VERSION,
+            "background": table.settings.background,
+            "clock": [table.clock.counts_frames, table.clock.ticks_per_unit],
+        }
+        return self.file_keys(shared, table.buckets[table.bucket_ids], clips.start_ticks, clips.step_ticks)
+
+    def read(self, places: Places) -> Results:
+        device, resolution = self.session.device, self.session.settings.vit_resolution
+        self.precision = dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        vit = self._planner.load_vit(device, dtype)
+        with self.decoded() as decoded:
+            for place, pixels, reason in decoded:
+                yield place, reason if pixels is None else {"features": _run(vit, pixels, resolution)}
+        del vit
+        release_memory(device)
+
+
+def _thinned(table: ClipTable, settings: EncodeSettings) -> ClipTable:
     """The same crops, with an even number of frames that run from each clip's first to its last."""
-    clips = plan.clips
-    files = plan.files(np.arange(len(plan)), "rate_num", "rate_den")
-    seconds = clips.frames * clips.step_ticks / plan.clock.ticks_per_second(files)
+    clips = table.clips
+    files = table.files(np.arange(len(clips.row)), "rate_num", "rate_den")
+    seconds = clips.frames * clips.step_ticks / table.clock.ticks_per_second(files)
     pairs = np.clip(seconds * settings.vit_fps // 2, 1, settings.vit_frames // 2).astype(np.int64)
     frames = np.where(clips.frames > 1, 2 * np.minimum(pairs, clips.frames // 2), 1)
     steps = (clips.frames - 1) * clips.step_ticks // np.maximum(1, frames - 1)
     clips = clips._replace(frames=frames, valid_frames=frames, step_ticks=steps)
-    sizes = plan.buckets[plan.bucket_ids, 1:]
-    return assemble(plan.catalog, plan.model, plan.settings, clips, sizes, plan.reasons)
+    sizes = table.buckets[table.bucket_ids, 1:]
+    return ClipTable.of(table.catalog, table.settings, clips, sizes)
 
 
 @torch.no_grad()

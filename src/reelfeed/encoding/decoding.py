@@ -1,6 +1,9 @@
-"""Decoding a plan's samples ahead of the VAE, in supervised processes."""
+"""Decoding clips ahead of an encoder, in supervised processes."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,23 +12,24 @@ from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.catalog.probing import require_unchanged, slow_seconds
+from reelfeed.encoding.stage import Places, SampleField
 from reelfeed.errors import MediaError
-from reelfeed.planning import Plan
+from reelfeed.planning import ClipTable
 from reelfeed.planning.clock import Clock
-from reelfeed.workers import SupervisedPool, map_ahead
+from reelfeed.scheduling.batching import join_ranges
+from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SampleIds = NDArray[np.intp]
-
-_PASS_PIXELS = 170_000_000  # half a gigabyte of frames
+_GROUP_PIXELS = 170_000_000  # half a gigabyte of frames
 _AHEAD_PIXELS = 350_000_000
-_MOST_PASSES_AHEAD = 256
+_MOST_GROUPS_AHEAD = 256
+_MOST_DEFAULT_WORKERS = 8
 
 
 class Decoded(NamedTuple):
-    sample_id: int
+    clip_id: int
     pixels: "Tensor | None"
     """uint8 (T, 3, H, W), or None if the file failed."""
     reason: str = ""
@@ -33,60 +37,72 @@ class Decoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DecodeGroups:
-    """Samples, grouped so that each group is read from one file in one pass."""
+    """Clips, grouped so that each group is read from one file in one pass."""
 
-    sample_ids: SampleIds
+    clip_ids: Places
     bounds: NDArray[np.intp]
     pixels: NDArray[np.int64]
     """Of each group."""
 
     @classmethod
-    def of(cls, plan: Plan, sample_ids: SampleIds) -> "DecodeGroups":
-        ids = sample_ids[np.lexsort((plan.clips.start_ticks[sample_ids], plan.clips.row[sample_ids]))]
-        pixels = plan.buckets.prod(1)[plan.bucket_ids[ids]]
-        opens_file = np.diff(plan.clips.row[ids], prepend=-1) != 0
+    def of(cls, table: ClipTable, clip_ids: Places) -> "DecodeGroups":
+        ids = clip_ids[np.lexsort((table.clips.start_ticks[clip_ids], table.clips.row[clip_ids]))]
+        pixels = table.buckets.prod(1)[table.bucket_ids[ids]]
+        opens_file = np.diff(table.clips.row[ids], prepend=-1) != 0
         before = np.cumsum(pixels) - pixels
         before_in_file = before - np.maximum.accumulate(before * opens_file)
-        starts = np.flatnonzero(opens_file | (np.diff(before_in_file // _PASS_PIXELS, prepend=0) != 0))
+        starts = np.flatnonzero(opens_file | (np.diff(before_in_file // _GROUP_PIXELS, prepend=0) != 0))
         return cls(ids, np.append(starts, len(ids)), np.add.reduceat(pixels, starts))
 
-    def share(self, plan: Plan, rank: int, world_size: int) -> NDArray[np.intp]:
+    def share(self, table: ClipTable, rank: int, world_size: int) -> "DecodeGroups":
         """One rank's groups: about as many pixels as every other's, and equal shapes together."""
-        dearest_first = np.argsort(-self.pixels, kind="stable")
-        # Dealt forth and back, so that no rank always gets the dearest of a round.
-        turns = np.arange(len(dearest_first)) % (2 * world_size)
-        own: NDArray[np.intp] = dearest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank]
-        return own[np.argsort(-plan.bucket_ids[self.sample_ids[self.bounds[own]]], kind="stable")]
+        costliest_first = np.argsort(-self.pixels, kind="stable")
+        # Assigned forth and back, so that no rank always gets the costliest of a round.
+        turns = np.arange(len(costliest_first)) % (2 * world_size)
+        own = costliest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank]
+        own = own[np.argsort(-table.bucket_ids[self.clip_ids[self.bounds[own]]], kind="stable")]
+        sizes = np.diff(self.bounds)[own]
+        members = join_ranges(self.bounds[own].astype(np.int32), sizes.astype(np.int32))
+        return DecodeGroups(self.clip_ids[members], np.append(0, np.cumsum(sizes)), self.pixels[own])
 
-    def members(self, group: int) -> SampleIds:
-        return self.sample_ids[self.bounds[group] : self.bounds[group + 1]]
+
+class PixelField(SampleField):
+    """A field that is made from each clip's frames. Its `read` takes them from `decoded`."""
+
+    per = "media"
+
+    def share(self, missing: Places) -> Places:
+        ranks = self.session.ranks
+        self.groups = DecodeGroups.of(self.table, missing).share(self.table, ranks.rank, ranks.world_size)
+        return self.groups.clip_ids
+
+    def decoded(self, pin_memory: bool = False) -> contextlib.closing[Generator[Decoded, None, None]]:
+        num_workers = self.session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
+        return contextlib.closing(decode_ahead(self.table, self.groups, num_workers, pin_memory))
 
 
 def decode_ahead(
-    plan: Plan, passes: DecodeGroups, groups: NDArray[np.intp], num_workers: int, pin_memory: bool
+    table: ClipTable, groups: DecodeGroups, num_workers: int, pin_memory: bool
 ) -> Generator[Decoded, None, None]:
-    """The samples of these groups, in order."""
-    num_ahead = max(
-        num_workers + 1, min(_MOST_PASSES_AHEAD, _AHEAD_PIXELS // int(passes.pixels[groups].max()))
-    )
-    with SupervisedPool(num_workers, plan.catalog.settings.time_limit_seconds) as pool:
-        for decoded in map_ahead(
-            lambda group: _decode_pass(pool, plan, passes.members(group), pin_memory),
-            groups,
-            num_workers,
-            num_ahead,
-        ):
+    """The clips of these groups, in order."""
+    num_ahead = max(num_workers + 1, min(_MOST_GROUPS_AHEAD, _AHEAD_PIXELS // int(groups.pixels.max())))
+    members = (groups.clip_ids[start:end] for start, end in itertools.pairwise(groups.bounds))
+    with SupervisedPool(num_workers, table.catalog.settings.time_limit_seconds) as pool:
+        decode = functools.partial(_decode_group, pool, table, pin_memory=pin_memory)
+        for decoded in map_ahead(decode, members, num_workers, num_ahead):
             yield from decoded
 
 
-def _decode_pass(pool: SupervisedPool, plan: Plan, sample_ids: SampleIds, pin_memory: bool) -> list[Decoded]:
+def _decode_group(
+    pool: SupervisedPool, table: ClipTable, clip_ids: Places, pin_memory: bool
+) -> list[Decoded]:
     import torch
 
-    file = plan.catalog.table.slice(plan.clips.row[sample_ids[0]], 1).to_pylist()[0]
-    clips = plan.clips.take(sample_ids)
+    file = table.catalog.table.slice(table.clips.row[clip_ids[0]], 1).to_pylist()[0]
+    clips = table.clips.take(clip_ids)
     buffers = [
         torch.empty((frames, 3, height, width), dtype=torch.uint8, pin_memory=pin_memory)
-        for frames, height, width in plan.buckets[plan.bucket_ids[sample_ids]].tolist()
+        for frames, height, width in table.buckets[table.bucket_ids[clip_ids]].tolist()
     ]
     share_read = ((clips.step_ticks * clips.valid_frames).sum() + 1) / (clips.end_ticks[0] + 1)
     try:
@@ -95,8 +111,8 @@ def _decode_pass(pool: SupervisedPool, plan: Plan, sample_ids: SampleIds, pin_me
             file["location"],
             file["stamp"],
             file["content_hash"].hex(),
-            plan.settings.background,
-            dataclasses.astuple(plan.clock),
+            table.settings.background,
+            dataclasses.astuple(table.clock),
             np.stack([clips.start_ticks, clips.step_ticks, clips.valid_frames], axis=1).tolist(),
             outputs=[buffer.numpy() for buffer in buffers],
             extra_seconds=slow_seconds(
@@ -104,8 +120,8 @@ def _decode_pass(pool: SupervisedPool, plan: Plan, sample_ids: SampleIds, pin_me
             ),
         )
     except MediaError as error:
-        return [Decoded(sample_id, None, error.reason) for sample_id in sample_ids.tolist()]
-    return list(map(Decoded, sample_ids.tolist(), buffers))
+        return [Decoded(clip_id, None, error.reason) for clip_id in clip_ids.tolist()]
+    return list(map(Decoded, clip_ids.tolist(), buffers))
 
 
 def _read_clips(

@@ -1,137 +1,181 @@
-"""The latent stage: every distinct clip, once."""
+"""The field of latents: what the VAE makes of every distinct clip."""
 
-import contextlib
+from __future__ import annotations
+
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reelfeed import media
-from reelfeed.cache.keys import Keys, make_keys
+from reelfeed.cache import Stored
+from reelfeed.cache.keys import Keys
 from reelfeed.devices import release_memory
-from reelfeed.encoding.decoding import Decoded, DecodeGroups, decode_ahead
-from reelfeed.encoding.session import Session
+from reelfeed.encoding.decoding import Decoded, PixelField
+from reelfeed.encoding.stage import Places, Results, Session
+from reelfeed.errors import ReelfeedError
 from reelfeed.planning import Plan
-from reelfeed.progress import progress_bar
-from reelfeed.tables import byte_rows
-from reelfeed.workers import usable_cores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Failures = dict[str, str]  # a key in hex -> why it was not stored
+    from reelfeed.families.runtime.encoders import LatentEncoder
 
-_MOST_DEFAULT_WORKERS = 8
+Entry = dict[str, Stored]
+
 _MOST_OPEN_BATCHES = 8
-_NOT_FINITE = "Its latents are not finite, even in float32. Check the VAE's weights and --cache-dtype."
+# Past these, a batch keeps the device no busier.
+_ACCELERATOR_BATCH_PIXELS = 1 << 23
+_CPU_BATCH_PIXELS = 1 << 19
 
 
-def encode_latents(session: Session, plan: Plan) -> tuple[Keys, Failures]:
-    """Stores the plan's latents. Returns each sample's key, and the keys that failed on any rank."""
-    keys = latent_keys(session, plan)
-    missing = session.missing(keys)
-    failures: Failures = {}
-    seconds = 0.0
-    if len(missing):
-        passes = DecodeGroups.of(plan, missing)
-        groups = passes.share(plan, session.ranks.rank, session.ranks.world_size)
-        if len(groups):
-            failures = _store(session, plan, keys, passes, groups)
-            release_memory(session.device)
-            seconds = sum(session.report.stage_seconds.values())
-    results = session.gather([failures, seconds])
-    failures = {key: reason for own_failures, _ in results for key, reason in own_failures.items()}
-    session.report.latents_encoded = len(missing) - len(failures)
-    if session.report.latents_encoded:
-        session.report.clips_per_second = session.report.latents_encoded / max(
-            seconds for _, seconds in results
+class Latents(PixelField):
+    """`latents`, and whatever else the family encodes from pixels, as its spec says."""
+
+    slot = "latents"
+    on_grid = ("latents",)
+    not_finite = "Its latents are not finite, even in float32. Check the VAE's weights and `cache_dtype`."
+
+    @classmethod
+    def count_values(cls, plan: Plan) -> int:
+        assert plan.spec is not None
+        shapes, counts = plan.count_stored_clips()
+        return sum(
+            count * sum(map(math.prod, plan.spec.latent_fields(*shape).values()))
+            for shape, count in zip(shapes.tolist(), counts.tolist(), strict=True)
         )
-    return keys, failures
 
+    def keys(self) -> Keys:
+        table, clips = self.table, self.table.clips
+        # Times in lowest terms, so that equal clips get equal keys under any clock. A picture has no pace.
+        steps = clips.step_ticks * (clips.valid_frames > 1)
+        times = np.stack([clips.start_ticks, steps, np.full(len(steps), table.clock.ticks_per_unit)], axis=1)
+        times //= np.gcd.reduce(times, axis=1, keepdims=True)
+        counts_frames = table.clock.counts_frames & times[:, :2].any(1)
+        shared = {
+            "entry": "latents",
+            "encoder": self.session.model.latent_identity(),
+            "posterior": self.session.settings.posterior,
+            "decode_version": media.DECODE_VERSION,
+            "background": table.settings.background,
+        }
+        return self.file_keys(
+            shared, table.buckets[table.bucket_ids], clips.valid_frames, times, counts_frames
+        )
 
-def latent_keys(session: Session, plan: Plan) -> Keys:
-    clips = plan.clips
-    # Times in lowest terms, so that equal clips get equal keys under any clock. A picture has no pace.
-    steps = clips.step_ticks * (clips.valid_frames > 1)
-    times = np.stack([clips.start_ticks, steps, np.full(len(plan), plan.clock.ticks_per_unit)], axis=1)
-    times //= np.gcd.reduce(times, axis=1, keepdims=True)
-    counts_frames = plan.clock.counts_frames & times[:, :2].any(1)
-    numbers = np.column_stack([plan.buckets[plan.bucket_ids], clips.valid_frames, times, counts_frames])
-    contents = byte_rows(plan.catalog.table["content_hash"])[clips.row]
-    shared = {
-        "entry": "latents",
-        "encoder": session.model.latent_identity(),
-        "posterior": session.settings.posterior,
-        "dtype": session.settings.cache_dtype,
-        "decode_version": media.DECODE_VERSION,
-        "background": plan.settings.background,
-    }
-    return make_keys(
-        shared, map(bytes, np.hstack([contents, numbers.astype("<i8", order="C").view(np.uint8)]))
-    )
+    def read(self, places: Places) -> Results:
+        import torch
 
-
-def _store(
-    session: Session, plan: Plan, keys: Keys, passes: DecodeGroups, groups: NDArray[np.intp]
-) -> Failures:
-    import torch
-
-    from reelfeed.encoding.vae import VaeRunner
-
-    vae = VaeRunner(session, int(passes.pixels[groups].sum()))
-    source_sizes = np.stack(
-        [plan.catalog.table[side].fill_null(0).to_numpy() for side in ("height", "width")], axis=1
-    )
-    num_workers = session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
-    failures: Failures = {}
-    vae_seconds, start = 0.0, time.perf_counter()
-    with (
-        session.writer(vae.dtype) as writer,
-        progress_bar("Encoding latents", int(np.diff(passes.bounds)[groups].sum())) as advance,
-        contextlib.closing(
-            decode_ahead(plan, passes, groups, num_workers, session.device.type == "cuda")
-        ) as decoded,
-    ):
-
-        def fail(sample_id: int, reason: str) -> None:
-            failures[keys[sample_id].tobytes().hex()] = reason
-            advance(1)
-
-        for batch in _batches(decoded, vae.batch_size, fail):
-            began = time.perf_counter()
-            sizes = torch.tensor(source_sizes[plan.clips.row[list(batch)]], dtype=torch.int64)
-            entries = vae.encode(list(batch.values()), sizes)
-            vae_seconds += time.perf_counter() - began
-            for sample_id, entry in zip(batch, entries, strict=True):
-                if entry is None:
-                    fail(sample_id, _NOT_FINITE)
+        vae = _VaeRunner(self.session, int(self.groups.pixels.sum()))
+        self.precision, self.seconds = vae.dtype, {"decode": 0.0, "vae": 0.0, "write": 0.0}
+        files = self.table.catalog.table
+        source_sizes = np.stack([files[side].fill_null(0).to_numpy() for side in ("height", "width")], axis=1)
+        with self.decoded(pin_memory=self.session.device.type == "cuda") as decoded:
+            asked_at = time.perf_counter()
+            for batch in _batches(decoded, vae.batch_size):
+                began = time.perf_counter()
+                self.seconds["decode"] += began - asked_at
+                if isinstance(batch, Decoded):
+                    yield batch.clip_id, batch.reason
                 else:
-                    writer.add(keys[sample_id].tobytes(), entry)
-                    advance(1)
-    other_seconds = time.perf_counter() - start - vae_seconds - writer.waited_seconds
-    session.report.stage_seconds = {
-        "decode": other_seconds,
-        "vae": vae_seconds,
-        "write": writer.waited_seconds,
-    }
-    return failures
+                    sizes = torch.tensor(source_sizes[self.table.clips.row[list(batch)]], dtype=torch.int64)
+                    entries = vae.encode(list(batch.values()), sizes)
+                    self.seconds["vae"] += time.perf_counter() - began
+                    yield from zip(batch, (entry or self.not_finite for entry in entries), strict=True)
+                asked_at = time.perf_counter()
+        del vae
+        release_memory(self.session.device)
 
 
 def _batches(
-    decoded: Iterable[Decoded], batch_size: Callable[["Tensor"], int], fail: Callable[[int, str], None]
-) -> Iterator[dict[int, "Tensor"]]:
-    """Clips of one shape, by sample id."""
+    decoded: Iterable[Decoded], batch_size: Callable[[Tensor], int]
+) -> Iterator[dict[int, Tensor] | Decoded]:
+    """Clips of one shape, by their ids. A clip that failed comes as it is."""
     filling: dict[tuple[int, ...], dict[int, Tensor]] = {}
-    for sample_id, pixels, reason in decoded:
-        if pixels is None:
-            fail(sample_id, reason)
+    for clip in decoded:
+        if (pixels := clip.pixels) is None:
+            yield clip
             continue
         batch = filling.setdefault(pixels.shape, {})
-        batch[sample_id] = pixels
+        batch[clip.clip_id] = pixels
         if len(batch) >= batch_size(pixels):
             yield filling.pop(pixels.shape)
         elif len(filling) > _MOST_OPEN_BATCHES:  # Shapes come in runs, so the oldest has had its turn.
             yield filling.pop(next(iter(filling)))
     yield from filling.values()
+
+
+class _VaeRunner:
+    """Runs the VAE on batches, with retries for a lack of memory and for non-finite results."""
+
+    def __init__(self, session: Session, total_pixels: int) -> None:
+        import torch
+
+        self._session = session
+        self._device = session.device
+        dtype = getattr(torch, session.settings.vae_dtype) if session.settings.vae_dtype else None
+        self._encoder = session.model.latent_encoder(
+            self._device, dtype, session.settings.posterior, total_pixels
+        )
+        self._careful_encoder: LatentEncoder | None = None
+        self.dtype = self._encoder.dtype
+        self._batch_pixels = _CPU_BATCH_PIXELS if self._device.type == "cpu" else _ACCELERATOR_BATCH_PIXELS
+
+    def batch_size(self, clip: Tensor) -> int:
+        return max(1, self._batch_pixels // (clip.numel() // 3))
+
+    def encode(self, clips: Sequence[Tensor], source_sizes: Tensor) -> list[Entry | None]:
+        """Entries of clips of one shape (T, 3, H, W); None where even float32 gives non-finite values."""
+        import torch
+
+        entries = self._encode_fitting(self._encoder, clips, source_sizes)
+        for place, entry in enumerate(entries):
+            if entry is None and self.dtype != torch.float32:
+                self._careful_encoder = self._careful_encoder or self._session.model.latent_encoder(
+                    self._device, torch.float32, self._session.settings.posterior
+                )
+                [entries[place]] = self._encode_fitting(
+                    self._careful_encoder, [clips[place]], source_sizes[[place]]
+                )
+        return entries
+
+    def _encode_fitting(
+        self, encoder: LatentEncoder, clips: Sequence[Tensor], source_sizes: Tensor
+    ) -> list[Entry | None]:
+        import torch
+
+        entries: list[Entry | None] = []
+        while len(entries) < len(clips):
+            batch = slice(len(entries), len(entries) + self.batch_size(clips[0]))
+            try:
+                entries += self._encode_batch(encoder, clips[batch], source_sizes[batch])
+                continue
+            except torch.OutOfMemoryError as error:
+                if len(clips[batch]) > 1:
+                    self._batch_pixels = len(clips[batch]) * clips[0].numel() // 6
+                elif not encoder.shrink():
+                    frames, _, height, width = clips[0].shape
+                    raise ReelfeedError(
+                        f"The VAE ran out of memory on {self._device} with one clip of {frames} frames at "
+                        f"{width}x{height}. Lower `resolution` or `frames`, or free the device."
+                    ) from error
+            release_memory(self._device)  # Here the traceback no longer holds the activations.
+        return entries
+
+    def _encode_batch(
+        self, encoder: LatentEncoder, clips: Sequence[Tensor], source_sizes: Tensor
+    ) -> list[Entry | None]:
+        import torch
+
+        pixels = torch.empty((len(clips), *clips[0].shape), dtype=torch.uint8, device=self._device)
+        for row, clip in zip(pixels, clips, strict=True):
+            row.copy_(clip, non_blocking=True)
+        tensors = {
+            name: value.cpu() for name, value in encoder(pixels, source_sizes.to(self._device)).items()
+        }
+        return [
+            self._session.to_stored({name: value[row] for name, value in tensors.items()})
+            for row in range(len(clips))
+        ]

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting
 
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -11,36 +12,63 @@ Precision = Literal["bfloat16", "float16", "float32"]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncodeSettings(Settings):
     device: str | None = setting(
-        None, "Where the models run, such as cpu or cuda:1. Default: this rank's GPU.", resume="launch"
+        None,
+        "Where the models run, such as cpu or cuda:1. Default: this rank's GPU, or else the CPU.",
+        resume="launch",
     )
     posterior: Literal["mode", "sample"] = setting(
         "mode",
-        "Store the VAE's mode, or its spread too, so that every visit draws a new sample.",
+        "What is stored of the VAE's output. 'mode' stores its most likely latents. 'sample' stores their "
+        "spread too, which doubles their size, and each visit then draws new latents.",
         resume="data",
     )
-    cache_dtype: Precision = setting("bfloat16", "The type in which tensors are stored.", resume="data")
+    cache_dtype: Precision = setting(
+        "bfloat16",
+        "The type in which the cache stores tensors. float32 takes twice the space.",
+        resume="data",
+    )
     vae_dtype: Precision | None = setting(
-        None, "The type in which the VAE runs. Default: the family's best.", resume="data"
+        None, "The type in which the VAE runs. Default: the one that suits the model's family.", resume="data"
     )
     decode_workers: int | None = setting(
-        None, "Processes that decode. Default: one per core, up to 8.", resume="launch", minimum=1
+        None,
+        "Processes that decode files ahead of the VAE. Default: one per core, up to 8.",
+        resume="launch",
+        minimum=1,
     )
     planner: str | None = setting(
         None,
-        "Editing: a Qwen2.5-VL folder or hub id, to cache the planner stream's inputs too.",
+        "Editing: the folder or hub id of a Qwen2.5-VL model that reads the instruction and the sources, "
+        "as in Bernini. The cache then holds that planner's inputs too.",
+        resume="data",
+        is_path=True,
+    )
+    system_prompts: str | None = setting(
+        None,
+        "With `planner`: a JSON file that gives the system prompt of each task, such as "
+        '{"v2v": "...", "default": "..."}, where "default" is for all other tasks. To go on training '
+        "Bernini's planner, give the prompts that it was trained with. Default: reelfeed's own.",
         resume="data",
         is_path=True,
     )
     vit_resolution: int = setting(
         224,
-        "Side of a square with the largest area that the planner's ViT sees.",
+        "With `planner`: the largest size at which its vision encoder (ViT) sees a frame, as the side of a "
+        "square of the same area.",
         resume="data",
         minimum=56,
         maximum=4096,
     )
     vit_fps: float = setting(
-        2.0, "Frames per second that the planner's ViT sees of a video.", resume="data", above=0
+        2.0, "With `planner`: the frames per second that its ViT sees of a video.", resume="data", above=0
     )
     vit_frames: int = setting(
-        12, "Most frames that the planner's ViT sees of a video.", resume="data", minimum=2
+        12, "With `planner`: the most frames that its ViT sees of a video.", resume="data", minimum=2
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.system_prompts is not None and self.planner is None:
+            raise SettingsError(
+                "`system_prompts` are for the planner. Give `planner` too, or leave them out."
+            )

@@ -1,4 +1,4 @@
-"""Memory for batches. Fresh memory costs a page fault for every 4 KB, which is dearer than the read."""
+"""Memory for batches. Fresh memory costs a page fault for every 4 KB, which is costlier than the read."""
 
 import math
 import mmap

@@ -1,6 +1,6 @@
 """Which stored entries make up a visit, and whether all samples have the same fields."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from reelfeed.cache import Cache, Field
 from reelfeed.errors import ReelfeedError
-from reelfeed.scheduling import Visits, uniform
+from reelfeed.loading.reader import choose_variants, is_dropped
+from reelfeed.scheduling import Visits
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 Encoded = Cache | SyntheticLatents
@@ -25,44 +26,27 @@ class Part(NamedTuple):
     field: Field
 
 
-def find_parts(datasets: Sequence[Encoded], visits: Visits, caption_dropout: float) -> list[dict[str, Part]]:
-    """Each visit's tensors by name."""
+def find_parts(
+    datasets: Sequence[Encoded], visits: Visits, caption_dropout: float, skip: Container[str] = ()
+) -> list[dict[str, Part]]:
+    """Each visit's tensors by name, from all slots but those in `skip`."""
     rows: list[dict[str, Part]] = [{} for _ in range(len(visits))]
     for dataset_id in set(visits.dataset_ids.tolist()):
         dataset, (mine,) = datasets[dataset_id], (visits.dataset_ids == dataset_id).nonzero()
-        sample_ids = visits.sample_ids[mine]
+        sample_ids, seeds = visits.sample_ids[mine], visits.seeds[mine]
         for name, slot in dataset.slots.items():
-            if name == "texts":
-                entries = choose_texts(dataset, sample_ids, visits.seeds[mine], caption_dropout)
-            else:
-                entries = slot.first(sample_ids)
+            if name in skip:
+                continue
+            places = slot.start(sample_ids)
+            if slot.offsets is not None:  # It has an entry for each caption.
+                places = places + choose_variants(seeds, slot.count(sample_ids))
+            entries = slot.entries[places]
+            if name == "texts" and caption_dropout:
+                entries[is_dropped(seeds, caption_dropout)] = dataset.empty_text
             for row, entry in zip(mine.tolist(), entries.tolist(), strict=True):
                 for field in dataset.fields(entry):
                     rows[row][field.name] = Part(dataset, entry, field)
     return rows
-
-
-def choose_texts(
-    dataset: Encoded, sample_ids: NDArray[np.int64], seeds: NDArray[np.int64], caption_dropout: float
-) -> NDArray[np.int32]:
-    """The text entry of each visit: one of its sample's captions, or the empty one."""
-    slot = dataset.slots["texts"]
-    places = slot.start(sample_ids)
-    if slot.offsets is not None:
-        places = places + choose_variants(seeds, slot.count(sample_ids))
-    entries = slot.entries[places]
-    if caption_dropout:
-        assert dataset.empty_text is not None
-        entries[is_dropped(seeds, caption_dropout)] = dataset.empty_text
-    return entries
-
-
-def choose_variants(seeds: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    return (uniform(seeds, "caption") * counts).astype(np.int64)
-
-
-def is_dropped(seeds: NDArray[np.int64], caption_dropout: float) -> NDArray[np.bool_]:
-    return uniform(seeds, "caption_dropout") < caption_dropout
 
 
 def survey_fields(datasets: Sequence[Encoded]) -> dict[str, torch.dtype]:

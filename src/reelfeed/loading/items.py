@@ -15,7 +15,7 @@ class ItemReader(Reader):
 
     def __init__(self, datasets: Sequence[SyntheticDataset], split: Split, pack: bool) -> None:
         if pack:
-            raise SettingsError(f"pack joins latents, and {datasets[0]!r} gives whole items. Leave it out.")
+            raise SettingsError(f"`pack` joins latents, and {datasets[0]!r} gives whole items. Leave it out.")
         self._datasets = datasets
         # Items of different kinds have different keys, so the kind becomes part of the bucket.
         kinds = [dataset.kind for dataset in datasets]

@@ -1,23 +1,21 @@
 """Reading encoded samples, from a cache or synthetic, straight into the batch."""
 
-import dataclasses
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from reelfeed.cache import Cache
+from reelfeed.cache.manifest import ALWAYS_ON_GRID
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.loading.buffers import as_bytes
 from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
 from reelfeed.loading.reader import Batch, Reader, Request, Split
 from reelfeed.loading.settings import LatentSettings
-from reelfeed.loading.texts import padded_length, prefix_mask
 from reelfeed.patches import Grid, describe_sequence, patchify_into
 from reelfeed.scheduling import Visits, derive_seeds
 
@@ -29,19 +27,23 @@ _Task = Callable[[], None]
 
 
 class LatentReader(Reader):
-    option_names = tuple(field.name for field in dataclasses.fields(LatentSettings))
+    """It knows no field by name but the latents: a batch has whatever tensors the samples' entries hold."""
 
-    def __init__(self, datasets: Sequence[Encoded], split: Split, pack: bool, **options: Any) -> None:
-        self.settings = LatentSettings.from_options(options)
-        self.pack = pack
+    def __init__(
+        self, datasets: Sequence[Encoded], split: Split, pack: bool, settings: LatentSettings
+    ) -> None:
+        self.settings, self.pack = settings, pack
         self.workloads = [dataset.workload(split) for dataset in datasets]
         self.num_threads = _REMOTE_THREADS if any(dataset.is_remote for dataset in datasets) else 0
         self.datasets, self._spec = datasets, datasets[0].spec
         self._check()
         self._dtypes = survey_fields(datasets)
         self._has_frame_mask = any(dataset.valid_frames is not None for dataset in datasets)
-        on_grid = [name for name, shape in self._spec.condition_shapes.items() if shape is None]
-        self._packed_fields = {"latents", "loss_mask", *on_grid} if pack else set()
+        on_grid = ALWAYS_ON_GRID.union(
+            (name for name, shape in self._spec.condition_shapes.items() if shape is None),
+            *(cache.extras.get("on_grid", ()) for cache in datasets if isinstance(cache, Cache)),
+        )
+        self._packed_fields = on_grid if pack else frozenset()
 
     def read(self, request: Request) -> Batch:
         visits, batch, tasks = request.visits, Batch(), list[_Task]()
@@ -82,9 +84,9 @@ class LatentReader(Reader):
                 raise self._unstackable(request.visits[np.array([0, index])], parts[0], part)
         if padding:
             lengths = [part.field.shape[0] for part in parts]
-            shape = (padded_length(padding, lengths), *shape[1:])
+            shape = (padding.padded_length(lengths), *shape[1:])
             if padding.mask:
-                batch[padding.mask] = prefix_mask(lengths, shape[0])
+                batch[padding.mask] = padding.token_mask(lengths)
 
         is_long = bool(padding and padding.length)
         stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype, padded=is_long)
@@ -119,7 +121,7 @@ class LatentReader(Reader):
         packed[bounds[len(rows)] :] = 0
 
         def read(index: int) -> None:
-            # A loss mask has one frame, which holds for all.
+            # A tensor with one frame, such as a loss mask, holds for all.
             tensor = self._load(request, rows, index, name).expand(-1, grids[index][0] * patch[0], -1, -1)
             patchify_into(
                 tensor.to(packed.dtype).contiguous(), patch, packed[bounds[index] : bounds[index + 1]]
@@ -149,11 +151,11 @@ class LatentReader(Reader):
             dataset = self.datasets[dataset_id]
             frames.append(int(dataset.buckets[dataset.bucket_ids[sample_id], 0]))
             valid.append(frames[-1] if dataset.valid_frames is None else int(dataset.valid_frames[sample_id]))
-        return prefix_mask(valid, max(frames))
+        return torch.arange(max(frames)) < torch.tensor(valid)[:, None]
 
     def _check(self) -> None:
         if self.settings.pad_multiple > 1 and not self.pack:
-            raise SettingsError("pad_multiple pads a packed sequence. Turn pack on, or leave it out.")
+            raise SettingsError("`pad_multiple` pads a packed sequence. Turn `pack` on, or leave it out.")
         caches = [dataset for dataset in self.datasets if isinstance(dataset, Cache)]
         for key, encoder in (("latent_identity", "VAEs"), ("text_identity", "text encoders")):
             by_identity = {cache.provenance[key]: cache for cache in caches if cache.provenance.get(key)}
@@ -171,8 +173,8 @@ class LatentReader(Reader):
                 )
             if self.settings.caption_dropout and dataset.empty_text is None:
                 raise SettingsError(
-                    f"caption_dropout needs the empty caption, which {dataset!r} does not hold. "
-                    "Encode the data with `reelfeed encode`, or leave caption_dropout out."
+                    f"`caption_dropout` needs the empty caption, which {dataset!r} does not hold. "
+                    "Encode the data with `reelfeed encode`, or leave `caption_dropout` out."
                 )
 
     def _unstackable(self, visits: Visits, first: Part, second: Part) -> ReelfeedError:

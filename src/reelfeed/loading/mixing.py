@@ -2,7 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from reelfeed.errors import SettingsError
 from reelfeed.planning import BaseDataset
@@ -33,11 +36,21 @@ def mix(
     *,
     repeats: Iterable[int] | None = None,
 ) -> Mix:
-    """Joins datasets of one kind. Each is cycled through whole before any of its samples returns.
+    """Joins several datasets into one that a `Loader` reads, such as videos with a share of images.
 
-    `weights` are shares of samples, in any unit. `repeats` instead count cycles through each dataset in an
-    epoch; the default is one. An epoch has `samples_per_epoch` samples, by default as many as the datasets
-    hold, and the next one goes on where it stopped.
+    Each dataset is cycled through whole before any of its samples returns, and an epoch goes on where the
+    last one stopped. A batch's `dataset_id` says which dataset each row came from.
+
+    Args:
+        datasets: Datasets of one kind: caches that one model encoded, or plans, or synthetic data.
+        weights: Each dataset's share of the samples, in any unit. `[3, 1]` takes three quarters from the
+            first, whatever the datasets' sizes.
+        samples_per_epoch: The length of an epoch. The default is as many samples as the datasets hold, their
+            repeats included.
+        repeats: In place of `weights`, how many times an epoch goes through each dataset. The default is 1.
+
+    Returns:
+        The mix, to pass to `Loader` as its `data`.
     """
     if not isinstance(datasets, Iterable) or isinstance(datasets, str):
         raise SettingsError(f"mix takes a list of datasets, not {datasets!r}.")
@@ -48,12 +61,25 @@ def mix(
         {"weights": weights, "repeats": repeats, "samples_per_epoch": samples_per_epoch}
     )
     if given.weights is not None and given.repeats is not None:
-        raise SettingsError("weights and repeats both set the datasets' shares. Give only one.")
+        raise SettingsError("`weights` and `repeats` both set the datasets' shares. Give only one.")
     for name, values in (("weights", given.weights), ("repeats", given.repeats)):
         if values is not None and len(values) != len(datasets):
             raise SettingsError(
                 f"There are {len(datasets)} datasets and {len(values)} {name}. Give one each."
             )
         if values is not None and not 0 < sum(values) < math.inf:
-            raise SettingsError(f"{name} must be finite and not all 0, not {list(values)}.")
+            raise SettingsError(f"`{name}` must be finite and not all 0, not {list(values)}.")
     return Mix(datasets, given.weights, given.repeats, given.samples_per_epoch)
+
+
+def describe_rows(datasets: Sequence[BaseDataset], batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """From the ids in a batch back to files and captions."""
+    owners, ids = (np.array(batch[key].tolist(), np.int64) for key in ("dataset_id", "sample_id"))
+    rows: list[dict[str, Any]] = [
+        {"path": None, "start_seconds": None, "end_seconds": None, "captions": []} for _ in ids
+    ]
+    for owner in set(owners[ids >= 0].tolist()):
+        mine = np.flatnonzero((owners == owner) & (ids >= 0))
+        for row, description in zip(mine, datasets[owner].describe(ids[mine]), strict=True):
+            rows[row] = description
+    return rows

@@ -45,11 +45,11 @@ class Prefetcher:
         reader.start(num_threads)
 
     def run(
-        self, jobs: Iterable[BatchTask], window: int
+        self, tasks: Iterable[BatchTask], window: int
     ) -> Iterator[tuple[BatchTask, Any, list[MediaError]]]:
-        """Each job with its batch and its failures. `window` more are on their way meanwhile."""
-        for job in jobs:
-            self._pending.append((job, self._batch_threads.submit(self._prepare, job)))
+        """Each task with its batch and its failures. `window` more are on their way meanwhile."""
+        for task in tasks:
+            self._pending.append((task, self._batch_threads.submit(self._prepare, task)))
             if len(self._pending) > window:
                 yield self._next()
                 self._require_open()
@@ -82,36 +82,36 @@ class Prefetcher:
             )
 
     def _next(self) -> tuple[BatchTask, Any, list[MediaError]]:
-        job, future = self._pending.popleft()
+        task, future = self._pending.popleft()
         sent, failures = future.result()
-        return job, self._transfer.receive(sent), failures
+        return task, self._transfer.receive(sent), failures
 
     def _enter_thread(self) -> None:
         self._own_threads.add(threading.get_ident())
         self._transfer.enter_thread()
 
-    def _prepare(self, job: BatchTask) -> _Result:
-        request = Request(job.visits, self._buffers, self._stats, self._sample_threads)
+    def _prepare(self, task: BatchTask) -> _Result:
+        request = Request(task.visits, self._buffers, self._stats, self._sample_threads)
         with self._stats.counting_cpu():
             with self._stats.stage("read"):
-                batch = self._reader.read(request) | _visit_keys(job, request)
+                batch = self._reader.read(request) | _visit_keys(task, request)
             if self._collate:
                 with self._stats.stage("collate"):
                     batch = self._collate(batch)
             with self._stats.stage("copy"):
                 sent = self._transfer.send(batch)
         # The sample that a filler borrows is reported by the rank that trains on it.
-        failures = [] if job.weights is None else [error for _, error in sorted(request.failures.items())]
+        failures = [] if task.weights is None else [error for _, error in sorted(request.failures.items())]
         return sent, failures
 
 
-def _visit_keys(job: BatchTask, request: Request) -> Batch:
-    visits = job.visits
+def _visit_keys(task: BatchTask, request: Request) -> Batch:
+    visits = task.visits
     if request.num_padding_rows:
         visits = visits[np.minimum(np.arange(len(visits) + request.num_padding_rows), len(visits) - 1)]
     sample_ids, weights = np.full(len(visits), -1, np.int64), np.zeros(len(visits), np.float32)
-    if job.weights is not None:
-        sample_ids[: len(job.visits)], weights[: len(job.visits)] = job.visits.sample_ids, job.weights
+    if task.weights is not None:
+        sample_ids[: len(task.visits)], weights[: len(task.visits)] = task.visits.sample_ids, task.weights
     for row in request.failures:
         sample_ids[row], weights[row] = -1, 0
     return {
@@ -119,7 +119,7 @@ def _visit_keys(job: BatchTask, request: Request) -> Batch:
         "dataset_id": torch.from_numpy(visits.dataset_ids),
         "seed": torch.from_numpy(visits.seeds),
         "weight": torch.from_numpy(weights),
-        "step": job.step.position.step,
-        "epoch": job.step.position.epoch,
-        "is_last_in_step": job.is_last_in_step,
+        "step": task.step.position.step,
+        "epoch": task.step.position.epoch,
+        "is_last_in_step": task.is_last_in_step,
     }

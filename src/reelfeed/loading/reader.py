@@ -1,14 +1,18 @@
 """The seam between the loader, which decides what each batch holds, and the readers, which fetch it."""
 
+import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError
 from reelfeed.loading.buffers import BufferPool
 from reelfeed.loading.stats import Stats
-from reelfeed.scheduling import Visits, Workload
+from reelfeed.scheduling import Visits, Workload, uniform
 
 Batch = dict[str, Any]
 Split = Literal["train", "holdout"]
@@ -41,7 +45,7 @@ class Request:
         return list(self.sample_threads.map(counted, items))
 
 
-class Reader(Protocol):
+class Reader(abc.ABC):
     """Reads batches from the datasets of a mix, which are all of one kind.
 
     Building a reader starts no thread or process.
@@ -50,22 +54,35 @@ class Reader(Protocol):
     has every key, and is as safe to run through a model as any sample.
     """
 
-    option_names: ClassVar[Sequence[str]] = ()  # the options of `Loader` that are this reader's
     workloads: Sequence[Workload]  # one for each dataset
     pack: bool  # whether a batch may hold several buckets
     num_threads: int = 0  # the default number of threads behind `Request.map`
     order_options: Mapping[str, Any] = {}  # those that change the schedule; a saved state must agree
 
-    def __init__(self, datasets: Sequence[Any], split: Split, pack: bool, **options: Any) -> None: ...
-
+    @abc.abstractmethod
     def read(self, request: Request) -> Batch:
         """The batch's data, with one row for each visit. Several threads call this at once."""
 
-    def start(self, num_threads: int) -> None:
+    def start(self, num_threads: int) -> None:  # noqa: B027
         """Called before the first read of each pass."""
 
-    def interrupt(self) -> None:
+    def interrupt(self) -> None:  # noqa: B027
         """Called as a pass ends, perhaps during reads, whose results and errors are then ignored."""
 
-    def stop(self) -> None:
+    def stop(self) -> None:  # noqa: B027
         """Called after the last read of each pass. Leaves no thread or process behind."""
+
+
+def choose_variants(seeds: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Which of its sample's captions each visit gets."""
+    return (uniform(seeds, "caption") * counts).astype(np.int64)
+
+
+def is_dropped(seeds: NDArray[np.int64], caption_dropout: float) -> NDArray[np.bool_]:
+    return uniform(seeds, "caption_dropout") < caption_dropout
+
+
+def choose_captions(captions: Sequence[Sequence[str]], seeds: NDArray[np.int64], dropout: float) -> list[str]:
+    """The words of each visit, by the same draws that choose among encoded texts."""
+    variants, dropped = choose_variants(seeds, np.array(list(map(len, captions)))), is_dropped(seeds, dropout)
+    return ["" if dropped[row] else each[variants[row]] for row, each in enumerate(captions)]

@@ -9,16 +9,22 @@ from reelfeed.settings import Settings, setting
 class LoaderSettings(Settings):
     num_threads: int | None = setting(
         None,
-        "Threads that read samples side by side. 0 reads each batch on one thread. Default: by the data.",
+        "Threads that read a batch's samples side by side; 0 reads each batch on one thread. Raise it on a "
+        "network file system. Default: 0 for a local cache, 32 for a remote one, and one per core, up to "
+        "64, for decoding pixels.",
         resume="launch",
         minimum=0,
     )
     prefetch: int | None = setting(
-        None, "Batches read at once. Default: enough to keep the threads busy.", resume="launch", minimum=1
+        None,
+        "How many batches are read at once. Default: enough to keep the threads busy.",
+        resume="launch",
+        minimum=1,
     )
     max_failures: int | None = setting(
         None,
-        "Samples that may fail to load on one rank in one epoch. Default: 10, and 1% of those read.",
+        "How many samples may fail to load on one rank in one epoch before the run stops. Each is logged, "
+        "and has no weight in the loss. Default: 10, and 1% of those read.",
         resume="launch",
         minimum=0,
     )
@@ -30,11 +36,16 @@ class LoaderSettings(Settings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LatentSettings(Settings):
     caption_dropout: float = setting(
-        0.0, "Share of visits that get the empty caption.", resume="free", minimum=0, maximum=1
+        0.0,
+        "The share of visits that get the empty caption, which classifier-free guidance needs.",
+        resume="free",
+        minimum=0,
+        maximum=1,
     )
     pad_multiple: int = setting(
         1,
-        "Pad a packed sequence to a multiple of this many tokens, with one filler.",
+        "With `pack`: pad each sequence to a multiple of this many tokens, by adding one row that has no "
+        "weight.",
         resume="free",
         minimum=1,
     )

@@ -1,6 +1,7 @@
-"""One rank's part of the schedule."""
+"""One rank's part of the schedule, and the account of what it delivered, dropped or lost."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,9 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import workers
-from reelfeed.errors import SettingsError
+from reelfeed.errors import MediaError, ReelfeedError, SettingsError
 from reelfeed.loading.state import Position
+from reelfeed.loading.stats import Stats
 from reelfeed.scheduling import Epoch, Schedule, Visits
+
+_logger = logging.getLogger("reelfeed")
+
+_FAILURES_FORGIVEN = 10
+_FAILURE_SHARE = 0.01
+_FAILURES_NAMED = 3
 
 
 class Replica(NamedTuple):
@@ -43,7 +51,9 @@ def choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     found = workers.find_rank()
     rank, world_size = found[0] if rank is None else rank, world_size or found[1]
     if rank >= world_size:
-        raise SettingsError(f"rank={rank} needs a world_size above it, not {world_size}. Ranks count from 0.")
+        raise SettingsError(
+            f"`rank={rank}` needs a `world_size` above it, not {world_size}. Ranks count from 0."
+        )
     return rank, world_size
 
 
@@ -65,8 +75,8 @@ def remaining_steps(schedule: Schedule, position: Position, epochs: int | None) 
         position = following
 
 
-def deal(step: Step, replica: Replica) -> Iterator[BatchTask]:
-    """A replica's batches of a step. They are dealt in turn, so those of one group run side by side."""
+def assign_batches(step: Step, replica: Replica) -> Iterator[BatchTask]:
+    """A replica's batches of a step. They are assigned in turn, so those of one group run side by side."""
     epoch = step.epoch
     bounds = epoch.step_bounds(step.position.step_in_epoch).tolist()
     num_turns = replica.batches_in_step(epoch.batches_per_step)
@@ -78,5 +88,50 @@ def deal(step: Step, replica: Replica) -> Iterator[BatchTask]:
             weights = epoch.weights(start, stop, bounds[-1] - bounds[0]) * replica.total
             yield BatchTask(step, epoch.visits(start, stop), weights, is_last)
         else:
-            seat = epoch.cheapest_seat(bounds[0], bounds[-1])
-            yield BatchTask(step, epoch.visits(seat, seat + 1), None, is_last)
+            slot = epoch.cheapest_slot(bounds[0], bounds[-1])
+            yield BatchTask(step, epoch.visits(slot, slot + 1), None, is_last)
+
+
+class FailureBudget:
+    """Counts by epoch, for one rank."""
+
+    def __init__(self, stats: Stats, replica: Replica, max_failures: int | None) -> None:
+        self._stats, self._replica, self._max_failures = stats, replica, max_failures
+        self._epoch: int | None = None
+        self._step = self._num_read = 0
+        self._failures: list[MediaError] = []
+
+    def record(self, task: BatchTask, failures: Sequence[MediaError]) -> None:
+        epoch = task.step.epoch
+        position = task.step.position
+        if epoch.number != self._epoch or position.step < self._step:
+            self._epoch, self._num_read, self._failures = epoch.number, 0, []
+            self._stats.add(dropped=epoch.num_dropped)
+            if epoch.num_dropped and self._replica.number == 0:
+                total = epoch.num_visits + epoch.num_dropped
+                message = "`drop_last` leaves %d of %d samples out of epoch %d; loader.dropped() lists them."
+                _logger.warning(message, epoch.num_dropped, total, epoch.number)
+
+        self._step = position.step
+        num_real = 0 if task.weights is None else len(task.visits)
+        self._num_read += num_real
+        self._stats.add(
+            batches=1, samples=num_real - len(failures), fillers=task.weights is None, failures=len(failures)
+        )
+        for failure in failures:
+            _logger.warning("A filler stands in for a sample of step %d: %s", position.step, failure)
+        self._failures += failures
+        if failures and len(self._failures) > (budget := self._budget(epoch.num_visits)):
+            latest = "; ".join(map(str, self._failures[-_FAILURES_NAMED:]))
+            raise ReelfeedError(
+                f"{len(self._failures)} of the {self._num_read} samples that this rank read in epoch "
+                f"{epoch.number} failed to load, and the budget is {budget}. The latest: {latest}. "
+                "Find the damaged files with `reelfeed scan --verify`, or raise `max_failures`."
+            )
+
+    def _budget(self, samples_in_epoch: int) -> int:
+        if self._max_failures is not None:
+            return self._max_failures
+        # In a small set, ten failures could be all of it.
+        forgiven = min(_FAILURES_FORGIVEN, max(1, samples_in_epoch // (2 * self._replica.total)))
+        return forgiven + int(_FAILURE_SHARE * self._num_read)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from reelfeed.errors import SettingsError
 
@@ -25,11 +26,11 @@ def parse_device(device: str | int | torch.device | None) -> torch.device:
         parsed = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise SettingsError(
-            f"device cannot be {device!r}. Name one such as 'cpu', 'cuda' or 'cuda:1'."
+            f"`device` cannot be {device!r}. Name one such as 'cpu', 'cuda' or 'cuda:1'."
         ) from error
     if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
         raise SettingsError(
-            f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs. Name another, or none."
+            f"`device` is {device!r}, but torch sees {torch.cuda.device_count()} GPUs. Name another, or none."
         )
     return parsed
 
@@ -78,14 +79,14 @@ class Transfer:
         return sent.batch
 
 
-def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, dict):
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """On all tensors of whatever `collate` returned, but for those under the host's keys."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return function(value)
         return {
             key: item if key in _HOST_KEYS else _map_tensors(function, item) for key, item in value.items()
         }
-    if isinstance(value, list | tuple):
-        items = [_map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+
+    return tree_map_only((torch.Tensor, dict), convert, batch, is_leaf=lambda value: isinstance(value, dict))

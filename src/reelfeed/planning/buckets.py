@@ -49,7 +49,7 @@ def why_too_small(height: int, width: int, settings: PlanSettings) -> str:
     wanted = (
         f"{settings.width}x{settings.height}" if settings.height else f"the smallest bucket, {side}x{side}"
     )
-    return f"At {width}x{height} it is smaller than {wanted}. Use --upscale to enlarge it."
+    return f"At {width}x{height} it is smaller than {wanted}. Use `upscale` to enlarge it."
 
 
 def aspect_table(area: int, multiple: int) -> Ints:
@@ -71,7 +71,7 @@ def nemo_table(area: int, multiple: int) -> Ints:
 def _nearest_buckets(sources: Ints, area: int, multiple: int, policy: str) -> Ints:
     if area < multiple**2:
         raise SettingsError(
-            f"A resolution of {math.isqrt(area)} is below the smallest bucket. Use at least {multiple}."
+            f"A `resolution` of {math.isqrt(area)} is below the smallest bucket. Use at least {multiple}."
         )
     # NeMo Automodel compares plain ratios. Logarithms treat portrait and landscape alike.
     if policy == "nemo":

@@ -1,6 +1,7 @@
 """From a catalog to a plan."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,73 +15,70 @@ from reelfeed.families import FrameRule, Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
 from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
-from reelfeed.planning.result import Plan
-from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
+from reelfeed.planning.plan import ClipTable, Plan
+from reelfeed.planning.settings import PlanSettings, resolve_settings
 from reelfeed.tables import byte_rows
 
-_TIME_COLUMNS = (
-    "num_frames",
-    "rate_num",
-    "rate_den",
-    "duration_num",
-    "duration_den",
-    "start_seconds",
-    "end_seconds",
-)
+_TIME_COLUMNS = ("num_frames", "rate_num", "rate_den", "duration_num", "duration_den", "start_seconds")
 _ROWS_AT_ONCE = 65536  # bounds the memory of intermediate columns
 
 
-def cut_files(catalog: Catalog, model: Model | None, options: Mapping[str, Any]) -> Plan:
-    """Each usable file as samples of its own."""
+def cut_files(
+    catalog: Catalog,
+    model: Model | None,
+    given: PlanSettings,
+    *,
+    reasons: pa.ChunkedArray | None = None,
+    end_seconds: pa.Array | None = None,
+) -> Plan:
+    """Each usable file as samples of its own, under the settings that the user gave.
+
+    `reasons` rules out more files than the catalog does, and `end_seconds` ends them earlier. Both have a
+    row for each of the catalog's.
+    """
     spec = model.spec if model else None
-    settings = resolve_settings(options, {}, spec)
-    planner = _Planner(catalog.table, spec, Clock.of(settings))
-    usable = pc.is_null(catalog.table["reason"]).to_numpy()
+    settings = resolve_settings(given, {}, spec)
+    reasons = catalog.table["reason"] if reasons is None else reasons
+    ends = catalog.table["end_seconds"] if end_seconds is None else end_seconds
+    cutter = _FileCutter(catalog.table, ends, spec, Clock.of(settings))
+    usable = pc.is_null(reasons).to_numpy()
     groups = catalog.table["group"].to_numpy()
     parts: list[tuple[Clips, Ints]] = []
-    for group, from_layout in enumerate(catalog.groups):
+    for group, from_dataset in enumerate(catalog.groups):
         rows = np.flatnonzero(usable & (groups == group))
         for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
-            parts += planner.cut(some, resolve_settings(options, from_layout, spec))
+            parts += cutter.cut(some, resolve_settings(given, from_dataset, spec))
             require_few_enough(sum(len(sizes) for _, sizes in parts))
     clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
     order = np.argsort(clips.row, kind="stable")
     parts.clear()
     clips, sizes = clips.take(order), sizes[order]
-    return assemble(catalog, model, settings, clips, sizes, planner.reasons())
-
-
-def assemble(
-    catalog: Catalog,
-    model: Model | None,
-    settings: PlanSettings,
-    clips: Clips,
-    sizes: Ints,
-    reasons: pa.ChunkedArray,
-) -> Plan:
-    """The plan of these clips at these sizes (N, 2)."""
-    base = MAX_SIDE_PIXELS * 4  # above the long side of any bucket
-    codes, bucket_ids = np.unique(
-        (clips.frames * base + sizes[:, 0]) * base + sizes[:, 1], return_inverse=True
+    return assemble(
+        ClipTable.of(catalog, settings, clips, sizes), model, pc.coalesce(reasons, cutter.reasons())
     )
-    repeats = catalog.table["repeats"].to_numpy()[clips.row].astype(np.int64) * settings.repeats
+
+
+def assemble(table: ClipTable, model: Model | None, reasons: pa.ChunkedArray) -> Plan:
+    """The plan in which each clip is a sample."""
+    files, rows, settings = table.catalog.table, table.clips.row, table.settings
+    repeats = files["repeats"].to_numpy()[rows].astype(np.int64) * settings.repeats
     if repeats.sum() > np.iinfo(np.int32).max:
         raise SettingsError(
-            f"An epoch of {repeats.sum():,} visits is past the limit of 2^31. Lower the repeats."
+            f"An epoch of {repeats.sum():,} visits is past the limit of 2^31. Lower `repeats`."
         )
     return Plan(
-        catalog=catalog,
+        **fields_as_dict(table),
         model=model,
         spec=model.spec if model else None,
-        settings=settings,
-        clock=Clock.of(settings),
-        clips=clips,
-        buckets=np.stack([codes // base**2, codes // base % base, codes % base], axis=1),
-        bucket_ids=bucket_ids.astype(np.int32),
         repeats=repeats.astype(np.int32),
-        held_out=held_out(byte_rows(catalog.table["content_hash"]), settings.holdout)[clips.row],
+        held_out=held_out(byte_rows(files["content_hash"]), settings.holdout)[rows],
         reasons=reasons,
     )
+
+
+def fields_as_dict(table: ClipTable) -> dict[str, Any]:
+    """For building a subclass. `dataclasses.asdict` would copy every array."""
+    return {field.name: getattr(table, field.name) for field in dataclasses.fields(table)}
 
 
 def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:
@@ -88,12 +86,13 @@ def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool
     return np.ascontiguousarray(content_hashes[:, :4]).view("<u4")[:, 0] < share * 2**32
 
 
-class _Planner:
+class _FileCutter:
     """Cuts rows of a catalog into samples, and keeps the reason of each row that gives none."""
 
-    def __init__(self, table: pa.Table, spec: ModelSpec | None, clock: Clock) -> None:
+    def __init__(self, table: pa.Table, end_seconds: pa.Array, spec: ModelSpec | None, clock: Clock) -> None:
         self.clock = clock
         self._table, self._spec = table, spec
+        self._times = table.select(_TIME_COLUMNS).append_column("end_seconds", end_seconds)
         self._sources = np.stack([self._numbers("height"), self._numbers("width")], axis=1)
         self._size_bytes = self._numbers("size_bytes")
         self._is_video = pc.equal(table["kind"], "video").fill_null(False).to_numpy()
@@ -106,7 +105,7 @@ class _Planner:
             is_large = self._size_bytes[rows] > limit
             self._skip(
                 rows[is_large],
-                [f"It is larger than {limit:,} bytes. Raise --max-file-bytes."] * is_large.sum(),
+                [f"It is larger than {limit:,} bytes. Raise `max_file_bytes`."] * is_large.sum(),
             )
             rows = rows[~is_large]
         is_small = np.bincount(choose_sizes(self._sources[rows], settings)[0], minlength=len(rows)) == 0
@@ -121,12 +120,11 @@ class _Planner:
             yield clips.take(places), sizes
 
     def reasons(self) -> pa.ChunkedArray:
-        """For every row of the catalog."""
+        """For every row of the catalog: why `cut` made no clip of it, or null."""
         rows = np.concatenate(self._skipped_rows)
         places = np.full(len(self._table), -1)
         places[rows] = np.arange(len(rows))
-        own = pa.chunked_array(self._skip_reasons, pa.string()).take(pa.array(places, mask=places < 0))
-        return pc.coalesce(self._table["reason"], own)
+        return pa.chunked_array(self._skip_reasons, pa.string()).take(pa.array(places, mask=places < 0))
 
     def _cut_images(self, rows: Ints, settings: PlanSettings) -> Clips:
         if self._spec and self._spec.min_frames > 1:
@@ -139,8 +137,8 @@ class _Planner:
 
     def _cut_videos(self, rows: Ints, settings: PlanSettings) -> Clips:
         if self._spec and self._spec.min_frames > 1 and settings.clips == "stills":
-            raise SettingsError(f"{self._spec.family} trains on videos only, so clips cannot be 'stills'.")
-        videos = self._table.select(_TIME_COLUMNS).take(rows)
+            raise SettingsError(f"{self._spec.family} trains on videos only, so `clips` cannot be 'stills'.")
+        videos = self._times.take(rows)
         cutter = VideoCutter(videos, settings, self.clock, self._spec.frames if self._spec else FrameRule(1))
         clips = cutter.cut()
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)

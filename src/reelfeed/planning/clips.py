@@ -96,7 +96,7 @@ class VideoCutter:
             given += " a clip"
         return (
             f"It is too short: it gives {given}, and {self._shortest()} are needed. "
-            "List a shorter length in --frames, or use --short pad."
+            "List a shorter length in `frames`, or use `short=pad`."
         )
 
     def _paced_spans(self, videos: pa.Table) -> Ints:
@@ -157,7 +157,7 @@ def require_few_enough(num_samples: int) -> None:
     if num_samples > MAX_SAMPLES:
         raise SettingsError(
             f"These options give {num_samples:,} clips or more, and a plan holds at most {MAX_SAMPLES:,}. "
-            "Raise clip_stride or lower clips_per_video."
+            "Raise `clip_stride` or lower `clips_per_video`."
         )
 
 

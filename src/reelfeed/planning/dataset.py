@@ -20,8 +20,11 @@ class BaseDataset(abc.ABC):
     buckets: NDArray[np.int64]
     """(K, 3) of frames, height and width, in pixels."""
     bucket_ids: NDArray[np.int32]
+    """(N,): each sample's row in `buckets`."""
     repeats: NDArray[np.int32]
+    """(N,): how often an epoch visits each sample."""
     held_out: NDArray[np.bool_]
+    """(N,): whether `holdout` keeps each sample out of training."""
 
     @property
     def is_editing(self) -> bool:

@@ -23,35 +23,59 @@ class PlanSettings(Settings):
 
     resolution: tuple[int, ...] = setting(
         (),
-        "Side of a square with the wanted area. With several, each gives a sample. Default: the model's.",
+        "The size of samples, as the side of a square of the same area: 632 is about 480p (832x480), and "
+        "960 about 720p. Each file keeps its own aspect, as nearly as the buckets allow. With several "
+        "values, a file gives a sample at each. Default: the model's, or 256 without one.",
         resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
     )
     height: int | None = setting(
-        None, "With width: one fixed size for all.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS
+        None,
+        "With `width`: one fixed size for all samples, in place of `resolution`. Files are cropped to fit.",
+        resume="data",
+        minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     width: int | None = setting(
-        None, "With height: one fixed size for all.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS
+        None,
+        "With `height`: one fixed size for all samples.",
+        resume="data",
+        minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     max_pixels: int | None = setting(
-        None, "Instead of resolution: the area itself.", resume="data", minimum=1, maximum=MAX_SIDE_PIXELS**2
+        None,
+        "In place of `resolution`: the area itself, in pixels.",
+        resume="data",
+        minimum=1,
+        maximum=MAX_SIDE_PIXELS**2,
     )
     reference_resolution: int | None = setting(
         None,
-        "Editing: like resolution, for references. Default: the lowest resolution.",
+        "Editing: like `resolution`, for references, which are sources that keep their own aspect. "
+        "Default: the lowest `resolution`.",
         resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
     )
     upscale: bool = setting(
-        False, "Enlarge small files, instead of giving them a smaller bucket.", resume="data"
+        False,
+        "Enlarge files that are smaller than `resolution`. Otherwise they get a smaller bucket.",
+        resume="data",
     )
     buckets: Literal["aspect", "nemo"] = setting(
-        "aspect", "The table of aspect ratios: ours or NeMo Automodel's.", resume="data"
+        "aspect",
+        "A bucket is a shape that samples are cropped to, so that they can share a batch. 'aspect' has the "
+        "ratios 1:1, 5:4, 4:3, 3:2, 16:9, 2:1, 21:9, 3:1 and 4:1, landscape and portrait alike. 'nemo' has "
+        "NeMo Automodel's table.",
+        resume="data",
     )
     pixel_multiple: int | None = setting(
-        None, "Bucket sides are multiples of this. Default: the model's.", resume="data", minimum=1
+        None,
+        "Both sides of a bucket are multiples of this. Default: the model's, or 16 without one.",
+        resume="data",
+        minimum=1,
     )
     background: tuple[int, ...] = setting(
         (255, 255, 255), "The RGB colour behind transparent pixels.", resume="data", minimum=0, maximum=255
@@ -59,7 +83,8 @@ class PlanSettings(Settings):
 
     frames: tuple[int, ...] = setting(
         (),
-        "Clip lengths. A video takes the longest that fits; 1 is for images. Default: the model's.",
+        "The lengths of clips, in frames, which must follow the model's rule (4n+1 for Wan). A video takes "
+        "the longest that fits, and 1 is for images. Default: the model's, or 16 without one.",
         resume="data",
         minimum=1,
         maximum=MAX_CLIP_FRAMES,
@@ -68,72 +93,119 @@ class PlanSettings(Settings):
         False, "Cut a video at every length that fits, not only the longest.", resume="data"
     )
     fps: float | None = setting(
-        None, "Frames per second of clips. Default: the model's.", resume="data", minimum=0.001, maximum=1000
+        None,
+        "The frame rate of clips. Frames are picked by their timestamps, so files of mixed or variable "
+        "rates need no transcoding. Default: the model's.",
+        resume="data",
+        minimum=0.001,
+        maximum=1000,
     )
     frame_step: int | None = setting(
-        None, "Take every n-th frame of the file, whatever its rate.", resume="data", minimum=1, maximum=10**6
+        None,
+        "In place of `fps`: take every n-th frame of a file, whatever its rate. Default: 1, if there is no "
+        "model.",
+        resume="data",
+        minimum=1,
+        maximum=10**6,
     )
     duration_seconds: float | None = setting(
-        None, "Spread the longest clip over this time.", resume="data", minimum=0.001, maximum=10**5
+        None,
+        "In place of `fps`: the time that the longest length in `frames` covers.",
+        resume="data",
+        minimum=0.001,
+        maximum=10**5,
     )
-    clips: ClipChoice = setting("head", "Where in a video its clips lie.", resume="data")
-    clips_per_video: int = setting(1, "How many clips 'even' and 'stills' take.", resume="data", minimum=1)
+    clips: ClipChoice = setting(
+        "head",
+        "Which clips a video gives. 'head' is its start, and 'middle' its middle. 'chunks' cuts it into "
+        "clips end to end, and 'sliding' starts one every `clip_stride` frames. 'even' takes "
+        "`clips_per_video` clips, from its very start to its very end. 'whole' spreads one clip over the "
+        "whole video, which changes its speed. 'full' takes its start at the longest length that the model "
+        "allows, up to the longest in `frames`. 'stills' takes `clips_per_video` single frames. 'random' "
+        "draws a new start at every visit, and is only for loading pixels.",
+        resume="data",
+    )
+    clips_per_video: int = setting(
+        1, "How many clips a video gives when `clips` is 'even' or 'stills'.", resume="data", minimum=1
+    )
     clip_stride: int | None = setting(
-        None, "Frames between 'sliding' clips. Default: half a clip.", resume="data", minimum=1
+        None,
+        "Frames from one clip's start to the next when `clips` is 'sliding'. Default: half a clip.",
+        resume="data",
+        minimum=1,
     )
     short: Literal["skip", "pad"] = setting(
-        "skip", "Skip a video that is too short, or repeat and mask its last frame.", resume="data"
+        "skip",
+        "What happens to a video that is too short for any length in `frames`. 'skip' leaves it out and "
+        "lists it. 'pad' repeats its last frame, and the batch's frame_mask marks the padding.",
+        resume="data",
     )
 
     num_clips: int | None = setting(
         None,
-        "Pixels only: stack this many clips of a video in one sample.",
+        "For loading pixels: stack this many clips in one sample, one from each of as many equal parts of "
+        "the video.",
         resume="data",
         minimum=1,
         maximum=1024,
     )
     clip_overlap: bool = setting(
-        False, "Pixels only: stacked clips may overlap in a short video.", resume="data"
+        False,
+        "With `num_clips`: let clips overlap where a video's parts are shorter than a clip.",
+        resume="data",
     )
     spacing: Literal["even", "vjepa2"] = setting(
-        "even", "Pixels only: even spacing, or V-JEPA 2's indices.", resume="data"
+        "even",
+        "For loading pixels: how a clip's frames are spaced. 'even' keeps equal gaps. 'vjepa2' gives "
+        "V-JEPA 2's own indices, with its whole strides, uneven gaps and padding.",
+        resume="data",
     )
     keyframe_starts: bool = setting(
-        False, "Pixels only: random clips start on keyframes, which decodes less.", resume="data"
+        False,
+        "Start random clips on keyframes. This decodes less, but a file with few keyframes then has few "
+        "distinct clips.",
+        resume="data",
     )
     stills_as_clips: bool = setting(
-        False, "Pixels only: repeat each image to the longest clip length.", resume="data"
+        False, "For loading pixels: repeat each image to the longest length in `frames`.", resume="data"
     )
 
     repeats: int = setting(
         1,
-        "Visits to each sample in an epoch, times its own repeats.",
+        "How often an epoch visits each sample. It multiplies any repeats that the dataset itself gives.",
         resume="data",
         minimum=1,
         maximum=10**6,
     )
     holdout: float = setting(
-        0.0, "Share of the files that is kept out of training.", resume="data", minimum=0, maximum=1
+        0.0,
+        "The share of files that is kept out of training, to measure the loss on. It goes by a file's "
+        "content, so adding, renaming or copying files moves none across.",
+        resume="data",
+        minimum=0,
+        maximum=1,
     )
-    max_file_bytes: int | None = setting(None, "Skip files larger than this.", resume="data", minimum=1)
+    max_file_bytes: int | None = setting(
+        None, "Skip and list files that have more bytes than this.", resume="data", minimum=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.height is None) != (self.width is None):
-            raise SettingsError("A fixed size needs both height and width.")
+            raise SettingsError("A fixed size needs both `height` and `width`.")
         if sum(map(bool, (self.resolution, self.max_pixels, self.height))) > 1:
-            raise SettingsError("Give only one of resolution, max_pixels, or height and width.")
+            raise SettingsError("Give only one of `resolution`, `max_pixels`, or `height` and `width`.")
         if len(self.background) != 3:
-            raise SettingsError(f"background must be three numbers, such as 0,0,0, not {self.background}.")
-        paces = [name for name in _PACES if getattr(self, name) is not None]
+            raise SettingsError(f"`background` must be three numbers, such as 0,0,0, not {self.background}.")
+        paces = [f"`{name}`" for name in _PACES if getattr(self, name) is not None]
         if len(paces) > 1:
             raise SettingsError(f"{' and '.join(paces)} each set the pace of a clip. Give only one.")
         if self.is_drawn_per_visit and self.clips not in ("head", "middle", "random"):
             raise SettingsError(
-                f"num_clips and spacing need clips 'head', 'middle' or 'random', not {self.clips!r}."
+                f"`num_clips` and `spacing` need `clips` 'head', 'middle' or 'random', not {self.clips!r}."
             )
         if self.keyframe_starts and (self.clips, self.spacing) != ("random", "even"):
-            raise SettingsError("keyframe_starts needs clips 'random' and spacing 'even'.")
+            raise SettingsError("`keyframe_starts` needs `clips=random` and `spacing=even`.")
 
     @property
     def is_drawn_per_visit(self) -> bool:
@@ -142,16 +214,16 @@ class PlanSettings(Settings):
 
 
 def resolve_settings(
-    options: Mapping[str, Any], from_layout: Mapping[str, Any], spec: ModelSpec | None
+    options: PlanSettings | Mapping[str, Any], from_dataset: Mapping[str, Any], spec: ModelSpec | None
 ) -> PlanSettings:
-    """The user's options, over those that the dataset's layout gives, over the model's defaults."""
-    user = PlanSettings.from_options(options)
+    """The user's options, over those that the dataset itself gives, over the model's defaults."""
+    user = options if isinstance(options, PlanSettings) else PlanSettings.from_options(options)
     if spec is not None:
         _check_against(user, spec)
-        from_layout = _rounded_down(from_layout, spec)
+        from_dataset = _rounded_down(from_dataset, spec)
     displaced = _SIZES if any(getattr(user, name) for name in _SIZES) else ()
-    kept = {name: value for name, value in from_layout.items() if name not in displaced}
-    settings = PlanSettings.from_options({**kept, **options})
+    kept = {name: value for name, value in from_dataset.items() if name not in displaced}
+    settings = PlanSettings.from_options(kept | user.given)
 
     defaults: dict[str, Any] = dict(_WITHOUT_MODEL)
     if spec is not None:
@@ -184,12 +256,12 @@ def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
             f"not {settings.pixel_multiple}."
         )
     if settings.stills_as_clips:
-        raise SettingsError(f"{spec.family} trains on images as they are. Leave stills_as_clips out.")
+        raise SettingsError(f"{spec.family} trains on images as they are. Leave `stills_as_clips` out.")
 
 
-def _rounded_down(from_layout: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
+def _rounded_down(from_dataset: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
     """A dataset's own sizes and lengths, fitted to the model as the tools that read such files do."""
-    options = dict(from_layout)
+    options = dict(from_dataset)
     for name in {"height", "width"} & options.keys():
         options[name] = max(1, options[name] // spec.pixel_multiple) * spec.pixel_multiple
     if "frames" in options:

@@ -21,7 +21,7 @@ Ints = NDArray[np.int64]
 
 def choose_samples(plan: Plan) -> Ints:
     """From every bucket in turn, and one sample of every file before a second of any."""
-    if plan.catalog.layout == "bernini":  # Its rows hold latents, and no pictures.
+    if plan.catalog.encoded:  # Its rows hold latents, and no pictures.
         return np.empty(0, np.int64)
     order = in_turns(plan.bucket_ids)
     return order[np.argsort(ranks_within(plan.clips.row[order]), kind="stable")][:MAX_PREVIEWS]

@@ -19,7 +19,7 @@ def arrange(
 ) -> Integers:
     """The batches in the order in which they run.
 
-    `by_cost` lists them, dearest first, and is cut into groups. A step holds whole groups and then, if
+    `by_cost` lists them, costliest first, and is cut into groups. A step holds whole groups and then, if
     `group_size` does not divide it, one short group. What fills no group comes last in the epoch: these
     batches run beside fillers, so they are the cheapest.
 

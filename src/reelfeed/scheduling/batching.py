@@ -1,4 +1,4 @@
-"""Cutting an epoch into batches. Only buckets are placed here; samples take their seats last."""
+"""Cutting an epoch into batches. Only buckets are placed here; samples get their slots last."""
 
 import bisect
 from dataclasses import dataclass
@@ -18,28 +18,33 @@ _Pattern = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """M batches as rows of seats, each seat reserved for a sample of one bucket."""
+    """M batches as rows of slots, each slot reserved for a sample of one bucket."""
 
     sizes: NDArray[np.int32]  # (M,)
-    seats: Integers  # (sum of sizes,) bucket ids, batch after batch
+    slots: Integers  # (sum of sizes,) bucket ids, batch after batch
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @cached_property
     def bounds(self) -> NDArray[np.int32]:
-        """(M + 1,) where each batch's seats start and end."""
+        """(M + 1,) where each batch's slots start and end."""
         return np.insert(np.cumsum(self.sizes, dtype=np.int32), 0, 0)
 
-    def reduce(self, operation: np.ufunc, per_seat: NDArray[Any]) -> NDArray[Any]:
-        """(M,) the sum, the minimum or the like over each batch's seats."""
-        return operation.reduceat(per_seat, self.bounds[:-1])
+    @property
+    def seats(self) -> Integers:
+        """Another name for `slots`."""
+        return self.slots
+
+    def reduce(self, operation: np.ufunc, per_slot: NDArray[Any]) -> NDArray[Any]:
+        """(M,) the sum, the minimum or the like over each batch's slots."""
+        return operation.reduceat(per_slot, self.bounds[:-1])
 
     def take(self, rows: Integers) -> "Batches":
-        if len(self.seats) == len(self):  # One seat each: a third of the random reads will do.
-            return Batches(self.sizes[: len(rows)], self.seats[rows])
+        if len(self.slots) == len(self):  # One slot each: a third of the random reads will do.
+            return Batches(self.sizes[: len(rows)], self.slots[rows])
         sizes = self.sizes[rows]
-        return Batches(sizes, self.seats[join_ranges(self.bounds[rows], sizes)])
+        return Batches(sizes, self.slots[join_ranges(self.bounds[rows], sizes)])
 
 
 def join_ranges(starts: NDArray[np.int32], sizes: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -52,7 +57,7 @@ def join_ranges(starts: NDArray[np.int32], sizes: NDArray[np.int32]) -> NDArray[
 def cut_batches(
     queue: Integers, mixture: Mixture, settings: ScheduleSettings, seed: NDArray[np.int64]
 ) -> Batches:
-    """Batches for the visits whose bucket ids are `queue`. Only `drop_last` leaves any without a seat."""
+    """Batches for the visits whose bucket ids are `queue`. Only `drop_last` leaves any without a slot."""
     if settings.pack and settings.batch_size:
         counts, capacities = np.array([len(queue)]), np.array([settings.batch_size])
         sizes, _ = _even_sizes(counts, capacities, settings.drop_last)
@@ -63,8 +68,8 @@ def cut_batches(
         packs = _pack(counts, mixture.tokens, settings.batch_tokens, seed if settings.shuffle else None)
         return _from_patterns(packs, queue.dtype)
     only_full = settings.drop_last and settings.batch_size is not None
-    sizes, seated = _even_sizes(counts, _capacities(mixture, settings), only_full)
-    return Batches(sizes, np.repeat(np.arange(len(counts), dtype=queue.dtype), seated))
+    sizes, placed = _even_sizes(counts, _capacities(mixture, settings), only_full)
+    return Batches(sizes, np.repeat(np.arange(len(counts), dtype=queue.dtype), placed))
 
 
 def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
@@ -81,7 +86,7 @@ def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int6
 def _even_sizes(
     counts: NDArray[np.int64], capacities: NDArray[np.int64], only_full: bool
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """Sizes of the fewest batches, which within a bucket differ by at most 1, and each bucket's seats."""
+    """Sizes of the fewest batches, which within a bucket differ by at most 1, and each bucket's slots."""
     if only_full:
         # A bucket smaller than one batch stays: dropped, it would be dropped in every epoch.
         counts = np.where(counts < capacities, counts, counts - counts % capacities)
@@ -127,5 +132,5 @@ def _best_fit(
 def _from_patterns(packs: list[tuple[_Pattern, int]], dtype: np.dtype[Any]) -> Batches:
     rows = [np.repeat(*np.transpose(pattern)).astype(dtype) for pattern, _ in packs]
     copies = [copies for _, copies in packs]
-    seats = np.concatenate([np.tile(row, count) for row, count in zip(rows, copies, strict=True)])
-    return Batches(np.repeat(np.array([len(row) for row in rows], np.int32), copies), seats)
+    slots = np.concatenate([np.tile(row, count) for row, count in zip(rows, copies, strict=True)])
+    return Batches(np.repeat(np.array([len(row) for row in rows], np.int32), copies), slots)

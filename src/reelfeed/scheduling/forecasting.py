@@ -23,7 +23,7 @@ class Forecast:
     """The first epoch."""
 
     steps_per_epoch: int
-    idle_share: float  # of the ranks' time, spent waiting for the dearest batch that runs beside theirs
+    idle_share: float  # of the ranks' time, spent waiting for the costliest batch that runs beside theirs
     fill: float | None  # tokens over the budget of all batches, fillers included; None without batch_tokens
     num_dropped: int
     buckets: Shares  # by the workload's shapes, each distinct one where it first appears
@@ -39,9 +39,9 @@ def forecast(
     batches, num_slots = epoch.batches, epoch.num_steps * epoch.batches_per_step
 
     costs = np.zeros(num_slots)
-    costs[: len(batches)] = batches.reduce(np.add, mixture.cost[batches.seats])
+    costs[: len(batches)] = batches.reduce(np.add, mixture.cost[batches.slots])
     rounds = np.arange(0, epoch.batches_per_step, world_size)
-    dearest = np.maximum.reduceat(costs.reshape(epoch.num_steps, -1), rounds, axis=1)
+    costliest = np.maximum.reduceat(costs.reshape(epoch.num_steps, -1), rounds, axis=1)
 
     step_sizes = np.add.reduceat(batches.sizes, np.arange(0, len(batches), epoch.batches_per_step))
     weights = epoch.weights(0, epoch.num_visits, np.repeat(step_sizes, step_sizes))
@@ -52,7 +52,7 @@ def forecast(
         dataset_ids = np.zeros(len(workload.bucket_ids), np.int8)
     return Forecast(
         steps_per_epoch=epoch.num_steps,
-        idle_share=max(0.0, float(1 - costs.sum() / (world_size * dearest.sum()))),
+        idle_share=max(0.0, float(1 - costs.sum() / (world_size * costliest.sum()))),
         fill=epoch.num_tokens / (num_slots * settings.batch_tokens) if settings.batch_tokens else None,
         num_dropped=epoch.num_dropped,
         buckets=_shares(shape_ids[workload.bucket_ids[sample_ids]], len(distinct), weights),

@@ -55,21 +55,21 @@ class Epoch:
         batches = cut_batches(queued_buckets, mixture, settings, seed)
         batches = batches.take(_order_batches(batches, queued_buckets, mixture, settings, seed))
         self.batches = batches
-        self._seated = queue[_take_seats(self.batches.seats, queued_buckets)]
+        self._placed = queue[_fill_slots(self.batches.slots, queued_buckets)]
 
         self.num_steps = -(-len(self.batches) // self.batches_per_step)
-        self.num_visits = len(self.batches.seats)
+        self.num_visits = len(self.batches.slots)
         self.num_dropped = len(queue) - self.num_visits
-        self.num_tokens = int(np.bincount(self.batches.seats, minlength=len(mixture.tokens)) @ mixture.tokens)
+        self.num_tokens = int(np.bincount(self.batches.slots, minlength=len(mixture.tokens)) @ mixture.tokens)
 
     def step_bounds(self, step: int) -> Integers:
-        """The seats at which a step's batches start and end. The last step may have fewer batches."""
+        """The slots at which a step's batches start and end. The last step may have fewer batches."""
         first = step * self.batches_per_step
         return self.batches.bounds[first : first + self.batches_per_step + 1]
 
     def visits(self, start: int, stop: int) -> Visits:
-        """The visits in a range of seats."""
-        return self._visits.take(self._seated[start:stop])
+        """The visits in a range of slots."""
+        return self._visits.take(self._placed[start:stop])
 
     def sample_ids(self, step: int) -> list[NDArray[np.int64]]:
         """Those of each batch of a step."""
@@ -77,20 +77,20 @@ class Epoch:
         return np.split(self.visits(bounds[0], bounds[-1]).sample_ids, bounds[1:-1] - bounds[0])
 
     def dropped(self) -> Visits:
-        return self._visits.take(self._seated[self.num_visits :])
+        return self._visits.take(self._placed[self.num_visits :])
 
     def weights(self, start: int, stop: int, step_sizes: int | Integers) -> NDArray[np.float64]:
-        """Loss weights of a range of seats, in steps of so many samples. A step's sum is 1 on average."""
+        """Loss weights of a range of slots, in steps of so many samples. A step's sum is 1 on average."""
         if self._loss_mean == "token":
-            return self._mixture.tokens[self.batches.seats[start:stop]].astype(np.float64) * (
+            return self._mixture.tokens[self.batches.slots[start:stop]].astype(np.float64) * (
                 self.num_steps / self.num_tokens
             )
         if self._loss_mean == "sample":
             return np.full(stop - start, self.num_steps / self.num_visits)
         return np.ones(stop - start) / step_sizes
 
-    def cheapest_seat(self, start: int, stop: int) -> int:
-        return start + int(self._mixture.cost[self.batches.seats[start:stop]].argmin())
+    def cheapest_slot(self, start: int, stop: int) -> int:
+        return start + int(self._mixture.cost[self.batches.slots[start:stop]].argmin())
 
 
 def _order_batches(
@@ -101,13 +101,13 @@ def _order_batches(
     if settings.shuffle:
         kept = permutation(derive_seeds(seed, "ties"), len(batches)).astype(np.int32)
         frames = np.unique(mixture.shapes[:, 0], return_inverse=True)[1].astype(queue.dtype)
-        fewest_frames = batches.reduce(np.minimum, frames[batches.seats])
+        fewest_frames = batches.reduce(np.minimum, frames[batches.slots])
 
         def order_groups(groups: Integers) -> Integers:
             return interleave(fewest_frames[groups].min(axis=1), count_seeds(seed, groups.shape[1]))
 
     else:
-        due = batches.reduce(np.minimum, _take_seats(batches.seats, queue)[: len(batches.seats)])
+        due = batches.reduce(np.minimum, _fill_slots(batches.slots, queue)[: len(batches.slots)])
         kept = np.argsort(due).astype(np.int32)
 
         def order_groups(groups: Integers) -> Integers:
@@ -117,8 +117,8 @@ def _order_batches(
         kept = kept[: len(kept) - len(kept) % settings.batches_per_step]
         if not len(kept):
             raise SettingsError(
-                f"drop_last leaves nothing: {len(queue)} samples make {len(batches)} batches, and a step "
-                f"takes {settings.batches_per_step}. Turn drop_last off, or make batches or steps smaller."
+                f"`drop_last` leaves nothing: {len(queue)} samples make {len(batches)} batches, and a step "
+                f"takes {settings.batches_per_step}. Turn it off, or make batches or steps smaller."
             )
     by_cost = kept[np.argsort(_cost_ranks(batches, mixture)[kept], kind="stable")]
     phase = float(uniform(seed, "phase")) if settings.shuffle else 0.99
@@ -126,24 +126,24 @@ def _order_batches(
 
 
 def _cost_ranks(batches: Batches, mixture: Mixture) -> Integers:
-    """0 for the dearest batches, 1 for the next, and so on: small numbers, which sort in linear time."""
+    """0 for the costliest batches, 1 for the next, and so on: small numbers, which sort in linear time."""
     # Sums of whole numbers are the same on every machine, so all ranks sort alike.
     whole_cost = np.rint(mixture.cost * (2**31 / (mixture.cost.max() or 1))).astype(np.int64)
-    costs = batches.reduce(np.add, whole_cost[batches.seats])
+    costs = batches.reduce(np.add, whole_cost[batches.slots])
     run_starts = np.flatnonzero(np.r_[True, costs[1:] != costs[:-1]])
     distinct, ranks = np.unique(-costs[run_starts], return_inverse=True)
     return np.repeat(ranks.astype(np.min_scalar_type(len(distinct))), np.diff(run_starts, append=len(costs)))
 
 
-def _take_seats(seats: Integers, queue: Integers) -> NDArray[np.int32]:
-    """For each seat, the place in the queue of the next visit to its bucket; then those left standing."""
-    if len(seats) < len(queue):
+def _fill_slots(slots: Integers, queue: Integers) -> NDArray[np.int32]:
+    """For each slot, the place in the queue of the next visit to its bucket; then those that are dropped."""
+    if len(slots) < len(queue):
         queued = np.bincount(queue)
-        standing = np.repeat(np.arange(len(queued)), queued - np.bincount(seats, minlength=len(queued)))
-        seats = np.concatenate([seats, standing.astype(seats.dtype)])
+        dropped = np.repeat(np.arange(len(queued)), queued - np.bincount(slots, minlength=len(queued)))
+        slots = np.concatenate([slots, dropped.astype(slots.dtype)])
     by_bucket = np.argsort(queue, kind="stable").astype(np.int32)
     places = np.empty(len(queue), np.int32)
-    places[np.argsort(seats, kind="stable")] = by_bucket
+    places[np.argsort(slots, kind="stable")] = by_bucket
     return places
 
 
@@ -155,7 +155,7 @@ def _require_fit(mixture: Mixture, batch_tokens: int) -> None:
         largest = np.where(counts, mixture.tokens, 0).argmax()
         frames, height, width = mixture.shapes[largest, :3]
         raise SettingsError(
-            f"batch_tokens={batch_tokens} is too small for {counts.sum()} of the samples. The largest, "
-            f"{frames} frames of {width}x{height}, has {mixture.tokens[largest]} tokens. Raise batch_tokens "
+            f"`batch_tokens={batch_tokens}` is too small for {counts.sum()} of the samples. The largest, "
+            f"{frames} frames of {width}x{height}, has {mixture.tokens[largest]} tokens. Raise it "
             f"to {mixture.tokens[largest]}, or plan fewer frames or a lower resolution."
         )

@@ -10,64 +10,88 @@ from reelfeed.settings import Settings, setting
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(Settings):
     batch_size: int | None = setting(
-        None, "Samples in a batch. Default: 1, without batch_tokens.", resume="data", minimum=1, maximum=2**31
+        None,
+        "The most samples in a batch. Samples of one shape are cut evenly: 10 of them at 4 give batches of "
+        "4, 3 and 3. Default: 1, unless `batch_tokens` is given.",
+        resume="data",
+        minimum=1,
+        maximum=2**31,
     )
     batch_tokens: int | None = setting(
         None,
-        "Most tokens in a batch: a budget that counts frames and area.",
+        "In place of `batch_size`: the most tokens in a batch. Tokens grow with frames and area, so a "
+        "batch holds many images or few videos, and memory use stays level.",
         resume="data",
         minimum=1,
         maximum=2**40,
     )
     base_resolution: tuple[int, ...] | None = setting(
         None,
-        "The side, or height and width, at which batch_size holds. Other sizes scale it by area.",
+        "The side, or the height and width, at which `batch_size` holds. Other sizes scale it by their area.",
         resume="data",
         minimum=1,
         maximum=2**15,
     )
-    pack: bool = setting(False, "Join samples of different shapes in one token sequence.", resume="data")
+    pack: bool = setting(
+        False,
+        "Join samples of different shapes in one token sequence, in place of stacking samples of one shape.",
+        resume="data",
+    )
     batches_per_step: int | None = setting(
         None,
-        "Batches in one optimizer step, over all ranks. Default: the number of ranks.",
+        "Batches in one optimizer step, over all ranks (GPUs). More than there are ranks accumulates "
+        "gradients. Default: the number of ranks.",
         resume="data",
         minimum=1,
         maximum=2**20,
     )
     balance_ranks: int | None = setting(
         None,
-        "How many batches of like cost are drawn together. Default: the number of ranks. 1 mixes fully.",
+        "How many batches of like cost are drawn together, so that the ranks that run them finish "
+        "together. With 1, any shapes can share a step, and ranks with cheap batches wait for the slowest. "
+        "Default: the number of ranks.",
         resume="data",
         minimum=1,
     )
     loss_mean: Literal["step", "sample", "token"] = setting(
         "step",
-        "Average over each step's samples, or weigh every sample or token of the epoch the same.",
+        "How much each sample weighs in the loss. With 'step', every step weighs the same, so a video "
+        "alone in its step outweighs an image among twenty. With 'sample', every sample of the epoch "
+        "weighs the same, and with 'token' every token does.",
         resume="data",
     )
     seed: int = setting(
         0, "Seed of the order and of every random choice.", resume="data", minimum=0, maximum=2**64 - 1
     )
-    shuffle: bool = setting(True, "Draw a new order for every epoch.", resume="data")
+    shuffle: bool = setting(
+        True,
+        "Draw a new order for every epoch. Otherwise samples keep the data's order, as far as their shapes "
+        "and the balance of ranks allow.",
+        resume="data",
+    )
     drop_last: bool = setting(
-        False, "Leave out the samples that do not fill a batch or a step.", resume="data"
+        False,
+        "Leave out the samples that do not fill a batch or a step. Otherwise those are smaller.",
+        resume="data",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.batch_size is not None and self.batch_tokens is not None:
             raise SettingsError(
-                f"batch_size={self.batch_size} and batch_tokens={self.batch_tokens} both size the batch. "
+                f"`batch_size={self.batch_size}` and `batch_tokens={self.batch_tokens}` both size the batch. "
                 "Give only one."
             )
         if self.base_resolution is None:
             return
         if len(self.base_resolution) not in (1, 2):
             raise SettingsError(
-                f"base_resolution must be one side, or a height and a width, not {self.base_resolution}."
+                f"`base_resolution` must be one side, or a height and a width, not {self.base_resolution}."
             )
         if self.batch_tokens is not None or self.pack:
-            raise SettingsError("base_resolution scales batch_size. Leave it out with batch_tokens or pack.")
+            raise SettingsError(
+                "`base_resolution` scales `batch_size`. Leave it out with `batch_tokens` or `pack`."
+            )
 
     def for_world(self, world_size: int) -> Self:
         """These settings with every default filled in. From here on the number of ranks does not matter."""

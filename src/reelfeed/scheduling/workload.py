@@ -95,7 +95,7 @@ def _share_out(
     if max(total, *lengths) > MAX_VISITS_PER_EPOCH:
         raise SettingsError(
             f"An epoch or dataset of {max(total, *lengths):,} samples is over the limit of "
-            f"{MAX_VISITS_PER_EPOCH:,}. Lower the repeats or samples_per_epoch, and run more epochs."
+            f"{MAX_VISITS_PER_EPOCH:,}. Lower `repeats` or `samples_per_epoch`, and run more epochs."
         )
 
     shares = [Fraction(share) for share in weights or sizes]
@@ -111,6 +111,6 @@ def _share_out(
         if share and not counts[index]:
             raise SettingsError(
                 f"Dataset {index} of the mix gets none of an epoch's {total} samples. Raise its weight, "
-                f"or set samples_per_epoch to {math.ceil(sum(shares) / share)} or more."
+                f"or set `samples_per_epoch` to {math.ceil(sum(shares) / share)} or more."
             )
     return tuple(counts)

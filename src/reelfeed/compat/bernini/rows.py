@@ -1,27 +1,33 @@
 """Media that come encoded, as `torch.save` bytes in the rows of Bernini's Parquet files."""
 
 import io
+import itertools
+import pickle
 import pickletools
 import zipfile
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 
+from reelfeed import storage
 from reelfeed.editing.datasets.tables import BadMessages
+from reelfeed.errors import ReelfeedError
 
 KINDS = ("image", "video")
 PARTS = ("vae_latents", "embeds", "grid_thw")
 COLUMNS = tuple(f"{kind}_{part}" for kind in KINDS for part in PARTS)
-# Of the VAE that made them.
-SPACE_RATIO, TIME_RATIO, FPS = 8, 4, 16
 ROWS_AT_ONCE = 8
 
 _REBUILD = "torch._utils _rebuild_tensor_v2"
 _LARGEST_HEADER_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 22
 
 
 class Place(NamedTuple):
-    """Where a medium lies. Rows count from 1, and a row's images and videos each from 0."""
+    """Where a media item lies. Rows count from 1, and a row's images and videos each from 0."""
 
     file: str
     row: int
@@ -39,7 +45,7 @@ class Place(NamedTuple):
         return cls(file, int(row), kind, int(number))
 
 
-class StoredMedium(NamedTuple):
+class StoredItem(NamedTuple):
     moments: bytes
     """(1, 2C, T, H, W): the posterior's mean, then its log-variance."""
     features: bytes | None
@@ -76,3 +82,53 @@ def tensor_shape(saved: bytes, column: str) -> tuple[int, ...]:
             f"{column} holds something other than one tensor from torch.save. Save it again."
         ) from None
     return tuple(numbers[1 : 1 + len(numbers) // 2])
+
+
+def read_tensors(name: str, locations: Sequence[str], hashes: Sequence[bytes]) -> Iterator[tuple[int, Any]]:
+    """`EncodedMedia.read`, in one pass over each file."""
+    wanted = sorted((Place.at(location), index) for index, location in enumerate(locations))
+    for file, in_file in itertools.groupby(wanted, lambda each: each[0].file):
+        rows, row, number = _rows(file), dict[str, Any](), 0
+        for place, index in in_file:
+            while number < place.row:
+                row, number = next(rows, {}), number + 1
+            try:
+                item = StoredItem.of(row, place.kind, place.number)
+            except IndexError:
+                item = None
+            if item is None or item.content_hash() != hashes[index]:
+                yield index, "Its file changed after it was scanned. Run again."
+            else:
+                yield index, _load(item, name)
+
+
+def _rows(location: str) -> Iterator[dict[str, Any]]:
+    try:
+        with storage.open_file(location) as stream:
+            file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+            columns = [name for name in COLUMNS if name in file.schema_arrow.names]
+            for batch in file.iter_batches(ROWS_AT_ONCE, columns=columns):
+                yield from batch.to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise ReelfeedError(
+            f"{location} can no longer be read ({error}). Restore it, and run again."
+        ) from error
+
+
+def _load(item: StoredItem, name: str) -> Any:
+    """One of the item's tensors, loaded weights-only, or the reason why it cannot be."""
+    import torch
+
+    saved = item.moments if name == "latents" else item.features
+    if saved is None:
+        return "Its row holds no ViT features. Encode the row again, or leave `planner` out."
+    try:
+        tensor = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+        tensor = None
+    if not isinstance(tensor, torch.Tensor):
+        return "It is damaged, or holds more than a tensor, which is never loaded. Encode it again."
+    if name == "latents" or item.grid is None:
+        return tensor.detach()
+    t, h, w = item.grid
+    return tensor.detach().reshape(t, h // 2, w // 2, -1)  # The ViT merges 2 x 2 patches.

@@ -20,29 +20,13 @@ from reelfeed.cache.keys import KEY_BYTES, make_keys
 from reelfeed.cache.manifest import Contents, write_manifest
 from reelfeed.cache.tensorfile import Stored
 from reelfeed.cache.writer import ShardWriter
+from reelfeed.compat.nemo.keys import LATENT_FIELDS, TEXT_FIELDS
 from reelfeed.errors import NoSamplesError, ReelfeedError
 from reelfeed.families import Cost, ModelSpec, TextPadding
 from reelfeed.progress import progress_bar
 
 Fields = dict[str, Tensor]
 
-# NeMo's name -> ours, and the number of axes without the batch's.
-_LATENT_FIELDS = {
-    "latent": ("latents", 3),
-    "video_latents": ("latents", 4),
-    "image_embeds": ("image_embeds", 2),
-    "audio_latents": ("audio_latents", 3),
-}
-_TEXT_FIELDS = {
-    "prompt_embeds": ("text_embeds", 2),
-    "text_embeddings": ("text_embeds", 2),
-    "text_mask": ("text_mask", 1),
-    "text_embeddings_2": ("text_embeds_2", 2),
-    "text_mask_2": ("text_mask_2", 1),
-    "pooled_prompt_embeds": ("pooled_embeds", 1),
-    "clip_hidden": ("clip_hidden", 2),
-    "audio_text_embeddings": ("audio_text_embeddings", 2),
-}
 _DESCRIPTION = pa.schema(
     {
         "path": pa.string(),
@@ -159,7 +143,7 @@ def _load(source: str, item: dict[str, Any]) -> tuple[Fields, Fields]:
             "It is damaged, or holds objects other than tensors. Preprocess it again."
         ) from error
     if "context_latents" in saved:
-        raise _UnusableError("It is an editing sample. Encode those from their files, with --control.")
+        raise _UnusableError("It is an editing sample. Encode those from their files, with `control`.")
 
     latents, text = (
         {
@@ -167,7 +151,7 @@ def _load(source: str, item: dict[str, Any]) -> tuple[Fields, Fields]:
             for theirs, (ours, ndim) in names.items()
             if isinstance(saved.get(theirs), Tensor)
         }
-        for names in (_LATENT_FIELDS, _TEXT_FIELDS)
+        for names in (LATENT_FIELDS, TEXT_FIELDS)
     )
     if "latents" not in latents or "text_embeds" not in text:
         raise _UnusableError("It lacks latents or text embeddings. Preprocess it again.")

@@ -32,9 +32,9 @@ _UNPAIRED = (
 def link_sources(dataset: RawDataset, listing: Listing) -> tuple[Listing, pa.Table | None]:
     """The listing with records for the source media, and a table of messages if any sample has sources.
 
-    That table has a row for each message, sample after sample: `lead`, the record of the sample's first
+    That table has a row for each message, sample after sample: `primary`, the record of the sample's first
     target; `task`; `row`, a media item's record; `text`; `is_target` and `is_paired`. A message with neither
-    `row` nor `text` stands for the lead's caption. The records must keep their order from here on.
+    `row` nor `text` stands for that target's caption. The records must keep their order from here on.
     """
     records, folders, searched = listing.records, listing.control_folders, list(listing.searched)
     if dataset.settings.control is not None:
@@ -62,20 +62,20 @@ def _list_messages(dataset: RawDataset, records: pa.Table) -> tuple[pa.Table, pa
     orphans = pc.unique(pc.struct_field(pc.list_flatten(skipped), "location")).drop_null()
     dataset.explain_unused(orphans.to_pylist(), _ORPHANED)
 
-    leads = combine_chunks(pc.indices_nonzero(is_usable)).cast(pa.int64())
-    lead_locations = combine_chunks(records["location"].take(leads))
-    samples = combine_chunks(pc.coalesce(records[EDITING.name].take(leads), _alone(lead_locations)))
+    primaries = combine_chunks(pc.indices_nonzero(is_usable)).cast(pa.int64())
+    primary_locations = combine_chunks(records["location"].take(primaries))
+    samples = combine_chunks(pc.coalesce(records[EDITING.name].take(primaries), _alone(primary_locations)))
     lists = samples.field("messages")
     messages, owners = lists.flatten(), lists.value_parent_indices()
     locations = messages.field("location")
     sources = pc.unique(locations).drop_null()
-    sources = sources.filter(pc.invert(pc.is_in(sources, lead_locations)))
+    sources = sources.filter(pc.invert(pc.is_in(sources, primary_locations)))
 
-    known_rows = pa.concat_arrays([leads, pa.array(len(records) + np.arange(len(sources)))])
-    places = pc.index_in(locations, pa.concat_arrays([lead_locations, sources]), skip_nulls=True)
+    known_rows = pa.concat_arrays([primaries, pa.array(len(records) + np.arange(len(sources)))])
+    places = pc.index_in(locations, pa.concat_arrays([primary_locations, sources]), skip_nulls=True)
     table = pa.table(
         {
-            "lead": leads.take(owners),
+            "primary": primaries.take(owners),
             "task": samples.field("task").dictionary_encode().take(owners),
             "row": known_rows.take(places),
             **{name: messages.field(name) for name in ("text", "is_target", "is_paired")},

@@ -14,12 +14,9 @@ from torch import Tensor
 
 from reelfeed.catalog.probing import slow_seconds
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.loading.entries import choose_variants, is_dropped
-from reelfeed.loading.pixels.augment import draw_boxes, draw_flips
 from reelfeed.loading.pixels.decode import decode_sample
 from reelfeed.loading.pixels.settings import PixelSettings
-from reelfeed.loading.reader import Batch, Reader, Request, Split
-from reelfeed.loading.settings import LatentSettings
+from reelfeed.loading.reader import Batch, Reader, Request, Split, choose_captions
 from reelfeed.planning import Plan
 from reelfeed.scheduling import count_seeds, derive_seeds, uniform
 from reelfeed.workers import SupervisedPool, usable_cores
@@ -29,6 +26,7 @@ Transform = Callable[[Tensor, torch.Generator], Tensor]
 # Decoding holds Python's lock for about a tenth of its time, so more threads need more processes.
 _THREADS_PER_PROCESS = 8
 _MOST_DEFAULT_THREADS = 64
+_CROP_ATTEMPTS = 10
 _FILE_COLUMNS = (
     "location",
     "mask_location",
@@ -43,37 +41,30 @@ _FILE_COLUMNS = (
 
 
 class PixelReader(Reader):
-    option_names = (
-        *(field.name for field in dataclasses.fields(PixelSettings)),
-        "caption_dropout",
-        "shared_transform",
-        "transform",
-    )
-
     def __init__(
         self,
         datasets: Sequence[Plan],
         split: Split,
         pack: bool,
-        *,
-        caption_dropout: float = 0.0,
-        shared_transform: Transform | None = None,
-        transform: Transform | None = None,
-        **options: Any,
+        settings: PixelSettings,
+        caption_dropout: float,
+        shared_transform: Transform | None,
+        transform: Transform | None,
     ) -> None:
         if pack:
             raise SettingsError(
-                "pack joins latents, and a plan gives pixels. Encode the plan, and load its cache."
+                "`pack` joins latents, and a plan gives pixels. Encode the plan, and load its cache."
             )
         stacks = {plan.settings.num_clips for plan in datasets}
         if len(stacks) > 1:
-            raise SettingsError(f"The plans of a mix differ in num_clips: {stacks}. Give them all the same.")
+            raise SettingsError(
+                f"The plans of a mix differ in `num_clips`: {stacks}. Give them all the same."
+            )
         self.pack = False
         self.workloads = [plan.workload(split) for plan in datasets]
         self.num_threads = min(usable_cores(), _MOST_DEFAULT_THREADS)
         self._plans = datasets
-        self._settings = PixelSettings(**options)
-        self._caption_dropout = LatentSettings(caption_dropout=caption_dropout).caption_dropout
+        self._settings, self._caption_dropout = settings, caption_dropout
         self._shared_transform, self._transform = shared_transform, transform
         self._num_clips = stacks.pop()
         self._plan_settings = [json.dumps(dataclasses.asdict(plan.settings)) for plan in datasets]
@@ -137,7 +128,9 @@ class PixelReader(Reader):
         if self._has["mask_location"]:
             stacked["loss_mask"] = torch.from_numpy(masks[:, :, :, :1]) / 255
         batch: Batch = {key: value if self._num_clips else value[:, 0] for key, value in stacked.items()}
-        batch["caption"] = self._choose_captions([file["captions"] for file in files], visits.seeds)
+        batch["caption"] = choose_captions(
+            [file["captions"] for file in files], visits.seeds, self._caption_dropout
+        )
         batch["source_size"] = torch.tensor([[file["height"], file["width"]] for file in files])
         if self._has["label"]:
             batch["label"] = torch.tensor([-1 if file["label"] is None else file["label"] for file in files])
@@ -156,7 +149,7 @@ class PixelReader(Reader):
         )  # (B, K)
         sources = np.array([[file["height"], file["width"]] for file in files])
         boxes = draw_boxes(clip_seeds, sources, aspect, self._settings)
-        flips, starts = draw_flips(clip_seeds, self._settings), uniform(clip_seeds, "clip start")
+        flips, starts = uniform(clip_seeds, "flip") < self._settings.flip, uniform(clip_seeds, "clip start")
         return [
             {
                 "settings": self._plan_settings[dataset],
@@ -172,11 +165,6 @@ class PixelReader(Reader):
             }
             for row, (dataset, sample) in enumerate(samples)
         ]
-
-    def _choose_captions(self, captions: list[list[str]], seeds: NDArray[np.int64]) -> list[str]:
-        variants = choose_variants(seeds, np.array(list(map(len, captions))))
-        dropped = is_dropped(seeds, self._caption_dropout)
-        return ["" if dropped[row] else each[variants[row]] for row, each in enumerate(captions)]
 
     def _decode(
         self, request: Request, file: dict[str, Any], task: dict[str, Any], outputs: list[Any]
@@ -205,3 +193,26 @@ class PixelReader(Reader):
             if self._transform:
                 clips = torch.stack([self._transform(clip, generator) for clip in clips])
         return clips
+
+
+def draw_boxes(
+    clip_seeds: NDArray[np.int64], sources: NDArray[np.int64], aspect: float, settings: PixelSettings
+) -> NDArray[np.int64] | None:
+    """(B, K, 4) of left, top, width and height, for seeds (B, K) and sources (B, 2) of height and width.
+
+    The area is uniform and the aspect log-uniform. None stands for the plain centre crop.
+    """
+    if settings.crop_scale is None:
+        return None
+    attempts = count_seeds(clip_seeds[..., None], np.arange(_CROP_ATTEMPTS))  # (B, K, attempts)
+    limits = sources[:, None, None, ::-1]  # width, height
+    areas = np.interp(uniform(attempts, "crop area"), (0, 1), settings.crop_scale) * limits.prod(-1)
+    ratios = aspect * np.exp(np.interp(uniform(attempts, "crop ratio"), (0, 1), np.log(settings.crop_ratio)))
+    sizes = np.sqrt(np.stack([areas * ratios, areas / ratios], axis=-1))
+    excess = (sizes / limits).max(-1, keepdims=True)
+    # The first attempt that fits counts. If none does, the first is scaled down until it does.
+    chosen = (excess <= 1).argmax(axis=2)[..., None]
+    sizes = np.take_along_axis(sizes / np.maximum(1, excess), chosen, axis=2)[:, :, 0]
+    sizes = np.maximum(1, np.rint(sizes)).astype(np.int64)
+    places = np.stack([uniform(clip_seeds, "crop left"), uniform(clip_seeds, "crop top")], axis=-1)
+    return np.concatenate([(places * (limits[:, :, 0] - sizes + 1)).astype(np.int64), sizes], axis=-1)

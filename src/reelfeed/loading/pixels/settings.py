@@ -10,24 +10,29 @@ from reelfeed.settings import Settings, setting
 class PixelSettings(Settings):
     crop_scale: tuple[float, ...] | None = setting(
         None,
-        "Crop at random, keeping between these two shares of the area, such as 0.3,1.",
+        "For loading pixels: crop at random, keeping between these two shares of the frame's area, such as "
+        "0.3,1. Default: the centre crop.",
         resume="free",
         above=0,
         maximum=1,
     )
     crop_ratio: tuple[float, ...] = setting(
         (0.75, 1.35),
-        "A random crop's aspect, over the sample's, lies between these two. 1,1 never stretches.",
+        "With `crop_scale`: the bounds of a crop's aspect, relative to the sample's. 1,1 never stretches.",
         resume="free",
         above=0,
     )
     flip: float = setting(
-        0.0, "Share of clips that are mirrored left to right.", resume="free", minimum=0, maximum=1
+        0.0,
+        "For loading pixels: the share of clips that are mirrored left to right.",
+        resume="free",
+        minimum=0,
+        maximum=1,
     )
     decode_processes: int | None = setting(
         None,
-        "Supervised processes that the decoding threads run in; 0 is none. Default: one for every 8 threads, "
-        "from 9 threads up.",
+        "For loading pixels: the processes that the decoding threads run in, which survive a decoder's "
+        "crash; 0 is none. Default: none up to 8 threads, and then one for every 8.",
         resume="launch",
         minimum=0,
     )
@@ -36,4 +41,4 @@ class PixelSettings(Settings):
         super().__post_init__()
         for name, bounds in (("crop_scale", self.crop_scale), ("crop_ratio", self.crop_ratio)):
             if bounds is not None and (len(bounds) != 2 or bounds[0] > bounds[1]):
-                raise SettingsError(f"{name} must be two numbers, the lower first, not {bounds}.")
+                raise SettingsError(f"`{name}` must be two numbers, the lower first, not {bounds}.")

@@ -1,22 +1,33 @@
-"""Batches with the keys of NeMo Automodel's text-to-image and text-to-video loaders."""
+"""NeMo Automodel's names for tensors, and batches as its image and video loaders give them."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from reelfeed.errors import SettingsError
-from reelfeed.loading.describing import describe_rows
-from reelfeed.loading.entries import choose_variants, is_dropped
 from reelfeed.loading.latents import LatentReader
-from reelfeed.loading.reader import Batch, Reader
+from reelfeed.loading.mixing import describe_rows
+from reelfeed.loading.reader import Batch, Reader, choose_captions
 
-# Every other key, such as text_mask, image_embeds, clip_hidden or weight, keeps its name.
-_NAMES = {
-    "text_embeds": "text_embeddings",
-    "text_embeds_2": "text_embeddings_2",
-    "pooled_embeds": "pooled_prompt_embeds",
+# NeMo's name -> ours, and the number of axes without the batch's.
+LATENT_FIELDS = {
+    "latent": ("latents", 3),
+    "video_latents": ("latents", 4),
+    "image_embeds": ("image_embeds", 2),
+    "audio_latents": ("audio_latents", 3),
 }
+TEXT_FIELDS = {
+    "prompt_embeds": ("text_embeds", 2),
+    "text_embeddings": ("text_embeds", 2),
+    "text_mask": ("text_mask", 1),
+    "text_embeddings_2": ("text_embeds_2", 2),
+    "text_mask_2": ("text_mask_2", 1),
+    "pooled_prompt_embeds": ("pooled_embeds", 1),
+    "clip_hidden": ("clip_hidden", 2),
+    "audio_text_embeddings": ("audio_text_embeddings", 2),
+}
+# A batch has the last name of each text field above. Every other key, such as weight, keeps its own.
+_BATCH_NAMES = {ours: theirs for theirs, (ours, _) in TEXT_FIELDS.items()}
 _IMAGE_TEXT_MULTIPLE = 8
 
 
@@ -25,11 +36,11 @@ class NemoCollate:
 
     def __init__(self, reader: Reader) -> None:
         if not isinstance(reader, LatentReader) or reader.pack:
-            raise SettingsError("collate='nemo' renames stacked latents. Load a cache, without pack.")
+            raise SettingsError("`collate='nemo'` renames stacked latents. Load a cache, without `pack`.")
         self._datasets, self._caption_dropout = reader.datasets, reader.settings.caption_dropout
 
     def __call__(self, batch: Batch) -> Batch:
-        renamed = {_NAMES.get(key, key): value for key, value in batch.items()}
+        renamed = {_BATCH_NAMES.get(key, key): value for key, value in batch.items()}
         latents = renamed.pop("latents")
         if self._datasets[0].spec.fps is not None:
             return {"video_latents": latents, "data_type": "video", **renamed}
@@ -44,8 +55,6 @@ class NemoCollate:
         """Sizes are width and height, and offsets left and top."""
         rows, seeds = describe_rows(self._datasets, batch), batch["seed"].numpy()
         captions = [row["captions"] or [""] for row in rows]
-        variants = choose_variants(seeds, np.array([len(each) for each in captions]))
-        dropped = is_dropped(seeds, self._caption_dropout)
 
         dataset = self._datasets[batch["dataset_id"][0]]
         height, width = (side * dataset.spec.space_ratio for side in batch["latents"].shape[-2:])
@@ -54,7 +63,7 @@ class NemoCollate:
         original = torch.tensor([[row.get("width") or width, row.get("height") or height] for row in rows])
         covering = (original * (crop.double() / original).amax(dim=1, keepdim=True)).floor().long()
         return {
-            "prompts": ["" if dropped[row] else each[variants[row]] for row, each in enumerate(captions)],
+            "prompts": choose_captions(captions, seeds, self._caption_dropout),
             "image_paths": [row["path"] or "" for row in rows],
             "bucket_ids": [bucket_id] * len(rows),
             "aspect_ratios": [width / height] * len(rows),

@@ -1,29 +1,49 @@
-"""What the loader knows of each sample's media before it reads any."""
+"""How a cache holds editing samples, and what the loader knows of them before it reads any.
+
+The manifest's `extras["context"]` has a version and the tasks' names.
+
+- For each media item: the slot `latents`, and the columns `segment_grids` (patches along each axis),
+  `segment_is_target` and `segment_is_video`.
+- For each caption: the slot `texts`.
+- For each sample: the column `task_ids`, and the slot `masks` (of its primary target) if any has one.
+
+With a planner stream, the extras give `tokens_per_second` and, from version 2, each task's
+`system_prompts`. There are also:
+
+- For each media item: the slot `features`, the ViT's output as (t, h / 2, w / 2, D).
+- For each caption: the slot `scripts`, the order of texts and media as `write_script` gives it.
+- For each sample: the column `planner_tokens`, the stream's length under each numbered `Dropout`.
+- Once: the slot `tokenizer`, as JSON.
+"""
 
 import functools
+import json
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.cache import Cache
-from reelfeed.editing.layout import FORMAT_VERSION
-from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, draw_dropouts
+from reelfeed.cache.dataset import EDITING_KEY
+from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, Medium, Message, Text, draw_dropouts
 from reelfeed.editing.plan import workload_by_tokens
 from reelfeed.errors import SettingsError, require_known_version
 from reelfeed.scheduling import Workload
+
+FORMAT_VERSION = 2  # Without a planner stream, a cache is still written as version 1.
 
 # A planner stream is scheduled at the next multiple of this, so that captions' lengths make few buckets.
 _PLANNER_GRAIN = 16
 
 
-class ContextIndex:
+class EditingIndex:
     """A cache of plain samples serves too: each is a target with no source."""
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.grids: NDArray[np.integer]
-        if extras := cache.extras.get("context"):
+        self.extras = extras = cache.extras.get(EDITING_KEY, {})
+        if cache.is_editing:
             require_known_version(repr(cache), extras["version"], FORMAT_VERSION)
             self._tasks, self._task_ids = extras["tasks"], cache.arrays["task_ids"]
             self.grids, self.is_target, self.is_video = (
@@ -31,7 +51,7 @@ class ContextIndex:
             )
         elif cache.valid_frames is not None:
             raise SettingsError(
-                f"{cache!r} has padded clips, which do not mix with sources. Plan it with short='skip'."
+                f"{cache!r} has padded clips, which do not mix with sources. Plan it with `short=skip`."
             )
         else:
             sizes = np.stack(cache.spec.latent_shape(*cache.buckets.T)[1:], axis=1)
@@ -46,7 +66,7 @@ class ContextIndex:
         return str(self._tasks[int(self._task_ids[sample_id])])
 
     def media_of(self, sample_id: int) -> range:
-        """Places in the columns, and in the slots, that have a row for each medium."""
+        """Places in the columns, and in the slots, that have a row for each media item."""
         return range(*self.cache.slots["latents"].start([sample_id, sample_id + 1]))
 
     def workload(
@@ -70,3 +90,17 @@ class ContextIndex:
                 )
         draw_cases = functools.partial(draw_dropouts, rates=rates) if any(rates) else None
         return workload_by_tokens(self.cache, split, np.stack(cases, axis=1), draw_cases)
+
+
+def write_script(messages: Sequence[Message]) -> bytes:
+    """A JSON list: [text, is_target] for a text, and null for a media item."""
+    return json.dumps(
+        [[each.text, each.is_target] if isinstance(each, Text) else None for each in messages]
+    ).encode()
+
+
+def read_script(script: bytes, media: Sequence[Medium | None]) -> list[Message]:
+    """A media item that is None is left out."""
+    remaining = iter(media)
+    messages = [Text(item[0], is_target=item[1]) if item else next(remaining) for item in json.loads(script)]
+    return [message for message in messages if message is not None]

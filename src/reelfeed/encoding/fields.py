@@ -1,0 +1,200 @@
+"""The fields of a sample: all that a cache stores for it, and that a batch then holds.
+
+A field is a subclass of `SampleField` with an entry in `FIELDS`, at the end of this module. Everything else
+follows from that: `plan` counts it in the cache's expected size, `encode` runs a stage that stores what the
+cache lacks of it and lists it in the manifest, and a `Loader` finds it there and puts it into batches.
+
+To add one:
+
+1. Subclass `SampleField`, and give it a `slot`. `self.table` has a row for each sample's clip.
+2. Write `keys`. A key must change whenever the tensors would, or the cache goes stale. `file_keys` covers
+   each file's content; give it every option and model identity that matters, and the clip's times if they do.
+3. Write `read`, which yields each place with its tensors by name. Those names become keys of the batch. To
+   leave a sample out and report its file, yield the reason instead. A field that is made from frames
+   subclasses `PixelField`, which decodes them ahead and has an entry for each of an editing sample's media.
+4. Add the class to `FIELDS`.
+
+For example, this gives every batch a `file_bytes` of the shape (B, 1):
+
+    class FileBytes(SampleField):
+        slot = "sizes"
+
+        def keys(self):
+            return self.file_keys({"entry": "file bytes"})
+
+        def read(self, places):
+            for place, size in zip(places, self.table.files(places, "size_bytes")[0].to_pylist()):
+                yield place, {"file_bytes": torch.tensor([size])}
+
+Tensors are stacked, one row for each sample, in packed batches too. Those that `on_grid` names are cut into
+patches there, like the latents. Override `applies_to` if only some plans have the field, and `count_values`
+if it is large enough to matter to the cache's size. Import torch inside `read`, since `plan` imports this
+module.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from reelfeed import media
+from reelfeed.cache import Stored
+from reelfeed.cache.keys import Keys, make_keys
+from reelfeed.catalog.probing import require_unchanged
+from reelfeed.devices import release_memory
+from reelfeed.encoding.latents import Latents
+from reelfeed.encoding.stage import Places, Results, SampleField, Session
+from reelfeed.errors import MediaError, ReelfeedError
+from reelfeed.planning import Plan
+from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
+
+if TYPE_CHECKING:
+    from reelfeed.families.runtime.encoders import TextEncoder
+
+_TEXT_BATCH_SIZE = 32
+_CHARACTERS_PER_TOKEN = 4
+
+
+class Texts(SampleField):
+    """What the text encoders make of each caption. One more entry, the last, is the empty caption's."""
+
+    slot = "texts"
+    per = "caption"
+
+    def __init__(self, session: Session, plan: Plan) -> None:
+        super().__init__(session, plan)
+        captions = pc.list_flatten(plan.column("captions")).cast(pa.large_string())
+        used = pc.unique(captions)
+        self.num_distinct = len(used)
+        self._texts = pc.unique(pa.concat_arrays([used, pa.array([""], used.type)]))
+        self._text_ids: Places = np.append(pc.index_in(captions, self._texts), self._texts.index("").as_py())
+
+    @classmethod
+    def count_values(cls, plan: Plan) -> int:
+        """A caption's tokens are estimated from its length."""
+        assert plan.spec is not None
+        lengths = [pc.binary_length(pc.unique(pc.list_flatten(some))) for some in plan.used_captions()]
+        tokens = pa.chunked_array(lengths).to_numpy() // _CHARACTERS_PER_TOKEN + 2
+        num_values = 0
+        for name, shape in plan.spec.text_shapes.items():
+            padding = plan.spec.text_padding.get(name)
+            rows = int(np.minimum(tokens, padding.length or tokens).sum()) if padding else len(tokens)
+            num_values += rows * abs(math.prod(shape))
+        return num_values
+
+    def keys(self) -> Keys:
+        model, dtype = self.session.model, self.session.settings.cache_dtype
+        shared = {"entry": "text", "encoder": model.text_identity(), "dtype": dtype}
+        return make_keys(shared, (text.as_py().encode() for text in self._texts)).take(self._text_ids, axis=0)
+
+    def share(self, missing: Places) -> Places:
+        # Longest first: a batch then holds little padding, and a lack of memory shows at once.
+        lengths = pc.binary_length(self._texts).to_numpy()[self._text_ids[missing]]
+        return super().share(missing[np.argsort(-lengths, kind="stable")])
+
+    def read(self, places: Places) -> Results:
+        """Encodes in the family's own precision, and then in float32 whatever came out non-finite."""
+        import torch
+
+        for dtype in (None, torch.float32):
+            encoder = self.session.model.text_encoder(self.session.device, dtype)
+            self.precision, non_finite = encoder.dtype, []
+            for place, entry in zip(places.tolist(), self._encode(encoder, places), strict=True):
+                if entry is None:
+                    non_finite.append(place)
+                else:
+                    yield place, entry
+            del encoder
+            release_memory(self.session.device)
+            if not non_finite:
+                return
+            places = np.array(non_finite, np.intp)
+        raise ReelfeedError(
+            f"The caption {self._texts[self._text_ids[places[0]]].as_py()[:200]!r} encodes to values that "
+            f"are not finite in {self.session.settings.cache_dtype}. Use `cache_dtype=bfloat16`, or check "
+            "the text encoder's weights."
+        )
+
+    def _encode(self, encoder: "TextEncoder", places: Places) -> Iterator[dict[str, Stored] | None]:
+        import torch
+
+        texts, batch_size, done = self._texts.take(self._text_ids[places]), _TEXT_BATCH_SIZE, 0
+        while done < len(texts):
+            try:
+                encoded = encoder(texts.slice(done, batch_size).to_pylist())
+            except torch.OutOfMemoryError as error:
+                if batch_size == 1:
+                    raise ReelfeedError(
+                        f"The text encoder ran out of memory on {self.session.device} with one caption. "
+                        "Free the device, or use `device=cpu`."
+                    ) from error
+                batch_size //= 2
+                continue
+            yield from map(self.session.to_stored, encoded)
+            done += len(encoded)
+
+
+class Masks(SampleField):
+    """Each sample's `loss_mask`, (1, 1, H, W) at the size of its latents: all ones if its file has none."""
+
+    slot = "masks"
+    on_grid = ("loss_mask",)
+
+    @classmethod
+    def applies_to(cls, plan: Plan) -> bool:
+        return bool(pc.is_valid(plan.catalog.table["mask_location"]).to_numpy()[plan.clips.row].any())
+
+    @classmethod
+    def count_values(cls, plan: Plan) -> int:
+        assert plan.spec is not None
+        cells = (plan.buckets[:, 1:] // plan.spec.space_ratio).prod(1)
+        return int(cells[plan.bucket_ids[pc.is_valid(plan.column("mask_location")).to_numpy()]].sum())
+
+    def keys(self) -> Keys:
+        shared = {"entry": "mask", "decode_version": media.DECODE_VERSION}
+        return self.file_keys(shared, self._sizes(self.table.bucket_ids), column="mask_hash")
+
+    def read(self, places: Places) -> Results:
+        import torch
+
+        files = self.table.catalog.table
+
+        def decode(place: int) -> NDArray[np.uint8] | str:
+            row = self.table.clips.row[place]
+            mask = np.full((1, 3, *self._sizes(self.table.bucket_ids[place])), 255, np.uint8)
+            try:
+                if location := files["mask_location"][row].as_py():
+                    pool.call(_read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
+            except MediaError as error:
+                return f"Its mask {error.path} is unusable. {error.reason}"
+            return mask
+
+        with SupervisedPool(usable_cores(), self.table.catalog.settings.time_limit_seconds) as pool:
+            masks = map_ahead(decode, places, pool.capacity, 4 * pool.capacity)
+            for place, mask in zip(places.tolist(), masks, strict=True):
+                yield (
+                    place,
+                    mask if isinstance(mask, str) else {"loss_mask": torch.from_numpy(mask[:, :1]) / 255},
+                )
+
+    def _sizes(self, bucket_ids: NDArray[np.int32]) -> NDArray[np.int64]:
+        return self.table.buckets[bucket_ids, 1:] // self.session.model.spec.space_ratio
+
+
+def _read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
+    """Runs in a worker process. What is transparent does not train."""
+    with media.open_media(location, background=(0, 0, 0)) as opened:
+        opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
+    require_unchanged(location, None, content_hash)
+
+
+# Stages run in this order. Texts come first, as they are quick and a fault in one stops the run.
+FIELDS: list[type[SampleField]] = [Texts, Latents, Masks]
+
+
+def fields_of(plan: Plan) -> list[type[SampleField]]:
+    return [field for field in FIELDS if field.applies_to(plan)]

@@ -1,0 +1,117 @@
+"""Running a plan's stages, and listing the samples that came through them in a manifest."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
+from reelfeed.cache.manifest import ALWAYS_ON_GRID, Contents
+from reelfeed.encoding.fields import Texts, fields_of
+from reelfeed.encoding.stage import SampleField, Session, Stage, run_stage
+from reelfeed.errors import NoSamplesError
+from reelfeed.planning import Plan
+from reelfeed.planning.clock import Ints
+
+_SLOT_ORDER = ("media", "sample", "caption")  # A manifest's fingerprint depends on it.
+_OTHER_FAILED = "Another of its sample's media could not be encoded. Mend that one."
+
+
+def encode_plan(session: Session, plan: Plan) -> Contents:
+    """Stores the fields that the plan's samples have, and returns what its manifest says."""
+    return encode_fields(session, plan, [field(session, plan) for field in fields_of(plan)])[0]
+
+
+def encode_fields(
+    session: Session, plan: Plan, fields: Iterable[SampleField]
+) -> tuple[Contents, NDArray[np.bool_]]:
+    """Stores these fields. Returns what the manifest says, and which samples it lists."""
+    stages = sorted(map(run_stage, fields), key=lambda stage: _SLOT_ORDER.index(stage.field.per))
+    num_captions = (
+        pc.list_value_length(plan.catalog.table["captions"]).fill_null(0).to_numpy()[plan.clips.row]
+    )
+    offsets = {
+        "media": plan.media_items()[1],
+        "sample": None,
+        "caption": np.append(0, np.cumsum(num_captions)),
+    }
+    is_kept = _drop_failed(session, plan, stages, offsets)
+    by_slot = {stage.field.slot: stage for stage in stages}
+    _count(session, by_slot["latents"], by_slot["texts"])
+
+    kept = np.flatnonzero(is_kept)
+    slots: dict[str, tuple[Keys, Ints | None]] = {}
+    for name, stage in by_slot.items():
+        if (starts := offsets[stage.field.per]) is None:
+            slots[name] = stage.keys[kept], starts
+        else:
+            counts = np.diff(starts)
+            keys = stage.keys[: starts[-1]][np.repeat(is_kept, counts)]
+            slots[name] = keys, np.append(0, np.cumsum(counts[kept]))
+    used_buckets, bucket_ids = np.unique(plan.bucket_ids[kept], return_inverse=True)
+    columns: dict[str, NDArray[Any]] = {
+        "bucket_ids": bucket_ids.astype(np.int32),
+        "repeats": plan.repeats[kept],
+        "held_out": plan.held_out[kept],
+    }
+    if plan.settings.short == "pad":
+        columns["valid_frames"] = plan.clips.valid_frames[kept].astype(np.int32)
+    on_grid = sorted({name for stage in stages for name in stage.field.on_grid} - ALWAYS_ON_GRID)
+    contents = Contents(
+        spec=session.model.spec,
+        buckets=plan.buckets[used_buckets],
+        columns=columns,
+        slots=slots,
+        empty_text=by_slot["texts"].keys[-1:],
+        descriptions=plan.descriptions(kept),
+        provenance={
+            "model": session.model.name,
+            "latent_identity": session.model.latent_identity(),
+            "text_identity": session.model.text_identity(),
+            "plan": dataclasses.asdict(plan.settings),
+            "failed": session.report.failed,
+        },
+        extras={"on_grid": on_grid} if on_grid else {},
+    )
+    return contents, is_kept
+
+
+def _drop_failed(
+    session: Session, plan: Plan, stages: Sequence[Stage], offsets: dict[str, Ints | None]
+) -> NDArray[np.bool_]:
+    """Which samples have all their entries. The report names the failed files, and the others' targets."""
+    is_kept, reasons = np.ones(len(plan), bool), dict[str, str]()
+    for stage in stages:
+        places, starts = _failed_places(stage), offsets[stage.field.per]
+        samples = places if starts is None else starts.searchsorted(places, side="right") - 1
+        is_kept[samples] = False
+        paths = stage.field.table.files(places if stage.field.per == "media" else samples, "path")[0]
+        for path, key in zip(paths.to_pylist(), stage.keys[places], strict=True):
+            reasons.setdefault(path, stage.failures[key.tobytes()])
+    reasons = (
+        dict.fromkeys(plan.files(np.flatnonzero(~is_kept), "path")[0].to_pylist(), _OTHER_FAILED) | reasons
+    )
+    session.report.failed = [{"path": path, "reason": reason} for path, reason in reasons.items()]
+    if not is_kept.any():
+        raise NoSamplesError("No sample could be encoded", pa.Table.from_pylist(session.report.failed))
+    return is_kept
+
+
+def _failed_places(stage: Stage) -> NDArray[np.intp]:
+    return np.flatnonzero(pc.is_in(keys_to_arrow(stage.keys), pa.array(stage.failures.keys(), KEY_TYPE)))
+
+
+def _count(session: Session, latents: Stage, texts: Stage) -> None:
+    assert isinstance(texts.field, Texts)
+    report = session.report
+    report.texts_encoded = int((texts.missing < len(texts.keys) - 1).sum())  # The empty caption is last.
+    report.texts_reused = texts.field.num_distinct - report.texts_encoded
+    report.latents_encoded = len(latents.missing) - len(latents.failures)
+    report.latents_reused = len(latents.keys) - len(_failed_places(latents)) - report.latents_encoded
+    report.stage_seconds = latents.field.seconds
+    if report.latents_encoded and latents.seconds:
+        report.clips_per_second = report.latents_encoded / latents.seconds

@@ -1,0 +1,210 @@
+"""A stage stores one field of a plan's samples. This module has the loop that every stage runs."""
+
+import abc
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reelfeed.cache import Cache, Stored, leases
+from reelfeed.cache.folder import CacheFolder
+from reelfeed.cache.index import Index
+from reelfeed.cache.keys import Keys, distinct_keys, make_keys
+from reelfeed.cache.manifest import Contents, write_manifest
+from reelfeed.cache.writer import ShardWriter
+from reelfeed.devices import choose_device
+from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.families import Model
+from reelfeed.families.registry import is_full_size
+from reelfeed.planning import ClipTable, Plan
+from reelfeed.progress import progress_bar
+from reelfeed.tables import byte_rows
+from reelfeed.workers import Ranks
+
+if TYPE_CHECKING:
+    import torch
+
+Places = NDArray[np.intp]
+Tensors = Mapping[str, "torch.Tensor | Stored"]
+Results = Generator[tuple[int, Tensors | str], None, None]
+"""Places, each with its tensors by name, or with the reason why it has none."""
+
+_LIBRARIES = ("reelfeed", "torch", "diffusers", "transformers", "av", "pillow")
+
+
+@dataclass
+class EncodeReport:
+    """What one call of `encode` did. The counts cover all ranks."""
+
+    latents_encoded: int = 0
+    """Clips that were encoded and stored. Equal clips count once."""
+    latents_reused: int = 0
+    """Clips whose latents the cache had already."""
+    texts_encoded: int = 0
+    """Distinct captions that were encoded and stored."""
+    texts_reused: int = 0
+    """Distinct captions that the cache had already."""
+    failed: list[dict[str, str]] = field(default_factory=list)
+    """The `path` and `reason` of each file that is left out. The next call tries these again."""
+    clips_per_second: float | None = None
+    """The speed at which latents were encoded, or None if the VAE did not run."""
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    """How this rank spent its time on latents: waiting for `decode`, in the `vae`, and waiting to `write`."""
+
+    @property
+    def limit(self) -> str | None:
+        """The key of `stage_seconds` that took the most time, and so limits the speed."""
+        return max(self.stage_seconds, key=self.stage_seconds.__getitem__, default=None)
+
+
+class Session:
+    """What the stages of one run share: the cache, the model, the ranks, and the count of what was done."""
+
+    def __init__(self, folder: CacheFolder, model: Model, settings: EncodeSettings, ranks: Ranks) -> None:
+        self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
+        self.report = EncodeReport()
+        # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
+        self._index = None if ranks.rank else Index(folder)
+        if self._index:
+            self._index.save()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, location: str, model: Model, settings: EncodeSettings, ranks: Ranks) -> Iterator["Session"]:
+        folder = CacheFolder.create(location)
+        with leases.writing(folder):
+            yield cls(folder, model, settings, ranks)
+
+    @functools.cached_property
+    def device(self) -> "torch.device":
+        return choose_device(self.settings.device, needs_gpu=is_full_size(self.model))
+
+    def missing(self, keys: Keys) -> Places:
+        """The first place of each distinct key that the cache lacks."""
+        absent = np.empty(0, np.intp)
+        if self._index:
+            firsts, _ = distinct_keys(keys)
+            absent = firsts[self._index.find(keys[firsts])["offset"].is_null().to_numpy()]
+        return np.frombuffer(self.ranks.from_first(absent.tobytes()), np.intp)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        return [json.loads(text) for text in self.ranks.gather(json.dumps(value).encode())]
+
+    def writer(self, encoder_dtype: object) -> ShardWriter:
+        versions = {library: metadata.version(library) for library in _LIBRARIES}
+        precision = str(encoder_dtype).removeprefix("torch.")
+        return ShardWriter(self.folder, {"model": self.model.name, "precision": precision, **versions})
+
+    def to_stored(self, tensors: Tensors) -> dict[str, Stored] | None:
+        """An entry in the cache's dtype, or None if it is not finite in that type."""
+        import torch
+
+        entry, dtype = {}, getattr(torch, self.settings.cache_dtype)
+        for name, value in tensors.items():
+            if not isinstance(value, Stored):
+                value = value.to(dtype) if value.is_floating_point() else value
+                if not value.isfinite().all():
+                    return None
+                value = Stored.of(value)
+            entry[name] = value
+        return entry
+
+    def publish(self, contents: Contents) -> Cache:
+        """Writes the manifest, once every rank's shards are in."""
+        self.ranks.wait()
+        name = "" if self.ranks.rank else write_manifest(Index(self.folder), contents)
+        return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
+
+
+class SampleField(abc.ABC):
+    """Declares a field and reads it, for one plan in one run. `reelfeed.encoding.fields` explains how."""
+
+    slot: ClassVar[str]
+    """The field's name in a manifest. A batch has the names of its tensors instead."""
+    per: ClassVar[Literal["media", "sample", "caption"]] = "sample"
+    """What has an entry. "media" differs from "sample" in editing, where the sources have one too."""
+    on_grid: ClassVar[tuple[str, ...]] = ()
+    """The tensors that are (C, T or 1, H, W) at the latents' size. Packing cuts them into patches."""
+    not_finite: ClassVar[str] = "It gives values that are not finite. Check the file and `cache_dtype`."
+    precision: object = "uint8"
+    """The type in which `read` is computing, which shards record."""
+
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.session = session
+        self.table: ClipTable = plan.media_items()[0] if self.per == "media" else plan
+        self.seconds: dict[str, float] = {}  # where `read` spent its time, if it keeps count
+
+    @classmethod
+    def applies_to(cls, plan: Plan) -> bool:
+        return True
+
+    @classmethod
+    def count_values(cls, plan: Plan) -> int:
+        """About how many numbers a cache holds of it, which `reelfeed plan` shows before any is stored."""
+        return 0
+
+    @abc.abstractmethod
+    def keys(self) -> Keys:
+        """A key for each entry, which covers all that its tensors depend on. Equal keys are stored once."""
+
+    def share(self, missing: Places) -> Places:
+        """This rank's part of the places that the cache lacks, in the order in which to read them."""
+        return missing[self.session.ranks.rank :: self.session.ranks.world_size]
+
+    @abc.abstractmethod
+    def read(self, places: Places) -> Results:
+        """A result for each place, in any order. It is not called if there is none, so load models here."""
+
+    def file_keys(self, shared: dict[str, Any], *numbers: ArrayLike, column: str = "content_hash") -> Keys:
+        """Keys from the settings that all clips share, each one's file, and whole numbers (N,) or (N, k)."""
+        rows = [byte_rows(self.table.catalog.table[column])[self.table.clips.row]]
+        if numbers:
+            rows.append(np.column_stack(numbers).astype("<i8", order="C").view(np.uint8))
+        return make_keys(shared | {"dtype": self.session.settings.cache_dtype}, map(bytes, np.hstack(rows)))
+
+
+class Stage(NamedTuple):
+    """A field after its stage has run. All ranks have the same."""
+
+    field: SampleField
+    keys: Keys
+    missing: Places
+    """The first place of each key that the cache lacked."""
+    failures: dict[bytes, str]
+    """Why a key was not stored."""
+    seconds: float
+    """Of the slowest rank, if the field keeps count."""
+
+
+def run_stage(field: SampleField) -> Stage:
+    """Stores the entries that the cache lacks. All ranks call this, and share the work."""
+    session, keys = field.session, field.keys()
+    missing, failures = session.missing(keys), {}
+    if len(missing) and len(own := field.share(missing)):
+        with (
+            progress_bar(f"Encoding {field.slot}", len(own)) as advance,
+            contextlib.closing(field.read(own)) as results,
+        ):
+            # A shard records one precision, so a field that changes it midway begins another.
+            for precision, run in itertools.groupby(results, lambda _: field.precision):
+                with session.writer(precision) as writer:
+                    for place, result in run:
+                        entry = result if isinstance(result, str) else session.to_stored(result)
+                        if isinstance(entry, dict):
+                            writer.add(keys[place].tobytes(), entry)
+                        else:
+                            failures[keys[place].tobytes().hex()] = entry or field.not_finite
+                        advance(1)
+                if "write" in field.seconds:
+                    field.seconds["write"] += writer.waited_seconds
+    parts, seconds = zip(*session.gather([failures, sum(field.seconds.values())]), strict=True)
+    gathered = {bytes.fromhex(key): reason for part in parts for key, reason in part.items()}
+    return Stage(field, keys, missing, gathered, max(seconds))

@@ -1,0 +1,193 @@
+"""A plan: every sample that a dataset gives under some settings."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from reelfeed.catalog import Catalog
+from reelfeed.families import Model, ModelSpec
+from reelfeed.planning.clips import Clips
+from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.dataset import BaseDataset
+from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
+from reelfeed.scheduling import Workload
+from reelfeed.tables import byte_rows
+
+# What changes a visit's pixels without showing in the plan's columns.
+_VISIT_OPTIONS = (
+    "clips",
+    "num_clips",
+    "clip_overlap",
+    "spacing",
+    "keyframe_starts",
+    "fps",
+    "duration_seconds",
+    "background",
+)
+_BYTES_PER_VALUE = 2
+_CAPTIONS_AT_ONCE = 65536
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class ClipTable:
+    """Clips of a catalog's files, each with its size. It is all that decoding and encoding need to know."""
+
+    catalog: Catalog
+    """The scan that lists the files."""
+    settings: PlanSettings
+    """With the model's defaults filled in. A dataset may give some of its files other sizes and lengths."""
+    clips: Clips
+    """A row for each clip; `clips.row` is its file's row in the catalog."""
+    buckets: NDArray[np.int64]
+    """(K, 3): the distinct shapes, as frames, height and width in pixels."""
+    bucket_ids: NDArray[np.int32]
+    """(N,): each clip's row in `buckets`."""
+
+    @staticmethod
+    def of(catalog: Catalog, settings: PlanSettings, clips: Clips, sizes: Ints) -> "ClipTable":
+        """The table of these clips at these heights and widths (N, 2)."""
+        base = MAX_SIDE_PIXELS * 4  # above the long side of any bucket
+        codes, places = np.unique(
+            (clips.frames * base + sizes[:, 0]) * base + sizes[:, 1], return_inverse=True
+        )
+        buckets = np.stack([codes // base**2, codes // base % base, codes % base], axis=1)
+        return ClipTable(
+            catalog=catalog,
+            settings=settings,
+            clips=clips,
+            buckets=buckets,
+            bucket_ids=places.astype(np.int32),
+        )
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        """The unit of the clips' times."""
+        return Clock.of(self.settings)
+
+    def files(self, clip_ids: ArrayLike, *columns: str) -> pa.Table:
+        """Columns of the catalog, with a row for each of these clips."""
+        places = np.asarray(clip_ids, np.int64).reshape(-1)
+        return self.catalog.table.select(columns).take(self.clips.row[places])
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """One column of the catalog, with a row for every clip."""
+        return self.catalog.table[name].take(self.clips.row)
+
+
+class SizedField(Protocol):
+    """What planning needs of a field that `reelfeed.encoding.fields` declares."""
+
+    def count_values(self, plan: "Plan") -> int: ...
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class Plan(ClipTable, BaseDataset):
+    """Every sample that a dataset gives: which frames of which file, at what size. `plan` makes one.
+
+    Samples are numbered from 0 in the order of their files, and `len(plan)` counts them. Pass a plan to
+    `encode` to fill a cache, or to a `Loader` to get batches of pixels. A plan holds no pixels itself.
+    """
+
+    model: Model | None
+    """The model that it was made for, or None if it is for loading pixels."""
+    spec: ModelSpec | None
+    """That model's geometry."""
+    repeats: NDArray[np.int32]
+    """(N,): how often an epoch visits each sample."""
+    held_out: NDArray[np.bool_]
+    """(N,): whether `holdout` keeps each sample out of training."""
+    reasons: pa.ChunkedArray
+    """For each row of the catalog: why it is in no sample, or null."""
+    fields: Sequence[SizedField] = ()
+    """What a cache will hold for each sample."""
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self)} samples in {len(self.buckets)} buckets, {len(self.skipped)} files skipped)"
+
+    @property
+    def skipped(self) -> pa.Table:
+        """An Arrow table with the `path` and `reason` of each file that is in no sample."""
+        return pa.table({"path": self.catalog.table["path"], "reason": self.reasons}).drop_null()
+
+    @property
+    def group_ids(self) -> NDArray[np.int32]:
+        """Each sample's dataset, where one configuration file lists several."""
+        return np.asarray(self.catalog.table["group"].to_numpy()[self.clips.row])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest that changes whenever the samples, their order or their captions do."""
+        shared = [dataclasses.astuple(self.clock), *(getattr(self.settings, name) for name in _VISIT_OPTIONS)]
+        digest = xxhash.xxh3_64(json.dumps(shared).encode())
+        arrays = [byte_rows(self.column(name)) for name in ("content_hash", "mask_hash")]
+        arrays.append(self.column("label").fill_null(-1).to_numpy())
+        for array in (*arrays, *self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
+            digest.update(np.ascontiguousarray(array).data)
+        for captions in self.used_captions():
+            digest.update("\1".join(map("\0".join, captions.to_pylist())).encode())
+        return digest.hexdigest()
+
+    def workload(self, split: str = "train") -> Workload:
+        one_clip, num_clips = super().workload(split), self.settings.num_clips or 1
+        return dataclasses.replace(
+            one_clip, tokens=one_clip.tokens * num_clips, cost=one_clip.cost * num_clips
+        )
+
+    def media_items(self) -> tuple[ClipTable, Ints | None]:
+        """The clips of all samples, and where each sample's begin (N + 1,); None if each has exactly one."""
+        return self, None
+
+    def count_stored_clips(self) -> tuple[Ints, Ints]:
+        """The shapes (K, 3) of the clips that a cache will hold, and how many it will hold of each."""
+        return self.buckets, np.bincount(self.bucket_ids)
+
+    def describe(self, sample_ids: ArrayLike) -> list[dict[str, Any]]:
+        """Says where samples come from.
+
+        Args:
+            sample_ids: Numbers of samples, such as a batch's `sample_id` without the fillers' -1.
+
+        Returns:
+            For each sample, a dict with its file's `path`, `width` and `height`, its `captions`, and the
+            `start_seconds` and `end_seconds` of its clip, which are None for an image.
+        """
+        described: list[dict[str, Any]] = self.descriptions(sample_ids).to_pylist()
+        return described
+
+    def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
+        """`describe` as a table. Times are null for images; for clips drawn per visit they bound the draw."""
+        clips = self.clips.take(self.checked_ids(sample_ids))
+        files = self.files(sample_ids, "path", "captions", "width", "height", "rate_num", "rate_den")
+        ends = np.minimum(clips.end_ticks, clips.start_ticks + clips.valid_frames * clips.step_ticks)
+        if self.settings.is_drawn_per_visit:
+            ends = clips.end_ticks
+        ticks_per_second, is_image = self.clock.ticks_per_second(files), clips.end_ticks == 0
+        return pa.table(
+            {
+                "path": files["path"],
+                "start_seconds": pa.array(clips.start_ticks / ticks_per_second, mask=is_image),
+                "end_seconds": pa.array(ends / ticks_per_second, mask=is_image),
+                **{name: files[name] for name in ("captions", "width", "height")},
+            }
+        )
+
+    def expected_cache_bytes(self) -> int | None:
+        """About how large a cache of this plan is, at 16 bits a value. None for a plan with no model."""
+        if self.spec is None:
+            return None
+        return _BYTES_PER_VALUE * sum(field.count_values(self) for field in self.fields)
+
+    def used_captions(self) -> Iterator[pa.ChunkedArray]:
+        """Those of the files that give samples, some at a time: all at once would double the catalog."""
+        rows = np.flatnonzero(pc.is_null(self.reasons).to_numpy())
+        for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
+            some = rows[start : start + _CAPTIONS_AT_ONCE]
+            yield self.catalog.table["captions"][some[0] : some[-1] + 1].take(some - some[0])
