@@ -105,7 +105,9 @@ def usage(action):
     is_switch = action.nargs == 0 or action.const is True
     value = "" if is_switch else action.metavar or action.dest.upper()
     flag = f"`{' '.join([*action.option_strings, value]).strip()}`"
-    if choices := re.fullmatch(r"`(.*)\{(.*)\}(.*)`", flag):  # Apart, the choices can wrap in a narrow column.
+    if choices := re.fullmatch(
+        r"`(.*)\{(.*)\}(.*)`", flag
+    ):  # Apart, the choices can wrap in a narrow column.
         name, listed, more = choices.groups()
         flag = f"`{name}CHOICE{more}`: " + ", ".join(f"`{choice}`" for choice in listed.split(","))
     return flag
