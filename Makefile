@@ -20,6 +20,7 @@ lint: .venv/.dev
 generated: .venv/.dev
 	$(BIN)/python scripts/option_types.py > src/reelfeed/_options.pyi
 	PYTHONPATH=tests $(BIN)/python -m support.surface | LC_ALL=C sort -u - $(SURFACE) -o $(SURFACE)
+	$(BIN)/python scripts/reference.py
 
 # Installs the extra that the marker file is named after.
 .venv/.%: pyproject.toml constraints.txt

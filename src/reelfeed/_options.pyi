@@ -60,6 +60,7 @@ class EncodeOptions(TypedDict, total=False):
     vae_dtype: Optional[Literal['bfloat16', 'float16', 'float32']]
     decode_workers: int | None
     planner: str | PathLike[str] | None
+    system_prompts: str | PathLike[str] | None
     vit_resolution: int
     vit_fps: float
     vit_frames: int
@@ -70,12 +71,12 @@ class LoaderOptions(TypedDict, total=False):
     prefetch: int | None
     max_failures: int | None
     stats_dir: str | PathLike[str] | None
-    caption_dropout: float
-    pad_multiple: int
     crop_scale: float | Sequence[float] | None
     crop_ratio: float | Sequence[float]
     flip: float
     decode_processes: int | None
+    caption_dropout: float
+    pad_multiple: int
     image_dropout: float
     video_dropout: float
     max_latent_frames: int | None
@@ -218,6 +219,7 @@ class TrainOptions(TypedDict, total=False):
     vae_dtype: Optional[Literal['bfloat16', 'float16', 'float32']]
     decode_workers: int | None
     planner: str | PathLike[str] | None
+    system_prompts: str | PathLike[str] | None
     vit_resolution: int
     vit_fps: float
     vit_frames: int

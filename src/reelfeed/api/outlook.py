@@ -5,16 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reelfeed.api.survey import longest_text_tokens, schedule_of
-from reelfeed.cache import is_cache
+from reelfeed.cache import Cache, is_cache
+from reelfeed.editing.cache import EditingIndex
 from reelfeed.families import ModelSpec
-from reelfeed.planning import BaseDataset
-from reelfeed.scheduling import ScheduleSettings
-from reelfeed.synthetic.latent_samples import SyntheticLatents
+from reelfeed.planning import BaseDataset, Plan
+from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
+from reelfeed.synthetic.latent_samples import TEXT_TOKENS, SyntheticLatents
 
 __all__ = ["BaseDataset", "LargestBatch", "Outlook", "is_cache"]
+
+_BYTES_PER_TOKEN = 3  # Few tokenizers do worse, in any language.
+_MOST_TEXT_TOKENS = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +48,14 @@ class Outlook:
     def __init__(
         self, dataset: BaseDataset, settings: ScheduleSettings, max_latent_frames: int | None
     ) -> None:
-        self._dataset, self._schedule = dataset, schedule_of(dataset, settings, max_latent_frames)
+        """Samples with sources count with all of them, though dropout leaves some out."""
+        if isinstance(dataset, Cache) and dataset.is_editing:
+            workload = EditingIndex(dataset).workload(
+                "train", (0, 0, 0), max_latent_frames, has_planner=False
+            )
+        else:
+            workload = dataset.workload()
+        self._dataset, self._schedule = dataset, Schedule(Mixture([workload]), settings, world_size=1)
 
     def count_steps(self, epochs: int) -> int:
         return self._schedule.count_steps(range(epochs))
@@ -52,7 +63,7 @@ class Outlook:
     def sum_by_batch(self, cost: Callable[[NDArray[np.int64]], NDArray[Any]]) -> NDArray[Any]:
         """For each batch of the first epoch. `cost` takes samples' numbers of tokens."""
         batches = self._schedule.epoch(0).batches
-        return batches.reduce(np.add, cost(self._schedule.mixture.tokens)[batches.seats])
+        return batches.reduce(np.add, cost(self._schedule.mixture.tokens)[batches.slots])
 
     def largest_batch(self, spec: ModelSpec) -> LargestBatch:
         mixture, settings = self._schedule.mixture, self._schedule.settings
@@ -65,7 +76,7 @@ class Outlook:
         else:
             batches = self._schedule.epoch(0).batches
             largest = self.sum_by_batch(lambda tokens: tokens + text_weight).argmax()
-            buckets = batches.seats[batches.bounds[largest] : batches.bounds[largest + 1]]
+            buckets = batches.slots[batches.bounds[largest] : batches.bounds[largest + 1]]
 
         shapes, tokens = mixture.shapes[buckets, :3].tolist(), mixture.tokens[buckets].tolist()
         side = spec.pixel_multiple
@@ -75,4 +86,14 @@ class Outlook:
             else (spec.frames.count_frames(count), side, side)
             for shape, count in zip(shapes, tokens, strict=True)
         ]
-        return LargestBatch(tuple(made_up), sum(tokens), longest_text_tokens(self._dataset), settings.pack)
+        return LargestBatch(tuple(made_up), sum(tokens), _longest_text_tokens(self._dataset), settings.pack)
+
+
+def _longest_text_tokens(dataset: BaseDataset) -> int:
+    if isinstance(dataset, Plan):
+        longest_bytes = pc.max(pc.binary_length(pc.list_flatten(dataset.catalog.table["captions"]))).as_py()
+        return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS)
+    if isinstance(dataset, Cache):
+        texts = [field for field in dataset.distinct_fields() if field.name in dataset.spec.text_padding]
+        return max([1, *(field.shape[0] for field in texts)])
+    return TEXT_TOKENS[-1]

@@ -2,8 +2,7 @@
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile
-from reelfeed.datasets.reading import read_layout
 from reelfeed.datasets.records import RECORD_SCHEMA, Contents, Listing
 from reelfeed.datasets.settings import ScanSettings
 
-__all__ = ["RECORD_SCHEMA", "BadFile", "Contents", "Listing", "RawDataset", "ScanSettings", "read_layout"]
+__all__ = ["RECORD_SCHEMA", "BadFile", "Contents", "Listing", "RawDataset", "ScanSettings"]

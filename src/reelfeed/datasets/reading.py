@@ -34,12 +34,6 @@ _DATASET_FILES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".toml", ".tar")
 _ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 
-def read_layout(data: str, settings: ScanSettings) -> Listing:
-    """Lists a dataset whose samples are one image or video each."""
-    dataset = open_dataset(data, settings, RowParser())
-    return finish_listing(dataset, read_dataset(dataset))
-
-
 def open_dataset(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDataset:
     """Finds a folder, a list, table, TOML, tar or media file, a URL of any of these, or a hub dataset."""
     location = absolute(_download(data) if _is_hub_id(data) else data)

@@ -20,7 +20,7 @@ from reelfeed.patches import Grid, describe_sequence, patchify_into
 from reelfeed.scheduling import Visits, derive_seeds
 
 _REMOTE_THREADS = 32
-_SAME_IN_A_MIX = ("latent_channels", "space_ratio", "time_ratio", "patch", "text_shapes", "text_padding")
+_SAME_IN_A_MIX = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "text_padding")
 
 # Reads one tensor of one sample into its place in the batch.
 _Task = Callable[[], None]

@@ -31,11 +31,6 @@ class Batches:
         """(M + 1,) where each batch's slots start and end."""
         return np.insert(np.cumsum(self.sizes, dtype=np.int32), 0, 0)
 
-    @property
-    def seats(self) -> Integers:
-        """Another name for `slots`."""
-        return self.slots
-
     def reduce(self, operation: np.ufunc, per_slot: NDArray[Any]) -> NDArray[Any]:
         """(M,) the sum, the minimum or the like over each batch's slots."""
         return operation.reduceat(per_slot, self.bounds[:-1])
