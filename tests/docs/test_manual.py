@@ -81,6 +81,27 @@ def test_the_loader_tutorial(footage, capsys):
     assert Path("lora/pytorch_lora_weights.safetensors").is_file()
 
 
+def test_the_contributors_examples(footage):
+    format_source, family_source, field_source = blocks(ROOT / "CONTRIBUTING.md", "python")
+    Path("more_formats").mkdir()
+    Path("more_formats/notes.py").write_text(format_source)
+    Path("footage/notes.ini").write_text(f"{(image := min(Path('footage').glob('*.jpg'))).name} = a cat\n")
+    script = f"""
+import reelfeed.datasets.formats
+reelfeed.datasets.formats.__path__.append("more_formats")
+{family_source}
+{field_source}
+from reelfeed.encoding.fields import FIELDS
+FIELDS.append(FileBytes)
+plan = rf.plan(rf.scan("footage"), "tiny:smooth-wan", resolution=32)
+loader = rf.Loader(rf.encode(plan, "cache"))
+[batch] = loader
+print(plan.catalog.layout, loader.describe(batch)[0]["captions"], batch["file_bytes"].tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == f"notes ['a cat'] [[{image.stat().st_size}]]\n", done.stderr
+
+
 def test_the_reference_is_up_to_date(reference):
     stored = {path.name: path.read_text("utf-8") for path in reference["FOLDER"].iterdir()}
     assert stored == reference["pages"](), "Run `make generated`."

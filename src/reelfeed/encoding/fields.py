@@ -4,32 +4,7 @@ A field is a subclass of `SampleField` with an entry in `FIELDS`, at the end of 
 follows from that: `plan` counts it in the cache's expected size, `encode` runs a stage that stores what the
 cache lacks of it and lists it in the manifest, and a `Loader` finds it there and puts it into batches.
 
-To add one:
-
-1. Subclass `SampleField`, and give it a `slot`. `self.table` has a row for each sample's clip.
-2. Write `keys`. A key must change whenever the tensors would, or the cache goes stale. `file_keys` covers
-   each file's content; give it every option and model identity that matters, and the clip's times if they do.
-3. Write `read`, which yields each place with its tensors by name. Those names become keys of the batch. To
-   leave a sample out and report its file, yield the reason instead. A field that is made from frames
-   subclasses `PixelField`, which decodes them ahead and has an entry for each of an editing sample's media.
-4. Add the class to `FIELDS`.
-
-For example, this gives every batch a `file_bytes` of the shape (B, 1):
-
-    class FileBytes(SampleField):
-        slot = "sizes"
-
-        def keys(self):
-            return self.file_keys({"entry": "file bytes"})
-
-        def read(self, places):
-            for place, size in zip(places, self.table.files(places, "size_bytes")[0].to_pylist()):
-                yield place, {"file_bytes": torch.tensor([size])}
-
-Tensors are stacked, one row for each sample, in packed batches too. Those that `on_grid` names are cut into
-patches there, like the latents. Override `applies_to` if only some plans have the field, and `count_values`
-if it is large enough to matter to the cache's size. Import torch inside `read`, since `plan` imports this
-module.
+CONTRIBUTING.md shows how to add one. `plan` imports this module, so torch is imported only where it is used.
 """
 
 import math

@@ -125,7 +125,7 @@ class Session:
 
 
 class SampleField(abc.ABC):
-    """Declares a field and reads it, for one plan in one run. `reelfeed.encoding.fields` explains how."""
+    """Declares a field and reads it, for one plan in one run."""
 
     slot: ClassVar[str]
     """The field's name in a manifest. A batch has the names of its tensors instead."""
