@@ -2,10 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 SURFACE := tests/golden/public-surface.txt
 
-.PHONY: demo test lint generated
+# The fast tests cover the way from files to batches, and the public names.
+QUICK := $(addprefix tests/,datasets catalog media planning scheduling cache loading released/test_surface.py cli/test_help.py)
+
+.PHONY: demo quick test lint generated
 
 demo: .venv/.train
 	$(BIN)/reelfeed demo
+
+quick: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile $(QUICK)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile

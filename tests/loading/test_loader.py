@@ -179,11 +179,11 @@ def test_stats_count_and_are_logged(tmp_path):
         ({"loss_mean": "batch"}, "step, sample, token"),
         ({"split": "val"}, "train, holdout"),
         ({"split": "holdout"}, "No sample is held out"),
-        ({"device": "gpu"}, "device cannot be 'gpu'"),
+        ({"device": "gpu"}, "`device` cannot be 'gpu'"),
         ({"device": "cuda:99"}, "GPUs"),
-        ({"collate": "default"}, "collate must be"),
-        ({"collate": "nemo", "pack": True}, "without pack"),
-        ({"pad_multiple": 8}, "Turn pack on"),
+        ({"collate": "default"}, "`collate` must be"),
+        ({"collate": "nemo", "pack": True}, "without `pack`"),
+        ({"pad_multiple": 8}, "Turn `pack` on"),
     ],
 )
 def test_bad_options_are_refused_at_once(options, message):

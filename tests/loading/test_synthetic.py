@@ -56,7 +56,7 @@ def test_items_are_batched_with_their_own_kind_and_length():
         assert batch["input_ids"].numel() <= 512
         seen += [(dataset_id, index) for index in batch["sample_id"].tolist()]
     assert sorted(seen) == [(dataset_id, index) for dataset_id in range(3) for index in range(5)]
-    with pytest.raises(rf.ReelfeedError, match="pack joins latents"):
+    with pytest.raises(rf.ReelfeedError, match="`pack` joins latents"):
         rf.Loader(datasets[0], pack=True)
     with pytest.raises(rf.ReelfeedError, match="different kinds of batch"):
         rf.Loader(rf.mix([datasets[0], rf.synthetic.latents([[1, 64, 64]])]))

@@ -43,7 +43,7 @@ def test_a_small_file_keeps_its_size_unless_upscaled():
     catalog = catalog_of(image(320, 240), image(640, 360), image(10, 200))
     plan = rf.plan(catalog, "wan2.1-t2v", resolution=632)
     assert sizes_of(plan) == [(320, 240), (624, 352)]
-    assert "--upscale" in plan.skipped["reason"][0].as_py()
+    assert "`upscale`" in plan.skipped["reason"][0].as_py()
     assert sizes_of(rf.plan(catalog, "wan2.1-t2v", resolution=632, upscale=True))[:2] == [
         (720, 544),
         (832, 480),

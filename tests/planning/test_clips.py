@@ -112,7 +112,7 @@ def test_the_fingerprint_follows_captions_and_clips():
     [
         ({"frames": 80}, "Use 77 or 81"),
         ({"height": 100, "width": 96}, "multiple of 16, not 100"),
-        ({"height": 96}, "both height and width"),
+        ({"height": 96}, "both `height` and `width`"),
         ({"fps": 8, "frame_step": 2}, "only one"),
         ({"fps": float("nan")}, "at least"),
         ({"clips": "tail"}, "head, middle"),

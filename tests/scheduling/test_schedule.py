@@ -274,7 +274,7 @@ def test_a_sample_over_the_budget_is_refused_unless_it_is_never_visited():
         (lambda data: schedule(data, base_resolution=512, pack=True), "base_resolution"),
         (lambda data: schedule(data, 8, drop_last=True).epoch(0), "leaves nothing"),
         (lambda data: Mixture([data], repeats=[10**10]), "over the limit"),
-        (lambda data: Mixture([data, data], weights=[999, 1]), "samples_per_epoch to 1000"),
+        (lambda data: Mixture([data, data], weights=[999, 1]), "`samples_per_epoch` to 1000"),
         (lambda data: Mixture([dataclasses.replace(data, repeats=np.zeros(3, int))]), "no sample"),
     ],
 )

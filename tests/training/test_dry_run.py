@@ -136,7 +136,7 @@ def test_sources_count_towards_the_largest_batch(footage, tmp_path):
         (["--dry-run", "--lora-targets=nothing"], "match no layer"),
         (["--dry-run", "--init-lora=absent.safetensors"], "not a file"),
         (["--dry-run", "--prompt-file=absent.txt"], "cannot be read"),
-        (["--dry-run", "--batch-tokens=2"], "batch_tokens"),
+        (["--dry-run", "--batch-tokens=2"], "--batch-tokens 2 is too small"),
     ],
 )
 def test_mistakes_are_named(flags, words, tmp_path, capsys):

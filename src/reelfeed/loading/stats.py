@@ -65,5 +65,5 @@ class Stats:
                 file.write(json.dumps({"time": time.time(), **self.snapshot()}) + "\n")
         except OSError as error:
             raise StorageError(
-                f"Cannot write {self._log_path}: {error.strerror}. Give another stats_dir, or none."
+                f"Cannot write {self._log_path}: {error.strerror}. Give another `stats_dir`, or none."
             ) from error

@@ -35,7 +35,7 @@ def require_splittable(denoiser: Any, num_ranks: int) -> None:
             f"has {most} attention heads" if most > 1 else "has no plan in diffusers for splitting its tokens"
         )
         raise SettingsError(
-            f"sequence_ranks is {num_ranks}, and this denoiser {cause}. Set it to at most {most}."
+            f"`sequence_ranks` is {num_ranks}, and this denoiser {cause}. Set it to at most {most}."
         )
 
 
