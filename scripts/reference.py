@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import griffe
+from numpy.typing import ArrayLike
 
 import reelfeed as rf
 from reelfeed.cli import suggestions
@@ -225,6 +226,8 @@ def annotation(hint):
     """A type as its source would spell it, the same in every version of Python."""
     if hint is inspect.Parameter.empty:
         return ""
+    if hint == ArrayLike:  # NumPy would spell it as a long union of private types.
+        return "ArrayLike"
     text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
     text = re.sub(r"ForwardRef\('(.*?)'\)", r"\1", text).replace("NoneType", "None")
     text = re.sub(r"(?<!['\w.])(\w+\.)+(?=\w)", "", text)
