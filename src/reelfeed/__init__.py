@@ -6,6 +6,7 @@ planning never wait for torch.
 
 import lazy_loader
 
+from reelfeed import errors as errors
 from reelfeed.progress import hide_import_warnings
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -83,6 +83,7 @@ class LoaderOptions(TypedDict, total=False):
     max_source_id: int
     interpolate_source_ids: bool
     planner_stream: bool
+    system_prompts: str | PathLike[str] | None
     mask_ratio: float
     keys: Literal['reelfeed', 'bernini']
     expert_boundary: float | None
@@ -103,7 +104,7 @@ class TrainOptions(TypedDict, total=False):
     denoiser_file: str | PathLike[str] | None
     second_denoiser_file: str | PathLike[str] | None
     precision: Literal['auto', 'bf16', 'fp16', 'fp32']
-    fit: str | None
+    fit: float | str | None
     fp8_base: bool
     offload_blocks: float
     optimizer: Literal['adamw', 'adamw-8bit']
@@ -254,6 +255,6 @@ class SampleOptions(TypedDict, total=False):
     denoiser_file: str | PathLike[str] | None
     second_denoiser_file: str | PathLike[str] | None
     precision: Literal['auto', 'bf16', 'fp16', 'fp32']
-    fit: str | None
+    fit: float | str | None
     fp8_base: bool
     offload_blocks: float

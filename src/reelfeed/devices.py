@@ -34,7 +34,7 @@ def choose_device(name: str | None, needs_gpu: bool = False) -> "torch.device":
     if needs_gpu and not (name or accelerator):
         raise SettingsError(
             f"torch sees no GPU, and this model would take days on the CPU. {_why_no_gpu()} "
-            "To use the CPU all the same, add `device=cpu`."
+            "To use the CPU all the same, add `device='cpu'`."
         )
     device = parse_device_name(name) if name else accelerator or torch.device("cpu")
     if device.type == "cpu":

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,7 @@ _IMPORT_WARNINGS = {
 def hide_import_warnings() -> None:
     for name, phrases in _IMPORT_WARNINGS.items():
         logging.getLogger(name).addFilter(functools.partial(_lacks, phrases))
+    warnings.filterwarnings("ignore", "IProgress not found", module="tqdm")  # in a notebook without widgets
 
 
 def _lacks(phrases: tuple[str, ...], record: logging.LogRecord) -> bool:

@@ -22,7 +22,6 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_CHOICES_LISTED = 30
-_LARGEST_TEXT_BYTES = 1 << 20
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
 
@@ -40,16 +39,17 @@ def setting(
     *,
     resume: Resume | None = None,
     is_path: bool = False,
+    is_number: bool = False,
     minimum: float | None = None,
     above: float | None = None,
     maximum: float | None = None,
 ) -> T:
     """Declares a field of a `Settings` class. The bounds hold for each item of a tuple.
 
-    Every option of `train` must state `resume`.
+    Every option of `train` must state `resume`. With `is_number`, a text field also takes a number.
     """
     bounds = {"minimum": minimum, "above": above, "maximum": maximum}
-    metadata = {"help": help, "resume": resume, "is_path": is_path, **bounds}
+    metadata = {"help": help, "resume": resume, "is_path": is_path, "is_number": is_number, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -96,15 +96,15 @@ def names_of(*classes: type[Settings]) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
 
 
-def read_text(path: str, option: str) -> str:
+def read_text(path: str, option: str, most_mb: int = 1) -> str:
     """The file that an option names: UTF-8, or UTF-16 with a byte-order mark."""
     import webencodings
 
     from reelfeed import storage
 
     try:
-        if storage.size_bytes(path) > _LARGEST_TEXT_BYTES:
-            raise SettingsError(f"`{option}` {path} is over the limit of 1 MB. Is it the right file?")
+        if storage.size_bytes(path) > most_mb << 20:
+            raise SettingsError(f"`{option}` {path} is over the limit of {most_mb} MB. Is it the right file?")
         return str(webencodings.decode(storage.read_bytes(path), "utf-8", errors="strict")[0])
     except OSError as error:
         raise SettingsError(f"`{option}` {path} cannot be read: {error.strerror}. Check its path.") from error
@@ -143,6 +143,7 @@ def takes_options(*classes: type[Settings]) -> Callable[[Function], Function]:
             hints = typing.get_type_hints(cls)
             for field in dataclasses.fields(cls):
                 accepted = _accepted(hints[field.name], field.metadata["is_path"])
+                accepted = float | accepted if field.metadata["is_number"] else accepted
                 option = inspect.Parameter(field.name, _KEYWORD, default=field.default, annotation=accepted)
                 if (
                     parameters.setdefault(field.name, option) is option
@@ -190,6 +191,8 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
         return value
     if hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
+    if field.metadata.get("is_number") and isinstance(value, numbers.Real):
+        return str(value)
 
     kind, wanted = _KINDS[hint]
     if not isinstance(value, kind) or (isinstance(value, bool) and hint is not bool):

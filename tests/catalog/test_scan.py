@@ -104,4 +104,4 @@ def test_a_decoder_that_hangs_or_crashes_costs_one_file(tmp_path, monkeypatch):
     found = reasons(rf.scan(tmp_path, time_limit_seconds=6))
     assert found.keys() == {"crash.png", "hang.png"}
     assert "crashed" in found["crash.png"]
-    assert "time-limit-seconds" in found["hang.png"].replace("_", "-")
+    assert "`time_limit_seconds`" in found["hang.png"]

@@ -65,4 +65,4 @@ def test_a_file_that_recognise_only_looked_at_is_still_listed(tmp_path, add_form
 def test_a_faulty_format_is_named(add_format, old, new, message):
     add_format(EXAMPLE.replace(old, new))
     with pytest.raises(ReelfeedError, match=message):
-        registry.format_names()
+        registry.find_formats()

@@ -9,12 +9,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from safetensors import safe_open
 
 import reelfeed as rf
 from reelfeed import cli
 from reelfeed.synthetic.footage import write_footage
+from support import edits
+from support.training import losses
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -79,6 +82,17 @@ def test_the_loader_tutorial(footage, capsys):
     assert len(shares) == 2
     assert sorted(shares[0] + shares[1]) == sorted(json.loads(batches))
     assert Path("lora/pytorch_lora_weights.safetensors").is_file()
+
+
+def test_the_objectives_of_the_training_page(footage):
+    names = {"rf": rf, "torch": torch}
+    exec("\n".join(blocks(DOCS / "training.md", "python")), names)
+
+    options = {"steps": 2, "batch_size": 3, "eval_samples": 0, "image_dropout": 0.3} | edits.PLAN
+    data = edits.write_edits(Path("edits").absolute())
+    rf.train(data, edits.MODEL, "built-in", "edit-cache", **options)
+    rf.train(data, edits.MODEL, "own", "edit-cache", objective=names["packed_error"], **options)
+    assert losses(Path("own")) == pytest.approx(losses(Path("built-in")), rel=1e-5)
 
 
 def test_the_contributors_examples(footage):

@@ -76,6 +76,8 @@ def test_system_prompts_are_stored_and_redo_only_the_scripts(
     cache, report = encode_with_report(
         edit_plan, folder, EncodeSettings(planner=planner, system_prompts=file, **ENCODE), False
     )
+    with pytest.raises(rf.SettingsError, match="stores its `system_prompts`"):
+        rf.Loader(cache, system_prompts=file)
     file.unlink()
     batch = whole_epoch(cache)
     chats = planner_tokenizer().decode(batch["planner_ids"])

@@ -5,6 +5,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed.encoding import fields
+from reelfeed.encoding.decoding import PixelField
 from reelfeed.encoding.stage import SampleField
 from support.edits import ENCODE, MODEL, PLAN, write_edits
 from support.footage import plan_of, write_folder
@@ -70,3 +71,25 @@ def test_in_editing_it_describes_the_primary_target(tmp_path, with_sizes):
     assert batch["file_bytes"].tolist() == file_bytes(loader, batch, tmp_path / "data")
     segments = batch["ramp"].split(batch["segment_grids"].prod(1).tolist())
     assert [int(segment.any()) for segment in segments] == [0, 0, 1, 0, 1, 1, 0, 1, 0]
+
+
+def test_in_editing_a_field_of_pixels_gets_the_primary_targets_frames(tmp_path, monkeypatch):
+    class Brightness(PixelField):
+        slot = "brightness"
+
+        def keys(self):
+            return self.file_keys({"entry": "brightness"}, self.table.buckets[self.table.bucket_ids])
+
+        def read(self, places):
+            with self.decoded() as clips:
+                for clip in clips:
+                    yield clip.clip_id, {"brightness": clip.pixels[0].sum()[None]}
+
+    monkeypatch.setattr(fields, "FIELDS", [*fields.FIELDS, Brightness])
+    plan = rf.plan(rf.scan(write_edits(tmp_path / "data"), scan_workers=1), MODEL, **PLAN)
+    loader = rf.Loader(rf.encode(plan, tmp_path / "cache", **ENCODE), batch_size=1, epochs=3)
+    for batch in loader:
+        [row] = loader.describe(batch)
+        _, height, width = plan.buckets[plan.bucket_ids[batch["sample_id"][0]]].tolist()
+        first = rf.read_frames(tmp_path / "data" / row["path"], [0], height=height, width=width)
+        assert batch["brightness"].item() == first.sum()

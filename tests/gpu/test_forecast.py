@@ -91,7 +91,7 @@ def test_each_recipe_keeps_to_its_size(recipe, tmp_path, monkeypatch):
 @gpu.simulated_only
 def test_a_run_that_cannot_fit_is_refused_before_encoding(tmp_path):
     footage = write_footage(tmp_path / "footage", [0])
-    with pytest.raises(rf.ReelfeedError, match=r"would run out of memory: 1 clip of 5 frames.*`fit=auto`"):
+    with pytest.raises(rf.ReelfeedError, match=r"would run out of memory: 1 clip of 5 frames.*`fit='auto'`"):
         run(tmp_path / "run", footage, resolution=48, frames=(1, 5), memory_cap_gb=0.001)
     assert not (tmp_path / "run" / "cache").exists()
 

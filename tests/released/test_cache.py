@@ -46,4 +46,4 @@ def test_a_cache_that_records_no_system_prompts_keeps_its_packs_and_says_so(capl
     cache = rf.Cache(VERSION_1.parent / "editing-cache-v1/cache")
     for batch in rf.Loader(cache, batch_size=1):
         assert len(batch["planner_ids"]) <= cache.arrays["planner_tokens"][batch["sample_id"][0], 0]
-    assert caplog.text.count("does not record its system prompts") == 1
+    assert caplog.text.count("pass those as `system_prompts`") == 1

@@ -35,12 +35,12 @@ def test_a_checkpoint_resumes_with_the_same_losses(name, model, tmp_path):
     assert losses == pytest.approx(read(f"checkpoint-v1/{name}-losses.json"), rel=1e-4)
 
 
-def test_an_editing_cache_gives_the_same_batches(monkeypatch):
+def test_an_editing_cache_gives_the_same_batches(tmp_path):
     # Version 1 stored no system prompts. Its batches were recorded with Bernini's, which had these lengths.
     lengths = {"t2v": 68, "i2i": 57, "rv2v": 72, "default": 28}
     stand_ins = {task: "x" * length for task, length in lengths.items()}
-    monkeypatch.setattr("reelfeed.editing.planner._DEFAULT_PROMPTS", stand_ins)
-    loader = rf.Loader(rf.Cache(GOLDEN / "editing-cache-v1/cache"), **released.EDITING)
+    (file := tmp_path / "prompts.json").write_text(json.dumps(stand_ins))
+    loader = rf.Loader(rf.Cache(GOLDEN / "editing-cache-v1/cache"), system_prompts=file, **released.EDITING)
     for batch, stored in zip(loader, read("editing-cache-v1/batches.json"), strict=True):
         summary = released.summarise(batch)
         assert summary["planner_ids"][0] == stored.pop("planner_ids")[0]

@@ -15,7 +15,11 @@ _DOCUMENTED = {
     "Catalog": "data table layout warnings label_names skipped",
     "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe",
     "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe",
+    "FrameRule": "__init__ step first first_latents step_latents",
 }
+# Users only read these, so how they are built is no promise.
+_RESULTS = {"Forecast", "TrainResult", "MediaInfo", "Clip", "NoSamplesError"}
+_INTERNAL = {"padded_length", "token_mask", "check_size", "system_prompt"}
 
 
 def public_surface():
@@ -37,7 +41,9 @@ def _module_lines(prefix, module):
 def _class_lines(path, cls):
     if issubclass(cls, rf.families.Model) and cls is not rf.families.Model:
         return  # It has the members of Model.
-    members = {*vars(cls), *inspect.get_annotations(cls)}
+    members = {*vars(cls), *inspect.get_annotations(cls)} - _INTERNAL
+    if cls.__name__ in _RESULTS:
+        members.discard("__init__")
     if cls.__name__ in _DOCUMENTED:
         members = _DOCUMENTED[cls.__name__].split()
     for name in members:

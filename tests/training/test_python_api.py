@@ -1,6 +1,7 @@
 """`rf.train`, `rf.sample` and their like, as a script or a notebook calls them."""
 
 import concurrent.futures
+import functools
 import inspect
 import logging
 import subprocess
@@ -12,6 +13,9 @@ import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.devices import HostMemory
+from reelfeed.generation import sampling
 from reelfeed.generation.generator import PromptSampler
 from reelfeed.settings import names_of
 from reelfeed.training.options import RESUME_RULES, Options
@@ -36,6 +40,14 @@ def test_an_objective_that_spells_out_the_familys_gives_its_losses(tmp_path):
 
     run(tmp_path / "c", objective=lambda *args: 2 * flow_matching(*args), **options)
     assert losses(tmp_path / "c")[0] == pytest.approx(2 * losses(tmp_path / "a")[0], rel=1e-5)
+
+
+def test_a_new_objective_is_named_and_its_losses_are_not_compared_with_the_old(tmp_path, caplog):
+    run(tmp_path, steps=1, eval_samples=1)
+    result = run(tmp_path, steps=2, objective=functools.partial(flow_matching))
+    assert "the objective was the built-in one, and is now flow_matching" in caplog.text
+    assert result.loss_before is None
+    assert rf.dry_run(SYNTHETIC, MODEL, tmp_path, objective=flow_matching).steps_done == 2
 
 
 def test_a_run_with_its_own_objective_resumes_only_with_one(tmp_path):
@@ -68,7 +80,7 @@ def test_train_names_skipped_files_and_runs_off_the_main_thread(tmp_path, caplog
     assert "'broken.mp4' is skipped" in caplog.text
 
 
-def test_sample_writes_what_the_command_does_and_each_file_at_once(tmp_path, monkeypatch):
+def test_sample_writes_what_the_command_does_and_keeps_it_when_interrupted(tmp_path, monkeypatch):
     run(tmp_path / "run", steps=1, learning_rate=0.1)
     (tmp_path / "prompts.txt").write_text("two\n")
     options = {"prompt": "one", "prompt_file": tmp_path / "prompts.txt", "weights": tmp_path / "run"}
@@ -76,19 +88,36 @@ def test_sample_writes_what_the_command_does_and_each_file_at_once(tmp_path, mon
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     assert main(["sample", f"--model={MODEL}", f"--output={tmp_path / 'command'}", *flags]) == 0
 
-    generate, written = PromptSampler.generate, []
+    expected = [path.read_bytes() for path in sorted(tmp_path.glob("command/*"))]
+    assert [
+        path.read_bytes() for path in rf.sample(MODEL, output=tmp_path / "call", fit=24, **options)
+    ] == expected
 
-    def watched(*args):
-        for latents in generate(*args):
-            written.append(len(list(tmp_path.glob("call/*"))))
-            yield latents
+    def interrupted(*args, generate=PromptSampler.generate):
+        yield next(generate(*args))
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(PromptSampler, "generate", watched)
-    paths = rf.sample(MODEL, output=tmp_path / "call", fit=24, **options)
-    assert [path.read_bytes() for path in paths] == [
-        path.read_bytes() for path in sorted(tmp_path.glob("command/*"))
-    ]
-    assert written == [0, 1]
+    monkeypatch.setattr(PromptSampler, "generate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rf.sample(MODEL, output=tmp_path / "cut", **options)
+    assert [path.read_bytes() for path in tmp_path.glob("cut/*")] == expected[:1]
+
+
+def test_fit_for_sampling_honours_what_is_given_or_says_that_nothing_fits(monkeypatch):
+    monkeypatch.setattr(sampling, "host_memory", lambda: HostMemory(64 << 30, 64 << 30))
+
+    def fitted(**given):
+        settings = DenoiserSettings(precision="bf16", **given)
+        chosen = sampling._fitted(rf.families.load("flux-dev"), settings, 1024, torch.device("cpu"))
+        return chosen.offload_blocks, chosen.fp8_base
+
+    share, is_fp8 = fitted(fit=16)  # Its weights take 24 GB.
+    assert 0.3 < share < 0.6
+    assert not is_fp8
+    assert fitted(fit=16, offload_blocks=0) == (0, True)
+    assert fitted(fit=48) == (0, False)
+    with pytest.raises(rf.SettingsError, match="No settings fit"):
+        fitted(fit=1)
 
 
 def test_a_recipe_gives_keyword_arguments(tmp_path):

@@ -33,12 +33,8 @@ def scan(
     """
     settings = ScanSettings.from_options(options)
     with Ranks.together(distributed) as ranks:
-        return scan_dataset(data, settings, ranks)
-
-
-def scan_dataset(data: str | os.PathLike[str], settings: ScanSettings, ranks: Ranks) -> Catalog:
-    listing, messages = list_dataset(os.fspath(data), settings)
-    return build_catalog(os.fspath(data), listing, settings, ranks, messages)
+        listing, messages = list_dataset(os.fspath(data), settings)
+        return build_catalog(os.fspath(data), listing, settings, ranks, messages)
 
 
 def list_dataset(data: str, settings: ScanSettings) -> tuple[Listing, pa.Table | None]:

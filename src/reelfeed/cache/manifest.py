@@ -45,9 +45,6 @@ class Slot:
     def count(self, sample_ids: ArrayLike) -> NDArray[np.int64]:
         return self.start(np.add(sample_ids, 1)) - self.start(sample_ids)
 
-    def first(self, sample_ids: ArrayLike) -> NDArray[np.int32]:
-        return self.entries[self.start(sample_ids)]
-
     def of(self, sample_id: int) -> NDArray[np.int32]:
         return self.entries[self.start(sample_id) : self.start(sample_id + 1)]
 

@@ -76,7 +76,7 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
     except MediaError as error:
         row["reason"] = error.reason
     except FileNotFoundError:
-        row["reason"] = "It is missing, or a link to something that is. Restore it or correct its path."
+        row["reason"] = "It is missing, or is a broken link. Restore it or correct its path."
     except (OSError, ValueError) as error:
         row["reason"] = (
             f"It cannot be opened ({getattr(error, 'strerror', error)}). Check its path and permissions."

@@ -123,6 +123,8 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
             shape["metavar"] = "{" + ",".join(choices()) + "}"
         elif field.metadata["is_path"]:
             shape["metavar"] = "PATH"
+        elif field.metadata["is_number"]:
+            shape["metavar"] = "X"
         if hint is bool:
             shape |= {"nargs": "?", "const": True}
         elif hint == tuple[str, ...]:
@@ -207,4 +209,15 @@ def _training_keys() -> set[str]:
     """One training recipe also serves the other commands, which pass over what is not theirs."""
     from reelfeed.training.options import RESUME_RULES
 
-    return {"data", "model", "output", "cache", *RESUME_RULES}
+    return {
+        "data",
+        "model",
+        "output",
+        "cache",
+        "dry_run",
+        "json",
+        "gpu",
+        "world_size",
+        "host_gb",
+        *RESUME_RULES,
+    }

@@ -26,7 +26,7 @@ from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
 
-MODEL_HELP = "A family such as wan2.1-t2v, a hub id, a diffusers folder, or tiny:<family>."
+MODEL_HELP = "A family such as wan2.1-t2v, a hub id, a diffusers folder, or tiny:<family> for a miniature."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

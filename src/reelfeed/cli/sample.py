@@ -1,10 +1,9 @@
 """`reelfeed sample`."""
 
 import argparse
-from pathlib import Path
 
-from reelfeed import families
-from reelfeed.cli.flags import add_settings
+import reelfeed as rf
+from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.plan import MODEL_HELP
 from reelfeed.cli.printing import print_on_rank0
 from reelfeed.denoisers.settings import DenoiserSettings
@@ -30,12 +29,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model, settings = (
-        families.load(args.model),
-        (SampleSettings.pick(vars(args)), DenoiserSettings.pick(vars(args))),
-    )
-
-    from reelfeed.generation.sampling import generate
-
-    for path in generate(model, args.weights, Path(args.output).expanduser(), *settings, args.device):
+    options = given(args, SampleSettings, DenoiserSettings)
+    for path in rf.sample(
+        args.model, weights=args.weights, output=args.output, device=args.device, **options
+    ):
         print_on_rank0(str(path))

@@ -60,9 +60,10 @@ def scan_from(args: argparse.Namespace) -> Catalog:
 def print_catalog(catalog: Catalog) -> None:
     usable = catalog.table.select(["kind", "has_caption"]).filter(pc.is_null(catalog.table["reason"]))
     num_videos = _count(pc.equal(usable["kind"], "video"))
+    where = "in" if catalog.messages is None else "as the targets and sources of"
     print_on_rank0(
         f"Found {count_of(num_videos, 'video')} and {count_of(len(usable) - num_videos, 'image')} "
-        f"in {catalog.data} (layout: {catalog.layout})."
+        f"{where} {catalog.data} (layout: {catalog.layout})."
     )
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 # Our option, what to know about it, and its names in kohya's scripts, musubi-tuner and diffusers' examples.
 TRANSLATIONS = (
     ("model", "", "pretrained_model_name_or_path"),
-    ("denoiser_file", "It goes beside --model.", "dit"),
+    ("denoiser_file", "You still need --model, for the VAE and the text encoder.", "dit"),
     (
         "second_denoiser_file",
         "--denoiser-file is the high-noise expert here, and this the other.",

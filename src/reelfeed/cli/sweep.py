@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
 def _summarise_again(args: argparse.Namespace) -> None:
     if ignored := [*_of_a_run(vars(args)), *["output"] * bool(args.output)]:
         raise SettingsError(
-            f"Summarising {args.file} runs nothing, so {ignored[0]} cannot apply. Name a recipe."
+            f"Summarising {args.file} runs nothing, so `{ignored[0]}` cannot apply. Name a recipe."
         )
     folder = sweep.SweepFolder(args.file)
     runs, settings = folder.read_grid()

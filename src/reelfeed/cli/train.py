@@ -65,7 +65,12 @@ def add_flags(parser: Parser) -> None:
         help="Your images and videos: a folder, a table or another trainer's TOML file. Or a cache, or "
         "synthetic:FRAMESxHEIGHTxWIDTH.",
     )
-    parser.add_argument("--model", required=True, metavar="M", help=f"{plan.MODEL_HELP} Or random:<family>.")
+    parser.add_argument(
+        "--model",
+        required=True,
+        metavar="M",
+        help=f"{plan.MODEL_HELP} random:<family> has the full size and random weights, for benchmarks.",
+    )
     parser.add_argument(
         "--output",
         required=True,
@@ -103,13 +108,15 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a YAML recipe, as `--config` does, into keyword arguments for `train` or `dry_run`.
 
     For example, `rf.train(**rf.read_recipe("wan.yaml") | {"data": "footage/", "output": "run/"})`.
+    It leaves out `dry_run` and `json`, since in Python the function that you call decides those.
 
     Args:
         path: The recipe's file or URL.
     """
     parser = Parser()
     add_flags(parser)
-    return parser.convert(os.fspath(path), read_texts(os.fspath(path)))
+    values = parser.convert(os.fspath(path), read_texts(os.fspath(path)))
+    return {name: value for name, value in values.items() if name not in ("dry_run", "json")}
 
 
 def run(args: argparse.Namespace) -> None:

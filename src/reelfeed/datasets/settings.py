@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import webencodings
 
-from reelfeed.datasets.registry import find_formats, format_names
+from reelfeed.datasets.registry import find_formats
 from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting
 
@@ -32,7 +32,7 @@ class ScanSettings(Settings):
     """How a dataset is found, read and probed."""
 
     layout: str | None = dataclasses.field(
-        default=None, metadata=_LayoutMetadata(_LAYOUT.metadata, choices=format_names)
+        default=None, metadata=_LayoutMetadata(_LAYOUT.metadata, choices=find_formats)
     )
     encoding: str = setting(
         "utf-8",
@@ -132,8 +132,8 @@ class ScanSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layout is not None and self.layout not in format_names():
-            choices = ", ".join(format_names())
+        if self.layout is not None and self.layout not in find_formats():
+            choices = ", ".join(find_formats())
             raise SettingsError(f"`layout` cannot be {self.layout!r}. Choose from: {choices}.")
         if webencodings.lookup(self.encoding) is None:
             raise SettingsError(

@@ -1,7 +1,6 @@
 """The options of a denoiser on its device. Importing this module does not import torch."""
 
 import dataclasses
-import numbers
 import os
 import re
 from typing import Literal
@@ -35,6 +34,7 @@ class DenoiserSettings(Settings):
         None,
         "Picks the fastest memory settings that fit a GPU of this many GB. auto measures this GPU.",
         resume="launch",
+        is_number=True,
     )
     fp8_base: bool = setting(
         False, "Stores the frozen weights of the blocks in fp8, which halves them.", resume="fixed"
@@ -48,8 +48,6 @@ class DenoiserSettings(Settings):
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.fit, numbers.Real):
-            object.__setattr__(self, "fit", str(self.fit))
         super().__post_init__()
         if self.fit is not None:
             size = re.fullmatch(r"auto|(\d+(?:\.\d*)?) ?(?:g|gi?b)?", self.fit.strip().lower())
@@ -70,5 +68,5 @@ class DenoiserSettings(Settings):
         """The size to fit, which is never more than that of the card, if that is known."""
         sizes = [float(size) for size in (self.fit, card_gb) if size is not None and size != "auto"]
         if not sizes:
-            raise SettingsError("`fit=auto` finds no CUDA device to measure. Give a size, as in `fit=24`.")
+            raise SettingsError("`fit='auto'` finds no CUDA device to measure. Give a size, as in `fit=24`.")
         return min(sizes)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from reelfeed.families import Batch, Model
 from reelfeed.patches import patchify
 
 Objective = Callable[[nn.Module, Batch], Tensor]
-"""A user's loss: from the denoiser and a batch with `sigma` and `noise` to float (B,)."""
+"""A user's loss: from the denoiser and a batch with its noise drawn to float (B,)."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,17 @@ class Denoising:
         drawn = torch.from_numpy(np.stack(self._draw_levels(batch))).float()
         sigma, weight = drawn.to(clean.device, non_blocking=True)
         noise = self._draw_noise(batch, clean)
-        if self.objective:
-            with autocast(clean.device, self.dtype):
-                loss = self.objective(denoiser, {**batch, "sigma": sigma, "noise": noise})
-            return torch.mul(weight, _checked(loss, len(sigma)))
-
         rows: Tensor | slice = slice(None)  # the sample of each row of `clean`
         if is_packed:
             rows = torch.repeat_interleave(batch["cu_seqlens"].diff().long(), output_size=len(clean))
         noisy = self._add_noise(batch, clean, noise, sigma[rows]).to(self.dtype)
+        if self.objective:
+            target = self.model.target(clean, noise, sigma[rows])
+            drawn_for_it = {"sigma": sigma, "noise": noise, "noisy": noisy, "target": target}
+            with autocast(clean.device, self.dtype):
+                loss = self.objective(denoiser, self._for_objective(batch) | drawn_for_it)
+            return torch.mul(weight, _checked(loss, len(sigma)))
+
         with autocast(clean.device, self.dtype):
             predicted = self._predict(denoiser, noisy, sigma, batch)
         target = self.model.target(clean, noise, sigma[rows])
@@ -79,6 +82,9 @@ class Denoising:
         spec = self.model.spec
         shapes = [(spec.latent_channels, *size) for size in (grids.numpy() * spec.patch).tolist()]
         return [patchify(noise, spec.patch) for noise in draw_noise(seeds, shapes, device)]
+
+    def _for_objective(self, batch: Batch) -> dict[str, Any]:
+        return dict(batch)
 
     def _add_noise(self, batch: Batch, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return self.model.add_noise(clean, noise, sigma)

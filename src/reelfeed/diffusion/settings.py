@@ -61,6 +61,8 @@ class NoiseSettings(Settings):
         if self.min_sigma >= self.max_sigma:
             raise SettingsError(f"`min_sigma={self.min_sigma}` must be below `max_sigma={self.max_sigma}`.")
         if self.timesteps == "by-task" and self.shift:
-            raise SettingsError(f"`timesteps=by-task` brings its own shifts. Leave `shift={self.shift}` out.")
+            raise SettingsError(
+                f"`timesteps='by-task'` brings its own shifts. Leave `shift={self.shift}` out."
+            )
         if self.shift_tokens and self.shift is None:
             raise SettingsError(f"`shift_tokens={self.shift_tokens}` scales a shift. Set `shift` too.")

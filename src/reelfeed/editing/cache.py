@@ -51,7 +51,7 @@ class EditingIndex:
             )
         elif cache.valid_frames is not None:
             raise SettingsError(
-                f"{cache!r} has padded clips, which do not mix with sources. Plan it with `short=skip`."
+                f"{cache!r} has padded clips, which do not mix with sources. Plan it with `short='skip'`."
             )
         else:
             sizes = np.stack(cache.spec.latent_shape(*cache.buckets.T)[1:], axis=1)

@@ -34,6 +34,7 @@ def encode_editing(session: Session, plan: EditingPlan) -> Contents:
     fields = [
         (_CopiedLatents if encoded and each is Latents else each)(session, plan) for each in fields_of(plan)
     ]
+    assert all(each.per != "media" or each.slot == "latents" for each in fields), "No batch could hold it."
     if settings.planner is not None:
         prompts = read_system_prompts(settings.system_prompts, plan.tasks, warn=session.ranks.rank == 0)
         planner = Planner(settings.planner, needs_weights=not encoded)

@@ -1,5 +1,7 @@
 """The objective for samples with sources: they stay clean, and only targets are noised and scored."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -43,6 +45,9 @@ class EditDenoising(Denoising):
         for place, tokens in zip(is_target.nonzero()[:, 0], drawn, strict=True):
             segments[place].copy_(tokens)
         return noise
+
+    def _for_objective(self, batch: Batch) -> dict[str, Any]:
+        return {**batch, "first_frame_given": torch.zeros_like(batch["seed"], dtype=torch.bool)}
 
     def _add_noise(self, batch: Batch, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return torch.where(batch["is_target"][:, None], self.model.add_noise(clean, noise, sigma), clean)

@@ -72,7 +72,7 @@ class Pairing:
         is_sound = ~np.isin(self.primaries, list(self._reasons))
         self._warn(
             is_sound & is_same_kind & ~self.is_paired & self._uses["is_paired"].is_null().to_numpy(),
-            "Sources whose aspect is not their target's keep their own, as references",
+            "Sources that are used as references, because their aspect is not their target's",
         )
 
         is_video = is_sound & self.is_timed & self.is_video

@@ -50,7 +50,7 @@ class Span(NamedTuple):
     """A run of tokens: words and marks, or the placeholders of one media item."""
 
     token_ids: Sequence[int]
-    item: Medium | None = None
+    medium: Medium | None = None
     has_loss: bool = False
 
 
@@ -83,7 +83,7 @@ class ChatTemplate:
         self._encode = functools.lru_cache(256)(lambda text: own.encode(text, add_special_tokens=False).ids)
         self._system_prompts = dict(system_prompts or {})
         if system_prompts is None:
-            warn_of_default_prompts("No `system_prompts` are given")
+            _warn_of_default_prompts("No `system_prompts` are given")
 
     def system_prompt(self, task: str) -> str:
         """The words of a task's system turn."""
@@ -128,21 +128,21 @@ def read_system_prompts(path: str | None, tasks: Sequence[str], warn: bool) -> d
             if not isinstance(prompt, str):
                 raise SettingsError(f"In `system_prompts` {path}, the prompt of {task!r} is not text. {form}")
         prompts = {task.strip().lower(): prompt for task, prompt in prompts.items()}  # as datasets' tasks are
-    if (
-        warn
-        and _OTHER_TASKS not in prompts
-        and (open_tasks := [task for task in tasks if task not in prompts])
-    ):
-        warn_of_default_prompts(f"No `system_prompts` are given for {', '.join(open_tasks)}")
+    if warn and (open_tasks := ", ".join(task for task in tasks if task not in prompts)):
+        if _OTHER_TASKS not in prompts:
+            _warn_of_default_prompts(f"No `system_prompts` are given for {open_tasks}")
+        elif unused := ", ".join(sorted(prompts.keys() - {*tasks, _OTHER_TASKS})):  # One may be misspelt.
+            _log.warning(
+                "`system_prompts` has %s, which no sample has, and %s get its default.", unused, open_tasks
+            )
     return prompts
 
 
-def warn_of_default_prompts(cause: str, remedy: str = "pass") -> None:
+def _warn_of_default_prompts(cause: str) -> None:
     _log.warning(
         "%s, so the planner's chats open with reelfeed's own system prompts. Bernini's planner was trained "
-        "with others: to go on training it, %s those as `system_prompts`.",
+        "with others: to go on training it, pass those as `system_prompts`.",
         cause,
-        remedy,
     )
 
 
@@ -208,13 +208,13 @@ def build_planner_stream(
         return torch.tensor(values, dtype=torch.int64).repeat_interleave(lengths)
 
     ids = torch.tensor([token for span in spans for token in span.token_ids], dtype=torch.int64)
-    token_types = per_token([_TOKEN_TYPES[span.item.kind] if span.item else 0 for span in spans])
-    are_targets = [bool(span.item and span.item.is_target) for span in spans]
+    token_types = per_token([_TOKEN_TYPES[span.medium.kind] if span.medium else 0 for span in spans])
+    are_targets = [bool(span.medium and span.medium.is_target) for span in spans]
     blocks = per_token(
         [number * own for number, own in zip(itertools.accumulate(are_targets), are_targets, strict=True)]
     )
     labels = torch.full_like(ids, NO_LABEL)
-    has_loss = per_token([span.has_loss and not span.item for span in spans]).bool()
+    has_loss = per_token([span.has_loss and not span.medium for span in spans]).bool()
     labels[:-1] = torch.where(has_loss, ids, NO_LABEL)[1:]
 
     if position_function is None:
@@ -222,7 +222,7 @@ def build_planner_stream(
     else:
         grids = {f"{kind}_grid_thw": _grids_of(spans, kind) for kind in _TOKEN_TYPES}
         positions = position_function(ids[None], mm_token_type_ids=token_types[None], **grids)[0][:, 0]
-    features = [_features(span) for span in spans if span.item]
+    features = [_features(span) for span in spans if span.medium]
     return {
         "planner_ids": ids,
         "planner_labels": labels,
@@ -255,9 +255,9 @@ def planner_attention_mask(stream: Mapping[str, Any]) -> Tensor:
 def _mrope_positions(spans: Sequence[Span], tokens_per_second: float) -> Tensor:
     parts, start = [torch.empty(3, 0, dtype=torch.int64)], 0
     for span in spans:
-        if span.item:
-            part = grid_positions(merged_grid(span.item)).T.clone()
-            if span.item.kind == "video":
+        if span.medium:
+            part = grid_positions(merged_grid(span.medium)).T.clone()
+            if span.medium.kind == "video":
                 part[0] = (part[0] * tokens_per_second).long()
         else:
             part = torch.arange(len(span.token_ids)).expand(3, -1)
@@ -268,12 +268,12 @@ def _mrope_positions(spans: Sequence[Span], tokens_per_second: float) -> Tensor:
 
 
 def _grids_of(spans: Sequence[Span], kind: str) -> Tensor | None:
-    grids = [span.item.feature_grid for span in spans if span.item and span.item.kind == kind]
+    grids = [span.medium.feature_grid for span in spans if span.medium and span.medium.kind == kind]
     return torch.tensor(grids) if grids else None
 
 
 def _features(span: Span) -> Tensor:
-    features = span.item.features if span.item else None
+    features = span.medium.features if span.medium else None
     if features is None or features.ndim != 2 or len(features) != len(span.token_ids):
         found = None if features is None else tuple(features.shape)
         raise SettingsError(

@@ -30,8 +30,8 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
     settings = resolve_settings(given, {}, spec)
     if settings.short == "pad" or settings.is_drawn_per_visit:
         raise SettingsError(
-            "Samples with sources take fixed, whole clips. Leave out `short=pad`, `clips=random`, "
-            "`num_clips` and `spacing`; a shorter length in `frames`, or `clips=full`, keeps short videos."
+            "Samples with sources take fixed, whole clips. Leave out `short='pad'`, `clips='random'`, "
+            "`num_clips` and `spacing`; a shorter length in `frames`, or `clips='full'`, keeps short videos."
         )
     messages = catalog.messages
     assert messages is not None

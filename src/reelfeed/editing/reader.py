@@ -12,9 +12,10 @@ from torch import Tensor
 from reelfeed.cache import Cache
 from reelfeed.editing.cache import EditingIndex, read_script
 from reelfeed.editing.messages import Dropout, Medium, draw_dropouts
-from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, build_planner_stream, warn_of_default_prompts
+from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, build_planner_stream, read_system_prompts
 from reelfeed.editing.sequence import Packer
 from reelfeed.editing.settings import EditingSettings, StreamSettings
+from reelfeed.errors import SettingsError
 from reelfeed.loading.buffers import as_bytes
 from reelfeed.loading.entries import Part, find_parts
 from reelfeed.loading.latents import LatentReader
@@ -67,7 +68,9 @@ class EditingReader(LatentReader):
             max_source_id=editing.max_source_id,
             interpolate_source_ids=editing.interpolate_source_ids,
         )
-        self._templates = [_read_template(index) for index in self._indexes if self._has_planner]
+        if stream.system_prompts and all("system_prompts" in index.extras for index in self._indexes):
+            raise SettingsError("The cache stores its `system_prompts`. To change them, encode it again.")
+        self._templates = [_read_template(index, stream) for index in self._indexes if self._has_planner]
 
     def read(self, request: Request) -> Batch:
         visits = request.visits
@@ -186,18 +189,17 @@ def _read_entry(cache: Cache, entry: int, request: Request) -> dict[str, Tensor]
     return tensors
 
 
-def _read_template(index: EditingIndex) -> ChatTemplate:
+def _read_template(index: EditingIndex, stream: StreamSettings) -> ChatTemplate:
     from tokenizers import Tokenizer
 
-    cache = index.cache
-    if "system_prompts" not in index.extras:
-        remedy = "encode the data again, which redoes no latents or features, with"
-        warn_of_default_prompts(f"{cache!r} does not record its system prompts", remedy)
+    cache, prompts = index.cache, index.extras.get("system_prompts")
+    if prompts is None:
+        prompts = read_system_prompts(stream.system_prompts, index.extras["tasks"], warn=True)
     entry = int(cache.slots["tokenizer"].entries[0])
     [field] = cache.fields(entry)
     stored = np.empty(field.num_bytes, np.uint8)
     cache.read_into(entry, field, stored)
-    return ChatTemplate(Tokenizer.from_buffer(stored.tobytes()), index.extras.get("system_prompts", {}))
+    return ChatTemplate(Tokenizer.from_buffer(stored.tobytes()), prompts)
 
 
 def concatenate(samples: Sequence[dict[str, Tensor]]) -> Batch:

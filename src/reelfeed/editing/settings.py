@@ -50,6 +50,11 @@ class StreamSettings(Settings):
     planner_stream: bool = setting(
         True, "Editing: put the planner's inputs into batches, if the cache was encoded with `planner`."
     )
+    system_prompts: str | None = setting(
+        None,
+        "Editing: the file that `encode` takes under this name, for a cache from before it stored them.",
+        is_path=True,
+    )
     mask_ratio: float = setting(
         1.0,
         "Editing: the share of the targets' features that are masked, for the planner to predict.",

@@ -84,6 +84,7 @@ class Features(PixelField):
     """`features`, (t, h / 2, w / 2, D)."""
 
     slot = "features"
+    per = "media"
     not_finite = "Its ViT features are not finite. Check the planner's weights and `cache_dtype`."
 
     def __init__(self, session: Session, plan: Plan, planner: Planner) -> None:

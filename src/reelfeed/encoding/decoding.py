@@ -69,8 +69,6 @@ class DecodeGroups:
 class PixelField(SampleField):
     """A field that is made from each clip's frames. Its `read` takes them from `decoded`."""
 
-    per = "media"
-
     def share(self, missing: Places) -> Places:
         ranks = self.session.ranks
         self.groups = DecodeGroups.of(self.table, missing).share(self.table, ranks.rank, ranks.world_size)

@@ -90,7 +90,7 @@ class Texts(SampleField):
             places = np.array(non_finite, np.intp)
         raise ReelfeedError(
             f"The caption {self._texts[self._text_ids[places[0]]].as_py()[:200]!r} encodes to values that "
-            f"are not finite in {self.session.settings.cache_dtype}. Use `cache_dtype=bfloat16`, or check "
+            f"are not finite in {self.session.settings.cache_dtype}. Use `cache_dtype='bfloat16'`, or check "
             "the text encoder's weights."
         )
 
@@ -105,7 +105,7 @@ class Texts(SampleField):
                 if batch_size == 1:
                     raise ReelfeedError(
                         f"The text encoder ran out of memory on {self.session.device} with one caption. "
-                        "Free the device, or use `device=cpu`."
+                        "Free the device, or use `device='cpu'`."
                     ) from error
                 batch_size //= 2
                 continue

@@ -35,6 +35,7 @@ class Latents(PixelField):
     """`latents`, and whatever else the family encodes from pixels, as its spec says."""
 
     slot = "latents"
+    per = "media"
     on_grid = ("latents",)
     not_finite = "Its latents are not finite, even in float32. Check the VAE's weights and `cache_dtype`."
 
@@ -66,6 +67,10 @@ class Latents(PixelField):
         )
 
     def read(self, places: Places) -> Results:
+        yield from self._encode()
+        release_memory(self.session.device)  # Nothing holds the VAE or the pinned frames any more.
+
+    def _encode(self) -> Results:
         import torch
 
         vae = _VaeRunner(self.session, int(self.groups.pixels.sum()))
@@ -85,8 +90,6 @@ class Latents(PixelField):
                     self.seconds["vae"] += time.perf_counter() - began
                     yield from zip(batch, (entry or self.not_finite for entry in entries), strict=True)
                 asked_at = time.perf_counter()
-        del vae
-        release_memory(self.session.device)
 
 
 def _batches(

@@ -130,7 +130,8 @@ class SampleField(abc.ABC):
     slot: ClassVar[str]
     """The field's name in a manifest. A batch has the names of its tensors instead."""
     per: ClassVar[Literal["media", "sample", "caption"]] = "sample"
-    """What has an entry. "media" differs from "sample" in editing, where the sources have one too."""
+    """What has an entry. In editing, a sample's is its first target's. With "media" its sources have one
+    too, which only the fields that `EditingReader` joins into sequences can use."""
     on_grid: ClassVar[tuple[str, ...]] = ()
     """The tensors that are (C, T or 1, H, W) at the latents' size. Packing cuts them into patches."""
     not_finite: ClassVar[str] = "It gives values that are not finite. Check the file and `cache_dtype`."

@@ -113,7 +113,7 @@ def read_request(
 def read_prompts(settings: SampleSettings) -> list[str]:
     prompts = [settings.prompt] if settings.prompt else []
     if settings.prompt_file:
-        lines = read_text(settings.prompt_file, "prompt_file").split("\n")
+        lines = read_text(settings.prompt_file, "prompt_file", most_mb=64).split("\n")
         prompts += [line.strip() for line in lines if line.strip()]
     if not prompts:
         raise SettingsError("There is no prompt. Give a `prompt`, or a `prompt_file` with one on each line.")

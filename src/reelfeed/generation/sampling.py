@@ -15,6 +15,7 @@ from torch import nn
 
 from reelfeed import families
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.devices import (
@@ -63,20 +64,19 @@ def sample(
         device: Such as cpu or cuda:1. Default: a GPU, if there is one.
     """
     refuse_unknown(options, names_of(SampleSettings, DenoiserSettings))
-    settings = SampleSettings.pick(options), DenoiserSettings.pick(options)
+    picked = SampleSettings.pick(options), DenoiserSettings.pick(options)
     with showing_messages():
-        return list(generate(families.load(model), weights, Path(output).expanduser(), *settings, device))
+        return _generate(families.load(model), weights, Path(output).expanduser(), *picked, device)
 
 
-def generate(
+def _generate(
     model: Model,
     weights: str | os.PathLike[str] | None,
     output: Path,
     request: SampleSettings,
     settings: DenoiserSettings,
     device_name: str | None,
-) -> Iterator[Path]:
-    """Yields each file as it is written."""
+) -> list[Path]:
     settings.check_files(model)
     spec, device = model.spec, choose_device(device_name, needs_gpu=is_full_size(model))
     _log.info("Device: %s.", describe_device(device))
@@ -96,12 +96,15 @@ def generate(
 
         experts = _OneAtATime(load, device)
         calls = {name: functools.partial(experts.call, name) for name in model.experts}
-        all_latents = sampler.generate(calls, compute_dtype(settings.precision, device))
-        for number, (latents, path) in enumerate(zip(all_latents, paths, strict=False), 1):
-            if settings.fit or len(model.experts) > 1 or number == len(sampler.prompts):
-                experts.unload()  # The VAE gets the room.
-            sampler.write(latents, path)
-            yield path
+        finished = []
+        try:
+            for latents in sampler.generate(calls, compute_dtype(settings.precision, device)):
+                finished.append((latents, next(paths)))
+        finally:  # An interrupt or a fault keeps what is finished.
+            experts.unload()  # The VAE gets the room.
+            for latents, path in finished:
+                sampler.write(latents, path)
+    return [path for _, path in finished]
 
 
 def _fitted(
@@ -127,11 +130,18 @@ def _fitted(
             - room_bytes(card_gb)
         )
         # Two of the offloaded blocks are on the device at any time.
-        count = min(len(blocks), int(np.searchsorted(np.cumsum(sizes), surplus + 2 * max(sizes))) + 1) * (
-            surplus > 0
-        )
-        if sum(sizes[:count]) <= HOST_SHARE * host_memory().total_bytes:
+        saved = np.append(0, np.cumsum(sizes) - 2 * max(sizes))  # by the number of offloaded blocks
+        is_enough = saved >= surplus
+        count = int(is_enough.argmax())
+        if "offload_blocks" in settings.given:
+            count = count_share(len(blocks), settings.offload_blocks)
+        if is_enough[count] and sum(sizes[:count]) <= HOST_SHARE * host_memory().total_bytes:
             break
+    else:
+        raise SettingsError(
+            f"No settings fit this sample into a GPU of {card_gb:g} GB and this host's memory. Lower its "
+            "size or its frames, and leave `offload_blocks` and `fp8_base` to `fit`."
+        )
     if "offload_blocks" not in settings.given:
         settings = settings.replace(offload_blocks=math.ceil(100 * count / len(blocks)) / 100)
     _log.info(

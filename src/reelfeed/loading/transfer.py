@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from reelfeed.errors import SettingsError
 
@@ -79,14 +78,15 @@ class Transfer:
         return sent.batch
 
 
-def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
-    """On all tensors of whatever `collate` returned, but for those under the host's keys."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return function(value)
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Unlike `tree_map_only`, this reaches into subclasses of list, and passes over the host's keys."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
         return {
             key: item if key in _HOST_KEYS else _map_tensors(function, item) for key, item in value.items()
         }
-
-    return tree_map_only((torch.Tensor, dict), convert, batch, is_leaf=lambda value: isinstance(value, dict))
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

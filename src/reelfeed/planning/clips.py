@@ -96,7 +96,7 @@ class VideoCutter:
             given += " a clip"
         return (
             f"It is too short: it gives {given}, and {self._shortest()} are needed. "
-            "List a shorter length in `frames`, or use `short=pad`."
+            "List a shorter length in `frames`, or use `short='pad'`."
         )
 
     def _paced_spans(self, videos: pa.Table) -> Ints:

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.catalog import Catalog
+from reelfeed.errors import SettingsError
 from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
@@ -75,6 +76,8 @@ class ClipTable:
     def files(self, clip_ids: ArrayLike, *columns: str) -> pa.Table:
         """Columns of the catalog, with a row for each of these clips."""
         places = np.asarray(clip_ids, np.int64).reshape(-1)
+        if (places < 0).any():
+            raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
         return self.catalog.table.select(columns).take(self.clips.row[places])
 
     def column(self, name: str) -> pa.ChunkedArray:

@@ -205,7 +205,7 @@ class PlanSettings(Settings):
                 f"`num_clips` and `spacing` need `clips` 'head', 'middle' or 'random', not {self.clips!r}."
             )
         if self.keyframe_starts and (self.clips, self.spacing) != ("random", "even"):
-            raise SettingsError("`keyframe_starts` needs `clips=random` and `spacing=even`.")
+            raise SettingsError("`keyframe_starts` needs `clips='random'` and `spacing='even'`.")
 
     @property
     def is_drawn_per_visit(self) -> bool:
@@ -246,7 +246,7 @@ def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
         if spec.fps is None and frames != 1:
             raise SettingsError(
                 f"{spec.family} is an image model, so `frames` cannot be {frames}. "
-                "Leave it out; `clips=stills` takes pictures from videos."
+                "Leave it out; `clips='stills'` takes pictures from videos."
             )
         spec.check_size(frames)
     spec.check_size(height=settings.height, width=settings.width)

@@ -93,7 +93,7 @@ def attention_kernel(attention: str, dtype: torch.dtype, device: torch.device) -
     if kernel != _KERNELS[attention][0]:
         raise SettingsError(
             f"`attention` cannot be {attention!r}: PyTorch has no such kernel for "
-            f"{str(dtype).removeprefix('torch.')} on {device}. Use `attention=auto`."
+            f"{str(dtype).removeprefix('torch.')} on {device}. Use `attention='auto'`."
         )
     return kernel
 

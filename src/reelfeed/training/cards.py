@@ -64,7 +64,9 @@ def parse_card(name: str) -> Card:
     if card := find_card(plain):
         rest = _words(plain).replace(_words(card.name), " ", 1)
         if not re.sub(_HARMLESS_WORDS, "", rest).strip():
-            return card._replace(memory_gb=min(card.memory_gb, int(size[1]))) if size else card
+            # A size just above the table's is the one before error correction.
+            is_usual = not size or card.memory_gb <= int(size[1]) < 1.1 * card.memory_gb
+            return card._replace(memory_gb=int(size[1])) if size and not is_usual else card
     raise SettingsError(
         f"The GPU {name!r} is not known. Give its size with `gpu_gb`, its speed with `peak_tflops` and the "
         f"number of GPUs with `world_size`, or choose from: {', '.join(each.name for each in CARDS)}."

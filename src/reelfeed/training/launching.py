@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -87,21 +88,15 @@ def train(
         cache: The cache's folder or URL. Default: `cache/` in the output.
         objective: Your own loss, in place of the family's. `objective(denoiser, batch)` calls the denoiser
             once, under autocast, and returns one loss for each sample, of shape (B,). Besides the loader's
-            keys, the batch has `sigma`, each sample's noise level of shape (B,), and `noise`, shaped like
-            the latents. Both follow from the run's seed and noise options. The loss must apply any
-            `loss_mask` or `frame_mask` of the batch itself. Pass it again when you resume.
+            keys, the batch has `sigma`, each sample's noise level of shape (B,), and three tensors that are
+            shaped like the latents: the `noise`, the denoiser's input `noisy`, and the family's `target`. The
+            loss must apply any mask of the batch itself, and is then multiplied by `loss_weighting`. Pass it
+            again when you resume.
         on_plan: Is called with the plan before anything is encoded. Without it, the files that are
             skipped are logged as warnings.
     """
-    if objective is not None and not callable(objective):
-        raise SettingsError(f"objective must be a function of the denoiser and a batch, not {objective!r}.")
     with Ranks.together(distributed=True) as ranks, showing_messages(ranks.rank == 0):
-        run = _Run.read(data, model, output, cache, on_plan, options)
-        if run.before and run.before.objective and objective is None:
-            raise SettingsError(
-                f"This run trains with its own objective, {run.before.objective}. Resume it from Python with "
-                "that objective, or choose another output folder."
-            )
+        run = _Run.read(data, model, output, cache, objective, on_plan, options)
         launch = run.source.options.launch
         device = choose_device(run.source.options.encode.device, needs_gpu=is_full_size(run.source.model))
         dims = ParallelDims.join(device, launch)
@@ -128,6 +123,7 @@ def dry_run(
     gpu: str | None = None,
     world_size: int = 1,
     host_gb: float | None = None,
+    objective: Objective | None = None,
     on_plan: Callable[[rf.Plan], None] | None = None,
     **options: "Unpack[TrainOptions]",
 ) -> Forecast:
@@ -143,13 +139,14 @@ def dry_run(
         gpu: The name of the card to plan for, such as "RTX 4090". Default: this machine's.
         world_size: The number of GPUs to plan for.
         host_gb: The memory of the machine to plan for, in GB. Default: this machine's.
+        objective: As for `train`. It is not called, so the forecast is that of the built-in loss.
         on_plan: As for `train`.
     """
-    card = None if gpu is None else parse_card(gpu)
+    card = None if gpu is None else parse_card(str(gpu))
     for name, value in (("world_size", world_size), ("host_gb", 1 if host_gb is None else host_gb)):
         if not 1 <= value < 1e6:
             raise SettingsError(f"`{name}` must be from 1 to a million, not {value}.")
-    run = _Run.read(data, model, output, cache, on_plan, options)
+    run = _Run.read(data, model, output, cache, objective, on_plan, options)
     launch, device_name = run.source.options.launch, run.source.options.encode.device
     require_divisors(launch, world_size)
     run = run.for_world(world_size // launch.sequence_ranks)
@@ -186,14 +183,24 @@ class _Run:
         model: PathLike,
         output: PathLike,
         cache: PathLike | None,
+        objective: Objective | None,
         on_plan: Callable[[rf.Plan], None] | None,
         options: Mapping[str, Any],
     ) -> Self:
         if storage.is_remote(os.fspath(output)):
             raise SettingsError(f"The output {output} is a URL. Name a folder that every rank can reach.")
+        if objective is not None and not callable(objective):
+            raise SettingsError(
+                f"objective must be a function of the denoiser and a batch, not {objective!r}."
+            )
         folder, loaded = Path(storage.absolute(output)), rf.families.load(model)
         checkpoint = max(list_checkpoints(folder), default=None)
         before = RunState.read(checkpoint) if checkpoint else None
+        if before and before.objective and objective is None:
+            raise SettingsError(
+                f"This run trains with its own objective, {before.objective}. Resume it from Python with "
+                "that objective, or choose another output folder."
+            )
         chosen = Options.resuming(options, before.options) if before else Options.of(options)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
@@ -267,12 +274,14 @@ def _check_memory(forecaster: Forecaster, model: Model, dims: ParallelDims) -> O
         return forecaster.options
     for line in forecast._memory_lines():
         _log.info("%s", line)
-    if forecast.gpu_gb and forecast.gpu_bytes > forecast.gpu_gb * 2**30 and not launch.compile:
+    is_capped = forecast.gpu_gb == launch.memory_cap_gb  # A card's size is in GiB, and a cap in GB.
+    size_bytes = (forecast.gpu_gb or math.inf) * (1e9 if is_capped else 2**30)
+    if forecast.gpu_bytes > size_bytes and not launch.compile:
+        remedy = "Lower" if fit else "Add `fit='auto'`, or lower"
         raise ReelfeedError(
             f"The GPU would run out of memory: {forecast.largest_batch} takes "
-            f"{forecast.gpu_bytes / 1e9:.3g} GB, and it has {forecast.gpu_gb * 2**30 / 1e9:.3g} GB. "
-            f"{'Lower' if fit else 'Add `fit=auto`, or lower'} the batch, the resolution or the "
-            "frames."
+            f"{forecast.gpu_bytes / 1e9:.3g} GB, and it has {size_bytes / 1e9:.3g} GB. "
+            f"{remedy} the batch, the resolution or the frames."
         )
     # Machines that differ might choose differently, and fp8 changes the model.
     chosen = dims.ranks.from_first(json.dumps(forecaster.chosen).encode())
@@ -318,10 +327,12 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
         loader=loader.state_dict(),
         grad_scaler={},
         loss_before=before.loss_before if before else None,
-        objective=None
-        if objective is None
-        else getattr(objective, "__qualname__", type(objective).__qualname__),
+        objective=_name_of(objective),
     )
+    if before and before.objective != state.objective:
+        was = before.objective or "the built-in one"
+        _log.warning("Warning: the objective was %s, and is now %s.", was, state.objective)
+        state = dataclasses.replace(state, loss_before=None)  # It would compare two different losses.
     if before and checkpoint:
         if before.base_digests != state.base_digests:
             raise SettingsError(
@@ -351,6 +362,11 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
         state=state,
         num_steps=num_steps,
     )
+
+
+def _name_of(objective: Objective | None) -> str | None:
+    function = getattr(objective, "func", objective)  # that of a functools.partial
+    return None if function is None else getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def _warn_of_skipped(plan: rf.Plan) -> None:

@@ -52,6 +52,12 @@ def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool
 
 
 def made_up_batch(largest: LargestBatch, spec: ModelSpec, device: torch.device) -> Batch:
+    def collate(batch: dict[str, Any]) -> dict[str, Any]:
+        # Real texts differ in length, and attention under a mask may take another kernel and more memory.
+        if "text_mask" in batch and largest.text_tokens > 1:
+            batch["text_mask"][1:, largest.text_tokens - 1 :] = False
+        return with_host_masks(batch)
+
     dataset = largest.make_up(spec)
     batches: list[Batch] = list(
         rf.Loader(
@@ -59,7 +65,7 @@ def made_up_batch(largest: LargestBatch, spec: ModelSpec, device: torch.device) 
             len(dataset),
             pack=largest.pack,
             device=device,
-            collate=with_host_masks,
+            collate=collate,
             rank=0,
             world_size=1,
         )

@@ -105,7 +105,8 @@ class Options:
         for name, applies, others in conflicts:
             for other in filter(values.get, others if applies else ()):
                 raise SettingsError(
-                    f"`{name}={values[name]}` and `{other}={values[other]}` do not go together. Change one."
+                    f"`{name}={values[name]!r}` and `{other}={values[other]!r}` do not go together. "
+                    "Change one."
                 )
 
     @property
@@ -130,7 +131,7 @@ class Options:
         }
         if self.noise.timesteps == "by-task":
             unusable["timesteps"] = "by-task"
-        if named := ", ".join(f"`{name}={value}`" for name, value in unusable.items()):
+        if named := ", ".join(f"`{name}={value!r}`" for name, value in unusable.items()):
             raise SettingsError(
                 f"Only samples with sources take {named}, and the data has none. Leave that out."
             )

@@ -60,7 +60,9 @@ def check_tools(options: Options, device: torch.device, dtype: torch.dtype) -> N
         raise SettingsError("This GPU computes in fp16, where full training needs `master_weights=True`.")
 
     if dtype == torch.float32 and options.launch.attention == "cudnn":
-        raise SettingsError("`attention=cudnn` has no kernel for `precision=fp32`. Use `attention=auto`.")
+        raise SettingsError(
+            "`attention` cannot be 'cudnn', which has no fp32 kernel on cuda. Use `attention='auto'`."
+        )
     flag = _what_compiles(options)
     if not flag:
         return
@@ -117,7 +119,7 @@ def check_disk(needs: Mapping[Path, int]) -> None:
 def _what_compiles(options: Options) -> str | None:
     if options.launch.compile:
         return "`compile`"
-    return "`optimizer=adamw-8bit`" if options.optimizer.optimizer == "adamw-8bit" else None
+    return "`optimizer='adamw-8bit'`" if options.optimizer.optimizer == "adamw-8bit" else None
 
 
 def _nearest_existing(folder: Path) -> Path:

@@ -219,6 +219,6 @@ class LaunchSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.shard_ranks and self.sharding != "hybrid":
-            raise SettingsError(f"`shard_ranks={self.shard_ranks}` needs `sharding=hybrid`.")
+            raise SettingsError(f"`shard_ranks={self.shard_ranks}` needs `sharding='hybrid'`.")
         if self.activation_budget is not None and (not self.compile or self.recompute):
             raise SettingsError("`activation_budget` needs `compile`, and takes the place of `recompute`.")

@@ -46,7 +46,8 @@ def host_group(thread: str) -> Any:
         return dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=f"reelfeed_{thread}")
     except (ValueError, RuntimeError) as error:
         raise ReelfeedError(
-            f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun, or unset it."
+            f"WORLD_SIZE is set, but the ranks cannot meet: {str(error).rstrip('.')}. Start them all, as "
+            "torchrun does, or unset it. If they are slow to start, raise REELFEED_ARRIVAL_SECONDS."
         ) from error
 
 

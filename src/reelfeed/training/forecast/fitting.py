@@ -70,7 +70,7 @@ def _share(count: int, num_blocks: int) -> float:
 def _remedy(options: Options, is_free: dict[str, bool]) -> str:
     remedy = "Lower the batch, the resolution or the frames"
     if options.train.method == "full":
-        return f"{remedy}, train a LoRA, or use `sharding=full` on more GPUs."
+        return f"{remedy}, train a LoRA, or use `sharding='full'` on more GPUs."
     if options.launch.sharding != "none":
         return f"{remedy}, use more GPUs, or leave `sharding` out, which allows offloading and fp8."
     fixed = " and ".join(f"`{name}`" for name in _NAMES if name in options.given and not is_free[name])

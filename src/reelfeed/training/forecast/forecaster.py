@@ -103,6 +103,8 @@ class Forecast:
 
     def _memory_lines(self) -> list[str]:
         lines = [f"`fit` chose: {' '.join(self.flags)}"] if self.flags else []
+        if self.flags == ["--recompute", "0"]:
+            lines[0] += ", because no memory needs to be saved."
         gpu = f"GPU memory: {self.gpu_bytes / 1e9:.3g} GB at the peak, for {self.largest_batch}."
         if self.gpu_gb:
             gpu += (
@@ -241,10 +243,10 @@ class Forecaster:
         if self.chosen.get("fp8_base"):
             notes.append(
                 "`fit` chose fp8, which rounds the frozen weights. Without it, the run would be too large "
-                f"for the GPU, or for the host's {total_bytes / 1e9:.0f} GB of memory."
+                f"for the GPU, or for the host's {total_bytes / 2**30:.0f} GB of memory."
             )
         if host_bytes > total_bytes:
-            notes.append(f"Warning: the host has only {total_bytes / 1e9:.0f} GB of memory.")
+            notes.append(f"Warning: the host has only {total_bytes / 2**30:.0f} GB of memory.")
         if (
             options.launch.recompute is not None
             and options.denoiser.offload_blocks > options.launch.recompute + 0.01
