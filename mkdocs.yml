@@ -23,6 +23,7 @@ nav:
   - Measure: [performance.md, sweep.md, synthetic.md]
   - Reference:
       - reference/README.md
+      - limits.md
       - Commands:
           - reference/demo.md
           - reference/scan.md
