@@ -7,10 +7,11 @@ planning never wait for torch.
 import lazy_loader
 
 from reelfeed import errors as errors
-from reelfeed.progress import hide_import_warnings
+from reelfeed.progress import hide_import_warnings, keep_messages_printable
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __version__ = "0.1.0"
 
 hide_import_warnings()
+keep_messages_printable()
 del hide_import_warnings

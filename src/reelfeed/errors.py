@@ -1,14 +1,29 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
 import importlib
+import re
 from types import ModuleType
 from typing import Any
 
 _FILES_NAMED = 10
+# Controls but the tab, line separators, the marks that reverse text, and bytes that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(line: str) -> str:
+    """A file's name or a caption must not be able to steer the terminal, or to begin a line of its own."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
 
 
 class ReelfeedError(Exception):
     """Base of every error meant for users."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> list[str]:
+        """A message of several lines has an argument for each."""
+        return list(map(str, self.args))
 
 
 class SettingsError(ReelfeedError, ValueError):
@@ -27,8 +42,8 @@ class MediaError(ReelfeedError):
         self.path = path
         self.reason = reason
 
-    def __str__(self) -> str:
-        return f"{self.path}: {self.reason}"
+    def _lines(self) -> list[str]:
+        return [f"{self.path}: {self.reason}"]
 
 
 class NoSamplesError(ReelfeedError):
@@ -39,15 +54,15 @@ class NoSamplesError(ReelfeedError):
         self.summary = summary
         self.skipped = skipped
 
-    def __str__(self) -> str:
+    def _lines(self) -> list[str]:
         if len(self.skipped) == 0:
-            return f"{self.summary}. Check the path."
+            return [f"{self.summary}. Check the path."]
         lines = [
             f"  {row['path']}: {row['reason']}" for row in self.skipped.slice(0, _FILES_NAMED).to_pylist()
         ]
         if len(self.skipped) > _FILES_NAMED:
             lines.append(f"  and {len(self.skipped) - _FILES_NAMED} more")
-        return "\n".join([f"{self.summary}:", *lines])
+        return [f"{self.summary}:", *lines]
 
 
 def require_known_version(what: str, found: int, supported: int) -> None:

@@ -5,6 +5,9 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from reelfeed.errors import printable
 
 # By logger: what other packages say on being imported, about parts of theirs that reelfeed never uses.
 _IMPORT_WARNINGS = {
@@ -20,6 +23,19 @@ def hide_import_warnings() -> None:
     for name, phrases in _IMPORT_WARNINGS.items():
         logging.getLogger(name).addFilter(functools.partial(_lacks, phrases))
     warnings.filterwarnings("ignore", "IProgress not found", module="tqdm")  # in a notebook without widgets
+
+
+def keep_messages_printable() -> None:
+    """For all of reelfeed's loggers and any handler. A filter would see only its own logger's records."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_printable_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if str(record.name).partition(".")[0] == "reelfeed":
+            record.msg, record.args = printable(record.getMessage()), ()
+        return record
+
+    logging.setLogRecordFactory(make_printable_record)
 
 
 def _lacks(phrases: tuple[str, ...], record: logging.LogRecord) -> bool:

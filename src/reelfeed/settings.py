@@ -21,6 +21,9 @@ from reelfeed.errors import SettingsError
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MOST_WORKERS = 1024
+"""Of threads or processes."""
+
 _MOST_CHOICES_LISTED = 30
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
@@ -46,7 +49,8 @@ def setting(
 ) -> T:
     """Declares a field of a `Settings` class. The bounds hold for each item of a tuple.
 
-    Every option of `train` must state `resume`. With `is_number`, a text field also takes a number.
+    A count that costs memory or time must state a `maximum`. Every option of `train` must state `resume`.
+    With `is_number`, a text field also takes a number.
     """
     bounds = {"minimum": minimum, "above": above, "maximum": maximum}
     metadata = {"help": help, "resume": resume, "is_path": is_path, "is_number": is_number, **bounds}
@@ -201,10 +205,10 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
         limit = field.metadata.get(bound)
         if limit is not None and not holds(value, limit):
             raise SettingsError(f"`{field.name}` must be {words} {limit}, not {value!r}.")
-    value = hint(value)
-    if hint is int and field.metadata.get("maximum") is None and abs(value) >= 2**63:
-        raise SettingsError(f"`{field.name}` must be below 2^63, not {value!r}.")
-    return value
+    bits = _WIDEST.get(hint)
+    if bits and field.metadata["maximum"] is None and not -(2**bits) < value < 2**bits:
+        raise SettingsError(f"`{field.name}` must be a finite number below 2^{bits}, not {value!r}.")
+    return hint(value)
 
 
 _KINDS: dict[type, tuple[type, str]] = {
@@ -213,6 +217,7 @@ _KINDS: dict[type, tuple[type, str]] = {
     float: (numbers.Real, "a number"),
     str: (str, "text"),
 }
+_WIDEST = {int: 63, float: 127}  # Powers of two: torch holds these numbers as int64 and float32.
 _BOUNDS: tuple[tuple[str, str, Callable[[Any, Any], bool]], ...] = (
     ("minimum", "at least", operator.ge),
     ("above", "above", operator.gt),

@@ -71,7 +71,7 @@ class _Arguments(Settings):
     """Checks the arguments that a trainer sets itself, and that are therefore no flags."""
 
     rank: int | None = setting(None, "This process.", minimum=0)
-    world_size: int | None = setting(None, "All processes.", minimum=1)
+    world_size: int | None = setting(None, "All processes.", minimum=1, maximum=2**20)
     sequence_parallel: int = setting(1, "Neighbouring ranks that get the same batches.", minimum=1)
     epochs: int | None = setting(1, "Epochs in one pass.", minimum=1)
     split: Split = setting("train", "Which samples to load.")

@@ -169,7 +169,7 @@ class _Converter:
         self.hint = hint
 
     def __call__(self, text: str | list[str]) -> Any:
-        if typing.get_origin(self.hint) is tuple:
+        if typing.get_origin(self.hint) is tuple and isinstance(text, str | list):
             item = typing.get_args(self.hint)[0]
             if isinstance(text, str):  # Text may hold commas of its own.
                 text = [text] if item is str else text.strip("[]").split(",")
@@ -188,11 +188,16 @@ class _Converter:
 
 
 def _convert(action: argparse.Action, text: Any) -> Any:
-    if action.choices and isinstance(text, str) and text not in action.choices:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(action.choices)}")
     if isinstance(action.type, _Converter):
         return action.type(text)
-    return _Converter(bool if action.nargs == 0 else action.type or str)(text)
+    is_list = isinstance(action, argparse._AppendAction)
+    value = _Converter(tuple[str, ...] if is_list else bool if action.nargs == 0 else action.type or str)(
+        text
+    )
+    for item in value if is_list else [value]:
+        if action.choices and item not in action.choices:
+            raise argparse.ArgumentTypeError(f"{item!r} is not one of {', '.join(action.choices)}")
+    return list(value) if is_list else value
 
 
 def _metavar(hint: Any) -> str:

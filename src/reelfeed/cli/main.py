@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import reelfeed
 from reelfeed.cli import printing
-from reelfeed.errors import ReelfeedError
+from reelfeed.errors import ReelfeedError, printable
 
 # Each is a module of this package with `add_flags(parser)` and `run(args)`, imported only when it is used.
 _COMMANDS = {
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, MemoryError) as error:
         if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
             return _fail("The machine is out of memory. Lower the batch, the resolution or the frames.")
-        return _fail(f"{error}. Check the path, its permissions and the space on its disk.")
+        return _fail(f"{printable(str(error))}. Check the path, its permissions and the space on its disk.")
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command to go on.")
         return _INTERRUPTED
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printing.printable(printing.as_flags(record.message))
+        return printable(printing.as_flags(record.message))
 
 
 def _choose_command(first_argument: list[str]) -> str:
@@ -96,5 +96,5 @@ def _choose_command(first_argument: list[str]) -> str:
 
 
 def _fail(message: str) -> int:
-    print(f"reelfeed: {printing.printable(printing.as_flags(message))}", file=sys.stderr)
+    print(f"reelfeed: {printing.as_flags(message)}", file=sys.stderr)
     return 1

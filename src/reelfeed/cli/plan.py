@@ -42,8 +42,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     schedule = ScheduleSettings.pick(vars(args))
-    if args.world_size < 1:
-        raise SettingsError(f"--world-size must be at least 1, not {args.world_size}.")
+    if not 1 <= args.world_size <= 10**6:
+        raise SettingsError(f"--world-size must be at least 1 and at most a million, not {args.world_size}.")
     if args.report:
         storage.refuse_inside(args.report, args.data, "report")
     result = plan_from(args)

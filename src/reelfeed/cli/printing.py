@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from reelfeed.errors import printable
 from reelfeed.workers import find_rank
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _OPTION = re.compile(r"`([a-z][a-z0-9_]*)(?:=([^`\n]+))?`")
 _FILES_LISTED = 100
 _NEVER_WRAP = 10_000
@@ -42,14 +42,9 @@ def as_flags(text: str, is_option: Callable[[str], bool] = option_names.__contai
     return _OPTION.sub(flag, text)
 
 
-def printable(text: str) -> str:
-    """A file name must not be able to steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def print_on_rank0(text: str = "") -> None:
+def print_on_rank0(*lines: str) -> None:
     if is_first_rank():
-        print(printable(text), flush=True)
+        print("\n".join(map(printable, lines)), flush=True)
 
 
 def print_json(result: Any) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from reelfeed import storage
 from reelfeed.cli.flags import Parser, add_settings, given
-from reelfeed.cli.printing import count_of, print_on_rank0, print_table, printable
+from reelfeed.cli.printing import count_of, print_on_rank0, print_table
 from reelfeed.cli.recipes import read_texts
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.errors import ReelfeedError, SettingsError, printable
 from reelfeed.settings import names_of
 from reelfeed.tools import sweep
 from reelfeed.tools.sweep.grid import ProcessSettings
@@ -116,19 +116,18 @@ def _of_a_run(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print_summary(summary: sweep.Summary) -> None:
-    print_on_rank0("\n".join(summary.shared()))
+    print_on_rank0(*summary.shared())
     print_table(*summary.brief())
     print_on_rank0(f"{count_of(len(summary.outcomes), 'run')}: {summary.counts()}.")
 
 
 def _print_result(summary: sweep.Summary, folder: sweep.SweepFolder) -> None:
     _print_summary(summary)
-    print_on_rank0(f"Table: {folder.csv}\nChart: {folder.chart}")
+    print_on_rank0(f"Table: {folder.csv}", f"Chart: {folder.chart}")
     if failures := [outcome for outcome in summary.outcomes if outcome.is_failure]:
-        lines = [
-            f"  run {each.run.number}: {each.reason}\n    {folder.of(each.run).log}" for each in failures
-        ]
-        title = f"{count_of(len(failures), 'run')} failed. Mend the cause, and run the recipe again:"
-        raise ReelfeedError("\n".join([title, *lines]))
+        lines = [f"{count_of(len(failures), 'run')} failed. Mend the cause, and run the recipe again:"]
+        for each in failures:
+            lines += [f"  run {each.run.number}: {each.reason}", f"    {folder.of(each.run).log}"]
+        raise ReelfeedError(*lines)
     if not any(outcome.status == "success" for outcome in summary.outcomes):
         raise ReelfeedError("No run was measured. Run the recipe, with smaller sizes if memory ran out.")

@@ -156,7 +156,7 @@ def _print_forecast(forecast: "Forecast") -> None:
         print_on_rank0(f"Cache: about {size_of(forecast.cache_bytes)}.")
     if forecast.output_bytes:
         print_on_rank0(f"Checkpoints and weights: up to {size_of(forecast.output_bytes)}.")
-    print_on_rank0(as_flags("\n".join(forecast._memory_lines())))
+    print_on_rank0(*map(as_flags, forecast._memory_lines()))
     if forecast.fits is False and not forecast.flags:
         print_on_rank0(f"--fit {forecast.gpu_gb:.3g} looks for settings that do fit.")
     if forecast.calculated_seconds:

@@ -7,7 +7,7 @@ import webencodings
 
 from reelfeed.datasets.registry import find_formats
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import MOST_WORKERS, Settings, setting
 
 CaptionLines = Literal["whole", "first", "variants"]
 
@@ -117,6 +117,7 @@ class ScanSettings(Settings):
         "The number of processes that inspect files. By default, there is one for each core.",
         resume="launch",
         minimum=1,
+        maximum=MOST_WORKERS,
     )
     time_limit_seconds: float = setting(
         120.0,

@@ -36,12 +36,14 @@ class NoiseSettings(Settings):
         "family's for each sample's size.",
         resume="free",
         above=0,
+        maximum=10**4,
     )
     shift_tokens: int | None = setting(
         None,
         "Scales `shift` by size: a sample of L tokens gets shift * sqrt(L / this number).",
         resume="free",
         minimum=1,
+        maximum=2**31,
     )
     min_sigma: float = setting(
         0.0, "The lowest noise level, after the shift.", resume="free", minimum=0, maximum=1

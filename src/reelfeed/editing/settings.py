@@ -28,6 +28,7 @@ class EditingSettings(Settings):
         "Editing: cut the latents of every source and target to this many frames.",
         resume="data",
         minimum=1,
+        maximum=2**31,
     )
     max_source_id: int = setting(
         5,
@@ -35,6 +36,7 @@ class EditingSettings(Settings):
         "apart; targets have 0.",
         resume="free",
         minimum=1,
+        maximum=2**31,
     )
     interpolate_source_ids: bool = setting(
         True,

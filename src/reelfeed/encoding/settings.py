@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import MOST_WORKERS, Settings, setting
 
 Precision = Literal["bfloat16", "float16", "float32"]
 
@@ -35,6 +35,7 @@ class EncodeSettings(Settings):
         "Processes that decode files ahead of the VAE. Default: one per core, up to 8.",
         resume="launch",
         minimum=1,
+        maximum=MOST_WORKERS,
     )
     planner: str | None = setting(
         None,
@@ -60,10 +61,18 @@ class EncodeSettings(Settings):
         maximum=4096,
     )
     vit_fps: float = setting(
-        2.0, "With `planner`: the frames per second that its ViT sees of a video.", resume="data", above=0
+        2.0,
+        "With `planner`: the frames per second that its ViT sees of a video.",
+        resume="data",
+        above=0,
+        maximum=1000,
     )
     vit_frames: int = setting(
-        12, "With `planner`: the most frames that its ViT sees of a video.", resume="data", minimum=2
+        12,
+        "With `planner`: the most frames that its ViT sees of a video.",
+        resume="data",
+        minimum=2,
+        maximum=4096,
     )
 
     def __post_init__(self) -> None:

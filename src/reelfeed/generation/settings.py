@@ -3,6 +3,7 @@
 import dataclasses
 
 from reelfeed.errors import SettingsError
+from reelfeed.planning.settings import MAX_CLIP_FRAMES, MAX_SIDE_PIXELS
 from reelfeed.settings import Settings, setting
 
 
@@ -30,6 +31,7 @@ class SampleSettings(Settings):
         "the model's longest clip.",
         resume="free",
         minimum=1,
+        maximum=MAX_CLIP_FRAMES,
     )
     sample_height: int | None = setting(
         None,
@@ -37,15 +39,24 @@ class SampleSettings(Settings):
         "resolution.",
         resume="free",
         minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     sample_width: int | None = setting(
-        None, "A sample's width in pixels. Default: as for the height.", resume="free", minimum=1
+        None,
+        "A sample's width in pixels. Default: as for the height.",
+        resume="free",
+        minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     sample_steps: int | None = setting(
-        None, "The number of denoising steps. Default: the family's.", resume="free", minimum=1
+        None,
+        "The number of denoising steps. Default: the family's.",
+        resume="free",
+        minimum=1,
+        maximum=10_000,
     )
     sample_guidance: float | None = setting(
-        None, "The guidance scale. Default: the family's.", resume="free", minimum=0
+        None, "The guidance scale. Default: the family's.", resume="free", minimum=0, maximum=1000
     )
     sample_seed: int = setting(
         0, "The seed of the starting noise.", resume="free", minimum=0, maximum=2**63 - 1

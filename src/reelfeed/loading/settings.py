@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import MOST_WORKERS, Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,12 +14,14 @@ class LoaderSettings(Settings):
         "64, for decoding pixels.",
         resume="launch",
         minimum=0,
+        maximum=MOST_WORKERS,
     )
     prefetch: int | None = setting(
         None,
         "How many batches are read at once. Default: enough to keep the threads busy.",
         resume="launch",
         minimum=1,
+        maximum=4096,
     )
     max_failures: int | None = setting(
         None,
@@ -48,4 +50,5 @@ class LatentSettings(Settings):
         "weight.",
         resume="free",
         minimum=1,
+        maximum=2**20,
     )

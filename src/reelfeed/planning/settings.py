@@ -76,6 +76,7 @@ class PlanSettings(Settings):
         "Both sides of a bucket are multiples of this. Default: the model's, or 16 without one.",
         resume="data",
         minimum=1,
+        maximum=MAX_SIDE_PIXELS,
     )
     background: tuple[int, ...] = setting(
         (255, 255, 255), "The RGB colour behind transparent pixels.", resume="data", minimum=0, maximum=255
@@ -126,13 +127,18 @@ class PlanSettings(Settings):
         resume="data",
     )
     clips_per_video: int = setting(
-        1, "How many clips a video gives when `clips` is 'even' or 'stills'.", resume="data", minimum=1
+        1,
+        "How many clips a video gives when `clips` is 'even' or 'stills'.",
+        resume="data",
+        minimum=1,
+        maximum=2**31,
     )
     clip_stride: int | None = setting(
         None,
         "Frames from one clip's start to the next when `clips` is 'sliding'. Default: half a clip.",
         resume="data",
         minimum=1,
+        maximum=2**31,
     )
     short: Literal["skip", "pad"] = setting(
         "skip",

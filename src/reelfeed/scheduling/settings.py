@@ -52,6 +52,7 @@ class ScheduleSettings(Settings):
         "Default: the number of ranks.",
         resume="data",
         minimum=1,
+        maximum=2**20,
     )
     loss_mean: Literal["step", "sample", "token"] = setting(
         "step",

@@ -89,7 +89,9 @@ def check_in_new_processes(model: Model, device_name: str, num_processes: int) -
         try:
             start_processes(_run_rank, (num_processes, model.name, device_name, folder), num_processes)
         except ProcessException as error:
-            raise ReelfeedError(f"The check could not run to its end. {str(error).strip()}") from error
+            raise ReelfeedError(
+                "The check could not run to its end.", *str(error).strip().splitlines()
+            ) from error
         return [Comparison(*row) for row in json.loads(Path(folder, "result.json").read_bytes())]
 
 

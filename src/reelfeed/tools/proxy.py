@@ -28,7 +28,9 @@ _BASE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 600, 10_000  # Past these, a transcod
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProxySettings(Settings):
-    short_side: int = setting(360, "Pixels on the shorter side. Smaller videos keep their size.", minimum=16)
+    short_side: int = setting(
+        360, "Pixels on the shorter side. Smaller videos keep their size.", minimum=16, maximum=2**15
+    )
     gop: int = setting(16, "Frames from one keyframe to the next.", minimum=1, maximum=1000)
     crf: int = setting(20, "H.264 quality: lower is better and larger.", minimum=1, maximum=51)
 

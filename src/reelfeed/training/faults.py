@@ -1,4 +1,4 @@
-"""What ends a run early: signals, and a loss that is not finite."""
+"""What ends a run early: signals, and a loss or weights that are not finite."""
 
 import contextlib
 import json
@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 import reelfeed as rf
 from reelfeed.errors import ReelfeedError
+from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.steps import BatchLoss
 from reelfeed.workers import Ranks
 
@@ -32,6 +34,18 @@ def deferring_signals() -> Iterator[list[int]]:
             for number in (signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, defer))
         yield received
+
+
+def require_finite_weights(step: int, experts: Sequence[TrainedDenoiser], ranks: Ranks) -> None:
+    """A finite loss says nothing of the update that follows it. Collective."""
+    weights = [weight.detach() for expert in experts for weight in expert.parameters.values()]
+    own = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights]
+    is_finite = torch.stack([weight.isfinite().all() for weight in own]).all()
+    if any(ranks.gather(b"" if is_finite else b"no")):
+        raise ReelfeedError(
+            f"The weights after step {step} are not finite, so they are not saved; earlier checkpoints are "
+            "intact. Lower `learning_rate` or `weight_decay`, and run again."
+        )
 
 
 def not_finite(
@@ -58,5 +72,6 @@ def not_finite(
     return ReelfeedError(
         f"The {what} of step {step} is not finite, so the run stops; its checkpoints are intact. If some of "
         "these files are at fault, remove them and resume with `new_data=True`. If all are, lower the "
-        "learning rate. The step held:\n" + "\n".join(lines)
+        "learning rate. The step held:",
+        *lines,
     )

@@ -164,7 +164,7 @@ def dry_run(
     try:
         run.check_disk(forecaster, ref)
     except ReelfeedError as error:  # A full disk should not hide the rest.
-        raise type(error)("\n".join([str(error), *forecast._memory_lines()])) from None
+        raise type(error)(str(error), *forecast._memory_lines()) from None
     return forecast
 
 

@@ -20,7 +20,7 @@ from reelfeed.families import Batch, Model
 from reelfeed.generation.generator import PromptSampler
 from reelfeed.training.checkpoints import CheckpointWriter, RunState, save_weights
 from reelfeed.training.experts import TrainedDenoiser
-from reelfeed.training.faults import deferring_signals, not_finite
+from reelfeed.training.faults import deferring_signals, not_finite, require_finite_weights
 from reelfeed.training.loaders import FixedSamples
 from reelfeed.training.meters import StepMeter, known_peak_tflops
 from reelfeed.training.metrics import MetricsLog
@@ -141,6 +141,7 @@ class Loop:
         return _finite_or_none(self.train_step.evaluate(self.fixed_samples)) if self.fixed_samples else None
 
     def _save(self, step: int, log: MetricsLog | None, writer: CheckpointWriter) -> None:
+        require_finite_weights(step, self.experts, self.dims.ranks)  # The final weights are these too.
         if log:
             log.sync()
         self.state = dataclasses.replace(

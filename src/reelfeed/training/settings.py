@@ -17,11 +17,13 @@ class TrainSettings(Settings):
     steps: int | None = setting(
         None, f"Optimizer steps of the whole run. Default: {DEFAULT_STEPS}.", resume="free", minimum=1
     )
-    epochs: int | None = setting(None, "Passes over the data, in place of `steps`.", resume="free", minimum=1)
+    epochs: int | None = setting(
+        None, "Passes over the data, in place of `steps`.", resume="free", minimum=1, maximum=10**6
+    )
     method: Literal["lora", "full"] = setting(
         "lora", "Whether to train a LoRA or every weight.", resume="fixed"
     )
-    lora_rank: int = setting(16, "The rank of a new LoRA.", resume="fixed", minimum=1)
+    lora_rank: int = setting(16, "The rank of a new LoRA.", resume="fixed", minimum=1, maximum=8192)
     lora_alpha: float | None = setting(
         None, "The alpha of a new LoRA. Default: its rank.", resume="fixed", above=0
     )
@@ -54,7 +56,11 @@ class TrainSettings(Settings):
         resume="data",
     )
     synthetic_samples: int = setting(
-        1024, "The number of samples when the data is synthetic:SHAPES.", resume="data", minimum=1
+        1024,
+        "The number of samples when the data is synthetic:SHAPES.",
+        resume="data",
+        minimum=1,
+        maximum=10**8,
     )
 
     def __post_init__(self) -> None:
@@ -148,9 +154,14 @@ class LaunchSettings(Settings):
         "The GPUs that share one copy under hybrid sharding. Default: those of one machine.",
         resume="launch",
         minimum=1,
+        maximum=2**20,
     )
     sequence_ranks: int = setting(
-        1, "The GPUs that share the tokens of each batch (Ulysses).", resume="launch", minimum=1
+        1,
+        "The GPUs that share the tokens of each batch (Ulysses).",
+        resume="launch",
+        minimum=1,
+        maximum=2**20,
     )
     compile: bool = setting(
         False, "Compiles each block of the denoiser, once for all shapes.", resume="launch"
@@ -200,6 +211,7 @@ class LaunchSettings(Settings):
         "Makes the GPU run out of memory above this many 10^9 bytes, to try out a smaller card.",
         resume="launch",
         above=0,
+        maximum=MOST_GB,
     )
     peak_tflops: float | None = setting(
         None,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed import storage
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.planning.settings import resolve_settings
+from reelfeed.planning.settings import MAX_CLIP_FRAMES, MAX_SIDE_PIXELS, resolve_settings
+from reelfeed.settings import read_text
 
 SYNTHETIC_PREFIX = "synthetic:"
 _SHAPE = r"\d{1,6}x\d{1,6}x\d{1,6}"
@@ -36,17 +36,20 @@ def synthetic_shapes(
             f"{data} names no shapes. Give frames x height x width, as in synthetic:81x480x832, or a .json "
             "file."
         )
+    if (rows[:, :3] > [MAX_CLIP_FRAMES, MAX_SIDE_PIXELS, MAX_SIDE_PIXELS]).any():
+        raise SettingsError(
+            f"{data} has a shape of over {MAX_CLIP_FRAMES:,} frames or {MAX_SIDE_PIXELS:,} pixels. Lower it."
+        )
     ends = np.cumsum(rows[:, 3]) / rows[:, 3].sum()
     return rows[ends.searchsorted((np.arange(num_samples) + 0.5) / num_samples), :3]
 
 
 def _read_mix(path: str) -> NDArray[np.float64]:
     wanted = 'It must hold {"shapes": [[frames, height, width, share], ...]}, with every number above 0.'
+    text = read_text(path, "data", most_mb=64)
     try:
-        rows = np.array(json.loads(storage.read_bytes(path))["shapes"], np.float64)
-    except OSError as error:
-        raise SettingsError(f"{path} cannot be read: {error.strerror}. Check its path.") from error
-    except (ValueError, KeyError, TypeError) as error:
+        rows = np.array(json.loads(text)["shapes"], np.float64)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise SettingsError(f"{path} is no mix of shapes ({error}). {wanted}") from error
     if rows.shape[1:] != (4,) or not (np.isfinite(rows) & (rows > 0)).all():
         raise SettingsError(f"{path} is no mix of shapes. {wanted}")

@@ -137,6 +137,8 @@ def save_lora(
             tensors[f"{name}.lora_up.weight"] = up
             tensors[f"{name}.alpha"] = torch.tensor(float(len(down)))
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ReelfeedError(f"The LoRA is not finite, so {path} is not written. Lower the learning rate.")
     write_bytes(str(path), [safetensors.torch.save(tensors, metadata)])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import MOST_WORKERS, Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,7 @@ class PixelSettings(Settings):
         "With `crop_scale`: the bounds of a crop's aspect, relative to the sample's. 1,1 never stretches.",
         resume="free",
         above=0,
+        maximum=1000,
     )
     flip: float = setting(
         0.0,
@@ -35,6 +36,7 @@ class PixelSettings(Settings):
         "crash; 0 is none. Default: none up to 8 threads, and then one for every 8.",
         resume="launch",
         minimum=0,
+        maximum=MOST_WORKERS,
     )
 
     def __post_init__(self) -> None:

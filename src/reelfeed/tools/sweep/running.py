@@ -39,7 +39,8 @@ def run_sweep(
         summary = write_summary(folder, summarise(judged, settings))
         for index, run in enumerate(runs):
             if summary.outcomes[index].is_due:
-                report(f"Run {run.number} of {len(runs)}: {describe(run, names)}\n  {folder.of(run).log}")
+                report(f"Run {run.number} of {len(runs)}: {describe(run, names)}")
+                report(f"  {folder.of(run).log}")
                 _execute(folder, run)
                 judged[index] = outcome = judge(run, folder.of(run), settings.warmup_steps)
                 report(f"  {outcome.status}{': ' if outcome.reason else ''}{outcome.reason}")
