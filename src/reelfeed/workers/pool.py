@@ -159,7 +159,7 @@ class _Child:
             self.stop()
             return {
                 "died": f"The decoder did not finish within {limit_seconds:.0f} s. "
-                "Re-encode the file, or raise --time-limit-seconds."
+                "Re-encode the file, or raise `time_limit_seconds`."
             }
 
     def stop(self) -> None:
