@@ -34,6 +34,10 @@ class StorageError(ReelfeedError):
     """A disk or remote store failed. Unlike a `MediaError`, this is no fault of one file."""
 
 
+class DamagedError(ReelfeedError):
+    """Something that reelfeed stored has changed since, or is missing."""
+
+
 class MediaError(ReelfeedError):
     """One file cannot be read as an image or video."""
 
@@ -65,12 +69,14 @@ class NoSamplesError(ReelfeedError):
         return [f"{self.summary}:", *lines]
 
 
-def require_known_version(what: str, found: int, supported: int) -> None:
+def require_known_version(what: str, found: int, supported: int, is_file: bool = False) -> None:
     """Refuses anything that a newer release stored."""
     if found > supported:
         raise ReelfeedError(
             f"{what} has format version {found}, and this release reads up to version {supported}. "
             "Upgrade reelfeed to open it."
+            + " If no later release wrote it, it is damaged: delete it."
+            * is_file
         )
 
 

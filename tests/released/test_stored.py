@@ -27,6 +27,15 @@ def test_a_loader_state_goes_on_with_the_same_visits():
     assert released.visits(loader) == read("loader-state-v1/visits-after.json")
 
 
+def test_an_option_that_a_state_lacks_had_its_default():
+    state = read("loader-state-v1/state.json")
+    loader = released.mixed_loader()
+    loader.load_state_dict({key: state[key] for key in state.keys() - {"shuffle", "loss_mean", "split"}})
+    assert released.visits(loader) == read("loader-state-v1/visits-after.json")
+    with pytest.raises(rf.ReelfeedError, match="seed was 0 and is now 3"):
+        loader.load_state_dict({key: state[key] for key in state.keys() - {"seed"}})
+
+
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_checkpoint_resumes_with_the_same_losses(name, model, tmp_path):
     output = shutil.copytree(GOLDEN / "checkpoint-v1" / name, tmp_path / "run")

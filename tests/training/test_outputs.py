@@ -3,6 +3,7 @@ import contextlib
 import io
 import json
 import re
+import shutil
 import sys
 import types
 
@@ -232,6 +233,13 @@ def test_wandb_resumes_one_run_and_is_asked_for_by_name(tmp_path, monkeypatch):
     run(tmp_path, steps=1, trackers=["wandb"])
     run(tmp_path, steps=2, trackers=["wandb"])
     assert logged == [(logged[0][0], step, loss) for step, loss in enumerate(losses(tmp_path), 1)]
+
+    shutil.rmtree(tmp_path)
+    run(tmp_path, steps=1, trackers=["wandb"])
+    assert logged[2][0] != logged[0][0], "W&B would drop the steps of a fresh run at the same path."
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    run(tmp_path, steps=2, trackers=["wandb"])
+    assert logged[3][:2] == ("mine", 2)
 
 
 def test_two_experts_train_together_as_each_does_alone(tmp_path):

@@ -1,25 +1,31 @@
 """A manifest, opened for reading."""
 
+import functools
+import logging
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from reelfeed import storage
-from reelfeed.cache import tensorfile
-from reelfeed.cache.folder import CacheFolder, DamagedFileError
-from reelfeed.cache.index import Index, parse_layout
-from reelfeed.cache.manifest import ROWS_PER_GROUP, Slot, locate, manifest_names, manifest_path, read_manifest
+from reelfeed.cache import manifest
+from reelfeed.cache.folder import CacheFolder
+from reelfeed.cache.index import Index, checksum_rows, parse_layout
 from reelfeed.cache.reading import DiskShards, LocalCopy, StoreShards
-from reelfeed.cache.tensorfile import Field
+from reelfeed.cache.tensorfile import Field, tensor_checksum
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
 
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
-_REPAIR = "Run `reelfeed cache verify` and then `reelfeed encode`, which redoes only what is damaged."
+# Version 1 has only a checksum for each whole shard. Up to so many, every rank can afford to read them all.
+_MOST_SHARDS_CHECKED_WHOLE = 64
+
+_log = logging.getLogger(__name__)
 
 
 class Cache(BaseDataset):
@@ -27,14 +33,15 @@ class Cache(BaseDataset):
 
     A cache folder holds tensors, and a manifest for each `encode` that finished there: a list of samples that
     never changes. A `Cache` is one manifest. `len(cache)` counts its samples, which are numbered from 0.
-    Opening reads no tensors, and takes the same time for any number of samples.
+    Opening checks the manifest and reads no tensors. Each tensor is checked when it is read.
 
     Args:
         location: The cache's folder or URL.
         name: The manifest to open, as `reelfeed cache info` lists them. The default is the newest.
         local_copy: For a cache at a URL, a folder that keeps what is read, so that later epochs need not
             fetch it again.
-        local_copy_bytes: The most that `local_copy` may hold.
+        local_copy_bytes: The most that `local_copy` may hold, of all caches together.
+        checksums: Check what is read. Without this, reading is a little faster and damage can go unnoticed.
     """
 
     location: str
@@ -53,13 +60,16 @@ class Cache(BaseDataset):
         *,
         local_copy: str | os.PathLike[str] | None = None,
         local_copy_bytes: int = 50_000_000_000,
+        checksums: bool = True,
     ) -> None:
         self._folder = CacheFolder.open(location)
         self.location = self._folder.root
         self.name = _choose_manifest(self._folder, name)
         self.is_remote = storage.is_remote(self.location)
-        header = read_manifest(self._folder, self.name)
-        self.arrays = self._map_arrays()
+        header = manifest.read_manifest(self._folder, self.name)
+        self._file_checksums: dict[str, str] = header["checksums"] if checksums else {}
+        self.arrays = manifest.read_arrays(self._folder, self.name, self._file_checksums.get("safetensors"))
+        self._checksums = manifest.read_checksums(self._folder, self.name, header) if checksums else None
 
         self.spec = ModelSpec.from_dict(header["spec"])
         self.buckets = np.array(header["buckets"], np.int64).reshape(-1, 3)
@@ -72,7 +82,7 @@ class Cache(BaseDataset):
         self.failed = self.provenance.get("failed", [])
         self.extras: dict[str, Any] = header["extras"]
         self.slots = {
-            slot: Slot(self.arrays[f"{slot}.entries"], self.arrays.get(f"{slot}.offsets"))
+            slot: manifest.Slot(self.arrays[f"{slot}.entries"], self.arrays.get(f"{slot}.offsets"))
             for slot in header["slots"]
         }
         self._fingerprint: str = header["fingerprint"]
@@ -85,6 +95,17 @@ class Cache(BaseDataset):
         if self._unreadable:
             self._follow_repairs()
 
+        self._unchecked_shards: set[str] = set()
+        if checksums and (self._checksums is None or not self._checksums[:, 0].all()):
+            if not self.is_remote and len(self.shards) <= _MOST_SHARDS_CHECKED_WHOLE:
+                self._unchecked_shards = set(self.shards)
+            else:
+                _log.warning(
+                    "Warning: %s comes from an earlier release, so damage to its tensors would go unnoticed. "
+                    "Run `reelfeed cache verify` on it once, which adds their checksums.",
+                    self.location,
+                )
+
         self._reader: DiskShards | StoreShards = DiskShards(self._folder)
         if self.is_remote:
             copy = None
@@ -93,6 +114,8 @@ class Cache(BaseDataset):
                     storage.absolute(local_copy), local_copy_bytes, self.location, set(self.shards)
                 )
             self._reader = StoreShards(self._folder, copy)
+        elif local_copy is not None:
+            _log.warning("Warning: `local_copy` has no effect, since %s is no URL.", self.location)
 
     @property
     def is_editing(self) -> bool:
@@ -116,14 +139,12 @@ class Cache(BaseDataset):
         Returns:
             For each sample, the dict that `Plan.describe` gave when it was encoded.
         """
-        groups, rows = np.divmod(self.checked_ids(sample_ids), ROWS_PER_GROUP)
-        location = manifest_path(self._folder, self.name, "parquet")
+        groups, rows = np.divmod(self.checked_ids(sample_ids), manifest.ROWS_PER_GROUP)
         try:
-            with storage.open_file(location) as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
+            parquet = pq.ParquetFile(pa.BufferReader(self._descriptions), page_checksum_verification=True)
+            tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
         except (OSError, ValueError) as error:
-            raise DamagedFileError(location) from error
+            raise self._folder.damaged(manifest.manifest_path(self._folder, self.name, "parquet")) from error
         return [tables[group].slice(row, 1).to_pylist()[0] for group, row in zip(groups, rows, strict=True)]
 
     def fields(self, entry: int) -> tuple[Field, ...]:
@@ -140,36 +161,46 @@ class Cache(BaseDataset):
             return
         shard = self.shards[self._entry_shard[entry]]
         offset = int(self._entry_offset[entry]) + field.offset
+        expected = 0 if self._checksums is None else self._checksums.item(entry, self._place(entry, field))
+
+        def is_sound(data: memoryview) -> bool:
+            if expected:
+                return tensor_checksum(data) == expected
+            if shard in self._unchecked_shards:
+                if storage.file_checksum(self._folder.shard_path(shard)) != shard.partition("-")[2]:
+                    return False
+                self._unchecked_shards.discard(shard)
+            return True
+
         try:
             if shard in self._unreadable:
-                raise ReelfeedError(f"Shard {self._folder.shard_path(shard)} is damaged. {_REPAIR}")
-            if self._reader.read_into(shard, offset, memoryview(buffer).cast("B")) != field.num_bytes:
-                raise ReelfeedError(f"Shard {self._folder.shard_path(shard)} is cut short. {_REPAIR}")
+                cause = "is marked as damaged"
+            elif self._reader.read_into(shard, offset, memoryview(buffer).cast("B"), is_sound):
+                return
+            else:
+                cause = "is damaged or cut short"
         except OSError as error:
-            raise ReelfeedError(
-                f"Shard {self._folder.shard_path(shard)} cannot be read ({error.strerror}). {_REPAIR}"
-            ) from error
+            cause = f"cannot be read ({error.strerror or 'it is missing'})"
+        raise self._folder.damaged(self._folder.shard_path(shard), cause)
 
-    def unrepaired_shards(self) -> list[str]:
-        """The damaged shards that hold the only copy of an entry."""
-        needed: list[int] = np.unique(self._entry_shard).tolist() if self._unreadable else []
-        return [self.shards[number] for number in needed if self.shards[number] in self._unreadable]
+    def shards_in_use(self, shards: Iterable[str]) -> list[str]:
+        """Those of `shards` from which an entry is read."""
+        numbers = np.flatnonzero(np.isin(self.shards, list(shards)))
+        return [self.shards[number] for number in numbers[np.isin(numbers, self._entry_shard)]]
 
-    def _map_arrays(self) -> dict[str, NDArray[Any]]:
-        """Maps the file, so that opening takes the same time for any number of samples."""
-        location = path = manifest_path(self._folder, self.name, "safetensors")
-        try:
-            if self.is_remote:  # The name holds a digest of the content, so a copy never goes stale.
-                path = str(storage.user_cache_dir() / "manifests" / f"{self.name}.safetensors")
-                if not os.path.exists(path):
-                    storage.write_bytes(path, [storage.read_bytes(location)])
-            fields, _ = tensorfile.parse_header(tensorfile.read_header(path))
-            mapped = np.memmap(path, np.uint8, "r")
-            return {
-                field.name: np.ndarray(field.shape, field.dtype, mapped, field.offset) for field in fields
-            }
-        except (FileNotFoundError, ValueError, TypeError) as error:
-            raise DamagedFileError(location) from error
+    @property
+    def needs_repair(self) -> bool:
+        """Whether a shard that is marked as damaged holds the only copy of an entry."""
+        return bool(self._unreadable and self.shards_in_use(self._unreadable))
+
+    @functools.cached_property
+    def _descriptions(self) -> pa.Buffer:
+        return manifest.read_descriptions(self._folder, self.name, self._file_checksums.get("parquet"))
+
+    def _place(self, entry: int, field: Field) -> int:
+        """Of a tensor's checksum. A row is too short only if none of its checksums is known."""
+        assert self._checksums is not None
+        return min(self.fields(entry).index(field), self._checksums.shape[1] - 1)
 
     def _follow_repairs(self) -> None:
         """Points the entries of damaged shards at the copies that a later run encoded."""
@@ -177,7 +208,13 @@ class Cache(BaseDataset):
         entries = np.flatnonzero(np.isin(self._entry_shard, damaged))
         rows = Index(self._folder).find(self.arrays["entry_key"][entries])
         entries = entries[rows["offset"].is_valid().to_numpy()]
-        located, lists = locate(rows.drop_null())
+        rows = rows.filter(rows["offset"].is_valid())
+        located, lists = manifest.locate(rows)
+        if self._checksums is not None:  # The same clip need not encode to the same bits twice.
+            new = checksum_rows(rows)
+            width = max(new.shape[1], self._checksums.shape[1])
+            self._checksums = np.pad(self._checksums, [(0, 0), (0, width - self._checksums.shape[1])])
+            self._checksums[entries] = np.pad(new, [(0, 0), (0, width - new.shape[1])])
         self._entry_shard, self._entry_offset = self._entry_shard.copy(), self._entry_offset.copy()
         self._entry_shard[entries] = located["entry_shard"] + len(self.shards)
         self._entry_offset[entries] = located["entry_offset"]
@@ -185,7 +222,7 @@ class Cache(BaseDataset):
 
 
 def _choose_manifest(folder: CacheFolder, name: str | None) -> str:
-    names = manifest_names(folder)
+    names = manifest.manifest_names(folder)
     if not names:
         raise ReelfeedError(
             f"No run has finished encoding into {folder.root}. "

@@ -1,26 +1,19 @@
 """The files of a cache folder, and its format version."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from reelfeed import storage
-from reelfeed.errors import ReelfeedError, require_known_version
+from reelfeed.errors import DamagedError, ReelfeedError, require_known_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MISSING = "It is missing."
 _MARKER = "reelfeed-cache.json"
 _SHARD_NAME = re.compile(r"[0-9a-f]{12}-[0-9a-f]{16}")
-_CHUNK_BYTES = 16 << 20
-
-
-class DamagedFileError(ReelfeedError):
-    def __init__(self, location: str) -> None:
-        super().__init__(f"{location} is damaged. Delete it, and run `reelfeed encode` again.")
 
 
 @dataclass(frozen=True)
@@ -30,7 +23,7 @@ class CacheFolder:
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "CacheFolder":
         folder = cls(storage.absolute(location))
-        if not is_cache(folder.root):
+        if not is_cache(folder.root) and not any(map(_SHARD_NAME.match, folder.names("shards"))):
             raise ReelfeedError(f"There is no cache at {location}. Make one with `reelfeed encode`.")
         folder.read_json(_MARKER)
         return folder
@@ -39,9 +32,17 @@ class CacheFolder:
     def create(cls, location: str | os.PathLike[str]) -> "CacheFolder":
         """Opens a cache, starting one if there is none."""
         folder = cls(storage.absolute(location))
-        if not is_cache(folder.root):
+        try:
+            folder.read_json(_MARKER)
+        except DamagedError:
             storage.write_bytes(folder.path(_MARKER), [json.dumps({"version": FORMAT_VERSION}).encode()])
-        return cls.open(location)
+        return folder
+
+    def damaged(self, location: str, what: str = "is damaged or missing") -> DamagedError:
+        return DamagedError(
+            f"{location} {what}. Run `reelfeed cache verify {self.root}`, and then the `encode` or `train` "
+            "that made the cache, which redoes only what is damaged."
+        )
 
     def path(self, *parts: str) -> str:
         return storage.join(self.root, *parts)
@@ -50,7 +51,7 @@ class CacheFolder:
         """The names in a subfolder that end in `suffix`, without it."""
         try:
             entries = storage.list_folder(self.path(*parts))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return [
             name.removesuffix(suffix)
@@ -62,9 +63,9 @@ class CacheFolder:
         location = self.path(*parts)
         try:
             content: dict[str, Any] = json.loads(storage.read_bytes(location))
-            require_known_version(location, content["version"], FORMAT_VERSION)
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedFileError(location) from error
+            require_known_version(location, content["version"], FORMAT_VERSION, is_file=True)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.damaged(location) from error
         return content
 
     def shard_path(self, shard: str) -> str:
@@ -80,27 +81,23 @@ class CacheFolder:
         }
 
     def damaged_shards(self) -> set[str]:
-        return set(self.names("damaged", suffix=".txt"))
+        """Those that are marked, except any that were only missing and are back."""
+        marked = set(filter(_SHARD_NAME.fullmatch, self.names("damaged", suffix=".txt")))
+        for shard in marked.intersection(self.names("shards", suffix=".safetensors") if marked else ()):
+            with contextlib.suppress(FileNotFoundError):
+                if storage.read_bytes(self._mark_path(shard)) == MISSING.encode():
+                    marked.remove(shard)
+        return marked
 
     def mark_damaged(self, shard: str, reason: str) -> None:
-        storage.write_bytes(self.path("damaged", f"{shard}.txt"), [reason.encode()])
+        storage.write_bytes(self._mark_path(shard), [reason.encode()])
+
+    def unmark(self, shard: str) -> None:
+        storage.remove(self._mark_path(shard))
+
+    def _mark_path(self, shard: str) -> str:
+        return self.path("damaged", f"{shard}.txt")
 
 
 def is_cache(location: str) -> bool:
     return storage.exists(storage.join(location, _MARKER))
-
-
-def checksum(chunks: Iterable[bytes | memoryview]) -> str:
-    digest = xxhash.xxh3_64()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def file_checksum(location: str) -> str | None:
-    """None if the file is missing."""
-    try:
-        with storage.open_file(location) as file:
-            return checksum(iter(lambda: file.read(_CHUNK_BYTES), b""))
-    except FileNotFoundError:
-        return None

@@ -1,29 +1,34 @@
 """Which shard holds each key. Shards describe themselves; the Parquet index saves opening them all."""
 
+import contextlib
 import functools
 import itertools
 import json
 import re
-import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
 
 from reelfeed import storage
 from reelfeed.cache import tensorfile
-from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder
+from reelfeed.cache.folder import FORMAT_VERSION, MISSING, CacheFolder
 from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
-from reelfeed.cache.tensorfile import Field
+from reelfeed.cache.tensorfile import Field, Stored
 from reelfeed.errors import require_known_version
-from reelfeed.tables import concat, parquet_bytes, read_parquet
+from reelfeed.tables import concat, parquet_bytes, parse_parquet
 from reelfeed.workers import map_ahead
 
 _NAME = pa.dictionary(pa.int32(), pa.string())
 SCHEMA = pa.schema(
-    {"key": KEY_TYPE, "shard": _NAME, "offset": pa.int64(), "layout": _NAME, "shard_bytes": pa.int64()},
+    {"key": KEY_TYPE, "shard": _NAME, "offset": pa.int64(), "layout": _NAME, "shard_bytes": pa.int64()}
+    | {"checksums": pa.list_(pa.uint32())},  # One for each tensor. Version 1 has none.
     metadata={"version": str(FORMAT_VERSION)},
 )
+_VERSION_1 = SCHEMA.remove(SCHEMA.get_field_index("checksums"))
 _PART_NAME = re.compile(r"[0-9a-f]{16}")
 _READ_THREADS = 16
 
@@ -38,6 +43,10 @@ class Index:
         """Shards found missing, cut short or unreadable, with the reason."""
 
         indexed = concat(SCHEMA, map_ahead(self._read_part, self.parts, _READ_THREADS, _READ_THREADS))
+        if indexed["checksums"].null_count:  # `verify` adds the rows of a shard again, with checksums.
+            is_known = indexed["checksums"].is_valid()
+            known = indexed.filter(is_known)
+            indexed = concat(SCHEMA, [known, _without(indexed.filter(pc.invert(is_known)), shards_of(known))])
         # Listed after the parts were read, or a shard written in between would count as missing.
         sizes, marked = folder.shard_sizes(), folder.damaged_shards()
         unindexed = sorted(sizes.keys() - _shard_sizes(indexed).keys() - marked)
@@ -46,7 +55,7 @@ class Index:
         for shard, num_bytes in _shard_sizes(table).items():
             if shard not in marked and sizes.get(shard) != num_bytes:
                 self.damaged[shard] = (
-                    f"It has {sizes[shard]} of {num_bytes} bytes." if shard in sizes else "It is missing."
+                    f"It has {sizes[shard]} of {num_bytes} bytes." if shard in sizes else MISSING
                 )
         self.table = _without(table, marked | self.damaged.keys())
 
@@ -63,32 +72,85 @@ class Index:
 
     def rewrite(self, removed_shards: Iterable[str]) -> None:
         """Replaces all parts by one. No writer may be running."""
-        write_part(self.folder, _without(self.table, set(removed_shards)))
-        for part in self.parts:
+        new = write_part(self.folder, _without(self.table, set(removed_shards)))
+        for part in set(self.parts) - {new}:
             storage.remove(self.folder.path("index", f"{part}.parquet"))
 
     def _read_part(self, part: str) -> pa.Table:
+        """Empty if it is damaged, so that its shards are read instead."""
         location = self.folder.path("index", f"{part}.parquet")
-        try:
-            table = read_parquet(location)
-        except (pa.ArrowException, OSError):
-            return SCHEMA.empty_table()  # Its shards are read instead.
-        require_known_version(location, int(table.schema.metadata[b"version"]), FORMAT_VERSION)
-        return table
+        with contextlib.suppress(pa.ArrowException, OSError, ValueError):
+            table = parse_parquet(content := storage.read_bytes(location))
+            if storage.checksum([content]) == part:
+                require_known_version(location, int(table.schema.metadata[b"version"]), FORMAT_VERSION)
+                return table.cast(SCHEMA)
+            if table.schema.equals(_VERSION_1) and not any(each.null_count for each in table.columns):
+                return table.append_column("checksums", pa.nulls(len(table), SCHEMA.field("checksums").type))
+        return SCHEMA.empty_table()
 
     def _read_shard(self, shard: str) -> pa.Table:
         try:
-            return index_shard(shard, tensorfile.read_header(self.folder.shard_path(shard)))
-        except ValueError:
-            self.damaged[shard] = "Its header is damaged."
+            with contextlib.suppress(ValueError, KeyError):
+                return index_shard(shard, tensorfile.read_header(self.folder.shard_path(shard)))
+            return check_shard(self.folder, shard)  # It is of version 1, or its header is damaged.
+        except (ValueError, FileNotFoundError) as error:
+            self.damaged[shard] = str(error) if isinstance(error, ValueError) else MISSING
             return SCHEMA.empty_table()
 
 
+def describe_tensors(tensors: Mapping[str, Stored]) -> dict[str, str]:
+    """What a shard's metadata says of its tensors, so that the index can be rebuilt from headers alone."""
+    checksums = "".join(f"{tensorfile.tensor_checksum(each.data):08x}" for each in tensors.values())
+    layouts = [(name, each.dtype, each.shape) for name, each in tensors.items()]
+    metadata = {"version": str(FORMAT_VERSION), "checksums": checksums}
+    return metadata | {"header_checksum": _header_checksum(layouts, metadata)}
+
+
 def index_shard(shard: str, header: bytes) -> pa.Table:
-    """The index rows of a shard, whose tensors are named `<key>/<field>`."""
+    """The index rows of a shard, from its header. Raises ValueError or KeyError if it cannot be trusted."""
     fields, metadata = tensorfile.parse_header(header)
+    if metadata["header_checksum"] != _header_checksum([field[:3] for field in fields], metadata):
+        raise ValueError("its header is damaged")
+    return _rows(shard, fields, metadata, np.frombuffer(bytes.fromhex(metadata["checksums"]), ">u4").tolist())
+
+
+def check_shard(folder: CacheFolder, shard: str) -> pa.Table:
+    """The index rows of a shard, from all its bytes. Raises ValueError, with the reason, if it is damaged."""
+    location = folder.shard_path(shard)
+    try:
+        fields, metadata = tensorfile.parse_header(header := tensorfile.read_header(location))
+    except ValueError:
+        raise ValueError("Its header is damaged.") from None
+    expected_bytes = len(header) + sum(field.num_bytes for field in fields)
+    if (num_bytes := storage.size_bytes(location)) != expected_bytes:
+        raise ValueError(f"It has {num_bytes} of {expected_bytes} bytes.")
+    checksums, whole = [], xxhash.xxh3_64(header)
+    with storage.open_file(location) as file:
+        file.seek(len(header))
+        for field in fields:
+            whole.update(data := file.read(field.num_bytes))
+            checksums.append(tensorfile.tensor_checksum(data))
+    if not shard.endswith(whole.hexdigest()):
+        raise ValueError("Its checksum differs.")
+    return _rows(shard, fields, metadata, checksums)
+
+
+def checksum_rows(rows: pa.Table) -> NDArray[np.uint32]:
+    """(rows, most tensors in one), with zeros where there is no tensor or its checksum is not known."""
+    counts = pc.list_value_length(rows["checksums"]).fill_null(0).to_numpy()
+    array = np.zeros((len(rows), counts.max(initial=1)), np.uint32)
+    array[np.arange(array.shape[1]) < counts[:, None]] = pc.list_flatten(rows["checksums"]).to_numpy()
+    return array
+
+
+def _header_checksum(layouts: Sequence[object], metadata: Mapping[str, str]) -> str:
+    return storage.checksum([json.dumps([layouts, metadata["version"], metadata["checksums"]]).encode()])
+
+
+def _rows(shard: str, fields: Sequence[Field], metadata: Mapping[str, str], checksums: list[int]) -> pa.Table:
+    """A shard's tensors are named `<key>/<field>`."""
     require_known_version(f"Shard {shard}", int(metadata["version"]), FORMAT_VERSION)
-    rows = []
+    rows, remaining = [], iter(checksums)
     for key, group in itertools.groupby(fields, lambda field: field.name.partition("/")[0]):
         entry = list(group)
         layout = [[field.name.partition("/")[2], field.dtype, field.shape] for field in entry]
@@ -99,6 +161,7 @@ def index_shard(shard: str, header: bytes) -> pa.Table:
                 "offset": entry[0].offset,
                 "layout": json.dumps(layout, separators=(",", ":")),
                 "shard_bytes": fields[-1].offset + fields[-1].num_bytes,
+                "checksums": list(itertools.islice(remaining, len(entry))),
             }
         )
     return pa.Table.from_pylist(rows, SCHEMA)
@@ -113,8 +176,15 @@ def parse_layout(layout: str) -> tuple[Field, ...]:
     return tuple(fields)
 
 
-def write_part(folder: CacheFolder, table: pa.Table) -> None:
-    storage.write_bytes(folder.path("index", f"{secrets.token_hex(8)}.parquet"), [parquet_bytes(table)])
+def write_part(folder: CacheFolder, table: pa.Table) -> str:
+    """Returns the part's name, which is its checksum."""
+    part = storage.checksum([content := parquet_bytes(table)])
+    storage.write_bytes(folder.path("index", f"{part}.parquet"), [content])
+    return part
+
+
+def shards_of(table: pa.Table) -> set[str]:
+    return set(_shard_sizes(table))
 
 
 def _shard_sizes(table: pa.Table) -> dict[str, int]:

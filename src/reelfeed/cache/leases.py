@@ -1,25 +1,26 @@
 """Signs of life that keep writers and `gc` out of each other's way.
 
-Each side first takes a lease and then looks for the other's, so at least one of them sees the other.
+Each side first takes a lease and then looks for the other's, so at least one of them sees the other. A lease
+is a time that its holder keeps renewing. Locks would not do: stores have none, and those of many shared
+disks hold only within one node.
 """
 
 import contextlib
+import json
 import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
-import filelock
-
 from reelfeed import storage
-from reelfeed.cache.folder import CacheFolder
+from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder
 from reelfeed.errors import ReelfeedError, StorageError
 
 Role = Literal["writer", "gc"]
 
-# A store has no locks. There, a lease is a time that its holder keeps renewing.
 _RENEW_SECONDS = 30
 _EXPIRY_SECONDS = 600
 
@@ -37,11 +38,25 @@ def writing(folder: CacheFolder) -> Iterator[None]:
 
 @contextlib.contextmanager
 def lease(folder: CacheFolder, role: Role) -> Iterator[None]:
-    location = folder.path("leases", f"{secrets.token_hex(6)}.{role}")
+    location, done = folder.path("leases", f"{secrets.token_hex(6)}.{role}"), threading.Event()
+    holder = {"version": FORMAT_VERSION, "host": _host(), "pid": os.getpid(), "began": _began(os.getpid())}
+
+    def renew() -> None:
+        storage.write_bytes(location, [json.dumps(holder | {"time": time.time()}).encode()])
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEW_SECONDS):
+            with contextlib.suppress(StorageError):  # The run's own writes report an outage.
+                renew()
+
+    renew()
+    thread = threading.Thread(target=keep_renewing, name="reelfeed-lease", daemon=True)
+    thread.start()
     try:
-        with _renewed(location) if storage.is_remote(location) else _locked(location):
-            yield
+        yield
     finally:
+        done.set()
+        thread.join()
         with contextlib.suppress(StorageError, OSError):  # Left behind, it counts for nothing in the end.
             storage.remove(location)
 
@@ -54,44 +69,29 @@ def is_active(folder: CacheFolder, role: Role) -> bool:
 
 def _is_held(location: str) -> bool:
     try:
-        if storage.is_remote(location):
-            return time.time() - float(storage.read_bytes(location)) < _EXPIRY_SECONDS
-        with filelock.FileLock(location, blocking=False):
-            return False
-    except filelock.Timeout:
-        return True
-    except FileNotFoundError:
+        holder = json.loads(storage.read_bytes(location))
+        if isinstance(holder, float):  # Version 1 stored only the time.
+            holder = {"host": None, "time": holder}
+        # On its own host, a killed run need not be waited for.
+        if holder["host"] and holder["host"] == _host():
+            return bool(_began(holder["pid"]) == holder["began"])
+        return bool(time.time() - holder["time"] < _EXPIRY_SECONDS)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
 
 
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    lock = filelock.FileLock(path)
+def _host() -> str | None:
+    """Is equal for processes that can see each other. Only Linux says which those are."""
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        lock.acquire()
-    except OSError as error:
-        raise storage.write_error(path, error) from error
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except OSError:
+        return None
+
+
+def _began(pid: int) -> str | None:
+    """When the process began, which tells it from a later one with its id. None if it is gone."""
     try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextlib.contextmanager
-def _renewed(url: str) -> Iterator[None]:
-    done = threading.Event()
-
-    def keep_renewing() -> None:
-        while not done.wait(_RENEW_SECONDS):
-            with contextlib.suppress(StorageError):  # The run's own writes report an outage.
-                storage.write_bytes(url, [str(time.time()).encode()])
-
-    storage.write_bytes(url, [str(time.time()).encode()])
-    thread = threading.Thread(target=keep_renewing, name="reelfeed-lease", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    except OSError:
+        return None

@@ -1,9 +1,11 @@
 """Manifests: immutable lists of samples, each pointing at its entries."""
 
+import collections
+import contextlib
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +16,22 @@ from numpy.typing import ArrayLike, NDArray
 
 from reelfeed import storage
 from reelfeed.cache import tensorfile
-from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder, DamagedFileError, checksum, file_checksum
-from reelfeed.cache.index import Index
+from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder
+from reelfeed.cache.index import Index, checksum_rows
 from reelfeed.cache.keys import Keys, distinct_keys
 from reelfeed.cache.tensorfile import Stored
-from reelfeed.errors import ReelfeedError
+from reelfeed.errors import DamagedError, ReelfeedError
 from reelfeed.families import ModelSpec
 from reelfeed.tables import parquet_bytes
 
+Content = NDArray[np.uint8]  # a whole file
+
 ROWS_PER_GROUP = 16384
-# A manifest is three files of one name. The JSON comes last, and makes it exist.
-SUFFIXES = ("safetensors", "parquet", "json")
+CHECKSUMS = "checksums.safetensors"
+# A manifest is files of one name with these suffixes. The JSON comes last, and makes it exist.
+SUFFIXES = ("safetensors", "parquet", CHECKSUMS, "json")
+# Marks one that is being written or removed. Without it, files that lack their JSON are damage.
+_UNFINISHED = "unfinished"
 MANIFEST_NAME = re.compile(r"\d{6,}-[0-9a-f]{16}")
 # Tensors that lie on the latents' grid in any cache. `extras["on_grid"]` and the spec name the others.
 ALWAYS_ON_GRID = frozenset({"latents", "loss_mask"})
@@ -71,36 +78,67 @@ class Contents:
 
 
 def write_manifest(index: Index, contents: Contents) -> str:
-    """Writes a manifest, unless the newest is the very same, and returns its name."""
+    """Writes a manifest, unless the newest is the very same, and returns its name. Mends its equals."""
     folder = index.folder
-    arrays, header = _resolve(index, contents)
-    stored = {  # Wide items first, which keeps every array aligned.
-        name: Stored(
-            array.dtype.name, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        )
-        for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    }
+    arrays, header = _list_samples(contents)
+    rows = index.find(arrays["entry_key"])
+    if rows["offset"].null_count:
+        raise ReelfeedError(f"Shards vanished from {folder.root} during encoding. Run it again.")
+    located, lists = locate(rows)
+    # Wide items come first, which keeps every array aligned.
+    ordered = sorted((arrays | located).items(), key=lambda item: -item[1].itemsize)
+    stored = {name: Stored.of_array(array) for name, array in ordered}
     files: dict[str, list[bytes | memoryview]] = {
         "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
         "parquet": [parquet_bytes(contents.descriptions, ROWS_PER_GROUP)],
     }
-    header["checksums"] = {suffix: checksum(chunks) for suffix, chunks in files.items()}
-    digest = checksum([json.dumps(header).encode()])
-
-    names = manifest_names(folder)
-    if names and names[-1].endswith(digest) and not damaged_files(folder, names[-1]):
-        return names[-1]
-    name = f"{_number(names[-1]) + 1 if names else 1:06d}-{digest}"
+    header |= lists | {"checksums": {suffix: storage.checksum(chunks) for suffix, chunks in files.items()}}
+    digest = _digest(header)
     header["created"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     files["json"] = [json.dumps(header).encode()]
-    for suffix in SUFFIXES:
-        storage.write_bytes(manifest_path(folder, name, suffix), files[suffix])
-    return name
+
+    names = manifest_names(folder)
+    due = [name for name in names if name.endswith(digest) and damaged_files(folder, name)]
+    if not (names and names[-1].endswith(digest)):
+        names.append(f"{_number(names[-1]) + 1 if names else 1:06d}-{digest}")
+        due.append(names[-1])
+    for name in due:
+        files[CHECKSUMS] = serialize_checksums(name, checksum_rows(rows))
+        with _unfinished(folder, name):
+            for suffix in SUFFIXES:
+                storage.write_bytes(manifest_path(folder, name, suffix), files[suffix])
+    return names[-1]
 
 
-def manifest_names(folder: CacheFolder) -> list[str]:
-    """Oldest first."""
-    return sorted(filter(MANIFEST_NAME.fullmatch, folder.names("manifests", suffix=".json")), key=_number)
+def find_manifest(folder: CacheFolder, contents: Contents) -> str | None:
+    """The newest sound manifest that has these samples."""
+    fingerprint = _list_samples(contents)[1]["fingerprint"]
+    for name in reversed(manifest_names(folder)):
+        with contextlib.suppress(DamagedError):
+            if read_manifest(folder, name)["fingerprint"] == fingerprint and not damaged_files(folder, name):
+                return name
+    return None
+
+
+def remove_manifests_except(folder: CacheFolder, kept: Container[str]) -> None:
+    for name in _suffixes_by_name(folder):
+        if name not in kept:
+            with _unfinished(folder, name):
+                for suffix in reversed(SUFFIXES):
+                    storage.remove(manifest_path(folder, name, suffix))
+
+
+def manifest_names(folder: CacheFolder, evidence: Iterable[str] = (CHECKSUMS,)) -> list[str]:
+    """Oldest first. One that has lost its JSON counts if it still has a file with a suffix in `evidence`.
+
+    Version 1 did not mark what was unfinished, so its other files prove nothing.
+    """
+    names = [
+        name
+        for name, suffixes in _suffixes_by_name(folder).items()
+        if "json" in suffixes or (suffixes.intersection(evidence) and _UNFINISHED not in suffixes)
+    ]
+    return sorted(names, key=_number)
 
 
 def manifest_path(folder: CacheFolder, name: str, suffix: str) -> str:
@@ -108,20 +146,64 @@ def manifest_path(folder: CacheFolder, name: str, suffix: str) -> str:
 
 
 def read_manifest(folder: CacheFolder, name: str) -> dict[str, Any]:
-    return folder.read_json("manifests", f"{name}.json")
+    """The JSON, checked against the digest in the name."""
+    header = folder.read_json("manifests", f"{name}.json")
+    if not name.endswith(_digest(header)):
+        raise folder.damaged(manifest_path(folder, name, "json"))
+    return {"created": None} | header
+
+
+def serialize_checksums(name: str, checksums: NDArray[np.uint32]) -> list[bytes | memoryview]:
+    """The file that has a checksum for each tensor of a manifest's entries.
+
+    It vouches for itself, so that `verify` can add it to a manifest of version 1.
+    """
+    metadata = {"version": str(FORMAT_VERSION), "checksum": _digest_checksums(name, checksums)}
+    return tensorfile.serialize({"entry_checksums": Stored.of_array(checksums)}, metadata)
+
+
+def read_checksums(folder: CacheFolder, name: str, header: Mapping[str, Any]) -> NDArray[np.uint32] | None:
+    """(entries, most tensors in one), or None for a manifest of version 1 that has none."""
+    if header["version"] == 1 and not storage.exists(manifest_path(folder, name, CHECKSUMS)):
+        return None
+
+    def is_sound(content: Content) -> bool:
+        arrays, metadata = tensorfile.view_arrays(content)
+        return metadata["checksum"] == _digest_checksums(name, arrays["entry_checksums"])
+
+    return tensorfile.view_arrays(_map(folder, name, CHECKSUMS, is_sound))[0]["entry_checksums"]
+
+
+def read_arrays(folder: CacheFolder, name: str, expected: str | None) -> dict[str, NDArray[Any]]:
+    """The file is checked against the checksum `expected`, if that is given."""
+
+    def is_sound(content: Content) -> bool:
+        return bool(tensorfile.view_arrays(content)) and _matches(content, expected)
+
+    return tensorfile.view_arrays(_map(folder, name, "safetensors", is_sound))[0]
+
+
+def read_descriptions(folder: CacheFolder, name: str, expected: str | None) -> pa.Buffer:
+    """The bytes of the Parquet file."""
+    return pa.py_buffer(_map(folder, name, "parquet", lambda content: _matches(content, expected)))
 
 
 def damaged_files(folder: CacheFolder, name: str) -> list[str]:
     """The files of a manifest that do not match their checksums."""
     try:
-        checksums = read_manifest(folder, name)["checksums"]
-    except DamagedFileError:
+        header = read_manifest(folder, name)
+    except DamagedError:
         return [f"{name}.json"]
-    return [
+    damaged = [
         f"{name}.{suffix}"
-        for suffix, expected in checksums.items()
-        if file_checksum(manifest_path(folder, name, suffix)) != expected
+        for suffix, expected in header["checksums"].items()
+        if storage.file_checksum(manifest_path(folder, name, suffix)) != expected
     ]
+    try:
+        read_checksums(folder, name, header)
+    except DamagedError:
+        damaged.append(f"{name}.{CHECKSUMS}")
+    return damaged
 
 
 def locate(rows: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, list[str]]]:
@@ -135,7 +217,7 @@ def locate(rows: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, list[str]
     return arrays, lists
 
 
-def _resolve(index: Index, contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
     key_lists = [keys for keys, _ in contents.slots.values()]
     all_keys = np.concatenate(key_lists if contents.empty_text is None else [*key_lists, contents.empty_text])
     firsts, entries = distinct_keys(all_keys)
@@ -149,13 +231,11 @@ def _resolve(index: Index, contents: Contents) -> tuple[dict[str, NDArray[Any]],
 
     # Covers what batches depend on, but not where it lies: a loader's state outlives a repair or a move.
     shared = json.dumps([contents.buckets.tolist(), contents.extras], sort_keys=True).encode()
-    fingerprint = checksum([shared, *(np.ascontiguousarray(arrays[name]).data for name in sorted(arrays))])
+    fingerprint = storage.checksum(
+        [shared, *(np.ascontiguousarray(arrays[name]).data for name in sorted(arrays))]
+    )
 
-    rows = index.find(arrays["entry_key"])
-    if rows["offset"].null_count:
-        raise ReelfeedError(f"Shards vanished from {index.folder.root} during encoding. Run it again.")
-    located, lists = locate(rows)
-    return arrays | located, {
+    return arrays, {
         "version": FORMAT_VERSION,
         "fingerprint": fingerprint,
         "num_samples": len(contents.descriptions),
@@ -165,8 +245,54 @@ def _resolve(index: Index, contents: Contents) -> tuple[dict[str, NDArray[Any]],
         "empty_text": None if contents.empty_text is None else int(entries[-1]),
         "provenance": contents.provenance,
         "extras": contents.extras,
-        **lists,
     }
+
+
+def _map(folder: CacheFolder, name: str, suffix: str, is_sound: Callable[[Content], bool]) -> Content:
+    """A manifest's file, which all ranks of a node share. One in a store is fetched once, and kept."""
+    location = path = manifest_path(folder, name, suffix)
+    if storage.is_remote(location):
+        version = storage.file_versions([location])[0]
+        path = str(
+            storage.user_cache_dir() / "manifests" / storage.checksum([f"{location} {version}".encode()])
+        )
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+        if is_sound(mapped := np.memmap(path, np.uint8, "r")):
+            return mapped
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        if path != location and is_sound(content := np.frombuffer(storage.read_bytes(location), np.uint8)):
+            return np.memmap(path, np.uint8, "r") if storage.try_to_keep(path, [content.data]) else content
+    raise folder.damaged(location)
+
+
+def _matches(content: Content, expected: str | None) -> bool:
+    if expected and isinstance(content, np.memmap):  # Hashing the map would hold all its pages in memory.
+        return storage.file_checksum(str(content.filename)) == expected
+    return not expected or storage.checksum([content.data]) == expected
+
+
+def _digest(header: Mapping[str, Any]) -> str:
+    return storage.checksum([json.dumps({key: header[key] for key in header if key != "created"}).encode()])
+
+
+def _digest_checksums(name: str, checksums: NDArray[np.uint32]) -> str:
+    return storage.checksum([f"{name} {checksums.dtype} {checksums.shape}".encode(), checksums.data])
+
+
+def _suffixes_by_name(folder: CacheFolder) -> dict[str, set[str]]:
+    found = collections.defaultdict(set)
+    for file in folder.names("manifests"):
+        name, _, suffix = file.partition(".")
+        if MANIFEST_NAME.fullmatch(name):
+            found[name].add(suffix)
+    return found
+
+
+@contextlib.contextmanager
+def _unfinished(folder: CacheFolder, name: str) -> Iterator[None]:
+    storage.write_bytes(manifest_path(folder, name, _UNFINISHED), [])
+    yield
+    storage.remove(manifest_path(folder, name, _UNFINISHED))
 
 
 def _number(name: str) -> int:

@@ -2,8 +2,11 @@
 
 import contextlib
 import mmap
+import os
 import shutil
+import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
@@ -18,6 +21,9 @@ from reelfeed.cache.folder import CacheFolder
 # descriptor, so the limit is for the whole process.
 _MOST_MAPS = 96
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_IDLE_SECONDS = 3600
+
+Check = Callable[[memoryview], bool]
 
 
 class DiskShards:
@@ -25,16 +31,18 @@ class DiskShards:
         self._folder = folder
         self._mapped: dict[str, mmap.mmap] = {}
 
-    def read_into(self, shard: str, offset: int, buffer: memoryview) -> int:
-        """Returns how many bytes there were."""
+    def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
+        """Returns whether all the bytes were there, and sound."""
         mapped = self._mapped.get(shard) or self._map(shard)
         # The file may have shrunk, and touching a map past its file's end kills the process.
         if mapped is not None and offset + len(buffer) <= min(len(mapped), mapped.size()):
             np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(mapped, np.uint8, len(buffer), offset)
-            return len(buffer)
+            if is_sound(buffer):
+                return True
+            self._mapped.pop(shard, None)  # A sound copy may have taken the file's place.
         with open(self._folder.shard_path(shard), "rb") as file:
             file.seek(offset)
-            return file.readinto(buffer)
+            return file.readinto(buffer) == len(buffer) and is_sound(buffer)
 
     def _map(self, shard: str) -> mmap.mmap | None:
         if len(_maps) >= _MOST_MAPS:
@@ -52,53 +60,77 @@ class StoreShards:
         self._folder = folder
         self._copy = copy
 
-    def read_into(self, shard: str, offset: int, buffer: memoryview) -> int:
+    def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
         if self._copy and self._copy.read_into(shard, offset, buffer):
-            return len(buffer)
+            return True
         data = storage.read_range(self._folder.shard_path(shard), offset, len(buffer))
         buffer[: len(data)] = data
-        if self._copy and len(data) == len(buffer):
+        if len(data) != len(buffer) or not is_sound(buffer):
+            return False
+        if self._copy:
             self._copy.offer(shard, offset, data)
-        return len(data)
+        return True
 
 
 class LocalCopy:
-    """Fetched tensors, kept on a local disk up to a limit that all processes share.
+    """Fetched tensors, kept on a local disk up to a limit that all caches and processes share.
 
-    Once full, it keeps what it has: every epoch reads all samples in a new order, so evicting one to
-    admit another would gain nothing and wear the disk.
+    Once full, it keeps what is in use: every epoch reads all samples in a new order, so evicting one to
+    admit another would gain nothing and wear the disk. Only shards that have lain unread make room.
     """
 
     def __init__(self, parent: str, limit_bytes: int, cache_root: str, shards: set[str]) -> None:
-        self._path = Path(parent, f"reelfeed-{xxhash.xxh3_64_hexdigest(cache_root.encode())}")
+        self._parent = Path(parent)
+        self._path = self._parent / f"reelfeed-{xxhash.xxh3_64_hexdigest(cache_root.encode())}"
         self._path.mkdir(parents=True, exist_ok=True)
-        self._limit_bytes = limit_bytes
-        self._lock = filelock.FileLock(self._path / "lock")
-        self._usage = self._path / "bytes"
+        self._limit_bytes, self._shards = limit_bytes, shards
+        self._lock = filelock.FileLock(self._parent / "reelfeed.lock")
+        self._usage = self._parent / "reelfeed.bytes"
         with self._lock:
-            used_bytes = 0
-            for kept in filter(Path.is_dir, self._path.iterdir()):
-                size = sum(file.stat().st_size for file in kept.iterdir())
-                if kept.name in shards and used_bytes + size <= limit_bytes:
-                    used_bytes += size
-                else:
-                    shutil.rmtree(kept)
-            self._usage.write_bytes(used_bytes.to_bytes(8))
+            self._make_room(is_full=False)
 
     def read_into(self, shard: str, offset: int, buffer: memoryview) -> bool:
-        try:
-            with open(self._path / shard / str(offset), "rb") as file:
-                return file.readinto(buffer) == len(buffer)
-        except FileNotFoundError:
-            return False
+        """A tensor that is damaged here is dropped, and so fetched again."""
+        path = self._path / shard / str(offset)
+        with contextlib.suppress(OSError):
+            with open(path, "rb") as file:
+                is_whole = file.readinto(buffer) == len(buffer)
+                is_sound = is_whole and file.read() == self._checksum(shard, offset, buffer)
+            if is_sound:
+                os.utime(path.parent)
+                return True
+            with self._lock:  # Another process may be writing it.
+                path.unlink()
+        return False
 
     def offer(self, shard: str, offset: int, data: bytes) -> None:
-        path = self._path / shard / str(offset)
-        # The copy only saves time, so a disk that is full does not stop training. A file that is cut
-        # short is never used.
-        with self._lock, contextlib.suppress(OSError):
-            used_bytes = int.from_bytes(self._usage.read_bytes()) + len(data)
-            if used_bytes <= self._limit_bytes and not path.exists():
+        path, data = self._path / shard / str(offset), data + self._checksum(shard, offset, data)
+        # The copy only saves time, so a disk that is full does not stop training.
+        with contextlib.suppress(OSError), self._lock:
+            if self._used_bytes() + len(data) > self._limit_bytes and time.monotonic() >= self._next_try:
+                self._make_room(is_full=True)
+            if (used_bytes := self._used_bytes() + len(data)) <= self._limit_bytes and not path.exists():
                 self._usage.write_bytes(used_bytes.to_bytes(8))
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(data)
+
+    def _checksum(self, shard: str, offset: int, data: bytes | memoryview) -> bytes:
+        return storage.checksum([f"{shard} {offset}".encode(), data]).encode()
+
+    def _used_bytes(self) -> int:
+        return int.from_bytes(self._usage.read_bytes())
+
+    def _make_room(self, is_full: bool) -> None:
+        """Counts what is kept, the most recently read first, and removes what exceeds the limit."""
+        self._next_try = time.monotonic() + _IDLE_SECONDS * is_full
+        folders = filter(Path.is_dir, self._parent.glob(f"reelfeed-{'[0-9a-f]' * 16}/*"))
+        used_bytes = 0
+        for read_at, folder in sorted(((each.stat().st_mtime, each) for each in folders), reverse=True):
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            is_own = folder.parent == self._path and folder.name in self._shards
+            is_idle = is_full and not is_own and time.time() - read_at > _IDLE_SECONDS
+            if is_idle or used_bytes + size > self._limit_bytes:
+                shutil.rmtree(folder)
+            else:
+                used_bytes += size
+        self._usage.write_bytes(used_bytes.to_bytes(8))

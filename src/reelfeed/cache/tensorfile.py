@@ -6,6 +6,10 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
 from reelfeed import storage
 
 if TYPE_CHECKING:
@@ -19,11 +23,13 @@ DTYPES = {
     "float64": ("F64", 8),
     "int64": ("I64", 8),
     "int32": ("I32", 4),
+    "uint32": ("U32", 4),
     "uint8": ("U8", 1),
     "bool": ("BOOL", 1),
 }
 _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
+_MOST_AXES = 32
 _LARGEST_HEADER_BYTES = 100_000_000  # The limit of the format.
 
 
@@ -33,6 +39,10 @@ class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     data: memoryview
+
+    @classmethod
+    def of_array(cls, array: NDArray[Any]) -> "Stored":
+        return cls(array.dtype.name, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     @classmethod
     def of(cls, tensor: "torch.Tensor") -> "Stored":
@@ -69,17 +79,25 @@ def serialize(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> lis
 
 
 def parse_header(header: bytes) -> tuple[list[Field], dict[str, str]]:
-    """The tensors in file order, and the metadata. Raises ValueError if the header is damaged."""
+    """The tensors, which must follow each other, and the metadata. Raises ValueError if it is damaged."""
+    fields, end = [], len(header)
     try:
         table = json.loads(header[_LENGTH.size :])
-        metadata = table.pop("__metadata__")
-        fields = [
-            Field.at(len(header) + item["data_offsets"][0], name, _TORCH_NAMES[item["dtype"]], item["shape"])
-            for name, item in table.items()
-        ]
-    except (KeyError, TypeError) as error:
+        metadata = dict(table.pop("__metadata__"))
+        for name, item in table.items():
+            if len(item["shape"]) > _MOST_AXES or not all(type(n) is int and n >= 0 for n in item["shape"]):
+                raise ValueError(f"{name} has no shape")
+            fields.append(Field.at(end, name, _TORCH_NAMES[item["dtype"]], item["shape"]))
+            if item["data_offsets"] != [end - len(header), (end := end + fields[-1].num_bytes) - len(header)]:
+                raise ValueError(f"{name} is out of place")
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("its header is damaged") from error
     return fields, metadata
+
+
+def tensor_checksum(data: bytes | memoryview) -> int:
+    """32 bits, and never 0, which stands for a checksum that is not known."""
+    return xxhash.xxh3_64_intdigest(data) & 0xFFFFFFFF or 1
 
 
 def read_header(location: str) -> bytes:
@@ -87,3 +105,15 @@ def read_header(location: str) -> bytes:
     if length > _LARGEST_HEADER_BYTES:
         raise ValueError("its header is damaged")
     return storage.read_range(location, 0, _LENGTH.size + length)
+
+
+def view_arrays(content: NDArray[np.uint8]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    """The tensors of a whole file, sharing its memory, and the metadata. Raises ValueError if damaged."""
+    length = min(int.from_bytes(content[: _LENGTH.size].tobytes(), "little"), _LARGEST_HEADER_BYTES)
+    fields, metadata = parse_header(content[: _LENGTH.size + length].tobytes())
+    try:
+        return {
+            each.name: np.ndarray(each.shape, each.dtype, content, each.offset) for each in fields
+        }, metadata
+    except (TypeError, OverflowError) as error:
+        raise ValueError("it is cut short") from error

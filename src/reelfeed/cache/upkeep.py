@@ -1,34 +1,42 @@
 """Looking after a cache: what it holds, whether it is sound, and what can go."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from reelfeed import storage
-from reelfeed.cache import leases
+from reelfeed.cache import leases, manifest
 from reelfeed.cache.dataset import Cache
-from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder, file_checksum
-from reelfeed.cache.index import Index
-from reelfeed.cache.manifest import (
-    MANIFEST_NAME,
-    SUFFIXES,
-    damaged_files,
-    manifest_names,
-    manifest_path,
-    read_manifest,
-)
-from reelfeed.errors import SettingsError
+from reelfeed.cache.folder import FORMAT_VERSION, MISSING, CacheFolder
+from reelfeed.cache.index import Index, check_shard, checksum_rows, shards_of, write_part
+from reelfeed.cache.manifest import CHECKSUMS, damaged_files, manifest_names, read_manifest
+from reelfeed.errors import DamagedError, SettingsError, StorageError
 from reelfeed.progress import progress_bar
 from reelfeed.workers import map_ahead
 
+_OFFSET_BITS = 38  # Far more than any shard needs.
 _VERIFY_THREADS = 8
+
+_log = logging.getLogger(__name__)
 
 
 def summarize(location: str) -> dict[str, Any]:
     folder = CacheFolder.open(location)
     sizes = folder.shard_sizes()
-    headers = {name: read_manifest(folder, name) for name in manifest_names(folder)}
+    headers, damaged = {}, []
+    for name in manifest_names(folder):
+        try:
+            headers[name] = read_manifest(folder, name)
+        except DamagedError:
+            damaged.append(name)
     return {
-        "version": FORMAT_VERSION,
+        "version": max((header["version"] for header in headers.values()), default=FORMAT_VERSION),
+        "damaged_manifests": damaged,
         "num_shards": len(sizes),
         "num_bytes": sum(sizes.values()),
         "damaged_shards": sorted(folder.damaged_shards() & sizes.keys()),
@@ -46,40 +54,98 @@ def summarize(location: str) -> dict[str, Any]:
 
 
 def verify(location: str) -> dict[str, Any]:
-    """Reads every byte. A damaged shard is marked, so that the next `encode` redoes its entries."""
-    folder = CacheFolder.open(location)
-    names = manifest_names(folder)
-    damaged = {
-        f"manifests/{file}": "Its checksum differs." for name in names for file in damaged_files(folder, name)
-    }
-    sound = [name for name in names if not any(name in file for file in damaged)]
-    used = {shard for name in sound for shard in read_manifest(folder, name)["shards"]}
-    shards = sorted((folder.shard_sizes().keys() | used) - folder.damaged_shards())
+    """Reads every byte, and marks each shard as damaged or sound, so that `encode` knows what to redo.
 
-    checksums = map_ahead(file_checksum, map(folder.shard_path, shards), _VERIFY_THREADS, _VERIFY_THREADS)
-    with progress_bar("Verifying", len(shards)) as advance:
-        for shard, found in zip(shards, checksums, strict=True):
-            if found != shard.partition("-")[2]:
-                reason = "It is missing." if found is None else "Its checksum differs."
-                folder.mark_damaged(shard, reason)
-                damaged[f"shards/{shard}.safetensors"] = reason
-            advance(1)
+    It also rebuilds what follows from the shards: the index, and the checksums of manifests' tensors.
+    """
+    try:
+        folder = CacheFolder.open(location)
+    except DamagedError:
+        folder = CacheFolder.create(location)
+    faults = {name: damaged_files(folder, name) for name in manifest_names(folder, manifest.SUFFIXES)}
+    sound = [name for name, files in faults.items() if set(files) <= {f"{name}.{CHECKSUMS}"}]
+    used = {shard for name in sound for shard in read_manifest(folder, name)["shards"]}
+    shards = sorted(folder.shard_sizes().keys() | used)
+    was_marked, reasons = folder.damaged_shards(), _check_shards(folder, shards)
+
+    needed: set[str] = set()
     for name in sound:
-        for shard in Cache(location, name).unrepaired_shards():
-            damaged.setdefault(
-                f"shards/{shard}.safetensors", f"It is marked as damaged, and {name} needs it."
-            )
+        with _if_writable():
+            _complete_checksums(folder, name)
+            faults[name] = []
+        cache = Cache(location, name, checksums=False)
+        needed.update(cache.shards_in_use(reasons))
+    damaged = {
+        f"manifests/{file}": "It is damaged or missing." for files in faults.values() for file in files
+    }
+    # One whose entries have all been encoded again is no longer a fault.
+    for shard in sorted(reasons.keys() & (needed | reasons.keys() - was_marked)):
+        damaged[f"shards/{shard}.safetensors"] = reasons[shard]
     return {
         "shards_checked": len(shards),
         "damaged": [{"path": path, "reason": reason} for path, reason in damaged.items()],
     }
 
 
+def _check_shards(folder: CacheFolder, shards: Sequence[str]) -> dict[str, str]:
+    """Why each damaged shard is so. The index gains the checksums of sound ones."""
+    table = Index(folder).table
+    has_checksums = shards_of(table.filter(table["checksums"].is_valid()))
+    marked, reasons = set(folder.names("damaged", suffix=".txt")), {}
+
+    def check(shard: str) -> pa.Table | str:
+        try:
+            return check_shard(folder, shard)
+        except FileNotFoundError:
+            return MISSING
+        except ValueError as error:
+            return str(error)
+
+    with progress_bar("Verifying", len(shards)) as advance:
+        for shard, found in zip(
+            shards, map_ahead(check, shards, _VERIFY_THREADS, _VERIFY_THREADS), strict=True
+        ):
+            with _if_writable():
+                if isinstance(found, str):
+                    reasons[shard] = found
+                    folder.mark_damaged(shard, found)
+                else:
+                    if shard in marked:
+                        folder.unmark(shard)
+                    if shard not in has_checksums:
+                        write_part(folder, found)
+            advance(1)
+    return reasons
+
+
+def _complete_checksums(folder: CacheFolder, name: str) -> None:
+    """Writes a manifest's checksums from the index, unless they are sound and all known."""
+    header = read_manifest(folder, name)
+    with contextlib.suppress(DamagedError):
+        if (known := manifest.read_checksums(folder, name, header)) is not None and known[:, 0].all():
+            return
+    # Entries are matched by their places, since two shards may hold one key with different bits.
+    arrays, table = manifest.read_arrays(folder, name, None), Index(folder).table
+    numbers = pc.index_in(table["shard"], pa.array(header["shards"])).cast(pa.int64())
+    places = pc.add(pc.shift_left(numbers, _OFFSET_BITS), table["offset"])
+    wanted = (arrays["entry_shard"].astype(np.int64) << _OFFSET_BITS) + arrays["entry_offset"]
+    chunks = manifest.serialize_checksums(name, checksum_rows(table.take(pc.index_in(wanted, places))))
+    storage.write_bytes(manifest.manifest_path(folder, name, CHECKSUMS), chunks)
+
+
+@contextlib.contextmanager
+def _if_writable() -> Iterator[None]:
+    try:
+        yield
+    except (StorageError, PermissionError) as error:
+        _log.warning("Warning: what `verify` found cannot be recorded. %s", error)
+
+
 def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_run: bool) -> dict[str, Any]:
     """Drops the manifests in `drop` and all but the newest `keep`, then the shards that none uses."""
     folder = CacheFolder.open(location)
     with leases.lease(folder, "gc"):
-        names = manifest_names(folder)
+        names = manifest_names(folder, manifest.SUFFIXES)
         for name in set(drop) - set(names):
             raise SettingsError(f"{folder.root} has no manifest {name!r}. `reelfeed cache info` lists them.")
         # A writer may be about to reuse any shard, so nothing at all is safe to remove.
@@ -87,16 +153,23 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
             return {"writer_running": True, "manifests_removed": [], "shards_removed": 0, "bytes_freed": 0}
 
         kept = [name for name in names[-(keep or len(names)) :] if name not in drop]
-        used = {shard for name in kept for shard in Cache(location, name).shards}
+        for name in kept:
+            for file in damaged_files(folder, name):
+                raise DamagedError(
+                    f"{folder.path('manifests', file)} is damaged or missing, so `gc` cannot tell "
+                    "what is in use, and has removed nothing. Encode that data again, or give it up with "
+                    f"`drop={name}`."
+                )
+        used = {shard for name in kept for shard in Cache(location, name, checksums=False).shards}
         sizes, marked = folder.shard_sizes(), folder.damaged_shards()
         unused = {shard: size for shard, size in sizes.items() if shard not in used}
         if not dry_run:
-            _remove_manifests_except(folder, kept)
+            manifest.remove_manifests_except(folder, kept)
             Index(folder).rewrite(removed_shards=unused)
             for shard in unused:
                 storage.remove(folder.shard_path(shard))
             for shard in marked - used:
-                storage.remove(folder.path("damaged", f"{shard}.txt"))
+                folder.unmark(shard)
             _remove_leftovers(folder)
     return {
         "writer_running": False,
@@ -104,13 +177,6 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
         "shards_removed": len(unused),
         "bytes_freed": sum(unused.values()),
     }
-
-
-def _remove_manifests_except(folder: CacheFolder, kept: Sequence[str]) -> None:
-    for suffix in reversed(SUFFIXES):
-        for name in filter(MANIFEST_NAME.fullmatch, folder.names("manifests", suffix=f".{suffix}")):
-            if name not in kept:
-                storage.remove(manifest_path(folder, name, suffix))
 
 
 def _remove_leftovers(folder: CacheFolder) -> None:

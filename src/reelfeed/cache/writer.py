@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from reelfeed import storage
 from reelfeed.cache import tensorfile
-from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder, checksum
-from reelfeed.cache.index import index_shard, write_part
+from reelfeed.cache.folder import CacheFolder
+from reelfeed.cache.index import describe_tensors, index_shard, write_part
 from reelfeed.cache.tensorfile import Stored
 
 SHARD_BYTES = 256 << 20
@@ -28,7 +28,7 @@ class ShardWriter:
     def __init__(self, folder: CacheFolder, provenance: Mapping[str, str]) -> None:
         self.waited_seconds = 0.0
         self._folder = folder
-        self._metadata = {**provenance, "version": str(FORMAT_VERSION)}
+        self._provenance = dict(provenance)
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="reelfeed-writer")
         self._writing: Future[None] | None = None
         self._written: list[pa.Table] = []
@@ -74,7 +74,7 @@ class ShardWriter:
         self.waited_seconds += time.perf_counter() - start
 
     def _write(self, tensors: Mapping[str, Stored]) -> None:
-        chunks = tensorfile.serialize(tensors, self._metadata)
-        shard = f"{secrets.token_hex(6)}-{checksum(chunks)}"
+        chunks = tensorfile.serialize(tensors, self._provenance | describe_tensors(tensors))
+        shard = f"{secrets.token_hex(6)}-{storage.checksum(chunks)}"
         storage.write_bytes(self._folder.shard_path(shard), chunks)
         self._written.append(index_shard(shard, bytes(chunks[0])))

@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
         print_json(result)
     if result.get("damaged"):
         raise ReelfeedError(
-            "The cache is damaged. Run `reelfeed encode` again: it redoes only that part. If an older "
-            "manifest is still named then, remove it with `reelfeed cache gc --drop NAME`."
+            "The cache is damaged. Run the `encode` or `train` that made it again, which redoes only that "
+            "part. If a manifest is still named then, remove it with `reelfeed cache gc --drop NAME`."
         )
 
 
@@ -52,15 +52,15 @@ def _info(args: argparse.Namespace) -> dict[str, Any]:
     if not args.json:
         shards = count_of(result["num_shards"], "shard")
         print_on_rank0(f"Format version {result['version']}: {size_of(result['num_bytes'])} in {shards}.")
-        if result["damaged_shards"]:
-            print_on_rank0(f"Marked as damaged: {', '.join(result['damaged_shards'])}")
+        if damaged := result["damaged_manifests"] + result["damaged_shards"]:
+            print_on_rank0(f"Known to be damaged: {', '.join(damaged)}")
         rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
         print_table(["manifest", "created", "family", "samples"], rows)
     return result
 
 
 def _verify(args: argparse.Namespace) -> dict[str, Any]:
-    """Check every checksum."""
+    """Check every byte, and add the checksums that an earlier release left out."""
     result = upkeep.verify(args.folder)
     if not args.json:
         verdict = "." if result["damaged"] else ": all is sound."

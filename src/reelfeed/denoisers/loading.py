@@ -10,9 +10,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from reelfeed import storage
 from reelfeed.denoisers.offloading import Offloader, first_share
 from reelfeed.denoisers.precision import compute_dtype, exempt_from_autocast, store_in_fp8
 from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.errors import DamagedError
 from reelfeed.families import Model
 from reelfeed.families.runtime.streaming import DenoiserStream
 from reelfeed.families.runtime.weights import is_kept_in_fp32
@@ -30,6 +32,17 @@ def trained_weights(folder: Path, model: Model, expert: str) -> Path | None:
     if (lora := lora_path(folder, model, expert)).is_file():
         return lora
     return folder / expert if (folder / expert / "config.json").is_file() else None
+
+
+def require_sound(folder: Path, weights: Path) -> Path:
+    """Checks weights against the checksums of the run or checkpoint that holds them, and returns them."""
+    files = [*weights.glob("*.safetensors"), *weights.glob("*.json")] if weights.is_dir() else [weights]
+    if weights.exists() and (damage := storage.find_damage(folder, files)):
+        raise DamagedError(
+            f"The weights in {folder} are damaged: {damage}. Running the same `train` again rewrites a run's "
+            f"final weights. If you changed them yourself, delete {folder / storage.CHECKSUMS_FILE}."
+        )
+    return weights
 
 
 def single_file(model: Model, expert: str, settings: DenoiserSettings) -> Path | None:

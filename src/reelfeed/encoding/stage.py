@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import errno
 import functools
 import itertools
 import json
@@ -17,10 +18,11 @@ from reelfeed.cache import Cache, Stored, leases
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index
 from reelfeed.cache.keys import Keys, distinct_keys, make_keys
-from reelfeed.cache.manifest import Contents, write_manifest
+from reelfeed.cache.manifest import Contents, find_manifest, write_manifest
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
 from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.errors import StorageError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.planning import ClipTable, Plan
@@ -67,20 +69,35 @@ class EncodeReport:
 class Session:
     """What the stages of one run share: the cache, the model, the ranks, and the count of what was done."""
 
-    def __init__(self, folder: CacheFolder, model: Model, settings: EncodeSettings, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        folder: CacheFolder,
+        model: Model,
+        settings: EncodeSettings,
+        ranks: Ranks,
+        is_read_only: bool = False,
+    ) -> None:
+        """A cache that cannot be written still serves if it is complete. Otherwise the first write fails."""
         self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
-        self.report = EncodeReport()
+        self.report, self._is_read_only = EncodeReport(), is_read_only
         # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
         self._index = None if ranks.rank else Index(folder)
-        if self._index:
+        if self._index and not is_read_only:
             self._index.save()
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, location: str, model: Model, settings: EncodeSettings, ranks: Ranks) -> Iterator["Session"]:
-        folder = CacheFolder.create(location)
-        with leases.writing(folder):
-            yield cls(folder, model, settings, ranks)
+        folder, is_read_only = CacheFolder.create(location), False
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(leases.writing(folder))
+            except StorageError as error:
+                cause = error.__cause__  # Writing without a lease would be unsafe wherever it can succeed.
+                if not isinstance(cause, PermissionError) and getattr(cause, "errno", None) != errno.EROFS:
+                    raise
+                is_read_only = True
+            yield cls(folder, model, settings, ranks, is_read_only)
 
     @functools.cached_property
     def device(self) -> "torch.device":
@@ -120,7 +137,10 @@ class Session:
     def publish(self, contents: Contents) -> Cache:
         """Writes the manifest, once every rank's shards are in."""
         self.ranks.wait()
-        name = "" if self.ranks.rank else write_manifest(Index(self.folder), contents)
+        name = ""
+        if self.ranks.rank == 0:
+            found = self._is_read_only and find_manifest(self.folder, contents)
+            name = found or write_manifest(Index(self.folder), contents)
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
 
 

@@ -177,7 +177,9 @@ def _find_weights(model: Model, weights: Path) -> dict[str, Path]:
             )
         return dict.fromkeys(model.experts, weights)
     found = {
-        name: path for name in model.experts if (path := denoisers.trained_weights(weights, model, name))
+        name: denoisers.require_sound(weights, path)
+        for name in model.experts
+        if (path := denoisers.trained_weights(weights, model, name))
     }
     if not found:
         raise SettingsError(

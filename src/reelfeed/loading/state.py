@@ -9,7 +9,7 @@ import xxhash
 
 from reelfeed.errors import ReelfeedError, require_known_version
 from reelfeed.planning import BaseDataset
-from reelfeed.scheduling import SCHEDULE_VERSION, Schedule
+from reelfeed.scheduling import SCHEDULE_VERSION, Schedule, ScheduleSettings
 
 STATE_VERSION = 1
 # A state brings these along, because their defaults follow the number of ranks.
@@ -62,12 +62,18 @@ def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[Posi
             f"The state follows version {version} of the schedule, and this release has version "
             f"{SCHEDULE_VERSION}. Resume with the release that saved it, or start an epoch with set_epoch."
         )
-    differing = [name for name in identity if state.get(name) != identity[name]]
+    # A state lacks the options that were added after it was saved, and those had their defaults.
+    # Every option that is not listed here is off by default.
+    defaults = dataclasses.asdict(ScheduleSettings().for_world(1)) | {"split": "train"}
+    state = {name: defaults.get(name, None if identity[name] else identity[name]) for name in identity} | {
+        **state
+    }
+    differing = [name for name in identity if state[name] != identity[name]]
     if "data" in differing and "bucket_costs" in differing:
         differing.remove("bucket_costs")
     if differing:
         differences = "; ".join(
-            f"{name} was {state.get(name)!r} and is now {identity[name]!r}" for name in differing
+            f"{name} was {state[name]!r} and is now {identity[name]!r}" for name in differing
         )
         raise ReelfeedError(
             f"The state was saved with other data or settings: {differences}. Build the loader as it was "

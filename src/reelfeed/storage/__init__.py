@@ -4,6 +4,12 @@ A *location* is a string: a local path, a URL, or a byte range of either (see `r
 A file that is missing or forbidden raises the usual `OSError`; a store that fails, `StorageError`.
 """
 
+from reelfeed.storage.checksums import CHECKSUMS_FILE as CHECKSUMS_FILE
+from reelfeed.storage.checksums import checksum as checksum
+from reelfeed.storage.checksums import checksums_of as checksums_of
+from reelfeed.storage.checksums import file_checksum as file_checksum
+from reelfeed.storage.checksums import find_damage as find_damage
+from reelfeed.storage.checksums import write_checksums as write_checksums
 from reelfeed.storage.files import PARTIAL_SUFFIX as PARTIAL_SUFFIX
 from reelfeed.storage.files import FolderEntry as FolderEntry
 from reelfeed.storage.files import exists as exists
@@ -29,4 +35,5 @@ from reelfeed.storage.locations import refuse_inside as refuse_inside
 from reelfeed.storage.locations import split_range as split_range
 from reelfeed.storage.memo import DiskMemo as DiskMemo
 from reelfeed.storage.memo import disk_cached as disk_cached
+from reelfeed.storage.memo import try_to_keep as try_to_keep
 from reelfeed.storage.memo import user_cache_dir as user_cache_dir

@@ -62,12 +62,7 @@ class DiskMemo:
 
     def write(self, name: str, data: bytes | memoryview) -> bool:
         """Returns whether the entry was stored."""
-        try:
-            write_bytes(self._path(name), [xxhash.xxh3_64_digest(data), data])
-        except StorageError as error:
-            _warn_once(user_cache_dir(), getattr(error.__cause__, "strerror", None))
-            return False
-        return True
+        return try_to_keep(self._path(name), [xxhash.xxh3_64_digest(data), data])
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -76,6 +71,16 @@ class DiskMemo:
 
     def _path(self, name: str) -> str:
         return str(self._folder / f"{name}{_SUFFIX}")
+
+
+def try_to_keep(path: str, chunks: Iterable[bytes | memoryview]) -> bool:
+    """Writes a file in the user's cache folder, and returns whether that worked."""
+    try:
+        write_bytes(path, chunks)
+    except StorageError as error:
+        _warn_once(user_cache_dir(), getattr(error.__cause__, "strerror", None))
+        return False
+    return True
 
 
 @functools.cache

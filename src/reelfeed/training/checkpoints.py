@@ -1,5 +1,6 @@
 """Checkpoints and final weights, which appear whole or not at all. Writing them is collective."""
 
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from reelfeed import storage
 from reelfeed.denoisers.loading import lora_path
-from reelfeed.errors import ReelfeedError, StorageError, require_known_version
+from reelfeed.errors import DamagedError, ReelfeedError, StorageError, require_known_version
 from reelfeed.families import Model
 from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.parallel.shards import Shard, ShardReader
@@ -29,16 +30,20 @@ _LAST_WRITE_SECONDS = 600
 _log = logging.getLogger(__name__)
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATE_FILE = "state.json"
 _CHECKPOINT_NAME = re.compile(r"step-\d{9}")
 
 
-class DamagedCheckpointError(ReelfeedError):
-    def __init__(self, folder: Path, cause: Exception) -> None:
-        super().__init__(
-            f"The checkpoint {folder} is damaged: {cause}. Remove that folder to go on from the one before."
+class DamagedCheckpointError(DamagedError):
+    def __init__(self, folder: Path, cause: object) -> None:
+        earlier = [each for each in list_checkpoints(folder.parents[1]) if each < folder]
+        way_on = (
+            f"Remove that folder, and the run goes on from {earlier[-1].name}."
+            if earlier
+            else "The run has no earlier one. Restore a backup, or start again in another output folder."
         )
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}. {way_on}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,16 +63,21 @@ class RunState:
     def read(cls, checkpoint: Path) -> Self:
         try:
             stored = json.loads((checkpoint / _STATE_FILE).read_bytes())
-            require_known_version(f"The checkpoint {checkpoint}", stored.pop("version"), FORMAT_VERSION)
-            return cls(**stored)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedCheckpointError(checkpoint, error) from error
+            version = stored.pop("version")
+            require_known_version(f"The checkpoint {checkpoint}", version, FORMAT_VERSION, is_file=True)
+            state = cls(**stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedCheckpointError(checkpoint, f"{_STATE_FILE} is unreadable ({error})") from error
+        if version != 1 and not (checkpoint / storage.CHECKSUMS_FILE).exists():
+            raise DamagedCheckpointError(checkpoint, f"{storage.CHECKSUMS_FILE} is missing")
+        if damage := storage.find_damage(checkpoint, [checkpoint / _STATE_FILE]):
+            raise DamagedCheckpointError(checkpoint, damage)
+        return state
 
-    def write(self, checkpoint: Path) -> None:
+    def write(self, checkpoint: Path) -> Path:
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        if self.objective is None:
-            del stored["objective"]
         storage.write_bytes(str(checkpoint / _STATE_FILE), [json.dumps(stored, indent=1).encode()])
+        return checkpoint / _STATE_FILE
 
 
 def checkpoint_path(output: Path, step: int) -> Path:
@@ -139,16 +149,27 @@ class CheckpointWriter:
                     shutil.rmtree(leftover)
                 partial.mkdir(parents=True)
         with _writing(folder, ranks, partial):
-            for name, shard in shards.items():
-                shard.write(partial / "tensors" / name)
+            written = [shard.write(partial / "tensors" / name) for name, shard in shards.items()]
             for expert, weights in () if ranks.rank else loras:
-                _save_lora(partial, self._model, expert, weights)
+                written += _save_lora(partial, self._model, expert, weights)
+            if ranks.rank == 0:
+                written.append(state.write(partial))
+            own = storage.checksums_of(partial, filter(None, written))
+        checksums = collections.ChainMap(*map(json.loads, ranks.gather(json.dumps(own).encode())))
         with _writing(folder, ranks, partial):
             if ranks.rank == 0:
-                state.write(partial)
+                storage.write_checksums(partial, checksums)
                 partial.rename(folder)
                 for old in list_checkpoints(self._output)[: -self._keep]:
                     _remove(old)
+
+
+def require_intact(folder: Path, loras: Sequence[Path], ranks: Ranks) -> None:
+    """Checks every byte of the tensors, and of these LoRA files. Collective: the ranks share the files."""
+    files = [*sorted(folder.glob("tensors/*/rank-*.safetensors")), *loras]
+    damage = storage.find_damage(folder, files[ranks.rank :: ranks.world_size]) or ""
+    if damage := max(ranks.gather(damage.encode(errors="replace"))).decode():
+        raise DamagedCheckpointError(folder, damage)
 
 
 def load_checkpoint(folder: Path, experts: Sequence[TrainedDenoiser]) -> None:
@@ -164,32 +185,38 @@ def reading_tensors(folder: Path, expert: str) -> Iterator[ShardReader]:
     try:
         stored = ShardReader(folder / "tensors" / expert)
         if not stored.shapes:
-            raise ValueError(f"it holds no tensors of {expert}")
+            raise ValueError("it holds no tensors")
         yield stored
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise DamagedCheckpointError(folder, error) from error
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise DamagedCheckpointError(folder, f"tensors/{expert} is unreadable ({error})") from error
 
 
 def save_weights(folder: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks) -> None:
     """Writes each expert as diffusers reads it, and a LoRA for ComfyUI too."""
+    written: list[Path] = []
     for expert in experts:
         weights = expert.gather_weights(ranks.rank == 0)
         partial = folder / f"{expert.name}.new{_PARTIAL}"
         with _writing(folder, ranks, partial):
             if ranks.rank:
                 continue
+            (folder / storage.CHECKSUMS_FILE).unlink(missing_ok=True)  # It lists the earlier weights.
             if expert.is_lora:
-                _save_lora(folder, model, expert, weights)
+                written += _save_lora(folder, model, expert, weights)
             else:
                 plain: Any = model.load_denoiser(expert.name, device="meta")
                 plain.load_state_dict(weights, assign=True)
                 plain.save_pretrained(partial)
                 _remove(folder / expert.name)
-                partial.rename(folder / expert.name)
+                written.append(partial.rename(folder / expert.name))
+    with _writing(folder, ranks):
+        if ranks.rank == 0:
+            storage.write_checksums(folder, storage.checksums_of(folder, written))
 
 
-def _save_lora(folder: Path, model: Model, expert: TrainedDenoiser, weights: dict[str, Tensor]) -> None:
-    model.save_lora(expert.denoiser, lora_path(folder, model, expert.name), weights=weights)
+def _save_lora(folder: Path, model: Model, expert: TrainedDenoiser, weights: dict[str, Tensor]) -> list[Path]:
+    """Returns the files that it wrote."""
+    model.save_lora(expert.denoiser, path := lora_path(folder, model, expert.name), weights=weights)
     for_comfyui = folder / "comfyui" / f"{expert.name}.safetensors"
     try:
         model.save_lora(expert.denoiser, for_comfyui, names="comfyui", weights=weights)
@@ -197,6 +224,8 @@ def _save_lora(folder: Path, model: Model, expert: TrainedDenoiser, weights: dic
         raise
     except ReelfeedError as error:  # Some layers have no name there, which is no reason to lose a run.
         _log.warning("The LoRA has no copy for ComfyUI: %s", error)
+        return [path]
+    return [path, for_comfyui]
 
 
 @contextlib.contextmanager

@@ -1,18 +1,20 @@
 """From DATA to samples, and from a checkpoint back to the very samples that it was trained on."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api.outlook import BaseDataset, is_cache
 from reelfeed.editing.sampling import require_editable
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.errors import DamagedError, ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
@@ -77,9 +79,13 @@ class DataSource:
             paths = parquet_bytes(dataset.catalog.table.select(["path"]))
             storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
         elif isinstance(dataset, rf.Plan):
-            dataset = rf.encode(dataset, ref["cache"], distributed=True, **self.options.encode.given)
-            if dataset.is_remote:
-                dataset = self._cache(dataset.location, dataset.name)
+            encoded = rf.encode(dataset, ref["cache"], distributed=True, **self.options.encode.given)
+            try:  # A resumed run stays on its own manifest.
+                dataset = self._cache(encoded.location, ref.get("manifest", encoded.name))
+            except DamagedError:
+                if dataset.fingerprint != ref["fingerprint"]:
+                    raise self._other_data(ref) from None
+                dataset = self._cache(encoded.location, encoded.name)
         if isinstance(dataset, rf.Cache):
             # The default cache moves with its run.
             is_default = dataset.location == str(self.output / "cache")
@@ -87,7 +93,10 @@ class DataSource:
         return dataset, ref
 
     def reopen(self, ref: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
-        """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before."""
+        """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before.
+
+        If their cache is damaged, this gives the plan from which `encode` repairs it.
+        """
         ref = {**ref}
         if "manifest" in ref:
             return self._reopen_cache(ref), ref
@@ -95,16 +104,20 @@ class DataSource:
         if self._is_synthetic:
             dataset = self._synthetic()
         elif self.options.train.from_pixels:
-            catalog, paths = self._scan(), read_parquet(self._paths_file(ref["fingerprint"]))["path"]
-            known = catalog.table.filter(pc.is_in(catalog.table["path"], paths))
-            dataset = self._plan(dataclasses.replace(catalog, table=known if len(known) else catalog.table))
+            catalog = self._scan()
+            # The fingerprint is what counts. This list only helps to reach it, so it may be lost.
+            with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
+                paths = read_parquet(self._paths_file(ref["fingerprint"]))["path"]
+                if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
+                    catalog = dataclasses.replace(catalog, table=known)
+            dataset = self._plan(catalog)
         else:
             raise self._other_data(ref)
         if dataset.fingerprint != ref["fingerprint"]:
             raise self._other_data(ref)
         return dataset, ref
 
-    def _reopen_cache(self, ref: DataRef) -> rf.Cache:
+    def _reopen_cache(self, ref: DataRef) -> rf.Cache | rf.Plan:
         if self.cache:
             ref["cache"] = storage.absolute(self.cache)
         if self._source != ref["source"]:  # Moved, or another dataset by mistake?
@@ -114,13 +127,25 @@ class DataSource:
                 ref["cache"] = self._source
             elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != ref["fingerprint"]:
                 raise self._other_data(ref)
+        location = ref["cache"] or str(self.output / "cache")
+
+        def can_encode() -> bool:
+            return self._source != location and not is_cache(self._source) and storage.exists(self._source)
+
         try:
-            cache = self._cache(ref["cache"] or self.output / "cache", ref["manifest"])
+            cache = self._cache(location, ref["manifest"])
         except ReelfeedError as error:
-            raise ReelfeedError(
-                f"This run cannot resume without its manifest {ref['manifest']}. {error} If the cache has "
-                "moved, name it with `cache`. To go on with the data as it is now, add `new_data=True`."
-            ) from error
+            if not (isinstance(error, DamagedError) and can_encode()):
+                raise ReelfeedError(
+                    f"This run cannot resume without its manifest {ref['manifest']}. {error} If the cache "
+                    "has moved, name it with `cache`. To go on with the data as it is now, add "
+                    "`new_data=True`."
+                ) from error
+            cache = None
+        if cache is None or (cache.needs_repair and can_encode()):
+            _log.warning("Warning: the cache %s is damaged, so that part is encoded again.", location)
+            ref["cache"] = location
+            return self._plan(self._scan())
         _log.info(
             "The samples are those of manifest %s. `new_data=True` takes up changes to the data.", cache.name
         )
@@ -149,7 +174,11 @@ class DataSource:
     def _cache(self, location: str | Path, name: str | None = None) -> rf.Cache:
         launch = self.options.launch
         return rf.Cache(
-            location, name, local_copy=launch.local_copy, local_copy_bytes=launch.local_copy_bytes
+            location,
+            name,
+            local_copy=launch.local_copy,
+            local_copy_bytes=launch.local_copy_bytes,
+            checksums=launch.checksums,
         )
 
     def _open_cache(self, location: str) -> rf.Cache:

@@ -89,7 +89,9 @@ def choose_trained_weights(
                 f"`init_lora` {start} is one file, and two experts are trained. Name a run's folder, or set "
                 "`experts`."
             )
-        model.load_lora(denoiser, start if start.is_file() else denoisers.lora_path(start, model, expert))
+        if not start.is_file():
+            start = denoisers.require_sound(start, denoisers.lora_path(start, model, expert))
+        model.load_lora(denoiser, start)
     elif train.method == "lora":
         seed = options.schedule.seed
         model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=train.lora_targets)

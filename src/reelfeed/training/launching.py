@@ -17,7 +17,7 @@ import torch
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api.outlook import BaseDataset, Outlook
-from reelfeed.denoisers.loading import trained_weights
+from reelfeed.denoisers.loading import lora_path, trained_weights
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import (
     capping_memory,
@@ -38,7 +38,13 @@ from reelfeed.settings import takes_options
 from reelfeed.training import preflight
 from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.cards import parse_card
-from reelfeed.training.checkpoints import RunState, list_checkpoints, load_checkpoint, reading_tensors
+from reelfeed.training.checkpoints import (
+    RunState,
+    list_checkpoints,
+    load_checkpoint,
+    reading_tensors,
+    require_intact,
+)
 from reelfeed.training.data import DataRef, DataSource
 from reelfeed.training.experts import load_experts
 from reelfeed.training.forecast.forecaster import Forecast, Forecaster, Target, UntraceableError
@@ -290,6 +296,9 @@ def _check_memory(forecaster: Forecaster, model: Model, dims: ParallelDims) -> O
 
 def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop:
     source, checkpoint, before, model = run.source, run.checkpoint, run.before, run.source.model
+    if checkpoint:  # With `init_lora`, the checkpoint's LoRA files say which layers are adapted.
+        experts_read = source.options.sigma_ranges(model) if source.options.train.init_lora else {}
+        require_intact(checkpoint, [lora_path(checkpoint, model, name) for name in experts_read], dims.ranks)
     # Unlike a dry run, this one stays on the device that it has, even the CPU.
     dtype = compute_dtype(source.options.denoiser.precision, dims.device)
     target = dataclasses.replace(Target.of(source.options, dims.device, dims.ranks.world_size), dtype=dtype)
@@ -300,7 +309,7 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
     if dims.is_first:
         run.check_disk(forecaster, ref)
     del forecaster
-    if run.takes_data_as_it_is:
+    if run.takes_data_as_it_is or (isinstance(dataset, rf.Plan) and "manifest" in ref):
         dataset, ref = source.encode(dataset, ref)
 
     loader, num_steps = training_loader(dataset, options, dims), count_steps(dataset, options, dims)

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ import xxhash
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from reelfeed import storage
 from reelfeed.errors import import_extra
 from reelfeed.training.settings import OutputSettings
 
@@ -34,6 +37,8 @@ _SHOWN = {
 }
 _SHOWN_IN_BAR = ("loss", "samples_per_second", "mfu")
 
+_log = logging.getLogger(__name__)
+
 
 class MetricsLog:
     """Takes the rows after `steps_done`. Later rows of an earlier attempt are dropped."""
@@ -48,14 +53,13 @@ class MetricsLog:
         config: Row,
     ) -> None:
         with contextlib.ExitStack() as stack:
-            self._file = stack.enter_context((output / "metrics.jsonl").open("ab+"))
-            self._file.seek(0)
-            self._file.truncate(sum(len(line) for line in _lines_up_to(self._file, steps_done)))
+            _drop_lines_after(output / "metrics.jsonl", steps_done)
+            self._file = stack.enter_context((output / "metrics.jsonl").open("ab"))
             self._sinks: list[Sink] = []
             if "tensorboard" in settings.trackers:
                 self._sinks.append(stack.enter_context(_tensorboard(output, steps_done)))
             if "wandb" in settings.trackers:
-                self._sinks.append(stack.enter_context(_wandb(output, config)))
+                self._sinks.append(stack.enter_context(_wandb(output, steps_done, config)))
             if settings.log_format == "amd":
                 self._sinks.append(lambda row: print(amd_line(row, world_size), file=sys.stderr, flush=True))
             elif settings.log_format == "auto" and Console(stderr=True).is_terminal:
@@ -101,14 +105,17 @@ def _show(row: Row) -> str:
     return "  ".join(text.format(row[key]) for key, text in _SHOWN.items() if row.get(key) is not None)
 
 
-def _lines_up_to(lines: Iterator[bytes], last_step: int) -> Iterator[bytes]:
-    for line in lines:
-        try:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > last_step:
-                return
-        except (ValueError, KeyError, TypeError):  # Cut off by a crash.
-            return
-        yield line
+def _drop_lines_after(path: Path, last_step: int) -> None:
+    """A line that is damaged, or was cut off by a crash, goes too."""
+    content, kept = path.read_bytes() if path.exists() else b"", []
+    for line in content.splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if json.loads(line)["step"] <= last_step:
+                kept.append(line + b"\n")
+    if len(kept) < last_step:
+        _log.warning("Warning: %s has lost %d of its %d steps.", path, last_step - len(kept), last_step)
+    if b"".join(kept) != content:
+        storage.write_bytes(str(path), kept)
 
 
 def _scalars(row: Row) -> dict[str, float]:
@@ -142,8 +149,21 @@ def _tensorboard(output: Path, steps_done: int) -> Iterator[Sink]:
 
 
 @contextlib.contextmanager
-def _wandb(output: Path, config: Row) -> Iterator[Sink]:
+def _wandb(output: Path, steps_done: int, config: Row) -> Iterator[Sink]:
     wandb = import_extra("wandb", "The wandb tracker")
-    run_id = xxhash.xxh3_64_hexdigest(os.fsencode(output))  # The same folder resumes the same run.
+    run_id = os.environ.get("WANDB_RUN_ID") or _wandb_id(output, steps_done)
     with wandb.init(dir=output, name=output.name, id=run_id, resume="allow", config=dict(config)) as run:
         yield lambda row: run.log(_scalars(row), step=row["step"])
+
+
+def _wandb_id(output: Path, steps_done: int) -> str:
+    """W&B drops the steps that a run has seen, so only a run that resumes may keep its id."""
+    path = output / "wandb-run.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if steps_done:
+            return str(json.loads(path.read_bytes())["id"])
+    run_id = secrets.token_hex(8)
+    if steps_done and not path.exists() and (output / "wandb").is_dir():  # It began in an earlier release.
+        run_id = xxhash.xxh3_64_hexdigest(os.fsencode(output))
+    storage.write_bytes(str(path), [json.dumps({"version": 1, "id": run_id}).encode()])
+    return run_id

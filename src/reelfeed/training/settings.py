@@ -199,6 +199,12 @@ class LaunchSettings(Settings):
     local_copy_bytes: int = setting(
         50_000_000_000, "The most bytes that `local_copy` holds.", resume="launch", minimum=1
     )
+    checksums: bool = setting(
+        True,
+        "Check every tensor that is read from the cache. Without this, reading is a little faster and damage "
+        "can go unnoticed.",
+        resume="launch",
+    )
     gpu_gb: float | None = setting(
         None,
         "The GPU size that the run is checked against. Default: this GPU's.",

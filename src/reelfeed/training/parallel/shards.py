@@ -37,15 +37,17 @@ class Shard:
                 self._pieces[name] = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
                 self._places[name] = {"first_row": first_row, "shape": list(tensor.shape)}
 
-    def write(self, folder: Path) -> None:
-        """Writes the copy, and lets go of it."""
-        if self._pieces:
-            folder.mkdir(parents=True, exist_ok=True)
-            path = folder / f"rank-{self._rank:05}.safetensors"
-            save_file(self._pieces, path, {"places": json.dumps(self._places)})
-            self._pieces.clear()
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+    def write(self, folder: Path) -> Path | None:
+        """Writes the copy, and lets go of it. A rank that holds no rows writes no file."""
+        if not self._pieces:
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"rank-{self._rank:05}.safetensors"
+        save_file(self._pieces, path, {"places": json.dumps(self._places)})
+        self._pieces.clear()
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return path
 
 
 class ShardReader:
