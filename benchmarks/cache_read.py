@@ -48,6 +48,8 @@ PT, SAFETENSORS, LITDATA, MEMCPY = (
     "litdata",
     "memcpy of the payload",
 )
+CHECKED, UNCHECKED = "reelfeed", "reelfeed, checksums off"  # No other reader here checks what it reads.
+MOST_COST_OF_CHECKING = 0.4
 LEAST_SPEED_UP = {PT: 10, SAFETENSORS: 1.5, LITDATA: 1.5}
 
 
@@ -153,9 +155,9 @@ def make_loaders(folder, samples, batch_size):
         loaders[SAFETENSORS, padding] = DataLoader(files, shuffle=True, **options)
         chunks = litdata.StreamingDataset(str(folder / "litdata"), shuffle=True)
         loaders[LITDATA, padding] = litdata.StreamingDataLoader(chunks, **options)
-        loaders["reelfeed", padding] = rf.Loader(
-            rf.Cache(folder / "cache", manifests[padding]), batch_size=batch_size
-        )
+        for name, checksums in ((CHECKED, True), (UNCHECKED, False)):
+            cache = rf.Cache(folder / "cache", manifests[padding], checksums=checksums)
+            loaders[name, padding] = rf.Loader(cache, batch_size=batch_size)
     return loaders
 
 
@@ -188,10 +190,14 @@ def compare(loaders, count, forking_process):
     for (name, padding), own_ms in sorted(cpu_ms.items(), key=lambda item: (item[0][1], -item[1])):
         note = ""
         if name in LEAST_SPEED_UP:
-            ratio = own_ms / cpu_ms["reelfeed", padding]
+            ratio = own_ms / cpu_ms[UNCHECKED, padding]
             verdict = "met" if ratio >= LEAST_SPEED_UP[name] else "MISSED"
-            note = f"reelfeed is {ratio:.1f}x; {LEAST_SPEED_UP[name]}x: {verdict}"
-        elif name == "reelfeed":
+            note = f"unchecked, reelfeed is {ratio:.1f}x; {LEAST_SPEED_UP[name]}x: {verdict}"
+        elif name == CHECKED:
+            cost = own_ms / cpu_ms[UNCHECKED, padding] - 1
+            verdict = "met" if cost <= MOST_COST_OF_CHECKING else "MISSED"
+            note = f"checking costs {cost:.0%}; {MOST_COST_OF_CHECKING:.0%}: {verdict}"
+        elif name == UNCHECKED:
             share = cpu_ms[MEMCPY, "none"] / own_ms
             note = f"{share:.0%} of memcpy; aim of 80%: {'met' if share >= 0.8 else 'not reached'}"
         rate = count / statistics.median(wall for _, wall in runs[name, padding])

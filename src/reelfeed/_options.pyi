@@ -166,6 +166,7 @@ class TrainOptions(TypedDict, total=False):
     activation_budget: float | None
     local_copy: str | PathLike[str] | None
     local_copy_bytes: int
+    checksums: bool
     gpu_gb: float | None
     memory_cap_gb: float | None
     peak_tflops: float | None

@@ -119,9 +119,7 @@ def test_checking_can_be_turned_off(encoded, cache):
     options = {"steps": 3, "eval_samples": 0, "save": False}
     with pytest.raises(rf.ReelfeedError, match=shard.name):
         rf.train(cache, MODEL, cache.parent / "checked", **options)
-    assert (
-        rf.train(cache, MODEL, cache.parent / "not", checksums=False, **options).step == 3
-    )
+    assert rf.train(cache, MODEL, cache.parent / "not", checksums=False, **options).step == 3
 
 
 def test_a_changed_shard_name_in_a_manifest_is_noticed_by_all_and_mended_in_place(encoded, cache, capsys):

@@ -75,7 +75,7 @@ def test_what_cannot_pair_is_reported(catalog):
     assert "media item broken.png is unusable" in reasons["wide.png"]
     assert "belongs to is skipped" in reasons["brief.mp4"]
     aspects, lengths = plan.catalog.warnings
-    assert "as references: 2, such as square.mp4" in aspects and "common part: 2" in lengths
+    assert "not their target's: 2, such as square.mp4" in aspects and "common part: 2" in lengths
 
     by_frames = rf.plan(catalog, MODEL, **PLAN, frame_step=1)
     assert any("another frame rate" in reason for reason in by_frames.skipped["reason"].to_pylist())

@@ -1,4 +1,4 @@
-"""What version 1 of each format stored opens whole, and goes on as it did in the release that wrote it."""
+"""What each version of each format stored opens whole, and goes on as it did in the release that wrote it."""
 
 import csv
 import json
@@ -36,12 +36,13 @@ def test_an_option_that_a_state_lacks_had_its_default():
         loader.load_state_dict({key: state[key] for key in state.keys() - {"seed"}})
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", released.RUNS)
-def test_a_checkpoint_resumes_with_the_same_losses(name, model, tmp_path):
-    output = shutil.copytree(GOLDEN / "checkpoint-v1" / name, tmp_path / "run")
+def test_a_checkpoint_resumes_with_the_same_losses(name, version, model, tmp_path):
+    output = shutil.copytree(GOLDEN / f"checkpoint-v{version}" / name, tmp_path / "run")
     losses = released.train(model, output, released.STEPS_IN_ALL)
     # Another processor rounds differently.
-    assert losses == pytest.approx(read(f"checkpoint-v1/{name}-losses.json"), rel=1e-4)
+    assert losses == pytest.approx(read(f"checkpoint-v{version}/{name}-losses.json"), rel=1e-4)
 
 
 def test_an_editing_cache_gives_the_same_batches(tmp_path):
@@ -53,6 +54,14 @@ def test_an_editing_cache_gives_the_same_batches(tmp_path):
     for batch, stored in zip(loader, read("editing-cache-v1/batches.json"), strict=True):
         summary = released.summarise(batch)
         assert summary["planner_ids"][0] == stored.pop("planner_ids")[0]
+        for key, value in stored.items():
+            assert summary[key] == (value if key in ("seed", "task") else pytest.approx(value, rel=1e-9)), key
+
+
+def test_a_cache_of_version_2_gives_the_same_batches():
+    loader = rf.Loader(rf.Cache(GOLDEN / "editing-cache-v2/cache"), **released.EDITING)
+    for batch, stored in zip(loader, read("editing-cache-v2/batches.json"), strict=True):
+        summary = released.summarise(batch)
         for key, value in stored.items():
             assert summary[key] == (value if key in ("seed", "task") else pytest.approx(value, rel=1e-9)), key
 

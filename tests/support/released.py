@@ -2,7 +2,7 @@
 
 A fixture is written once, by the release whose format it pins, and never again:
 
-    PYTHONPATH=RELEASE/src:tests python -m support.released FOLDER
+    PYTHONPATH=RELEASE/src:tests python -m support.released tests/golden checkpoint-v2
 """
 
 import json
@@ -74,7 +74,7 @@ def summarise(batch):
     return summary
 
 
-def _write_state(folder):
+def _write_state(folder, scratch):
     loader = mixed_loader(batches_per_step=4, balance_ranks=2)
     for _ in zip(range(2), loader.steps(), strict=False):
         pass
@@ -110,11 +110,16 @@ def _write_json(path, value):
     path.write_text(json.dumps(value) + "\n")
 
 
+_WRITERS = {
+    "loader-state": _write_state,
+    "checkpoint": _write_checkpoints,
+    "editing-cache": _write_editing_cache,
+    "sweep": _write_sweep,
+}
+
 if __name__ == "__main__":
     output = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["REELFEED_HOME"] = temporary
-        _write_state(output / "loader-state-v1")
-        _write_checkpoints(output / "checkpoint-v1", Path(temporary))
-        _write_editing_cache(output / "editing-cache-v1", Path(temporary))
-        _write_sweep(output / "sweep-v1", Path(temporary))
+        for name in sys.argv[2:]:
+            _WRITERS[name.rpartition("-v")[0]](output / name, Path(temporary))

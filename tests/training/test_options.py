@@ -45,7 +45,7 @@ def test_flags_override_a_recipe(tmp_path):
         ({"method": "full", "fp8_base": True}, "`method='full'` and `fp8_base=True`"),
         ({"sharding": "full", "offload_blocks": 0.5}, "`sharding='full'` and `offload_blocks=0.5`"),
         ({"sharding": "full", "optimizer": "adamw-8bit"}, "`optimizer='adamw-8bit'` and `sharding='full'`"),
-        ({"method": "full", "master_weights": False, "precision": "fp16"}, "precision=fp16"),
+        ({"method": "full", "master_weights": False, "precision": "fp16"}, "precision='fp16'"),
         ({"flip": 0.5}, "`from_pixels=False` and `flip=0.5`"),
         (
             {"image_dropout": 0.1, "timesteps": "by-task"},

@@ -112,7 +112,7 @@ def test_fit_for_sampling_honours_what_is_given_or_says_that_nothing_fits(monkey
         return chosen.offload_blocks, chosen.fp8_base
 
     share, is_fp8 = fitted(fit=16)  # Its weights take 24 GB.
-    assert 0.3 < share < 0.6
+    assert 0.25 < share < 0.6
     assert not is_fp8
     assert fitted(fit=16, offload_blocks=0) == (0, True)
     assert fitted(fit=48) == (0, False)

@@ -219,8 +219,6 @@ def _training_keys() -> set[str]:
         "model",
         "output",
         "cache",
-        "dry_run",
-        "json",
         "gpu",
         "world_size",
         "host_gb",
