@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import errno
 import functools
 import itertools
 import json
@@ -75,29 +74,26 @@ class Session:
         model: Model,
         settings: EncodeSettings,
         ranks: Ranks,
-        is_read_only: bool = False,
+        write_error: StorageError | None = None,
     ) -> None:
-        """A cache that cannot be written still serves if it is complete. Otherwise the first write fails."""
+        """A cache that cannot be written still serves if it is complete. Otherwise `write_error` is raised."""
         self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
-        self.report, self._is_read_only = EncodeReport(), is_read_only
+        self.report, self._write_error = EncodeReport(), write_error
         # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
         self._index = None if ranks.rank else Index(folder)
-        if self._index and not is_read_only:
+        if self._index and not write_error:
             self._index.save()
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, location: str, model: Model, settings: EncodeSettings, ranks: Ranks) -> Iterator["Session"]:
-        folder, is_read_only = CacheFolder.create(location), False
+        folder, write_error = CacheFolder.create(location), None
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(leases.writing(folder))
             except StorageError as error:
-                cause = error.__cause__  # Writing without a lease would be unsafe wherever it can succeed.
-                if not isinstance(cause, PermissionError) and getattr(cause, "errno", None) != errno.EROFS:
-                    raise
-                is_read_only = True
-            yield cls(folder, model, settings, ranks, is_read_only)
+                write_error = error
+            yield cls(folder, model, settings, ranks, write_error)
 
     @functools.cached_property
     def device(self) -> "torch.device":
@@ -109,7 +105,10 @@ class Session:
         if self._index:
             firsts, _ = distinct_keys(keys)
             absent = firsts[self._index.find(keys[firsts])["offset"].is_null().to_numpy()]
-        return np.frombuffer(self.ranks.from_first(absent.tobytes()), np.intp)
+        absent = np.frombuffer(self.ranks.from_first(absent.tobytes()), np.intp)
+        if len(absent) and self._write_error:
+            raise self._write_error
+        return absent
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON."""
@@ -137,10 +136,12 @@ class Session:
     def publish(self, contents: Contents) -> Cache:
         """Writes the manifest, once every rank's shards are in."""
         self.ranks.wait()
-        name = ""
-        if self.ranks.rank == 0:
-            found = self._is_read_only and find_manifest(self.folder, contents)
-            name = found or write_manifest(Index(self.folder), contents)
+        if self.ranks.rank:
+            name = ""
+        elif not self._write_error:
+            name = write_manifest(Index(self.folder), contents)
+        elif not (name := find_manifest(self.folder, contents) or ""):
+            raise self._write_error
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
 
 
