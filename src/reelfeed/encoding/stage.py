@@ -76,7 +76,7 @@ class Session:
         ranks: Ranks,
         write_error: StorageError | None = None,
     ) -> None:
-        """A cache that cannot be written still serves if it is complete. Otherwise `write_error` is raised."""
+        """A cache that cannot be written serves if it is complete. Otherwise `write_error` is raised."""
         self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
         self.report, self._write_error = EncodeReport(), write_error
         # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
