@@ -1,11 +1,15 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
+import errno
 import importlib
 import re
+import traceback
 from types import ModuleType
 from typing import Any
 
 _FILES_NAMED = 10
+# What the system says of one file. Its other errors, such as a lack of descriptors, would hit any file.
+_ERRORS_OF_ONE_FILE = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 # Controls but the tab, line separators, the marks that reverse text, and bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -67,6 +71,44 @@ class NoSamplesError(ReelfeedError):
         if len(self.skipped) > _FILES_NAMED:
             lines.append(f"  and {len(self.skipped) - _FILES_NAMED} more")
         return [f"{self.summary}:", *lines]
+
+
+def blame(location: str, error: Exception) -> ReelfeedError:
+    """What to raise for an error that came up while a file was read, and that was not its decoder's.
+
+    Only a `MediaError` lets a run go on without the file.
+    """
+    if isinstance(error, ReelfeedError):
+        return error
+    stopped = f"Stopped while reading {location}, which is not at fault:"
+    number = error.errno if isinstance(error, OSError) else None
+    if isinstance(error, MemoryError) or number == errno.ENOMEM:
+        return ReelfeedError(f"{stopped} the machine is out of memory. Free some, or use fewer workers.")
+    if number in (errno.EMFILE, errno.ENFILE):
+        return ReelfeedError(f"{stopped} too many files are open. Raise the limit with ulimit -n.")
+    if is_failed_import(error):
+        return ReelfeedError(
+            f"{stopped} the installation is broken, as a package fails to load ({error!r}). Reinstall it."
+        )
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return MediaError(location, "It does not exist. Check the path.")
+    if isinstance(error, PermissionError):
+        return MediaError(location, "It may not be read. Check its permissions.")
+    if isinstance(error, OSError) and number in _ERRORS_OF_ONE_FILE:
+        return MediaError(location, f"It cannot be opened ({error.strerror}). Replace or remove it.")
+    if number:
+        return StorageError(f"Reading {location} failed: {error}. Check its disk or mount, and run again.")
+    places = [f" at {frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+    return ReelfeedError(
+        f"Stopped while reading {location}, by a fault in reelfeed or its installation: {error!r}"
+        f"{''.join(places[-1:])}. Run pip check. If that finds nothing, please report this."
+    )
+
+
+def is_failed_import(error: Exception) -> bool:
+    """A broken package can raise anything while it loads."""
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, ImportError) or "<module>" in functions[1:]
 
 
 def require_known_version(what: str, found: int, supported: int, is_file: bool = False) -> None:

@@ -1,8 +1,11 @@
 """Files that are empty, cut short, damaged, too large or that point elsewhere, and bad arguments."""
 
+import contextlib
 import http.server
 import os
 import struct
+import subprocess
+import sys
 import threading
 import zlib
 
@@ -14,7 +17,8 @@ from PIL import Image
 
 import reelfeed as rf
 from reelfeed.errors import SettingsError
-from reelfeed.media import FrameRequest, open_media, verify
+from reelfeed.media import FrameRequest, mp4, open_media, verify
+from reelfeed.media.files import MediaFile
 from support.media import frame_indices, make_frame, write_image, write_video
 from support.streams import plain_decode, remux, replace_box, with_bytes
 
@@ -198,6 +202,48 @@ def test_huge_frames_are_refused_before_they_are_decoded(tmp_path):
     struct.pack_into(">HH", data, data.rindex(b"rle ") + 28, 16_000, 16_000)
     path.write_bytes(data)
     assert "exceed the limit" in reason_of(rf.probe, path)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 1, 24, 90])
+def test_an_index_that_ends_inside_a_track(tmp_path, kept_bytes):
+    data = write_video(path := tmp_path / "a.mp4", 3).read_bytes()
+    path.write_bytes(data[: data.index(b"tkhd") + 4 + kept_bytes])
+    reason_of(rf.probe, path)
+    with contextlib.closing(MediaFile(str(path))) as file:
+        offsets = mp4.composition_offsets(file, 1, 3)
+    assert offsets is None or not offsets.any()
+
+
+def write_gif(path, side, num_frames):
+    frame = b"," + struct.pack("<4H", 0, 0, 1, 1) + b"\0\2\2D\1\0"
+    path.write_bytes(
+        b"GIF89a" + struct.pack("<HH", side, side) + b"\x80\0\0" + bytes(6) + frame * num_frames + b";"
+    )
+    return path
+
+
+def test_bombs_are_refused_quickly_under_a_cap_on_memory(tmp_path):
+    assert rf.probe(write_gif(tmp_path / "fine.gif", 64, 50)).num_frames == 50
+    bombs = [write_gif(tmp_path / "long.gif", 1, 10**6), write_gif(tmp_path / "wide.gif", 15_000, 50)]
+    bombs.append(write_gif(tmp_path / "huge.gif", 65_535, 1))
+    for count in (60_000_000, 2**31 - 1):  # Each claims so many frames of one byte.
+        bombs.append(path := write_video(tmp_path / f"{count}.mp4", 3, options={"bf": "0"}))
+        replace_box(path, b"stsz", struct.pack(">3I", 0, 1, count))
+        replace_box(path, b"stts", struct.pack(">4I", 0, 1, count, 1))
+        replace_box(path, b"stsc", struct.pack(">5I", 0, 1, 1, count, 1))
+    script = """
+import resource, sys, time
+import reelfeed as rf
+resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
+for path in sys.argv[1:]:
+    try:
+        rf.probe(path)
+    except rf.MediaError as error:
+        print(error.reason)
+assert time.process_time() < 10
+"""
+    reasons = subprocess.check_output([sys.executable, "-c", script, *bombs], text=True).splitlines()
+    assert ["limit" in reason for reason in reasons] == [True] * len(bombs), reasons
 
 
 @pytest.mark.parametrize(

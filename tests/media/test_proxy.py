@@ -100,6 +100,45 @@ def test_a_folder_is_mirrored_once(tmp_path, capsys):
     assert write_proxy(str(data / "c.MOV"), str(output / "c.MOV"), 32, 16, 20)
 
 
+@pytest.mark.parametrize("dataset", ["", "train.csv"])
+def test_no_stale_copy_stays_in_silence(tmp_path, capsys, dataset):
+    data, output = tmp_path / "data", tmp_path / "small"
+    names = ["cut.mp4", "kept.mp4", "pipe.mp4", "renamed.mp4"]
+    for name in names:
+        write_video(data / name, 3)
+    (data / "train.csv").write_text("".join(f"{name} 0\n" for name in names))
+    (data / "kept.txt").write_text("a caption that is withdrawn")
+    assert proxy(capsys, data / dataset, "--output", output)["leftovers"] == []
+
+    os.truncate(data / "cut.mp4", 500)
+    (data / "renamed.mp4").rename(data / "new.mp4")
+    (data / "kept.txt").unlink()
+    (data / "pipe.mp4").unlink()
+    os.mkfifo(data / "pipe.mp4")
+    result = proxy(capsys, data / dataset, "--output", output)
+    failed = [file["path"] for file in result["failed"]]
+    assert failed == ["cut.mp4", "pipe.mp4", "renamed.mp4"][: 3 if dataset else 2]
+    assert result["leftovers"] == ["kept.txt", "renamed.mp4"][: 1 if dataset else 2]
+    assert not set(failed) & set(snapshot(output))
+    assert main(["proxy", str(data / dataset), "--output", str(output)]) == 0
+    assert "kept.txt: It is in the output, but has no original" in capsys.readouterr().out
+
+
+def test_pipes_and_devices_are_listed(tmp_path, capsys):
+    write_video(tmp_path / "data/a.mp4", 3)
+    for name in ("a.txt", "b.jpg"):
+        os.mkfifo(tmp_path / "data" / name)
+    for name in ("c.mp4", "d.bin"):
+        (tmp_path / "data" / name).symlink_to("/dev/zero")
+    failed = proxy(capsys, tmp_path / "data", "--output", tmp_path / "small")["failed"]
+    assert [file["path"] for file in failed if "pipe or a device" in file["reason"]] == [
+        "a.txt",
+        "b.jpg",
+        "c.mp4",
+        "d.bin",
+    ]
+
+
 def test_a_list_of_absolute_paths_comes_to_name_the_copies(tmp_path, capsys):
     paths = [write_video(tmp_path / "videos" / name, 3) for name in ("a b.mp4", "c.mp4")]
     write_video(tmp_path / "videos" / "unlisted.mp4", 3)

@@ -14,7 +14,9 @@ import torch
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.cache import writer
+from reelfeed.errors import StorageError
 from reelfeed.storage import files, remote
+from reelfeed.workers import SupervisedPool
 from support.footage import FLAGS, contents, encode_counts, plan_of, run_json, write_folder
 from support.media import write_video
 from support.s3 import S3
@@ -149,6 +151,40 @@ def test_a_lasting_fault_is_an_error_and_blames_no_file(s3, data, cache, monkeyp
             assert not isinstance(caught.value, rf.MediaError)
     finally:
         s3.start()
+
+
+def test_every_key_is_used_or_listed(s3, data, folder, tmp_path, capsys):
+    keys = ["a.mp4", "a.mp4/b.mp4", "/c.mp4", "sub//d.mp4", "sub///deep/e.mp4", "sub/f.mp4"]
+    for key in keys:
+        storage.write_bytes(f"s3://bucket/odd/{key}", [(folder / "video0.mp4").read_bytes()])
+    storage.write_bytes("s3://bucket/odd", [])  # Some tools mark a folder like this.
+    table = rf.scan("s3://bucket/odd").table
+    assert sorted(table["path"].to_pylist()) == sorted(keys)
+    assert table["reason"].null_count == 3
+    result = run_json(capsys, "proxy", "s3://bucket/odd", "--output", tmp_path)
+    assert (result["videos_written"], len(result["failed"])) == (2, 4)
+
+
+def test_missing_credentials_are_an_error_at_once_and_a_public_bucket_needs_none(s3, data, tmp_path):
+    remote._resolve(data)[0].chmod(f"{data}/video0.mp4", "public-read")
+    nowhere = dict.fromkeys(
+        ["HOME", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"], str(tmp_path / "none")
+    )
+    environment = {name: value for name, value in s3.environment.items() if "KEY" not in name} | nowhere
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-c", f"import reelfeed as rf; print(rf.probe('{data}/video0.mp4').width)"]
+    refused = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=40)
+    assert "is refused: Unable to locate credentials" in refused.stderr
+    assert "FSSPEC_S3_ANON=true" in refused.stderr
+    assert subprocess.check_output(command, env=environment | {"FSSPEC_S3_ANON": "true"}) == b"48\n"
+
+
+def test_an_outage_that_outlasts_the_time_limit_blames_no_file(monkeypatch):
+    monkeypatch.setenv("REELFEED_RETRY_SECONDS", "1")
+    with socket.socket() as reserved, SupervisedPool(1, 0.3) as pool:
+        reserved.bind(("127.0.0.1", 0))  # Nothing listens on it.
+        with pytest.raises(StorageError, match="still fails"):
+            pool.call(rf.probe, f"http://127.0.0.1:{reserved.getsockname()[1]}/a.mp4")
 
 
 def test_two_nodes_share_the_work_and_a_killed_node_loses_none(data, expected, tmp_path, capsys):

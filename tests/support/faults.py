@@ -10,6 +10,8 @@ def act(location, outputs=()):
     print("noise on stdout")
     if location == "crash":
         ctypes.string_at(0)
+    if location == "killed":
+        os.kill(os.getpid(), 9)
     if location == "hang":
         time.sleep(600)
     if location == "slow":

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from reelfeed import MediaError
+from reelfeed import MediaError, ReelfeedError
 from reelfeed.workers import SupervisedPool, map_ahead
 from support.faults import act
 
@@ -20,9 +20,7 @@ def test_outputs_arrive_in_the_callers_arrays():
     assert (small == 2).all()
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"), [("crash", "crashed"), ("hang", "did not finish"), ("raise", "no such frame")]
-)
+@pytest.mark.parametrize(("fault", "reason"), [("crash", "crashed"), ("hang", "did not finish")])
 def test_a_fault_costs_one_call(fault, reason):
     with SupervisedPool(1, 0.2 if fault == "hang" else 30) as pool:
         pool.call(act, "fine", extra_seconds=30)
@@ -30,6 +28,26 @@ def test_a_fault_costs_one_call(fault, reason):
             pool.call(act, fault)
         assert caught.value.path == fault
         assert pool.call(act, "fine", extra_seconds=30) > 0
+
+
+@pytest.mark.parametrize(("fault", "words"), [("raise", "no such frame"), ("killed", "out of memory")])
+def test_a_fault_that_is_no_decoders_blames_no_file(fault, words):
+    with SupervisedPool(1, 30) as pool, pytest.raises(ReelfeedError, match=words) as caught:
+        pool.call(act, fault)
+    assert not isinstance(caught.value, MediaError)
+
+
+def test_a_worker_that_is_killed_once_costs_nothing():
+    with SupervisedPool(1, 30) as pool:
+        threading.Timer(0.1, psutil.Process(first := pool.call(act, "fine")).terminate).start()
+        assert pool.call(act, "slow") != first
+
+
+def test_a_slow_and_noisy_start_is_not_held_against_the_file(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import time; print('hello', flush=True); time.sleep(0.6)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with SupervisedPool(1, 0.5) as pool:
+        assert pool.call(act, "fine") > 0
 
 
 def test_a_crash_does_not_blame_the_other_threads_of_its_process():

@@ -1,13 +1,15 @@
 """Probing files in supervised processes."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reelfeed import media, storage
 from reelfeed.datasets import ScanSettings
-from reelfeed.errors import MediaError
+from reelfeed.errors import MediaError, blame
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 PROBE_SCHEMA = pa.schema(
@@ -43,9 +45,35 @@ def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
 
 def require_unchanged(location: str, version: str | None, content_hash: str) -> None:
     """Raises if a file no longer holds what was scanned. A new version alone, as on a copy, is no change."""
-    new_version = storage.file_version(location)
-    if new_version != version and storage.content_hash(location, new_version).hex() != content_hash:
-        raise MediaError(location, "It changed after it was scanned. Scan it again.")
+    try:
+        new_version = storage.file_version(location)
+        if new_version != version and storage.content_hash(location, new_version).hex() != content_hash:
+            raise MediaError(location, "It changed after it was scanned. Scan it again.")
+    except OSError as error:
+        raise blame(location, error) from error
+
+
+def read_any_copy(files: pa.Table, row: int, read: Callable[[str], object], is_mask: bool = False) -> None:
+    """Calls `read` with a row's location or, if that file has gone or changed, with an equal file's.
+
+    Equal files share a cache entry, so the loss of the one that was to be read would cost them all.
+    """
+    locations, hashes = files.select(
+        ["mask_location", "mask_hash"] if is_mask else ["location", "content_hash"]
+    ).columns
+    try:
+        read(locations[row].as_py())
+    except MediaError:
+        copies = pc.unique(locations.filter(pc.equal(hashes, hashes[row]))).to_pylist()
+        for copy in copies if len(copies) > 1 else ():
+            with contextlib.suppress(MediaError):
+                require_unchanged(copy, None, hashes[row].as_py().hex())
+                break
+        else:
+            raise
+        if copy == locations[row].as_py():  # The fault lies in the content, which they all have.
+            raise
+        read(copy)
 
 
 def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[dict[str, Any]]:
@@ -66,7 +94,7 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
     row: dict[str, Any] = {"location": location, "is_verified": False}
     try:
         # Taken first: if the file changes from here on, the next look at its version shows it.
-        row["stamp"] = storage.file_version(location)
+        row["stamp"] = _version(location)
         row["size_bytes"] = storage.version_size(row["stamp"])
         row |= pool.call(_probe, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
         row["content_hash"] = bytes.fromhex(row["content_hash"])
@@ -75,13 +103,20 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
             row |= {"reason": pool.call(_find_damage, location, extra_seconds=seconds), "is_verified": True}
     except MediaError as error:
         row["reason"] = error.reason
-    except FileNotFoundError:
-        row["reason"] = "It is missing, or is a broken link. Restore it or correct its path."
-    except (OSError, ValueError) as error:
-        row["reason"] = (
-            f"It cannot be opened ({getattr(error, 'strerror', error)}). Check its path and permissions."
-        )
     return row
+
+
+def _version(location: str) -> str:
+    try:
+        return storage.file_version(location)
+    except FileNotFoundError:
+        raise MediaError(
+            location, "It is missing, or is a broken link. Restore it or correct its path."
+        ) from None
+    except OSError as error:
+        raise blame(location, error) from error
+    except ValueError as error:  # A listed path may hold a character that no path can.
+        raise MediaError(location, f"It cannot be opened ({error}). Check its path.") from error
 
 
 def _probe(location: str, version: str) -> dict[str, Any]:

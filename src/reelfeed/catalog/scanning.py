@@ -20,9 +20,10 @@ from reelfeed.tables import concat, parquet_bytes, parse_parquet
 from reelfeed.workers import Ranks
 
 _REMEMBER_EVERY_SECONDS = 30
+_MASK_ASPECT_TOLERANCE = 0.01
 
 # Part of the folder's name, so that no release reads what another remembered in another form.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _MOST_PARTS = 8
 
 
@@ -98,12 +99,16 @@ def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanS
 
 def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
     own = probes.take(pc.index_in(records["location"], probes["location"]))
-    masks = probes.select(["kind", "reason", "content_hash"]).take(
+    masks = probes.select(["kind", "reason", "content_hash", "width", "height"]).take(
         pc.index_in(records["mask_location"], probes["location"])
     )
     video_masks = pc.if_else(pc.equal(masks["kind"], "video"), "It is a video. Give one image.", None)
     mask_reasons = pc.binary_join_element_wise(
-        "Its mask", records["mask_location"], "is unusable.", pc.coalesce(masks["reason"], video_masks), " "
+        "Its mask",
+        records["mask_location"],
+        "is unusable.",
+        pc.coalesce(masks["reason"], video_masks, _misfits(own, masks)),
+        " ",
     )
     columns = {name: table[name] for table in (own, records) for name in table.column_names}
     columns["reason"] = pc.coalesce(records["reason"], own["reason"], mask_reasons)
@@ -111,6 +116,22 @@ def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
     columns["captions"] = records["captions"].cast(pa.list_(pa.large_string()))
     columns["mask_hash"] = masks["content_hash"]
     return pa.table({"path": columns.pop("path"), **columns}).combine_chunks()
+
+
+def _misfits(files: pa.Table, masks: pa.Table) -> pa.Array:
+    """Why each mask cannot be laid over its picture, or null. It may be scaled, with its sides rounded."""
+    rows = np.flatnonzero(pc.and_(masks["width"].is_valid(), files["width"].is_valid()))
+    sizes = np.stack([table[side].take(rows) for table in (masks, files) for side in ("width", "height")], 1)
+    mask_width, mask_height, width, height = sizes.astype(np.int64).T
+    slack = np.maximum(np.maximum(width, height), _MASK_ASPECT_TOLERANCE * mask_width * height)
+    differs = np.abs(mask_width * height - mask_height * width) >= slack
+    reasons = [
+        "At {}x{}, it has another aspect than the picture's {}x{}. Make it the picture's size.".format(*each)
+        for each in sizes[differs].tolist()
+    ]
+    places = np.full(len(files), -1)
+    places[rows[differs]] = np.arange(len(reasons))
+    return pa.array(reasons, pa.string()).take(pa.array(places, mask=places < 0))
 
 
 class ProbeMemory:

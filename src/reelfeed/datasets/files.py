@@ -16,7 +16,7 @@ import pyarrow as pa
 import webencodings
 
 from reelfeed import storage
-from reelfeed.errors import ReelfeedError
+from reelfeed.errors import MediaError, ReelfeedError, blame
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from reelfeed.tables import parquet_bytes, parse_parquet
 
@@ -87,7 +87,9 @@ def read_text(location: str, name: str, encoding: str) -> str:
     return decode(data, name, encoding)
 
 
-def unopened(name: str, error: OSError) -> BadFile:
+def unopened(name: str, error: OSError) -> ReelfeedError:
+    if error.errno and not isinstance(blamed := blame(name, error), MediaError):
+        return blamed
     return BadFile(f"{name} cannot be opened ({error.strerror or error}). Check its path and permissions.")
 
 
@@ -253,6 +255,8 @@ def _list(location: str) -> Folder:
         # The slash keeps the root of a disk a root.
         entries = storage.list_folder(location if storage.is_remote(location) else location + "/")
     except (OSError, ValueError) as error:  # A listed path may hold a character that no path can.
+        if getattr(error, "errno", None) and not isinstance(blamed := blame(location, error), MediaError):
+            raise blamed from error
         cause = getattr(error, "strerror", None) or error
         folder.error = f"The folder cannot be listed ({cause}). Check its path and permissions."
         return folder
@@ -262,6 +266,8 @@ def _list(location: str) -> Folder:
     for name, is_folder in entries:
         if not name.isascii() and (shown := name.encode(errors="backslashreplace").decode()) != name:
             folder.passed_over[shown] = "Its name is not valid UTF-8. Rename it."
+        elif "/" in name:
+            folder.passed_over[name] = "Its key has two slashes in a row. Rename it."
         elif is_system_name(name):
             folder.passed_over[name] = _SYSTEM_FILE
         else:

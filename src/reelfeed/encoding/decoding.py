@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import media
-from reelfeed.catalog.probing import require_unchanged, slow_seconds
+from reelfeed.catalog.probing import read_any_copy, require_unchanged, slow_seconds
 from reelfeed.encoding.stage import Places, SampleField
 from reelfeed.errors import MediaError
 from reelfeed.planning import ClipTable
@@ -96,17 +96,19 @@ def _decode_group(
 ) -> list[Decoded]:
     import torch
 
-    file = table.catalog.table.slice(table.clips.row[clip_ids[0]], 1).to_pylist()[0]
+    row = int(table.clips.row[clip_ids[0]])
+    file = table.catalog.table.slice(row, 1).to_pylist()[0]
     clips = table.clips.take(clip_ids)
     buffers = [
         torch.empty((frames, 3, height, width), dtype=torch.uint8, pin_memory=pin_memory)
         for frames, height, width in table.buckets[table.bucket_ids[clip_ids]].tolist()
     ]
     share_read = ((clips.step_ticks * clips.valid_frames).sum() + 1) / (clips.end_ticks[0] + 1)
-    try:
+
+    def read(location: str) -> None:
         pool.call(
             _read_clips,
-            file["location"],
+            location,
             file["stamp"],
             file["content_hash"].hex(),
             table.settings.background,
@@ -117,6 +119,9 @@ def _decode_group(
                 file["size_bytes"], share_read * file["num_frames"] * file["height"] * file["width"]
             ),
         )
+
+    try:
+        read_any_copy(table.catalog.table, row, read)
     except MediaError as error:
         return [Decoded(clip_id, None, error.reason) for clip_id in clip_ids.tolist()]
     return list(map(Decoded, clip_ids.tolist(), buffers))
@@ -133,12 +138,13 @@ def _read_clips(
 ) -> None:
     """Runs in a worker process."""
     red, green, blue = background
-    with media.open_media(location, background=(red, green, blue)) as opened:
-        opened.read(
-            [
-                media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)
-                for clip, out in zip(clips, outputs, strict=True)
-            ]
-        )
-    # These pixels would be stored under the key of the content that was scanned.
-    require_unchanged(location, stamp, content_hash)
+    try:
+        with media.open_media(location, background=(red, green, blue)) as opened:
+            opened.read(
+                [
+                    media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)
+                    for clip, out in zip(clips, outputs, strict=True)
+                ]
+            )
+    finally:  # The pixels are stored under the key of what was scanned. A change also explains any error.
+        require_unchanged(location, stamp, content_hash)

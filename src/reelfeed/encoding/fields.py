@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from reelfeed import media
 from reelfeed.cache import Stored
 from reelfeed.cache.keys import Keys, make_keys
-from reelfeed.catalog.probing import require_unchanged
+from reelfeed.catalog.probing import read_any_copy, require_unchanged
 from reelfeed.devices import release_memory
 from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
@@ -141,9 +141,13 @@ class Masks(SampleField):
         def decode(place: int) -> NDArray[np.uint8] | str:
             row = self.table.clips.row[place]
             mask = np.full((1, 3, *self._sizes(self.table.bucket_ids[place])), 255, np.uint8)
+
+            def read_mask(location: str) -> None:
+                pool.call(_read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
+
             try:
-                if location := files["mask_location"][row].as_py():
-                    pool.call(_read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
+                if files["mask_location"][row].is_valid:
+                    read_any_copy(files, row, read_mask, is_mask=True)
             except MediaError as error:
                 return f"Its mask {error.path} is unusable. {error.reason}"
             return mask

@@ -1,6 +1,7 @@
 """Animated GIF, APNG and WebP files, which are videos. Their timing is read without decoding them."""
 
 import io
+import itertools
 import math
 import struct
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from PIL.ImageFile import ImageFile
 
 from reelfeed.media.base import Colour, Wanted
-from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.files import MediaFile, UnreadableError, truncated
 from reelfeed.media.pillow import open_header
 from reelfeed.media.still import Still
 from reelfeed.media.timeline import Timeline, constant_rate
@@ -19,11 +20,13 @@ from reelfeed.media.timeline import Timeline, constant_rate
 _TOO_SHORT, _INSTEAD = Fraction(1, 100), Fraction(1, 10)
 _WEBP_HAS_ALPHA = 0x10
 _FINEST_TICK = Fraction(1, 10**6)
+# A frame can take a dozen bytes, and yet each is drawn on the whole canvas.
+_MAX_FRAMES, _MAX_TOTAL_PIXELS = 100_000, 10**10
 
 
 def open_image(file: MediaFile, format_name: str, background: Colour) -> Still:
     read_delays = {"gif": _gif_delays, "png": _png_delays, "webp": _webp_delays}.get(format_name)
-    delays = list(read_delays(file)) if read_delays else []
+    delays = list(itertools.islice(read_delays(file), _MAX_FRAMES + 1)) if read_delays else []
     if len(delays) > 1:
         return Animation(file, format_name, background, delays)
     return Still(file, format_name, background)
@@ -32,6 +35,12 @@ def open_image(file: MediaFile, format_name: str, background: Colour) -> Still:
 class Animation(Still):
     def __init__(self, file: MediaFile, format_name: str, background: Colour, delays: list[Fraction]) -> None:
         super().__init__(file, format_name, background)
+        width, height = self._image.size
+        if len(delays) > min(_MAX_FRAMES, _MAX_TOTAL_PIXELS / (width * height)):
+            raise UnreadableError(
+                f"It exceeds the limit for an animation, of {_MAX_FRAMES:,} frames and "
+                f"{_MAX_TOTAL_PIXELS:,} pixels in all. Shorten it, or convert it to MP4."
+            )
         self._first = int(self._image.info.get("default_image", False))  # An APNG's poster is no frame.
         self.timeline = _timeline([delay if delay > _TOO_SHORT else _INSTEAD for delay in delays])
 

@@ -27,7 +27,7 @@ Numbered = Iterator[tuple[int, int, "av.Packet[VideoStream] | None"]]
 PacketStream = Iterator["av.Packet[VideoStream]"]
 
 
-class _BadStartError(Exception):
+class _BadStartError(UnreadableError):
     """Decoding from this keyframe did not give every frame. An earlier start may."""
 
 
@@ -142,7 +142,7 @@ class Decoder:
                 return
             except _BadStartError as error:
                 if start == 0:
-                    raise damaged(str(error)) from None
+                    raise damaged(str(error)) from error
 
     def _decode(self, key: int, wanted: Integers) -> Frames:
         """Decodes from a keyframe to the last wanted frame, and checks every frame on the way."""

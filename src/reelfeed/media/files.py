@@ -3,13 +3,16 @@
 The extension selects candidates, and the first bytes decide the format.
 """
 
+import errno
+import mmap
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from reelfeed import storage
-from reelfeed.errors import MediaError, ReelfeedError, SettingsError
+from reelfeed.errors import MediaError, ReelfeedError, SettingsError, blame, is_failed_import
 
 IMAGE_EXTENSIONS = frozenset(
     {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo"}
@@ -47,6 +50,9 @@ MAX_FRAME_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
 MAX_REQUEST_FRAMES = 100_000
 MAX_REQUEST_BYTES = 32 * 2**30
 
+_DECODERS = ("av", "PIL", "pillow_heif", "simplejpeg")
+_SPARE_BYTES = 2**28  # Four times this holds the largest frame.
+
 
 class UnreadableError(Exception):
     """The reason why a file cannot be read. `as_media_error` adds which file."""
@@ -66,21 +72,45 @@ def describe(error: Exception) -> str:
 
 @contextmanager
 def as_media_error(location: str) -> Iterator[None]:
-    """Turns whatever a decoder raises over bad bytes into a `MediaError`. A failing store passes through."""
+    """Turns what a decoder raises over bad bytes into a `MediaError`. Any other fault stops the run."""
     try:
         yield
-    except (ReelfeedError, ImportError):
+    except ReelfeedError:
         raise
-    except UnreadableError as error:
-        raise MediaError(location, str(error)) from error.__cause__
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise MediaError(location, "It does not exist. Check the path.") from error
-    except PermissionError as error:
-        raise MediaError(location, "It may not be read. Check its permissions.") from error
-    except MemoryError as error:
-        raise MediaError(location, "Decoding it ran out of memory. Scale it down.") from error
     except Exception as error:
-        raise MediaError(location, str(damaged(describe(error)))) from error
+        cause = error
+        while isinstance(cause, UnreadableError) and isinstance(cause.__cause__, Exception):
+            cause = cause.__cause__
+        if not isinstance(cause, UnreadableError):
+            if not _is_decoders_error(cause):
+                raise blame(location, cause) from error
+            if _is_short_of_memory(cause):
+                raise blame(location, MemoryError()) from error
+        reason = error if isinstance(error, UnreadableError) else damaged(describe(error))
+        raise MediaError(location, str(reason)) from error
+
+
+def _is_decoders_error(error: Exception) -> bool:
+    """Over bad bytes, the libraries raise built-in errors of every kind, so what counts is who raised it."""
+    if is_failed_import(error) or type(error).__name__ == "UnknownCodecError":
+        return False
+    if type(error).__module__ == "av.error":
+        return True
+    if isinstance(error, MemoryError | NameError | AttributeError) or (
+        isinstance(error, OSError) and error.errno
+    ):
+        return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] in _DECODERS for module in modules)
+
+
+def _is_short_of_memory(error: Exception) -> bool:
+    """Decoders report a failed allocation as damage, and an absurd size in a header as a lack of memory."""
+    try:
+        mmap.mmap(-1, _SPARE_BYTES * (4 if "memory" in str(error).lower() else 1)).close()
+    except OSError:
+        return True
+    return False
 
 
 class MediaFile:
@@ -93,7 +123,10 @@ class MediaFile:
         self.size_bytes = self._file.seek(0, os.SEEK_END)
 
     def read(self, num_bytes: int = -1) -> bytes:
-        data = self._file.read(num_bytes)
+        try:
+            data = self._file.read(max(-1, min(num_bytes, self.size_bytes)))  # A header may claim any size.
+        except OSError as error:  # Pillow would take it for damage, or carry on without the bytes.
+            raise blame(self.location, error) from error
         self.bytes_read += len(data)
         return data
 
@@ -109,7 +142,12 @@ class MediaFile:
         return self.read_at(max(0, self.size_bytes - num_bytes), num_bytes)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError) as error:
+            if getattr(error, "errno", errno.EINVAL) != errno.EINVAL:
+                raise
+            raise damaged("it points to a place outside itself") from None
 
     def tell(self) -> int:
         return self._file.tell()

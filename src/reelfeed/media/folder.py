@@ -88,7 +88,11 @@ class FrameFolder(Media):
 
 
 def _is_frame(stem: str, extension: str) -> bool:
-    return extension.lower() in IMAGE_EXTENSIONS and not stem.startswith(".") and bool(re.search(r"\d", stem))
+    return (
+        extension.lower() in IMAGE_EXTENSIONS
+        and not stem.startswith((".", "/"))
+        and bool(re.search(r"\d", stem))
+    )
 
 
 def _natural_order(name: str) -> list[str | int]:

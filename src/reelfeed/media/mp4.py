@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.files import MediaFile, UnreadableError, truncated
 from reelfeed.media.timeline import Integers
+
+_MAX_FRAMES = 10_000_000
 
 
 class _Box(NamedTuple):
@@ -27,11 +29,23 @@ def check_boxes(file: MediaFile) -> None:
         raise truncated("the index, which is written last, is missing")
 
 
+def check_sample_counts(file: MediaFile) -> None:
+    """A few bytes can claim millions of frames, for which FFmpeg would build an index of gigabytes."""
+    for track in _tracks(file):
+        handler = _find(file, track, b"mdia", b"hdlr")
+        if handler and file.read_at(handler.start + 8, 4) == b"soun":  # It may count each sample of sound.
+            continue
+        if sizes := _find(file, track, b"mdia", b"minf", b"stbl", b"stsz"):
+            count = int.from_bytes(file.read_at(sizes.start + 8, 4))
+            if count > _MAX_FRAMES:
+                raise UnreadableError(f"Its {count:,} frames exceed the limit of {_MAX_FRAMES:,}. Split it.")
+            file.require_bytes(count)
+
+
 def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Integers | None:
     """Ticks from decoding each sample to showing it, or None unless the table has `num_samples` rows."""
-    movie = _find(file, _Box(b"", 0, file.size_bytes), b"moov")
-    for track in _boxes(file, movie.start, movie.end) if movie else ():
-        if track.name != b"trak" or _track_id(file, track) != track_id:
+    for track in _tracks(file):
+        if _track_id(file, track) != track_id:
             continue
         table = _find(file, track, b"mdia", b"minf", b"stbl", b"ctts")
         if table is None:
@@ -43,12 +57,17 @@ def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Int
     return None
 
 
+def _tracks(file: MediaFile) -> Iterator[_Box]:
+    if movie := _find(file, _Box(b"", 0, file.size_bytes), b"moov"):
+        yield from (box for box in _boxes(file, movie.start, movie.end) if box.name == b"trak")
+
+
 def _track_id(file: MediaFile, track: _Box) -> int | None:
     header = _find(file, track, b"tkhd")
     if header is None:
         return None
     data = file.read_at(header.start, 24)
-    return int.from_bytes(data[20:24] if data[0] == 1 else data[12:16])
+    return int.from_bytes(data[20:24] if data[:1] == b"\1" else data[12:16])
 
 
 def _find(file: MediaFile, parent: _Box, name: bytes, *deeper: bytes) -> _Box | None:
@@ -57,7 +76,7 @@ def _find(file: MediaFile, parent: _Box, name: bytes, *deeper: bytes) -> _Box | 
 
 
 def _boxes(file: MediaFile, start: int, end: int) -> Iterator[_Box]:
-    while start + 8 <= end:
+    while start + 8 <= min(end, file.size_bytes):
         header = file.read_at(start, 16)
         (size, name), header_bytes = struct.unpack_from(">I4s", header), 8
         if size == 1:

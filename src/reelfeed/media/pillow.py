@@ -29,8 +29,11 @@ _PROFILE_SPACES = {"RGB": b"RGB ", "L": b"GRAY", "CMYK": b"CMYK"}
 
 def open_header(file: IO[bytes], format_name: str) -> ImageFile.ImageFile:
     module, name = _PLUGINS[format_name]
+    plugin = importlib.import_module(module)
+    if not getattr(plugin, "SUPPORTED", True):  # It would call every such file unreadable.
+        raise ImportError(f"Pillow's decoder for {format_name} is missing")
     file.seek(0)
-    image: ImageFile.ImageFile = getattr(importlib.import_module(module), name)(file)
+    image: ImageFile.ImageFile = getattr(plugin, name)(file)
     check_frame_size(*image.size)
     return image
 

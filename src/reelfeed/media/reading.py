@@ -197,10 +197,6 @@ def _is_folder(location: str) -> bool:
         extension = os.path.splitext(location)[1].lower()
         is_file = extension in IMAGE_EXTENSIONS or extension in VIDEO_EXTENSIONS
         return not is_file and storage.split_range(location)[2] is None and storage.is_folder(location)
-    if os.path.isfile(location):
-        return False
-    if os.path.exists(location) and not os.path.isdir(location):
-        raise UnreadableError("It is a pipe or a device, not a file. Save its content to a file.")
     return os.path.isdir(location)
 
 

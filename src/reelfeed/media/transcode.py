@@ -68,6 +68,8 @@ def _new_mp4(path: str, tick: Fraction) -> Iterator[OutputContainer]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+    except av.FFmpegError:  # Some of a decoder's errors are OSErrors too.
+        raise
     except OSError as error:
         raise storage.write_error(path, error) from error
     finally:

@@ -37,3 +37,4 @@ from reelfeed.storage.memo import DiskMemo as DiskMemo
 from reelfeed.storage.memo import disk_cached as disk_cached
 from reelfeed.storage.memo import try_to_keep as try_to_keep
 from reelfeed.storage.memo import user_cache_dir as user_cache_dir
+from reelfeed.storage.memo import writable_cache_dir as writable_cache_dir

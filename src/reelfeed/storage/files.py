@@ -1,9 +1,12 @@
 """Reading, writing and listing, alike for every kind of location."""
 
 import contextlib
+import errno
 import io
 import os
 import secrets
+import stat
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,6 +19,7 @@ PARTIAL_SUFFIX = ".partial"
 # Small enough that a header costs little, and doubled while reading goes straight on.
 _FIRST_FETCH_BYTES = 1 << 16
 _LARGEST_FETCH_BYTES = 1 << 22
+_KEPT_FETCHES = 4
 
 
 class FolderEntry(NamedTuple):
@@ -27,7 +31,7 @@ def open_file(location: str) -> BinaryIO:
     """Opens a seekable binary file. Remote bytes are fetched by range, as they are read."""
     whole, offset, size = split_range(location)
     if size is None and not is_remote(whole):
-        return open(whole, "rb")
+        return _open_local(whole)
     return io.BufferedReader(_RangeFile(whole, offset, size_bytes(location)))
 
 
@@ -37,8 +41,8 @@ def read_bytes(location: str) -> bytes:
         return read_range(whole, offset, size)
     if is_remote(whole):
         return remote.call(whole, lambda filesystem, path: bytes(filesystem.cat_file(path)))
-    with open(whole, "rb", buffering=0) as file:
-        return file.readall()
+    with _open_local(whole) as file:
+        return file.read()
 
 
 def read_range(location: str, offset: int, num_bytes: int) -> bytes:
@@ -50,7 +54,7 @@ def read_range(location: str, offset: int, num_bytes: int) -> bytes:
             location,
             lambda filesystem, path: bytes(filesystem.cat_file(path, start=offset, end=offset + num_bytes)),
         )
-    with open(location, "rb") as file:
+    with _open_local(location) as file:
         file.seek(offset)
         return file.read(num_bytes)
 
@@ -73,11 +77,12 @@ def is_folder(location: str) -> bool:
 
 
 def list_folder(location: str) -> list[FolderEntry]:
-    """The entries of a folder, sorted by name. A link counts as what it points to."""
+    """The entries of a folder, sorted by name. A link counts as what it points to.
+
+    In a store, a file and a folder can share a name, and the key `folder//a/b` is a file named `/a/b`.
+    """
     if is_remote(location):
-        entries = [
-            FolderEntry(name, info["type"] == "directory") for name, info in list_remote(location).items()
-        ]
+        entries = [FolderEntry(name.rstrip("/"), name.endswith("/")) for name in list_remote(location)]
     else:
         with os.scandir(location) as found:
             entries = [FolderEntry(entry.name, _is_dir(entry)) for entry in found]
@@ -85,14 +90,30 @@ def list_folder(location: str) -> list[FolderEntry]:
 
 
 def list_remote(url: str) -> dict[str, dict[str, Any]]:
-    """fsspec's details of each entry, by name."""
+    """fsspec's details of each entry, by name. A folder's name ends in a slash."""
 
     def listing(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
-        by_path = {info["name"].rstrip("/"): info for info in filesystem.ls(path, detail=True)}
-        by_path.pop(path.rstrip("/"), None)  # Some tools store an empty object to mark a folder.
-        return {name.rpartition("/")[2]: info for name, info in by_path.items()}
+        found, path, entries = filesystem.ls(path, detail=True), path.rstrip("/"), {}
+        for info in found:
+            name, is_folder = info["name"].rstrip("/"), info["type"] == "directory"
+            if name != path:  # Some tools store an empty object to mark a folder.
+                entries[name.rpartition("/")[2] + "/" * is_folder] = info
+            elif is_folder and "://" not in path:  # No listing of a folder reaches keys behind `//`.
+                for key, below in filesystem.find(path, detail=True).items():
+                    if key.startswith(f"{path}//") and not key.endswith("/"):
+                        entries[key.removeprefix(f"{path}/")] = below
+        return entries
 
     return remote.call(url, listing)
+
+
+def remote_info(url: str) -> dict[str, Any]:
+    """fsspec's details. An empty object that has keys below it only marks a folder."""
+    info: dict[str, Any] = remote.call(url, lambda filesystem, path: filesystem.info(path))
+    is_marker = (
+        info["type"] == "file" and info["size"] == 0 and not url.startswith("http") and list_remote(url)
+    )
+    return info | {"type": "directory"} if is_marker else info
 
 
 def write_bytes(location: str, chunks: Iterable[bytes | memoryview]) -> None:
@@ -120,6 +141,13 @@ def remove(location: str) -> None:
             remote.call(location, lambda filesystem, path: filesystem.rm_file(path))
         else:
             os.remove(location)
+
+
+def _open_local(path: str) -> BinaryIO:
+    """Opening a pipe would wait for a writer, and reading a device may never end."""
+    if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        raise OSError(errno.EINVAL, "a pipe or a device, not a file", path)
+    return open(path, "rb")
 
 
 def _upload(url: str, data: bytes) -> None:
@@ -154,7 +182,7 @@ def _is_dir(entry: os.DirEntry[str]) -> bool:
 def _remote_type(url: str) -> str | None:
     # fsspec's own `exists` and `isdir` take a broken connection for "no".
     try:
-        return remote.call(url, lambda filesystem, path: str(filesystem.info(path)["type"]))
+        return str(remote_info(url)["type"])
     except FileNotFoundError:
         return None
 
@@ -164,8 +192,9 @@ class _RangeFile(io.RawIOBase):
 
     def __init__(self, location: str, offset: int, size: int) -> None:
         self._location, self._offset, self._size = location, offset, size
-        self._position = self._fetched_from = 0
-        self._fetched = b""
+        self._position = 0
+        # Readers go back and forth between a file's start and its index. Newest first, by position.
+        self._fetched = deque([(0, b"")], _KEPT_FETCHES)
 
     def readable(self) -> bool:
         return True
@@ -180,13 +209,16 @@ class _RangeFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        skip = self._position - self._fetched_from
-        if not 0 <= skip < len(self._fetched):
-            ahead = min(2 * skip, _LARGEST_FETCH_BYTES) if skip == len(self._fetched) else 0
+        for start, fetched in self._fetched:
+            if 0 <= (skip := self._position - start) < len(fetched):
+                break
+        else:
+            start, last = self._fetched[0]
+            ahead = min(2 * len(last), _LARGEST_FETCH_BYTES) if self._position == start + len(last) else 0
             wanted = min(max(len(buffer), ahead, _FIRST_FETCH_BYTES), self._size - self._position)
-            self._fetched = read_range(self._location, self._offset + self._position, wanted)
-            self._fetched_from, skip = self._position, 0
-        data = memoryview(self._fetched)[skip : skip + len(buffer)]
+            fetched, skip = read_range(self._location, self._offset + self._position, wanted), 0
+            self._fetched.appendleft((self._position, fetched))
+        data = memoryview(fetched)[skip : skip + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -9,8 +9,7 @@ from typing import Any
 
 import xxhash
 
-from reelfeed.storage import remote
-from reelfeed.storage.files import list_folder, list_remote, open_file
+from reelfeed.storage.files import list_folder, list_remote, open_file, remote_info
 from reelfeed.storage.locations import is_remote, join, split_range
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{32}")
@@ -23,8 +22,7 @@ def file_version(location: str) -> str:
     if size is not None:
         return _range_version(file_version(whole), offset, size)
     if is_remote(location):
-        info = remote.call(location, lambda filesystem, path: filesystem.info(path))
-        return _remote_version(location, info)
+        return _remote_version(location, remote_info(location))
     status = os.stat(location)
     if stat.S_ISDIR(status.st_mode):
         return _folder_version({name: file_version(join(location, name)) for name in _file_names(location)})

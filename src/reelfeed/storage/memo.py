@@ -8,6 +8,7 @@ import contextlib
 import functools
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -27,6 +28,26 @@ def user_cache_dir() -> Path:
     import platformdirs
 
     return Path(os.environ.get("REELFEED_HOME") or platformdirs.user_cache_dir("reelfeed"))
+
+
+def writable_cache_dir(name: str) -> Path:
+    """A subfolder for what has to lie on a disk: of the user's cache folder, or else of the temporary one."""
+    folder = user_cache_dir() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _warn_once(user_cache_dir(), error.strerror)
+        # The same for all ranks and runs, as catalogs name the files in it.
+        user = os.getuid() if hasattr(os, "getuid") else 0
+        spare = Path(tempfile.gettempdir()) / f"reelfeed-{user}"
+        spare.mkdir(0o700, exist_ok=True)
+        if spare.lstat().st_uid != user:
+            raise StorageError(
+                f"{spare} is another user's. Set REELFEED_HOME to a folder with room."
+            ) from error
+        (folder := spare / name).mkdir(exist_ok=True)
+    return folder
 
 
 def disk_cached(

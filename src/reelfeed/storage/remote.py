@@ -12,6 +12,11 @@ T = TypeVar("T")
 
 _DEFAULT_RETRY_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = 8
+# botocore's, by name because it need not be installed.
+_CREDENTIAL_ERRORS = (
+    *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ConfigParseError"),
+    *("SSOTokenLoadError", "UnauthorizedSSOTokenError", "TokenRetrievalError"),
+)
 
 
 def call(url: str, action: Callable[[Any, str], T]) -> T:
@@ -23,11 +28,17 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
     while True:
         try:
             return action(filesystem, path)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        except MemoryError:
             raise
-        except PermissionError as error:
-            raise StorageError(f"{url} is refused: {error}. Check your credentials and rights.") from error
-        except Exception as error:  # Every backend has its own classes for a broken connection.
+        except Exception as raised:  # Every backend has its own classes for a broken connection.
+            error = _true_cause(raised)
+            if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+                raise
+            if _is_refusal(error):
+                raise StorageError(
+                    f"{url} is refused: {error}. Check your credentials and rights."
+                    + " For a public bucket, set FSSPEC_S3_ANON=true." * url.startswith("s3")
+                ) from error
             if time.monotonic() + pause_seconds > deadline:
                 raise StorageError(
                     f"{url} still fails after {retry_seconds:g} s of retries: {error}. Check the store, the "
@@ -35,6 +46,22 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
                 ) from error
         time.sleep(pause_seconds)
         pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+
+def _true_cause(error: Exception) -> BaseException:
+    """fsspec's HTTP backend calls a file missing whatever went wrong, even if the server is down."""
+    cause = error.__cause__
+    is_of_connection = isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")
+    return cause if cause and is_of_connection and getattr(cause, "status", 0) not in (404, 410) else error
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether trying again cannot help."""
+    return (
+        isinstance(error, PermissionError)
+        or getattr(error, "status", 0) in (401, 403)
+        or type(error).__name__ in _CREDENTIAL_ERRORS
+    )
 
 
 def _resolve(url: str) -> tuple[Any, str]:

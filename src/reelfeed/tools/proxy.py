@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ import xxhash
 from reelfeed import storage
 from reelfeed.api.scan import list_dataset
 from reelfeed.datasets import ScanSettings
-from reelfeed.errors import MediaError, SettingsError
+from reelfeed.errors import MediaError, SettingsError, blame
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from reelfeed.progress import progress_bar
 from reelfeed.settings import Settings, setting
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 _LIST_EXTENSIONS = (".csv", ".json", ".jsonl", ".toml", ".tsv", ".txt")
+_IMPOSSIBLE_NAME = "Its key has two slashes in a row, or is also a folder's. Rename it."
 _CHUNK_BYTES = 1 << 22
 _BASE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 600, 10_000  # Past these, a transcode counts as hung.
 
@@ -39,10 +40,11 @@ class _Tree(NamedTuple):
     root: str
     paths: list[str]  # relative to the root
     dataset: str  # the path that stands for DATA; empty for the root itself
+    impossible: Sequence[str] = ()  # keys of a store that no file on a disk can have
 
 
 def write_proxies(data: str, output: str, settings: ProxySettings) -> dict[str, Any]:
-    """Returns the path that stands for `data`, the counts of files, and those that failed."""
+    """Returns the path that stands for `data`, the counts of files, those that failed, and the leftovers."""
     if storage.is_remote(output):
         raise SettingsError(f"`output` must be a local folder, not {output}. Upload it afterwards.")
     location, output = storage.absolute(data), storage.absolute(output)
@@ -51,11 +53,21 @@ def write_proxies(data: str, output: str, settings: ProxySettings) -> dict[str, 
         raise SettingsError(f"{data} holds no video file. Name a dataset of videos.")
     _refuse_overlap(tree, output)
 
-    lock_path = storage.user_cache_dir() / "locks" / xxhash.xxh3_64_hexdigest(os.fsencode(output))
+    lock_path = storage.writable_cache_dir("locks") / xxhash.xxh3_64_hexdigest(os.fsencode(output))
     with filelock.FileLock(lock_path):  # A second run waits, and then finds the work done.
         counts, failed = _mirror(tree, output, settings)
+        leftovers = _leftovers(tree, output)
+    failed += [{"path": path, "reason": _IMPOSSIBLE_NAME} for path in tree.impossible]
     outcomes = {name: counts[name] for name in ("videos_written", "videos_reused", "other_files")}
-    return {"dataset": os.path.normpath(os.path.join(output, tree.dataset)), **outcomes, "failed": failed}
+    dataset = os.path.normpath(os.path.join(output, tree.dataset))
+    return {"dataset": dataset, **outcomes, "failed": failed, "leftovers": leftovers}
+
+
+def _leftovers(tree: _Tree, output: str) -> list[str]:
+    """Files in the output that have no original. They may be the user's own, so they are not removed."""
+    others = set(_folder_tree(output).paths if os.path.isdir(output) else ()).difference(tree.paths)
+    # Several lists may share one output.
+    return sorted(path for path in others if not (tree.dataset and os.path.exists(f"{tree.root}/{path}")))
 
 
 def _folder_tree(root: str) -> _Tree:
@@ -63,15 +75,20 @@ def _folder_tree(root: str) -> _Tree:
         real = os.path.realpath(folder)
         if real in ancestors:  # A link that leads back up.
             return
-        for name, is_folder in storage.list_folder(folder):
+        entries = storage.list_folder(folder)
+        subfolders = {name for name, is_folder in entries if is_folder}
+        for name, is_folder in entries:
             if name.startswith("."):
                 continue
             if is_folder:
                 yield from walk(storage.join(folder, name), f"{prefix}{name}/", (*ancestors, real))
+            elif "/" in name or name in subfolders:
+                impossible.append(prefix + name)
             else:
                 yield prefix + name
 
-    return _Tree(root, list(walk(root, "", ())), "")
+    impossible: list[str] = []
+    return _Tree(root, list(walk(root, "", ())), "", impossible)
 
 
 def _listed_tree(data: str) -> _Tree:
@@ -80,8 +97,8 @@ def _listed_tree(data: str) -> _Tree:
         raise SettingsError(f"{data} is neither a folder nor a local file. Check the path.")
     records = list_dataset(data, ScanSettings())[0].records
     named = {*records["location"].drop_null().to_pylist(), *records["mask_location"].drop_null().to_pylist()}
-    files = {data} | {storage.split_range(location)[0] for location in named}
-    files = {os.path.normpath(file) for file in files if os.path.exists(file)}
+    wanted = {os.path.normpath(storage.split_range(location)[0]) for location in (data, *named)}
+    files = set(filter(os.path.exists, wanted))
     stems = {os.path.splitext(file)[0] for file in files}
     for folder in {file if os.path.isdir(file) else os.path.dirname(file) for file in files}:
         for name in os.listdir(folder):
@@ -89,7 +106,11 @@ def _listed_tree(data: str) -> _Tree:
             if folder in files or (not is_media and os.path.join(folder, os.path.splitext(name)[0]) in stems):
                 files.add(os.path.join(folder, name))
     root = os.path.commonpath([os.path.dirname(file) for file in files])
-    paths = sorted(os.path.relpath(file, root).replace(os.sep, "/") for file in files if os.path.isfile(file))
+    # A file that has gone stays in the tree, so that it fails and loses its old copy.
+    files |= {file for file in wanted if Path(file).is_relative_to(root)}
+    paths = sorted(
+        os.path.relpath(file, root).replace(os.sep, "/") for file in files if not os.path.isdir(file)
+    )
     return _Tree(root, paths, os.path.relpath(data, root).replace(os.sep, "/"))
 
 
@@ -135,10 +156,12 @@ def _mirror(tree: _Tree, output: str, settings: ProxySettings) -> tuple[Counter[
                 storage.open_file(source).close()  # A fault of the source must not pass for one of the disk.
                 storage.write_bytes(target, _chunks(source))
             return "other_files"
-        except MediaError as error:
-            return error
-        except OSError as error:
-            return MediaError(path, f"It cannot be read: {error.strerror}. Check the file.")
+        except (MediaError, OSError) as error:
+            if not isinstance(blamed := blame(source, error), MediaError):
+                raise blamed from error
+            if os.path.isfile(target):  # A copy of what the file once held would train.
+                storage.remove(target)
+            return blamed
 
     counts: Counter[str] = Counter()
     failed = []

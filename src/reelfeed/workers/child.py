@@ -5,6 +5,7 @@ of the arrays that the call filled. Pipes need no shared memory, which container
 crashes leave behind.
 """
 
+import contextlib
 import importlib
 import json
 import os
@@ -15,8 +16,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from reelfeed.errors import MediaError, StorageError
+from reelfeed.errors import blame
 
+READY = b"reelfeed worker ready\n"
+_DECODERS = ("av", "PIL.Image", "pillow_heif", "simplejpeg")
 _scratch = threading.local()
 
 
@@ -25,9 +28,18 @@ def serve(num_threads: int) -> None:
     os.dup2(2, 1)  # What a library prints must not end up in a reply.
     lock = threading.Lock()
     executor = ThreadPoolExecutor(num_threads)
+    replies.write(READY)
+    replies.flush()
     for line in sys.stdin.buffer:
         executor.submit(_answer, json.loads(line), replies, lock)
     os._exit(0)  # The parent is gone: do not wait for a decoder that may hang.
+
+
+def load_decoders(location: str, module: str) -> None:
+    """All that a call does before it touches its file. If this kills a process too, the file is innocent."""
+    for name in (module, *_DECODERS):
+        with contextlib.suppress(Exception):  # That would have been reported, and is no crash.
+            importlib.import_module(name)
 
 
 def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) -> None:
@@ -39,12 +51,9 @@ def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) ->
         keywords = {"outputs": outputs} if outputs else {}
         line = json.dumps({**reply, "result": function(*request["arguments"], **keywords)})
         payload = filled
-    except StorageError as error:
-        line = json.dumps({**reply, "storage_error": str(error)})
-    except MediaError as error:
-        line = json.dumps({**reply, "reason": error.reason})
     except Exception as error:
-        line = json.dumps({**reply, "reason": f"Reading it failed ({error!r}). Re-encode the file."})
+        blamed = blame(request["arguments"][0], error)
+        line = json.dumps({**reply, "error": type(blamed).__name__, "arguments": blamed.args})
     with lock:
         replies.write(line.encode() + b"\n")
         replies.write(payload.data)

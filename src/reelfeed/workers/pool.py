@@ -11,16 +11,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.errors import MediaError, ReelfeedError, StorageError
+from reelfeed import errors, storage
+from reelfeed.errors import MediaError, ReelfeedError
+from reelfeed.workers.child import READY, load_decoders
 
 Outputs = Sequence[NDArray[np.uint8]]
 
 _PIPE_BYTES = 1 << 20
+_START_SECONDS = 300
+_HUNG, _KILLED = "hung", -9  # In place of an exit status, and the status after SIGKILL.
 
 
 class SupervisedPool:
@@ -52,25 +56,21 @@ class SupervisedPool:
 
         Arguments and result travel as JSON. With `outputs`, C-contiguous arrays, the function also
         gets `outputs=`, arrays of the same shapes, and what it writes there arrives in the caller's.
-        Whatever goes wrong with the file, a hang or crash included, is a `MediaError`.
+        A decoder's error, hang or crash is a `MediaError`. Any other fault is another `ReelfeedError`.
         """
-        request = {
-            "module": function.__module__,
-            "function": function.__name__,
-            "arguments": [location, *arguments],
-            "shapes": [output.shape for output in outputs],
-        }
+        request = _request(function, [location, *arguments], outputs)
         limit_seconds = min(self._time_limit_seconds + extra_seconds, threading.TIMEOUT_MAX)
         with self._free:
             reply = self._ask(request, outputs, limit_seconds, self._threads_per_process)
-            if "died" in reply and self._threads_per_process > 1:
-                # Another thread's file may be to blame: only a failure alone counts.
+            # Another thread's file, a signal or a passing outage may be the cause: only a repeat counts.
+            may_pass = reply.get("died") != _HUNG or self._threads_per_process > 1
+            if "died" in reply and (_await_store(location) or may_pass):
                 reply = self._ask(request, outputs, limit_seconds, 1)
-        if "result" in reply:
-            return reply["result"]
-        if "storage_error" in reply:
-            raise StorageError(reply["storage_error"])
-        raise MediaError(location, reply.get("reason") or reply["died"])
+            if "died" in reply:
+                self._raise_death(location, function.__module__, reply["died"], limit_seconds)
+        if "error" in reply:
+            raise getattr(errors, reply["error"], ReelfeedError)(*reply["arguments"])
+        return reply["result"]
 
     def close(self) -> None:
         with self._lock:
@@ -85,6 +85,23 @@ class SupervisedPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _raise_death(self, location: str, module: str, status: int | str, limit_seconds: float) -> NoReturn:
+        if status == _KILLED:
+            raise ReelfeedError(
+                f"The system killed the process that was reading {location}, as it does when the machine is "
+                "out of memory. Free some, or use fewer workers."
+            )
+        if "died" in self._ask(_request(load_decoders, [location, module]), (), _START_SECONDS, 1):
+            raise _cannot_start("it dies while it loads the decoders")
+        _await_store(location)
+        raise MediaError(
+            location,
+            f"The decoder did not finish within {limit_seconds:.0f} s. Re-encode the file, or raise "
+            "`time_limit_seconds`."
+            if status == _HUNG
+            else f"The decoder crashed (exit status {status}). Re-encode the file.",
+        )
+
     def _ask(self, request: dict[str, Any], outputs: Outputs, limit_seconds: float, num_threads: int) -> Any:
         child = self._take_child(num_threads)
         reply = child.ask(request, outputs, limit_seconds)
@@ -95,6 +112,8 @@ class SupervisedPool:
             if is_spent and not self._loads[child]:
                 del self._loads[child]
                 child.stop()
+        if not child.has_started:
+            raise _cannot_start("it ended or stood still before it had read any file")
         return reply
 
     def _take_child(self, num_threads: int) -> "_Child":
@@ -107,7 +126,10 @@ class SupervisedPool:
             ]
             child = min(usable, key=self._loads.__getitem__, default=None)
             if child is None or (self._loads[child] and len(usable) < self._num_processes):
-                child = _Child(num_threads)
+                try:
+                    child = _Child(num_threads)
+                except (OSError, RuntimeError) as error:  # No process, pipe or thread was to be had.
+                    raise _cannot_start(str(error)) from error
             self._loads[child] = self._loads.get(child, 0) + 1
             return child
 
@@ -116,12 +138,33 @@ class SupervisedPool:
             raise ReelfeedError("The worker processes were stopped.")
 
 
+def _request(function: Callable[..., Any], arguments: list[Any], outputs: Outputs = ()) -> dict[str, Any]:
+    names = {"module": function.__module__, "function": function.__name__}
+    return {**names, "arguments": arguments, "shapes": [output.shape for output in outputs]}
+
+
+def _await_store(location: str) -> bool:
+    """Whether the file is remote. If so, this returns once its store answers, or raises a `StorageError`."""
+    if is_remote := storage.is_remote(location):
+        with contextlib.suppress(OSError), storage.open_file(location) as file:
+            file.read(1)
+    return is_remote
+
+
+def _cannot_start(cause: str) -> ReelfeedError:
+    return ReelfeedError(
+        f"A worker process cannot start: {cause}. No file is at fault. Check the installation, the free "
+        "memory, and the limits on processes and open files (ulimit -a)."
+    )
+
+
 class _Child:
     """One process, and the thread that takes in its replies."""
 
     def __init__(self, num_threads: int) -> None:
         self.num_threads = num_threads
-        self.is_alive = True
+        self.is_alive, self.has_started = True, False
+        self._start_is_over = threading.Event()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from reelfeed.workers.child import serve; serve({num_threads})"],
             stdin=subprocess.PIPE,
@@ -145,6 +188,8 @@ class _Child:
 
     def ask(self, request: dict[str, Any], outputs: Outputs, limit_seconds: float) -> Any:
         future: Future[Any] = Future()
+        if not self._start_is_over.wait(_START_SECONDS):  # A slow start does not count against the file.
+            self.stop()
         with self._lock:
             if not self.is_alive:
                 return self._crash()
@@ -157,10 +202,7 @@ class _Child:
             return future.result(limit_seconds)
         except TimeoutError:
             self.stop()
-            return {
-                "died": f"The decoder did not finish within {limit_seconds:.0f} s. "
-                "Re-encode the file, or raise `time_limit_seconds`."
-            }
+            return {"died": _HUNG}
 
     def stop(self) -> None:
         """Once this returns, nothing writes to a caller's arrays any more."""
@@ -168,6 +210,9 @@ class _Child:
         self._receiver.join()
 
     def _receive(self) -> None:
+        # What a library prints while Python starts comes first.
+        self.has_started = any(line.endswith(READY) for line in self._replies)
+        self._start_is_over.set()
         while (line := self._replies.readline()).endswith(b"\n"):
             reply = json.loads(line)
             future, outputs = self._waiting[reply["id"]]
@@ -185,8 +230,8 @@ class _Child:
         for future, _ in self._waiting.values():
             future.set_result(self._crash())
 
-    def _crash(self) -> dict[str, str]:
-        return {"died": f"The decoder crashed (exit status {self._process.returncode}). Re-encode the file."}
+    def _crash(self) -> dict[str, int]:
+        return {"died": self._process.returncode}
 
 
 def _grow_pipe(descriptor: int) -> None:

@@ -35,7 +35,7 @@ METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _BINARY_KEYS = ("image", "video", "img", "jpg", "png", "webp", "mp4", "image_bytes", "video_bytes")
 _NAME_KEYS = ("image_path", "video_path", "file_name", "filename", "path")
 _BATCH_ROWS = 32
-_EXTRACTED_SCHEMA = pa.schema([("file", pa.string()), ("stored_name", pa.string())])
+_EXTRACTED_SCHEMA = pa.schema([("file", pa.string()), ("version", pa.string()), ("stored_name", pa.string())])
 
 
 def _find_metadata(dataset: RawDataset) -> list[str]:
@@ -139,7 +139,7 @@ def _read_embedded(dataset: RawDataset, location: str) -> tuple[Rows, Found]:
     rows = Rows(name, table.rename_columns([column_key(key) for key in table.column_names]), numbers, "row")
 
     extracted = cached_table(
-        location, columns[0], lambda: _extract(dataset, location, columns[0]), _are_there
+        location, f"files of {columns[0]}", lambda: _extract(dataset, location, columns[0]), _are_unchanged
     )
     locations = pc.binary_join_element_wise(absolute(str(_home())), extracted["file"], "/")
     stored = trimmed(extracted["stored_name"])
@@ -162,7 +162,7 @@ def _read_embedded(dataset: RawDataset, location: str) -> tuple[Rows, Found]:
 
 
 def _home() -> os.PathLike[str]:
-    return storage.user_cache_dir() / "extracted"
+    return storage.writable_cache_dir("extracted")
 
 
 def _is_stored_file(kind: pa.DataType) -> bool:
@@ -173,26 +173,27 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or _is_stored_file(kind))
 
 
-def _are_there(extracted: pa.Table) -> bool:
-    home = _home()
-    return all(os.path.exists(os.path.join(home, file)) for file in extracted["file"].drop_null().to_pylist())
+def _are_unchanged(extracted: pa.Table) -> bool:
+    home, stored = _home(), extracted.filter(extracted["file"].is_valid())
+    paths = [os.path.join(home, file) for file in stored["file"].to_pylist()]
+    return bool(storage.file_versions(paths) == stored["version"].to_pylist())
 
 
 def _extract(dataset: RawDataset, location: str, column: str) -> pa.Table:
-    rows = []
+    home, rows = _home(), []
     with open_parquet(dataset, location) as file:
         for batch in file.iter_batches(_BATCH_ROWS, columns=[column]):
-            rows += [_store(cell) for cell in batch[0].to_pylist()]
+            rows += [_store(home, cell) for cell in batch[0].to_pylist()]
     return pa.Table.from_pylist(rows, _EXTRACTED_SCHEMA)
 
 
-def _store(cell: dict[str, Any] | bytes | None) -> dict[str, str | None]:
+def _store(home: os.PathLike[str], cell: dict[str, Any] | bytes | None) -> dict[str, str | None]:
     data, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     if data is None:
         return {"file": None, "stored_name": name}
     digest = xxhash.xxh3_128_hexdigest(data)
     file = f"{digest[:2]}/{digest}{extension(name) if name and is_media(name) else ''}"
-    path = os.path.join(_home(), file)
-    if not os.path.exists(path):
+    path = os.path.join(home, file)
+    if not os.path.exists(path) or storage.read_bytes(path) != data:
         storage.write_bytes(path, [data])
-    return {"file": file, "stored_name": name}
+    return {"file": file, "version": storage.file_version(path), "stored_name": name}

@@ -9,11 +9,11 @@ from typing import Any
 import xxhash
 
 from reelfeed.families.runtime.checkpoints import Checkpoint, Family
-from reelfeed.storage import user_cache_dir
+from reelfeed.storage import writable_cache_dir
 
 
 class TinyCheckpoint(Checkpoint):
-    """Built on first use, under the user's cache folder."""
+    """Built on first use under the user's cache folder, and again if it is damaged there."""
 
     def __init__(self, family: type[Family]) -> None:
         self._family = family
@@ -22,16 +22,13 @@ class TinyCheckpoint(Checkpoint):
     def folder(self, components: Sequence[str] = ()) -> Path:
         from filelock import FileLock
 
-        folder = user_cache_dir() / "tiny" / f"{self._family.family}-{_recipe_digest(self._family)}"
-        if folder.is_dir():
-            return folder
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder = writable_cache_dir("tiny") / f"{self._family.family}-{_recipe_digest(self._family)}"
+        seal = Path(f"{folder}.digest")
         with FileLock(f"{folder}.lock"):
-            if not folder.is_dir():
-                partial = Path(f"{folder}.partial")
-                shutil.rmtree(partial, ignore_errors=True)
-                _build(self._family, partial)
-                partial.rename(folder)
+            if not seal.is_file() or seal.read_bytes() != _content_digest(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                _build(self._family, folder)
+                seal.write_bytes(_content_digest(folder))
         return folder
 
 
@@ -67,6 +64,13 @@ def _build(family: type[Family], folder: Path) -> None:
             pipeline.save_pretrained(folder)
     finally:
         torch.set_num_threads(num_threads)
+
+
+def _content_digest(folder: Path) -> bytes:
+    digest = xxhash.xxh3_64()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        digest.update(bytes(path.relative_to(folder)) + path.read_bytes())
+    return digest.digest()
 
 
 def _recipe_digest(family: type[Family]) -> str:

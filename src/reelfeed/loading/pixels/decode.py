@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.catalog.probing import require_unchanged
+from reelfeed.errors import MediaError
 from reelfeed.planning import PlanSettings
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.visits import Visit, choose_frames
@@ -32,10 +33,14 @@ def decode_sample(
         info, bytes_read = opened.info, opened.bytes_read
 
     if task["mask_location"]:
-        with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:
-            scale = np.tile([mask.info.width / info.width, mask.info.height / info.height], 2)
-            boxes = [box and tuple(box * scale) for box in boxes]
-            mask.read(list(map(media.FrameRequest, 0 * indices[:, :1], outputs[1], boxes, task["flips"])))
+        try:
+            require_unchanged(task["mask_location"], None, task["mask_hash"])
+            with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:
+                scale = np.tile([mask.info.width / info.width, mask.info.height / info.height], 2)
+                boxes = [box and tuple(box * scale) for box in boxes]
+                mask.read(list(map(media.FrameRequest, 0 * indices[:, :1], outputs[1], boxes, task["flips"])))
+        except MediaError as error:
+            raise MediaError(location, f"Its mask {error.path} is unusable. {error.reason}") from error
     return {
         "indices": indices.tolist(),
         "valid": valid.tolist(),

@@ -34,6 +34,7 @@ _FILE_COLUMNS = (
     "label",
     "stamp",
     "content_hash",
+    "mask_hash",
     "height",
     "width",
     "size_bytes",
@@ -162,6 +163,7 @@ class PixelReader(Reader):
                 "boxes": [None] * clip_seeds.shape[1] if boxes is None else boxes[row].tolist(),
                 "flips": flips[row].tolist(),
                 "mask_location": files[row]["mask_location"],
+                "mask_hash": (files[row]["mask_hash"] or b"").hex(),
             }
             for row, (dataset, sample) in enumerate(samples)
         ]
