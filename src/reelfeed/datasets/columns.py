@@ -24,9 +24,20 @@ from reelfeed.datasets.rows import (
     trimmed,
 )
 from reelfeed.datasets.tables import path_keys
+from reelfeed.datasets.usage import list_some
 
 # Each in order of preference.
-CAPTION_KEYS = ("caption", "captions", "text", "prompt", "prompts", "description", "cap")
+CAPTION_KEYS = (
+    "caption",
+    "captions",
+    "text",
+    "prompt",
+    "prompts",
+    "description",
+    "cap",
+    "long_caption",
+    "short_caption",
+)
 LABEL_KEYS = ("label", "class", "label_id", "class_id")
 _START_KEYS = ("start_seconds", "start", "start_time", "start_sec", "start_s", "time_start")
 _END_KEYS = ("end_seconds", "end", "end_time", "end_sec", "end_s", "time_end")
@@ -40,17 +51,25 @@ class TableReader:
         self._dataset = dataset
         self._parts: list[pa.Table] = []
         self._labels: list[pa.Array] = []
+        self._doubts: list[str] = []
         self.has_parsed_rows = False  # whether the dataset's `row_parser` took any table
 
     def add(self, rows: Rows, folder: str, found: Found | None = None) -> None:
         """Adds a table whose paths start from `folder`, or whose media are `found` already."""
         if len(rows):
             self._add_rows(rows, folder, found)
+        self._doubts += [f"lines {first} to {last} of {rows.name}" for first, last in rows.doubtful_lines]
         self._parts.append(problem_records(self._dataset, rows))
         self._labels.append(pa.nulls(len(rows.problems), pa.string()))
 
     def contents(self, *others: pa.Table, **fields: Any) -> Contents:
         """The records of all the tables, and then `others`. `fields` are those of `Contents`."""
+        if self._doubts:
+            self._dataset.warn(
+                f"A quote opens on one line and closes on a later one, so these are each read as one row: "
+                f"{list_some(self._doubts)}. If they are several, put each value that has a quote in double "
+                "quotes, and write the quote inside it twice."
+            )
         labels, names = read_labels(pa.chunked_array(self._labels, pa.string()))
         records = with_columns(join_records(self._parts), label=labels)
         return Contents(join_records([records, *others]), names, **fields)
@@ -59,14 +78,16 @@ class TableReader:
         dataset, where = self._dataset, self._dataset.settings.where
         parsed = None if found else dataset.row_parser.parse(dataset, rows, folder)
         found = found or find_listed(dataset, rows, parsed.paths if parsed else _paths(dataset, rows), folder)
+        dataset.honour("where", "path_column")
         reasons = [apply_filter(rows, where)] if where else []
         if parsed:
             self.has_parsed_rows = True
+            rows.used.update(parsed.used_keys)
             rows = dataclasses.replace(rows, table=rows.table.drop_columns(parsed.used_keys))
             reasons.append(parsed.reasons)
-        captions = _captions(dataset, rows, parsed)
         columns, unreadable = _times_and_masks(dataset, rows, folder)
         labels, bad_labels = _label_texts(rows)
+        captions = _captions(dataset, rows, parsed)
         columns |= parsed.columns if parsed else {}
         columns["reason"] = pc.coalesce(*reasons, *unreadable, found.reason, bad_labels)
         self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))
@@ -82,7 +103,7 @@ def _paths(dataset: RawDataset, rows: Rows) -> pa.Array:
     """Each row's first path: a table may name its images in one column and its videos in another."""
     if dataset.settings.path_column is not None:
         return rows.text(rows.require(dataset.settings.path_column, "`path_column`"))
-    keys = [key for key in rows.present(path_keys(dataset)) if not pa.types.is_nested(rows.column(key).type)]
+    keys = rows.flat(path_keys(dataset))
     if not keys:
         raise BadFile(
             f"{rows.name} has no column of media files, such as 'file_name' or 'path'. Choose one with "
@@ -123,21 +144,27 @@ def _warn_of_unread_times(dataset: RawDataset, rows: Rows, columns: dict[str, An
     if unread := [
         key for key in rows.table.column_names if key.startswith(beginnings) and key not in _START_KEYS
     ]:
+        rows.used.update(unread)
         dataset.warn(
-            f"{rows.name}: the columns {', '.join(map(repr, unread))} are not read, so they do not bound the "
+            f"The columns {', '.join(map(repr, unread))} are not read, so they do not bound the "
             "clips. If they should, give the times in seconds, as 'start' and 'end'."
         )
 
 
 def _label_texts(rows: Rows) -> tuple[pa.Array, pa.Array]:
-    keys = [key for key in rows.present(LABEL_KEYS) if not pa.types.is_nested(rows.column(key).type)]
+    keys = rows.flat(LABEL_KEYS)
     return check_labels(rows, keys[0]) if keys else (pa.nulls(len(rows), pa.string()),) * 2
 
 
 def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.Array | None:
     given = dataset.settings.caption_column
     keys = rows.present(CAPTION_KEYS if given is None else [column_key(given)])
-    if parsed and parsed.captions.null_count < len(rows):
+    has_texts = parsed is not None and parsed.captions.null_count < len(rows)
+    if parsed and not parsed.captions.null_count:
+        keys = []
+    if keys:
+        dataset.honour("caption_column")
+    if parsed and has_texts:
         return pc.coalesce(
             as_lists(trimmed(parsed.captions)), *(read_captions(rows, key) for key in keys[:1])
         )
@@ -147,8 +174,8 @@ def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.
         _warn_of_choice(dataset, rows, keys, "`caption_column`")
     if keys:
         return read_captions(rows, keys[0])
-    known = {*path_keys(dataset), *LABEL_KEYS, *_START_KEYS, *_END_KEYS, *_MASK_KEYS, ""}
-    if others := [key for key in rows.table.column_names if key not in known]:
+    if others := [key for key in rows.table.column_names if key and key not in rows.used]:
+        rows.used.update(others)
         dataset.warn(
             f"No column is named 'caption', 'text' or 'prompt', so captions come from file names. "
             f"If one of these holds them, pass it as `caption_column`: {', '.join(others)}."
@@ -157,7 +184,6 @@ def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.
 
 
 def _warn_of_choice(dataset: RawDataset, rows: Rows, keys: Sequence[str], option: str) -> None:
-    dataset.warn(
-        f"{rows.name} has the columns {', '.join(map(repr, keys))}, and {keys[0]!r} is read. "
-        f"Choose another with {option}."
-    )
+    rows.used.update(keys)
+    listing = ", ".join(map(repr, keys))
+    dataset.warn(f"Of the columns {listing}, {keys[0]!r} is read. Choose another with {option}.")

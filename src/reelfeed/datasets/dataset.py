@@ -4,17 +4,28 @@ import dataclasses
 import functools
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from reelfeed import storage
-from reelfeed.datasets.files import BadFile, Folder, Tree, extension, fold, read_text
+from reelfeed.datasets.files import (
+    MAX_SAMPLE_TEXT_BYTES,
+    MAX_TEXT_BYTES,
+    BadFile,
+    Folder,
+    Tree,
+    extension,
+    fold,
+    parse_json,
+    read_text,
+)
 from reelfeed.datasets.records import make_records
-from reelfeed.datasets.rows import Rows
+from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.datasets.settings import ScanSettings
+from reelfeed.datasets.usage import Fields, Keys, Usage
 from reelfeed.errors import SettingsError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
@@ -60,6 +71,8 @@ class Notes:
     warnings: list[str] = dataclasses.field(default_factory=list)
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # by location
     used: set[str] = dataclasses.field(default_factory=set)  # locations of files, or of whole folders
+    usage: Usage = dataclasses.field(default_factory=Usage)
+    honoured_options: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +96,7 @@ class RawDataset:
     @functools.cached_property
     def peek(self) -> Self:
         """The same dataset, for looking at files without their counting as used."""
-        return dataclasses.replace(self, notes=dataclasses.replace(self.notes, used=set()))
+        return dataclasses.replace(self, notes=Notes(self.notes.warnings, self.notes.reasons))
 
     @property
     def is_folder(self) -> bool:
@@ -118,10 +131,30 @@ class RawDataset:
             raise BadFile(f"{path!r} lies outside the dataset, where a downloaded dataset may not reach.")
         return location
 
-    def read_text(self, location: str) -> str:
+    def read_text(self, location: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
         """The text of a file, which then counts as used."""
         self.mark_used([location])
-        return read_text(location, self.show(location), self.settings.encoding)
+        self.honour("encoding")
+        return read_text(location, self.show(location), self.settings.encoding, most_bytes)
+
+    def read_json(self, location: str) -> Fields:
+        """The JSON object that describes one sample."""
+        name = self.show(location)
+        return self.fields(parse_json(self.read_text(location, MAX_SAMPLE_TEXT_BYTES), name), name)
+
+    def fields(self, value: Any, name: str) -> Fields:
+        """A JSON object from the file `name`, by `column_key`. Keys that are never taken get a warning."""
+        if not isinstance(value, Mapping):
+            raise BadFile(f'{name} holds no JSON object. Write it as {{"caption": "..."}}.')
+        keyed = {column_key(key): item for key, item in value.items() if item is not None}
+        return Fields(keyed, self.notes.usage.track("These JSON keys are not read"))
+
+    def track_columns(self, keys: Iterable[str]) -> Keys:
+        return self.notes.usage.track("These columns are not read", keys)
+
+    def honour(self, *options: str) -> None:
+        """Notes options of `scan` that had something to act on. Others that were given get a warning."""
+        self.notes.honoured_options.update(options)
 
     def records(self, locations: Sequence[str], **columns: Any) -> pa.Table:
         """One record for each location. A column is a list, an Arrow array, or one value for all."""
@@ -169,6 +202,8 @@ def choose_split(dataset: RawDataset, locations: Sequence[str]) -> tuple[list[st
     """Divides files or folders into those of the wanted split, and the others."""
     splits = [split_of(dataset.show(location)) for location in locations]
     given = dataset.settings.split
+    if any(splits):
+        dataset.honour("split")
     if given == "all" or (given is None and "train" not in splits):
         return list(locations), []
     wanted = _SPLITS.get(fold(given or "train"))

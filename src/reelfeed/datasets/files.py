@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import errno
 import functools
 import itertools
 import json
 import os
 import re
+import stat
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +43,12 @@ _ENDS_IN_NUMBER = re.compile(r"\d$")
 
 T = TypeVar("T")
 
+MAX_NESTING = 64
+MAX_SAMPLE_TEXT_BYTES = 16 << 20  # of a caption file, or of one line of a table
+MAX_TEXT_BYTES = 16 << 30
+SPECIAL_FILE = "A pipe, device, socket or circle of links, which is never opened. Put a file in its place."
+
+_ORDINARY = (stat.S_IFREG, stat.S_IFDIR)
 _REMOTE_READERS = 32
 _TABLE_VERSION = 1  # Part of a cached table's key, so that no release reads what another has stored.
 _look_up = functools.cache(webencodings.lookup)
@@ -78,13 +86,29 @@ class BadFile(ReelfeedError):
     """A caption file, list or table cannot be read. The message names it, the cause and the remedy."""
 
 
-def read_text(location: str, name: str, encoding: str) -> str:
+def is_special(location: str) -> bool:
+    """Whether this is neither a file nor a folder, so that opening it may wait for ever."""
+    try:
+        return not storage.is_remote(location) and stat.S_IFMT(os.stat(location).st_mode) not in _ORDINARY
+    except (OSError, ValueError) as error:
+        return getattr(error, "errno", None) == errno.ELOOP
+
+
+def read_text(location: str, name: str, encoding: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The text of a file, with `\\n` line ends. `name` stands for the file in messages."""
     try:
+        if not storage.is_remote(location):  # A store would charge a second request for the size.
+            require_small(storage.size_bytes(location), most_bytes, name)
         data = storage.read_bytes(location)
     except OSError as error:
         raise unopened(name, error) from error
+    require_small(len(data), most_bytes, name)
     return decode(data, name, encoding)
+
+
+def require_small(size_bytes: int, most_bytes: int, name: str) -> None:
+    if size_bytes > most_bytes:
+        raise BadFile(f"{name} is over the limit of {most_bytes >> 20:,} MiB. Shorten it, or split it up.")
 
 
 def unopened(name: str, error: OSError) -> ReelfeedError:
@@ -111,13 +135,36 @@ def decode(data: bytes, name: str, encoding: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_json(text: str, name: str) -> Any:
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
+        if text.count("[") + text.count("{") <= MAX_NESTING or is_shallow(value):
+            return value
     except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
         raise BadFile(
-            f"{name}, line {error.lineno}: not valid JSON ({error.msg}, at column {error.colno}). Mend it."
+            f"{name}, line {line}: not valid JSON ({error.msg}, at column {error.colno}). Mend it."
         ) from None
+    except (RecursionError, ValueError):
+        pass
+    raise too_complex(f"{name}, line {first_line}")
+
+
+def is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [each for each in level if isinstance(each, (list, dict))]
+        if not level:
+            return True
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return False
+
+
+def too_complex(place: str) -> BadFile:
+    return BadFile(
+        f"{place}: values are nested more than {MAX_NESTING} deep, or a number has thousands of digits. "
+        "Simplify them."
+    )
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -211,6 +258,13 @@ class Tree:
         self._folders.update(zip(new, map_reads(_list, new), strict=True))
         return [self._folders[location] for location in locations]
 
+    def special_files(self) -> list[str]:
+        """The locations of the pipes and such in the folders that were listed."""
+        named = (
+            (folder, *entry) for folder in self._folders.values() for entry in folder.passed_over.items()
+        )
+        return [folder.locate(name) for folder, name, reason in named if reason == SPECIAL_FILE]
+
     def walk(self, root: str) -> list[Folder]:
         """`root` and every folder below it, sorted. Links are followed, but no folder is read twice."""
         if root not in self._walks:
@@ -254,6 +308,7 @@ def _list(location: str) -> Folder:
     try:
         # The slash keeps the root of a disk a root.
         entries = storage.list_folder(location if storage.is_remote(location) else location + "/")
+        special = set() if storage.is_remote(location) else _special_names(location + "/")
     except (OSError, ValueError) as error:  # A listed path may hold a character that no path can.
         if getattr(error, "errno", None) and not isinstance(blamed := blame(location, error), MediaError):
             raise blamed from error
@@ -268,8 +323,17 @@ def _list(location: str) -> Folder:
             folder.passed_over[shown] = "Its name is not valid UTF-8. Rename it."
         elif "/" in name:
             folder.passed_over[name] = "Its key has two slashes in a row. Rename it."
+        elif name in special:
+            folder.passed_over[name] = SPECIAL_FILE
         elif is_system_name(name):
             folder.passed_over[name] = _SYSTEM_FILE
         else:
             (folder.subfolders if is_folder else folder.files).append(name)
     return folder
+
+
+def _special_names(folder: str) -> set[str]:
+    """The listing itself tells the ordinary files, which saves asking about each."""
+    with os.scandir(folder) as entries:
+        others = (entry for entry in entries if not entry.is_file(follow_symlinks=False))
+        return {entry.name for entry in others if is_special(entry.path)}

@@ -4,10 +4,12 @@ import ast
 import functools
 import itertools
 import re
+import warnings
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed.datasets.files import MAX_NESTING
 from reelfeed.datasets.rows import Rows, read_numbers
 from reelfeed.errors import SettingsError
 
@@ -53,9 +55,15 @@ class _Test:
         pattern = rf"{_QUOTED}|(?<![\w.])(?:{'|'.join(spellings)})(?![\w.])"
         plain = re.sub(pattern, lambda match: match.lastgroup or match[0], self._where, flags=re.IGNORECASE)
         try:
-            return ast.parse(plain.strip(), mode="eval").body
+            with warnings.catch_warnings(action="ignore"):  # Python's advice on its own syntax
+                level: list[ast.AST] = [test := ast.parse(plain.strip(), mode="eval").body]
         except (SyntaxError, ValueError, MemoryError, RecursionError):
             raise self._refuse("it is not a comparison of known columns (equality is ==)") from None
+        for _ in range(MAX_NESTING):
+            level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if level:
+            raise self._refuse(f"it is nested more than {MAX_NESTING} deep")
+        return test
 
     def evaluate(self, node: ast.expr) -> pa.Array:
         match node:
@@ -123,6 +131,6 @@ class _Test:
     def _refuse(self, cause: str) -> SettingsError:
         columns = ", ".join(self._rows.table.column_names)
         return SettingsError(
-            f'`where` cannot be {self._where!r}: {cause}. An example is "{_EXAMPLE}". '
+            f'`where` cannot be {self._where[:200]!r}: {cause}. An example is "{_EXAMPLE}". '
             f"The columns of {self._rows.name} are {columns}."
         )

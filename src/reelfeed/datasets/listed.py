@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.dataset import RawDataset, absolute, resolve
-from reelfeed.datasets.files import Folder, fold, is_media, stem
+from reelfeed.datasets.files import MAX_NESTING, Folder, fold, is_media, stem
 from reelfeed.datasets.rows import NO_TEXT, Rows, combine_chunks
 
 _WEB = ("http://", "https://")
@@ -64,6 +64,7 @@ def find_listed(dataset: RawDataset, rows: Rows, written: pa.Array, folder: str)
 def starting_points(dataset: RawDataset, folder: str) -> list[str]:
     """Where relative paths may start, in order. Many tools take them from the working directory."""
     if dataset.settings.media_root is not None:
+        dataset.honour("media_root")
         return [absolute(dataset.settings.media_root)]
     is_own = not dataset.is_confined and not storage.is_remote(dataset.root)
     return list(dict.fromkeys([folder, dataset.root, *([absolute(".")] if is_own else [])]))
@@ -171,7 +172,7 @@ def _respell(dataset: RawDataset, location: str) -> Folder:
     """The folder at `location`, or else the one whose path differs only in case or accents."""
     folder = dataset.tree.folder(location)
     parent, _, name = location.rpartition("/")
-    if folder.error is None or not parent or parent.endswith("/"):
+    if folder.error is None or not parent or parent.endswith("/") or parent.count("/") > MAX_NESTING:
         return folder
     above = _respell(dataset, parent)
     fitting = [other for other in above.subfolders if fold(other) == fold(name)]

@@ -1,6 +1,7 @@
 """From what the user names as the dataset to its listing, in which every file has a status."""
 
 import dataclasses
+import logging
 import os
 import re
 
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.dataset import RawDataset, RowParser, absolute
-from reelfeed.datasets.files import BadFile, extension, is_media
+from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special
 from reelfeed.datasets.listed import fold_all
 from reelfeed.datasets.records import (
     Contents,
@@ -26,7 +27,14 @@ from reelfeed.datasets.sidecars import attach_masks, caption_extensions, find_ma
 from reelfeed.datasets.tables import TABLE_EXTENSIONS
 from reelfeed.errors import ReelfeedError, SettingsError
 
+_log = logging.getLogger(__name__)
+
 _FORMAT_OPTIONS = ("where", "path_column", "caption_column", "split", "frame_folders")
+# These have an effect, or are refused, whatever the dataset holds.
+_GENERAL_OPTIONS = (
+    *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
+    *("verify", "scan_workers", "time_limit_seconds"),
+)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_EXTENSIONS = (*TABLE_EXTENSIONS, ".txt", ".toml", ".tar", ".npy")
 
@@ -36,9 +44,14 @@ _ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 def open_dataset(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDataset:
     """Finds a folder, a list, table, TOML, tar or media file, a URL of any of these, or a hub dataset."""
-    location = absolute(_download(data) if _is_hub_id(data) else data)
+    # Where the folder `owner` exists, `owner/name` is more likely a mistyped path.
+    is_hub_id = _may_be_hub_id(data) and not os.path.exists(data.partition("/")[0])
+    location = absolute(_download(data) if is_hub_id else data)
     if not data or not storage.exists(location):
-        raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.")
+        hub = f" If it is a Hugging Face dataset, pass hf://datasets/{data}." if _may_be_hub_id(data) else ""
+        raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.{hub}")
+    if is_special(location):
+        raise ReelfeedError(f"{data}: {SPECIAL_FILE}")
     root = location if storage.is_folder(location) else location.rpartition("/")[0]
     dataset = RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
     companions = (find_mask_folder(dataset), settings.control and absolute(settings.control))
@@ -57,6 +70,8 @@ def read_dataset(dataset: RawDataset) -> Listing:
             raise BadFile(f"{error} To read the folder without it, pass `layout='folder'`.") from error
         raise
     records = contents.records
+    if special := dataset.tree.special_files():  # A table may name one.
+        records = skip_where(records, pc.is_in(records["location"], pa.array(special)), SPECIAL_FILE)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
     if (masks := find_mask_folder(dataset)) is not None:
@@ -71,8 +86,18 @@ def finish_listing(dataset: RawDataset, listing: Listing) -> Listing:
     return dataclasses.replace(
         listing,
         records=finish_captions(records, dataset.settings.caption_prefix),
-        warnings=tuple(dataset.notes.warnings),
+        warnings=(*dataset.notes.warnings, *dataset.notes.usage.warnings(), *_idle_options(dataset)),
     )
+
+
+def _idle_options(dataset: RawDataset) -> list[str]:
+    idle = [
+        f"`{field.name}`"
+        for field in dataclasses.fields(dataset.settings)
+        if getattr(dataset.settings, field.name) != field.default
+        and field.name not in {*_GENERAL_OPTIONS, *dataset.notes.honoured_options}
+    ]
+    return [f"These options find nothing to act on in this dataset: {', '.join(idle)}."] if idle else []
 
 
 def _recognise(dataset: RawDataset) -> str:
@@ -103,11 +128,8 @@ def _require_options(name: str, settings: ScanSettings) -> None:
             )
 
 
-def _is_hub_id(data: str) -> bool:
-    """Whether this reads as `owner/name`, and not as a mistyped path."""
-    if not _HUB_ID.fullmatch(data) or is_media(data) or extension(data) in _FILE_EXTENSIONS:
-        return False
-    return not os.path.exists(data.partition("/")[0])
+def _may_be_hub_id(data: str) -> bool:
+    return bool(_HUB_ID.fullmatch(data)) and not is_media(data) and extension(data) not in _FILE_EXTENSIONS
 
 
 def _is_from_hub(location: str) -> bool:
@@ -119,6 +141,7 @@ def _download(dataset_id: str) -> str:
     """The local folder of a dataset. What is there already is not fetched again."""
     import huggingface_hub
 
+    _log.warning("There is no file or folder %r, so it is taken for a Hugging Face dataset.", dataset_id)
     try:
         return str(huggingface_hub.snapshot_download(dataset_id, repo_type="dataset"))
     except Exception as error:  # The client's errors, and its HTTP library's, share no base class.
@@ -169,7 +192,10 @@ def _list_unused(dataset: RawDataset, listing: Listing) -> pa.Table:
         reasons.update({folder.locate(name): reason for name, reason in folder.passed_over.items()})
         if folder.error:
             reasons[folder.location] = folder.error
-    locations = sorted(reasons)
+    named = pc.is_in(pa.array(list(reasons), pa.string()), records["location"]).to_pylist()
+    locations = sorted(
+        location for location, has_record in zip(reasons, named, strict=True) if not has_record
+    )
     return dataset.records(locations, reason=[reasons[location] for location in locations])
 
 

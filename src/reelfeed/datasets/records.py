@@ -25,6 +25,7 @@ RECORD_SCHEMA = pa.schema(
         ("reason", pa.string()),  # null if usable, else the cause and the remedy
     ]
 )
+MAX_REPEATS = 2**31 - 1  # More than an epoch may hold, so `plan` refuses it.
 _DEFAULTS = {"repeats": 1, "group": 0}
 
 

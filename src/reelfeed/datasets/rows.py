@@ -3,8 +3,13 @@
 A value that cannot be read costs its row, and not the table.
 """
 
+import ast
+import contextlib
 import dataclasses
+import functools
+import json
 import re
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +35,10 @@ _GROUPINGS = (
     (r"^[+-]?\d{1,3}([ ']\d{3})+([.,]\d+)?$", "[ ']"),
 )
 _CLOCK = r"^(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:[.,]\d+)?)$"
+_MAX_SECONDS = 10**7
+# A list of texts in one cell, as pandas, NumPy and JSON write it.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_LIST = rf"^\[\s*(?:{_QUOTED}[\s,]*)*\]$"
 
 
 class NoHeader(BadFile):
@@ -45,12 +54,19 @@ class Rows:
     numbers: NDArray[np.int64]
     unit: str = "line"
     problems: Sequence[str] = ()
+    doubtful_lines: Sequence[tuple[int, int]] = ()  # the first and last of a value that seems to hold rows
+    used: set[str] = dataclasses.field(default_factory=set)  # keys of the columns that have been taken
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def present(self, keys: Sequence[str]) -> list[str]:
         return [key for key in keys if key in self.table.column_names]
+
+    def flat(self, keys: Sequence[str]) -> list[str]:
+        """Those of the columns that are present, and hold neither lists nor objects."""
+        kinds = dict(zip(self.table.column_names, self.table.schema.types, strict=True))
+        return [key for key in keys if key in kinds and not pa.types.is_nested(kinds[key])]
 
     def require(self, name: str, option: str) -> str:
         """The key of the column that the user named."""
@@ -62,6 +78,7 @@ class Rows:
     def column(self, key: str) -> pa.ChunkedArray:
         if self.table.column_names.count(key) > 1:
             raise BadFile(f"{self.name} has several columns named {key!r}. Rename or remove all but one.")
+        self.used.add(key)
         column = self.table[key]
         return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
@@ -86,9 +103,15 @@ class Rows:
         return pc.replace_with_mask(pa.nulls(len(self), pa.string()), condition, messages)
 
 
+@functools.lru_cache(4096)
 def column_key(header: str) -> str:
     """`File Name` and `file-name` give `file_name`."""
-    return re.sub(r"[\s_-]+", "_", fold(header).strip())
+    return re.sub(r"[\s_-]+", "_", fold(whole_characters(header)).strip())
+
+
+def whole_characters(text: str) -> str:
+    """JSON can spell half of a surrogate pair, as in a caption cut in mid-emoji. Arrow cannot hold one."""
+    return text.encode(errors="ignore").decode()
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
@@ -131,7 +154,8 @@ def read_seconds(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     hours, minutes, seconds = map(_parse_numbers, parts)
     minutes = pc.add(pc.multiply(pc.fill_null(hours, 0.0), 60), minutes)
     values = pc.coalesce(_parse_numbers(texts), pc.add(pc.multiply(minutes, 60), seconds))
-    unread = pc.and_(texts.is_valid(), pc.fill_null(pc.less(values, 0), True))
+    is_wild = pc.or_(pc.less(values, 0), pc.greater(values, _MAX_SECONDS))
+    unread = pc.and_(texts.is_valid(), pc.fill_null(is_wild, True))
     remedy = "' is not a time. Write seconds from the start of the video, as 83.5 or 0:01:23.5."
     return values, rows.row_errors(unread, f"{key} '", texts, remedy)
 
@@ -165,7 +189,7 @@ def read_labels(texts: pa.Array) -> tuple[pa.Array, list[str]]:
 
 def read_captions(rows: Rows, key: str) -> pa.Array:
     """A list of variants for each row; null where there is no caption."""
-    column = rows.column(key)
+    column = read_lists(rows, key)
     if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
         return as_lists(rows.text(key))
     try:
@@ -176,6 +200,27 @@ def read_captions(rows: Rows, key: str) -> pa.Array:
             "Choose another with `caption_column`."
         ) from None
     return pa.chunked_array(map(_without_blanks, chunks), pa.list_(pa.string()))
+
+
+def read_lists(rows: Rows, key: str) -> pa.ChunkedArray:
+    """A column as it is, or as lists of text if cells spell out lists such as `['a', 'b']`."""
+    column = rows.column(key)
+    if column.type not in (pa.string(), pa.large_string()):
+        return column
+    is_list = pc.match_substring_regex(pc.utf8_trim_whitespace(column), _LIST)
+    if not pc.any(is_list).as_py():
+        return column
+    cells = zip(column.to_pylist(), is_list.to_pylist(), strict=True)
+    with warnings.catch_warnings(action="ignore"):  # about backslashes that escape nothing
+        lists = [list(map(_unquote, re.findall(_QUOTED, cell))) if many else [cell] for cell, many in cells]
+    return pa.chunked_array([lists], pa.list_(pa.string()))
+
+
+def _unquote(quoted: str) -> str:
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return whole_characters(parse(quoted))
+    return quoted[1:-1]
 
 
 def _without_blanks(lists: pa.Array) -> pa.Array:

@@ -1,6 +1,6 @@
 """Files that belong to a media file by their name: its caption, in text or JSON, and its loss mask."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -8,7 +8,16 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.columns import CAPTION_KEYS
 from reelfeed.datasets.dataset import RawDataset, absolute
-from reelfeed.datasets.files import BadFile, Folder, extension, fold, is_numbered_image, map_reads, stem
+from reelfeed.datasets.files import (
+    MAX_SAMPLE_TEXT_BYTES,
+    BadFile,
+    Folder,
+    extension,
+    fold,
+    is_numbered_image,
+    map_reads,
+    stem,
+)
 from reelfeed.datasets.listed import fold_all, look_up
 from reelfeed.datasets.records import with_columns
 from reelfeed.datasets.rows import column_key
@@ -38,6 +47,7 @@ def list_items(dataset: RawDataset, folders: Sequence[Folder]) -> list[Item]:
     items = []
     for folder in folders:
         if dataset.settings.frame_folders and holds_frames(folder):
+            dataset.honour("frame_folders")
             items.append(Item(dataset.tree.folder(folder.location.rpartition("/")[0]), folder.name))
         else:
             items += [Item(folder, name) for name in folder.media]
@@ -111,11 +121,19 @@ def read_sidecars(
 
     def read(location: str) -> list[str] | BadFile | None:
         try:
-            return split_captions(dataset.read_text(location), lines) or blank
+            text = dataset.read_text(location, MAX_SAMPLE_TEXT_BYTES)
         except BadFile as error:
             return error
+        if lines == "first" and not dataset.settings.caption_lines and "\n" in text.strip():
+            dataset.warn(
+                "Some caption files have several lines, and only the first is read, as in sd-scripts. To use "
+                "the others, pass `caption_lines='whole'` or `caption_lines='variants'`."
+            )
+        return split_captions(text, lines) or blank
 
     sidecars = find_sidecars(items, caption_extensions(dataset, extensions))
+    if any(sidecars):
+        dataset.honour("caption_extension", "caption_lines")
     texts = iter(map_reads(read, [sidecar for sidecar in sidecars if sidecar]))
     results = [next(texts) if sidecar else None for sidecar in sidecars]
     return dataset.records(
@@ -125,14 +143,14 @@ def read_sidecars(
     )
 
 
-def captions_of(dataset: RawDataset, value: Any, name: str) -> list[str] | None:
+def captions_of(dataset: RawDataset, fields: Mapping[str, Any], name: str) -> list[str] | None:
     """The variants under the caption's key in the JSON file `name`; None if there are none."""
-    if not isinstance(value, dict):
-        raise BadFile(f'{name} holds no JSON object. Write it as {{"caption": "..."}}.')
     given = dataset.settings.caption_column
-    by_key = {column_key(key): item for key, item in value.items()}
-    keys = CAPTION_KEYS if given is None else [column_key(given)]
-    return as_variants(next((by_key[key] for key in keys if key in by_key), None), name)
+    for key in CAPTION_KEYS if given is None else [column_key(given)]:
+        if key in fields:
+            dataset.honour("caption_column")
+            return as_variants(fields[key], name)
+    return None
 
 
 def as_variants(value: Any, name: str) -> list[str] | None:

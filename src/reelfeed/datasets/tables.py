@@ -6,9 +6,10 @@ go through Python, which can say what is wrong with a row and then carry on afte
 
 import contextlib
 import csv
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from reelfeed import storage
 from reelfeed.datasets.dataset import RawDataset
-from reelfeed.datasets.files import BadFile, extension, parse_json, unopened
-from reelfeed.datasets.rows import NoHeader, Rows, column_key, join_lines, split_lines
+from reelfeed.datasets.files import (
+    MAX_NESTING,
+    MAX_SAMPLE_TEXT_BYTES,
+    BadFile,
+    extension,
+    is_media,
+    parse_json,
+    unopened,
+)
+from reelfeed.datasets.rows import NoHeader, Rows, column_key, join_lines, split_lines, whole_characters
 
 JSON_EXTENSIONS = (".jsonl", ".ndjson", ".json")
 TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", *JSON_EXTENSIONS)
@@ -36,7 +46,12 @@ _PATH_KEYS = (
 
 HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
-_BLOCK_BYTES = 1 << 24
+_BLOCK_BYTES = 2 * MAX_SAMPLE_TEXT_BYTES
+_MAX_COLUMNS = 1000
+_MAX_LINES_OF_ROW = 1000
+_ROWS_SAMPLED = 2000
+_JSON_KEY = re.compile(r'"(?:[^"\\]|\\.)*+"(?=\s*:)|"(?:[^"\\]|\\.)*+("|$)')
+_LIST_KEYS = ("items", "data")  # under which one JSON object may hold all the rows
 
 
 def path_keys(dataset: RawDataset) -> Sequence[str]:
@@ -49,7 +64,20 @@ def read_table(dataset: RawDataset, location: str) -> Rows:
     if location not in dataset.tables:
         dataset.tables[location] = _read(dataset, location)
     dataset.mark_used([location])
-    return dataset.tables[location]
+    dataset.honour(*([] if extension(location) == ".parquet" else ["encoding"]))
+    return tracked(dataset, dataset.tables[location])
+
+
+def tracked(dataset: RawDataset, rows: Rows) -> Rows:
+    """The same rows. Columns that are never taken from them get a warning."""
+    names = []
+    for position, (key, column) in enumerate(zip(rows.table.column_names, rows.table.columns, strict=True)):
+        if key:
+            names.append(key)
+        # pandas writes its index with no name, and spreadsheets add empty columns.
+        elif column.type == pa.string() and pc.any(pc.match_substring_regex(column, r"[^\s\d]")).as_py():
+            names.append(f"column {position + 1} (no name)")
+    return dataclasses.replace(rows, used=dataset.track_columns(names).used)
 
 
 def _read(dataset: RawDataset, location: str) -> Rows:
@@ -64,7 +92,7 @@ def _read(dataset: RawDataset, location: str) -> Rows:
     if not text or text.isspace():
         raise BadFile(f"{name} is empty. Write or download it again.")
     if extension(location) in JSON_EXTENSIONS:
-        return read_json_rows(text, name)
+        return read_json_rows(dataset, text, name)
     header_keys = path_keys(dataset)
     header = find_header(text, lambda key: key in header_keys or dataset.row_parser.knows_column(key))
     if header is None:
@@ -118,8 +146,10 @@ def find_header(text: str, is_known: Callable[[str], bool]) -> Header | None:
 
 def read_delimited(text: str, name: str, header: Header) -> Rows:
     """Every column is text."""
-    lines, blank = split_lines(text)
     mark, width = re.escape(header.delimiter), len(header.keys)
+    if width > _MAX_COLUMNS:
+        raise BadFile(f"{name} has more than {_MAX_COLUMNS:,} columns. Remove those that are not needed.")
+    lines, blank, problems = _short_lines(text, name)
     cell = f'(?:"(?:[^"]|"")*"|[^"{mark}]*)'
     regular = pc.match_substring_regex(lines, f"^{cell}" + f"{mark}{cell}" * (width - 1) + "$")
     regular = regular.to_numpy(zero_copy_only=False)
@@ -127,18 +157,22 @@ def read_delimited(text: str, name: str, header: Header) -> Rows:
     pending[: header.line_index + 1] = False
 
     cells: list[list[str]] = []
-    indices, problems = [], []
+    indices, doubtful = [], []
     for index in np.flatnonzero(pending & ~regular).tolist():
         if not pending[index]:
             continue
         try:
-            row, num_lines = _parse_row(lines, index, header)
+            # Each failure may have read far ahead, so a table that is full of them would take hours.
+            most_lines = _MAX_LINES_OF_ROW if len(problems) < 100 else 20
+            row, num_lines = _parse_row(lines.slice(index, most_lines), header)
         except csv.Error as error:
             problems.append(f"{name}, line {index + 1}: {error}")
             continue
         pending[index : index + num_lines] = False
         cells.append(row)
         indices.append(index)
+        if num_lines > 1 and _seem_rows(lines.slice(index, num_lines).to_pylist(), header):
+            doubtful.append((index + 1, index + num_lines))
 
     schema = pa.schema([(str(position), pa.string()) for position in range(width)])
     table = _read_regular(lines.filter(pending & regular), header.delimiter, schema)
@@ -156,38 +190,51 @@ def read_delimited(text: str, name: str, header: Header) -> Rows:
         keep[np.isin(numbers - 1, [i for i, row in zip(indices, cells, strict=True) if not any(row)])] = False
     if not keep.all():
         table, numbers = table.filter(keep), numbers[keep]
-    return Rows(name, table.rename_columns(header.keys), numbers, problems=problems)
+    return Rows(name, table.rename_columns(header.keys), numbers, "line", problems, doubtful)
+
+
+def _short_lines(text: str, name: str) -> tuple[pa.Array, NDArray[np.bool_], list[str]]:
+    """As `split_lines`. A line that is too long counts as blank, and gets a message."""
+    lines, blank = split_lines(text)
+    is_long = pc.binary_length(lines).to_numpy() > MAX_SAMPLE_TEXT_BYTES
+    problems = [
+        f"{name}, line {index + 1}: it is over the limit of {MAX_SAMPLE_TEXT_BYTES >> 20} MiB. Shorten it."
+        for index in np.flatnonzero(is_long)
+    ]
+    return lines, blank | is_long, problems
+
+
+def _seem_rows(lines: list[str], header: Header) -> bool:
+    """Whether the lines of one quoted value look like rows of their own, which stray quotes have joined."""
+    rows = [line.split(header.delimiter) for line in lines]
+    num_naming_media = sum(any(is_media(cell.strip(' "')) for cell in row) for row in rows)
+    return num_naming_media > 1 or (not num_naming_media and min(map(len, rows)) >= len(header.keys) > 1)
 
 
 def _read_regular(lines: pa.Array, delimiter: str, schema: pa.Schema) -> pa.Table:
     if len(lines) == 0:
         return schema.empty_table()
-    longest_bytes = pc.max(pc.binary_length(lines)).as_py()
     return pyarrow.csv.read_csv(
         join_lines(lines),
-        pyarrow.csv.ReadOptions(column_names=schema.names, block_size=max(_BLOCK_BYTES, 2 * longest_bytes)),
+        pyarrow.csv.ReadOptions(column_names=schema.names, block_size=_BLOCK_BYTES),
         pyarrow.csv.ParseOptions(delimiter=delimiter),
         pyarrow.csv.ConvertOptions(column_types=schema),
     )
 
 
-def _parse_row(lines: pa.Array, index: int, header: Header) -> tuple[list[str], int]:
-    """The cells of the row that starts at a line, and how many lines it takes."""
-
-    def following() -> Iterator[str]:
-        for position in range(index, len(lines)):
-            yield lines[position].as_py().rstrip(" ") + "\n"
-
-    reader = csv.reader(following(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+def _parse_row(lines: pa.Array, header: Header) -> tuple[list[str], int]:
+    """The cells of the row that starts at the first line, and how many lines it takes."""
+    following = (line.as_py().rstrip(" ") + "\n" for line in lines)
+    reader = csv.reader(following, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     try:
         row, num_lines = next(reader), reader.line_num
     except csv.Error:
         if header.delimiter != "\t":
             raise csv.Error(
-                "a value opens with a quote that does not close at its end. Put the whole value in "
-                "double quotes, and write each quote inside it twice."
+                "a value opens with a quote that does not close at its end, or it is far too long. Put the "
+                "whole value in double quotes, and write each quote inside it twice."
             ) from None
-        row, num_lines = lines[index].as_py().split("\t"), 1  # Plain TSV knows no quoting.
+        row, num_lines = lines[0].as_py().split("\t"), 1  # Plain TSV knows no quoting.
 
     width = len(header.keys)
     named = max(position for position, key in enumerate(header.keys, 1) if key)
@@ -199,39 +246,70 @@ def _parse_row(lines: pa.Array, index: int, header: Header) -> tuple[list[str], 
     return (row + [""] * width)[:width], num_lines
 
 
-def read_json_rows(text: str, name: str) -> Rows:
+def read_json_rows(dataset: RawDataset, text: str, name: str) -> Rows:
     """Goes by the content, for either form turns up under either extension."""
-    if text.lstrip().startswith("["):
-        entries = parse_json(text, name)
+    if (entries := _entries(dataset, text, name)) is not None:
         return _from_objects(name, "entry", list(enumerate(entries, 1)), [])
 
-    lines, blank = split_lines(text)
+    lines, blank, problems = _short_lines(text, name)
     lines, numbers = lines.filter(~blank), np.flatnonzero(~blank) + 1
     # Arrow reads a tidy file; one bad line, or a column of mixed types, sends it through Python.
-    with contextlib.suppress(pa.ArrowException):
-        table = pyarrow.json.read_json(join_lines(lines), pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES))
-        keys = [column_key(key) for key in table.column_names]
-        has_dates = any(pa.types.is_timestamp(kind) for kind in table.schema.types)
-        if len(table) == len(lines) and len(set(keys)) == len(keys) and not has_dates:
-            return Rows(name, table.rename_columns(keys), numbers)
+    with contextlib.suppress(pa.ArrowException, UnicodeError):
+        if _are_plain(lines):
+            options = pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES)
+            table = pyarrow.json.read_json(join_lines(lines), options)
+            keys = [column_key(key) for key in table.column_names]
+            has_dates = any(pa.types.is_timestamp(kind) for kind in table.schema.types)
+            if len(table) == len(lines) and len(set(keys)) == len(keys) and not has_dates:
+                return Rows(name, table.rename_columns(keys), numbers, "line", problems)
 
-    if len(lines) > 1 and lines[0].as_py().strip() == "{":
-        parse_json(text, name)
-        raise NoHeader(f"{name} holds one JSON object. Write a list of objects, or one object on each line.")
-
-    objects, problems = [], []
+    objects = []
     for number, line in zip(numbers.tolist(), lines.to_pylist(), strict=True):
         try:
-            objects.append((number, json.loads(line.strip().removesuffix(","), strict=False)))
-        except json.JSONDecodeError as error:
-            problems.append(
-                f"{name}, line {number}: not valid JSON ({error.msg}, at column {error.colno}). "
-                "Write one whole object on each line."
-            )
+            objects.append((number, parse_json(line.strip().removesuffix(","), name, number)))
+        except BadFile as error:
+            problems.append(f"{error} Each line must hold one whole object.")
     rows = _from_objects(name, "line", objects, problems)
     if problems and not len(rows):
         raise BadFile(problems[0])
     return rows
+
+
+def _entries(dataset: RawDataset, text: str, name: str) -> list[Any] | None:
+    """The rows of a text that is one JSON value. None if it has an object on each line."""
+    first_line, _, rest = text.lstrip()[: 2 * MAX_SAMPLE_TEXT_BYTES].partition("\n")
+    is_whole = first_line.rstrip() == "{" or (not rest.strip() and extension(name) == ".json")
+    if not is_whole and (not first_line.startswith("[") or (first_line.endswith("]") and rest[:1] == "{")):
+        return None
+    value = parse_json(text, name)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict):
+        for key in _LIST_KEYS:
+            if isinstance(value.get(key), list):
+                return list(dataset.fields(value, name)[key])
+        # sd-scripts describes each file under its name.
+        described = [each for each in value.values() if isinstance(each, dict)]
+        if 2 * len(described) > len(value) and any("caption" in each or "tags" in each for each in described):
+            return [each | {"path": key} if isinstance(each, dict) else each for key, each in value.items()]
+    if rest.strip():
+        raise NoHeader(f"{name} holds one JSON object. Write a list of objects, or one object on each line.")
+    return None
+
+
+def _are_plain(lines: pa.Array) -> bool:
+    """Arrow's reader has no limits: deep nesting overflows its stack, and many keys fill the memory."""
+    long = lines.filter(pc.greater(pc.binary_length(lines), 2 * MAX_NESTING))
+    colons, lists, objects = (pc.count_substring(long, mark).to_numpy() for mark in ":[{")
+    if (colons > _MAX_COLUMNS).any() or (lists + objects > MAX_NESTING).any():
+        return False
+    return _have_few_keys(lines[:: len(lines) // _ROWS_SAMPLED + 1].to_pylist())
+
+
+def _have_few_keys(texts: Iterable[str]) -> bool:
+    """Arrow gives every row room for every key, at any depth."""
+    keys = {match[0] for text in texts for match in _JSON_KEY.finditer(text) if match[1] is None}
+    return len(keys) <= _MAX_COLUMNS // 2
 
 
 def _from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], problems: list[str]) -> Rows:
@@ -240,7 +318,18 @@ def _from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], prob
         for number, value in objects
         if not isinstance(value, dict)
     ]
-    objects = [(number, value) for number, value in objects if isinstance(value, dict)]
+    kept, keys = [], set[str]()
+    for number, value in objects:
+        if isinstance(value, dict):
+            if len(keys) + len(new := value.keys() - keys) > _MAX_COLUMNS:
+                problems.append(
+                    f"{name}, {unit} {number}: its keys would give the table more than {_MAX_COLUMNS:,} "
+                    "columns. Give all rows the same keys."
+                )
+            else:
+                keys |= new
+                kept.append((number, value))
+    objects = kept
     columns: dict[str, list[Any]] = {}
     by_spelling: dict[str, list[Any]] = {}
     for row, (_, value) in enumerate(objects):
@@ -254,7 +343,9 @@ def _from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], prob
 
 def _to_array(cells: list[Any]) -> pa.Array:
     """A column of mixed types becomes text, or lists of text."""
-    if len({type(cell) for cell in cells} - {type(None)}) == 1:
+    kinds = {type(cell) for cell in cells} - {type(None)}
+    sampled = (json.dumps(cell) for cell in cells[:: len(cells) // _ROWS_SAMPLED + 1])
+    if len(kinds) == 1 and (kinds.isdisjoint([list, dict]) or _have_few_keys(sampled)):
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return pa.array(cells)
     if any(isinstance(cell, list) for cell in cells):
@@ -264,7 +355,6 @@ def _to_array(cells: list[Any]) -> pa.Array:
 
 
 def as_text(cell: Any) -> str | None:
-    """JSON can spell half of a surrogate pair, as in a caption cut in mid-emoji. Arrow cannot hold one."""
     if cell is None:
         return None
-    return (cell if isinstance(cell, str) else json.dumps(cell)).encode(errors="ignore").decode()
+    return whole_characters(cell) if isinstance(cell, str) else json.dumps(cell)

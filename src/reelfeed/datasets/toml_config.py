@@ -8,23 +8,25 @@ from typing import Any, TypeVar
 
 from reelfeed import storage
 from reelfeed.datasets.dataset import RawDataset, resolve
-from reelfeed.datasets.files import BadFile, Folder, extension
+from reelfeed.datasets.files import BadFile, Folder, extension, is_shallow, too_complex
 from reelfeed.datasets.listed import starting_points
 from reelfeed.datasets.rows import column_key
+from reelfeed.datasets.usage import Fields
 
 T = TypeVar("T", bool, str)
 
 _MAX_COUNT = 10**6
+_MAX_BYTES = 1 << 20
+_MAX_DOTS_IN_LINE = 1000
 
 
 @dataclasses.dataclass
 class Section:
-    """The keys that hold for one entry of a TOML file. It notes which of them were asked for."""
+    """The keys that hold for one entry of a TOML file."""
 
     dataset: RawDataset
     name: str
     values: Mapping[str, Any]
-    _asked: set[str] = dataclasses.field(default_factory=set)
 
     def get(self, key: str, default: T) -> T:
         value = self.raw(key, default)
@@ -78,15 +80,10 @@ class Section:
         return folder
 
     def raw(self, key: str, default: Any = None) -> Any:
-        self._asked.add(key)
         return self.values.get(key, default)
 
     def refuse(self, key: str, wanted: str) -> BadFile:
-        return BadFile(f"{self.name}: {key} must be {wanted}, not {self.values[key]!r}.")
-
-    @property
-    def unasked(self) -> set[str]:
-        return set(self.values) - self._asked
+        return BadFile(f"{self.name}: {key} must be {wanted}, not {self.values[key]!r:.100}.")
 
 
 def find_config(dataset: RawDataset, entries_key: str) -> str | None:
@@ -117,26 +114,15 @@ def read_sections(dataset: RawDataset, location: str, entries_key: str) -> list[
     document = _load(dataset, location)
     entries = document.pop(entries_key)
     general = document.pop("general") if isinstance(document.get("general"), dict) else {}
+    keys = dataset.notes.usage.track(f"{dataset.show(location)}: these keys are not honoured")
     return [
         Section(
             dataset,
             f"{dataset.show(location)}, [[{entries_key}]] {number}",
-            document | _keyed(general) | _keyed(entry),
+            Fields(document | _keyed(general) | _keyed(entry), keys),
         )
         for number, entry in enumerate(entries, 1)
     ]
-
-
-def warn_of_unused(dataset: RawDataset, location: str, sections: list[Section]) -> None:
-    """A key at the top counts as honoured if any entry took it."""
-    given = {key for section in sections for key in section.values}
-    unused = [
-        key
-        for key in sorted(given)
-        if all(key in each.unasked or key not in each.values for each in sections)
-    ]
-    if unused:
-        dataset.warn(f"{dataset.show(location)}: these keys are not honoured: {', '.join(unused)}.")
 
 
 def _has_entries(document: Mapping[str, Any], key: str) -> bool:
@@ -149,10 +135,17 @@ def _keyed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load(dataset: RawDataset, location: str) -> dict[str, Any]:
+    text = dataset.read_text(location, _MAX_BYTES)
     try:
-        return _keyed(tomllib.loads(dataset.read_text(location)))
+        # tomllib's time and memory grow with the square of a dotted key's length.
+        has_long_keys = max(line.count(".") for line in text.split("\n")) > _MAX_DOTS_IN_LINE
+        if not has_long_keys and is_shallow(document := tomllib.loads(text)):
+            return _keyed(document)
     except tomllib.TOMLDecodeError as error:
         raise BadFile(
             f"{dataset.show(location)} is not valid TOML: {error}. Mend it there. Text needs straight "
             "quotes, and a path with backslashes needs 'single quotes'."
         ) from None
+    except (RecursionError, ValueError):
+        pass
+    raise too_complex(dataset.show(location))

@@ -61,6 +61,7 @@ def _read_shard(dataset: RawDataset, shard: str) -> Iterator[tuple[_Fields, list
     """Each row's record, and its media items."""
     with open_parquet(dataset, shard) as file:
         columns = [name for name in _COLUMNS if name in file.schema_arrow.names]
+        dataset.track_columns(name for name in file.schema_arrow.names if name not in columns)
         if "inputs" not in columns:
             raise BadFile("It has no column 'inputs', so it is not in Bernini's format. Move it elsewhere.")
         batches = file.iter_batches(stored.ROWS_AT_ONCE, columns=columns)

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.columns import CAPTION_KEYS, problem_records
 from reelfeed.datasets.dataset import RawDataset
-from reelfeed.datasets.files import BadFile, map_reads, parse_json
+from reelfeed.datasets.files import BadFile, map_reads
 from reelfeed.datasets.listed import find_listed
 from reelfeed.datasets.records import Contents, join_records, make_records, skip_where, with_columns
 from reelfeed.datasets.rows import column_key, combine_chunks, read_captions
@@ -63,7 +63,13 @@ def read(dataset: RawDataset) -> Contents:
 
     named, listed, problems = _read_lists(dataset)
     candidates.append(listed.take(pc.index_in(records["location"], named)))
-    records = with_columns(records, captions=pc.coalesce(*candidates, records["captions"]))
+    from_json = pc.coalesce(*candidates)
+    if num_twice := pc.sum(pc.and_(from_json.is_valid(), records["captions"].is_valid())).as_py():
+        dataset.warn(
+            f"Caption files that are not read, as JSON gives the caption too: {num_twice:,}. To read them "
+            "instead, pass `layout='folder'`."
+        )
+    records = with_columns(records, captions=pc.coalesce(from_json, records["captions"]))
     reasons = pa.array([str(each) if isinstance(each, BadFile) else None for each in results], pa.string())
     return Contents(join_records([skip_where(records, reasons.is_valid(), reasons), *problems]))
 
@@ -71,7 +77,7 @@ def read(dataset: RawDataset) -> Contents:
 def _read_sidecar(dataset: RawDataset, location: str) -> list[str] | BadFile | None:
     name = dataset.show(location)
     try:
-        return captions_of(dataset, parse_json(dataset.read_text(location), name), name)
+        return captions_of(dataset, dataset.read_json(location), name)
     except BadFile as error:
         return error
 
@@ -99,6 +105,7 @@ def _read_lists(dataset: RawDataset) -> tuple[pa.Array, pa.Array, list[pa.Table]
             if given is None
             else [rows.require(given, "`caption_column`")]
         )
+        dataset.honour("caption_column")
         names = rows.present(["file_name", "filename"])
         if not keys or not names:
             raise BadFile(

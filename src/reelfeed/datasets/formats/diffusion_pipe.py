@@ -11,6 +11,7 @@ from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder, extension, fold, parse_json
 from reelfeed.datasets.formats.webdataset import list_members, read_tar
 from reelfeed.datasets.records import (
+    MAX_REPEATS,
     Contents,
     join_records,
     make_records,
@@ -19,7 +20,7 @@ from reelfeed.datasets.records import (
     with_prefix,
 )
 from reelfeed.datasets.sidecars import Item, as_variants, attach_masks, read_sidecars
-from reelfeed.datasets.toml_config import Section, find_config, read_sections, warn_of_unused
+from reelfeed.datasets.toml_config import Section, find_config, read_sections
 
 NAME = "diffusion-pipe"
 SUMMARY = "a TOML file with [[directory]], or a folder with a captions.json"
@@ -61,7 +62,6 @@ def read(dataset: RawDataset) -> Contents:
             controls[group] = control
         searched += dataset.tree.walk(folder.location)
         parts.append(with_columns(_read_directory(dataset, folder, section), group=group))
-    warn_of_unused(dataset, location, sections)
     return Contents(
         join_records(parts),
         groups=tuple(groups),
@@ -91,12 +91,12 @@ def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa
         records = skip_where(records, pc.invert(has_caption), reason)
     variants = pc.coalesce(records["captions"], pa.scalar([""], records["captions"].type))
     # Each caption of a file counts as one more sample in an epoch.
-    num_repeats = _whole_repeats(dataset, section)
+    repeats = pc.multiply(pc.list_value_length(variants).cast(pa.int64()), _whole_repeats(dataset, section))
     records = with_columns(
         records,
         captions=with_prefix(variants, section.get("caption_prefix", "")),
         has_caption=has_caption,
-        repeats=pc.multiply(pc.list_value_length(variants).cast(pa.int64()), num_repeats),
+        repeats=pc.min_element_wise(repeats, MAX_REPEATS),
     )
     records = skip_where(records, pc.equal(records["repeats"], 0), f"{section.name} has num_repeats = 0.")
 

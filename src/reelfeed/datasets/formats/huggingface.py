@@ -22,7 +22,7 @@ from reelfeed.datasets.listed import Found, find_listed
 from reelfeed.datasets.records import Contents, join_records
 from reelfeed.datasets.rows import NO_TEXT, Rows, column_key, trimmed
 from reelfeed.datasets.sidecars import list_items, read_sidecars
-from reelfeed.datasets.tables import open_parquet, read_table
+from reelfeed.datasets.tables import open_parquet, read_table, tracked
 from reelfeed.progress import progress_bar
 
 NAME = "huggingface"
@@ -136,7 +136,9 @@ def _read_embedded(dataset: RawDataset, location: str) -> tuple[Rows, Found]:
     with open_parquet(dataset, location) as file:
         table = file.read([field.name for field in file.schema_arrow if not _holds_bytes(field.type)])
         numbers = np.arange(1, file.metadata.num_rows + 1)
+        dataset.track_columns(column_key(key) for key in file.schema_arrow.names if key not in columns)
     rows = Rows(name, table.rename_columns([column_key(key) for key in table.column_names]), numbers, "row")
+    rows = tracked(dataset, rows)
 
     extracted = cached_table(
         location, f"files of {columns[0]}", lambda: _extract(dataset, location, columns[0]), _are_unchanged

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder, fold
-from reelfeed.datasets.records import Contents, join_records, skip_where, with_columns
+from reelfeed.datasets.records import MAX_REPEATS, Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.sidecars import list_items, read_sidecars
 
 NAME = "kohya"
@@ -98,13 +98,13 @@ def _balance(priors: pa.Table, samples: pa.Table) -> pa.Table:
     """kohya shows as many regularisation images as training images: it repeats them, or leaves some out."""
     num_wanted = pc.sum(samples["repeats"].filter(samples["reason"].is_null()), min_count=0).as_py()
     usable = priors["reason"].is_null().to_numpy()
-    repeats = priors["repeats"].to_numpy() * usable
+    repeats = priors["repeats"].to_numpy().astype(np.int64) * usable
     is_surplus = np.cumsum(repeats) - repeats >= num_wanted
     if usable.any() and (shortfall := num_wanted - int(repeats.sum())) > 0:
         each, extra = divmod(shortfall, int(usable.sum()))
         repeats[usable] += each + (np.arange(usable.sum()) < extra)
     return skip_where(
-        with_columns(priors, repeats=pa.array(np.maximum(repeats, 1))),
+        with_columns(priors, repeats=pa.array(np.clip(repeats, 1, MAX_REPEATS))),
         pa.array(is_surplus),
         "kohya uses no more regularisation images than training images. Nothing needs doing.",
     )

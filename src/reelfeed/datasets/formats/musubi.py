@@ -13,7 +13,7 @@ from reelfeed.datasets.files import BadFile
 from reelfeed.datasets.records import Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.sidecars import Item, read_sidecars
 from reelfeed.datasets.tables import read_table
-from reelfeed.datasets.toml_config import Section, find_config, read_sections, warn_of_unused
+from reelfeed.datasets.toml_config import Section, find_config, read_sections
 from reelfeed.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 NAME = "musubi"
@@ -41,7 +41,6 @@ def read(dataset: RawDataset) -> Contents:
         raise BadFile(f"{dataset.location} is not a TOML file with [[datasets]], and holds none.")
     sections = read_sections(dataset, location, "datasets")
     parts = [_read_section(dataset, section, group) for group, section in enumerate(sections)]
-    warn_of_unused(dataset, location, sections)
     return Contents(
         join_records(part.records for part in parts),
         label_names=next((part.label_names for part in reversed(parts) if part.label_names), ()),
@@ -102,8 +101,8 @@ def _control_options(section: Section) -> dict[str, Any]:
 
 def _size_options(section: Section) -> dict[str, Any]:
     width, height = section.size("resolution", section.raw("resolution", [960, 544]))
-    upscale = not section.get("bucket_no_upscale", False)
     if section.get("enable_bucket", False):
+        upscale = not section.get("bucket_no_upscale", False)
         return {"resolution": (round(math.sqrt(width * height)),), "upscale": upscale}
     return {"height": height, "width": width, "upscale": True}
 
@@ -113,16 +112,14 @@ def _clip_options(section: Section) -> dict[str, Any]:
     if mode not in _CLIPS:
         raise section.refuse("frame_extraction", f"one of {', '.join(_CLIPS)}")
     options: dict[str, Any] = {"clips": _CLIPS[mode]}
-    lengths, max_frames = section.counts("target_frames"), section.count("max_frames", 129)
-    stride, num_clips = section.count("frame_stride", 1), section.count("frame_sample", 1)
     if mode == "full":
-        options["frames"] = (max_frames,)
-    elif lengths:
+        options["frames"] = (section.count("max_frames", 129),)
+    elif lengths := section.counts("target_frames"):
         options |= {"frames": tuple(lengths), "every_length": True}
     if mode == "slide":
-        options["clip_stride"] = stride
+        options["clip_stride"] = section.count("frame_stride", 1)
     if mode == "uniform":
-        options["clips_per_video"] = num_clips
+        options["clips_per_video"] = section.count("frame_sample", 1)
     # With source_fps, musubi resamples to the model's rate, which reelfeed does from the real timestamps.
     if section.raw("source_fps") is None:
         section.dataset.warn(

@@ -128,12 +128,14 @@ class _Tar:
 
     def _read(self, member: Member) -> tuple[str, str]:
         name = f"{self._path}/{member.name}"
+        self._dataset.honour("encoding")
         return decode(member.data or b"", name, self._dataset.settings.encoding), name
 
     def _captions(self, text: Member | None, details: Member | None) -> list[str] | None:
         settings = self._dataset.settings
         captions = None
         if text and settings.caption_column is None:
+            self._dataset.honour("caption_extension", "caption_lines")
             captions = split_captions(self._read(text)[0], settings.caption_lines or "whole")
         if details is None:
             return captions
@@ -141,7 +143,7 @@ class _Tar:
             content, name = self._read(details)
             value = parse_json(content, name)
             self._warn_of_borders(value)
-            return captions or captions_of(self._dataset, value, name)
+            return captions or captions_of(self._dataset, self._dataset.fields(value, name), name)
         except BadFile:
             if captions is None:
                 raise

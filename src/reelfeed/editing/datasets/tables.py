@@ -4,7 +4,6 @@ Messages are read as people write them in JSON: flat, in Bernini's spelling, or 
 """
 
 import dataclasses
-import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import ParsedRows, RawDataset, RowParser
+from reelfeed.datasets.files import BadFile, parse_json
 from reelfeed.datasets.listed import find_listed
 from reelfeed.datasets.rows import Rows, combine_chunks, trimmed
 from reelfeed.datasets.tables import path_keys
@@ -158,8 +158,8 @@ def _fields(item: Any) -> dict[str, Any]:
 def _parsed(value: Any) -> Any:
     """Tables hold lists of unlike objects as JSON text."""
     try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except (json.JSONDecodeError, RecursionError):
+        return parse_json(value, "") if isinstance(value, str) else value
+    except BadFile:
         raise BadMessages(f"{value!r:.60} is not JSON. Write each message as an object.") from None
 
 
@@ -233,8 +233,9 @@ def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) ->
         targets = plain_keys
         sources = keys if dataset.settings.path_column else list(filter(_SOURCE_KEY.fullmatch, keys))
         if targets and (unread := [key for key in keys if key not in sources]):
+            rows.used.add(unread[0])
             dataset.warn(
-                f"{rows.name}: the column {unread[0]!r} is not read. If it holds sources for editing, start "
+                f"The column {unread[0]!r} is not read. If it holds sources for editing, start "
                 "its name with 'source_'."
             )
         if not targets or not sources:
