@@ -198,3 +198,36 @@ def test_a_failing_store_is_no_fault_of_one_file(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "read_bytes", fail)
     with pytest.raises(StorageError):
         read(write(tmp_path, ["a.jpg", "a.txt"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "captions"),
+    [
+        ({"trigger": "zq"}, ["a zq sits", "zq, asleep", "zq a zqx"]),
+        ({"caption_prefix": "zq,"}, ["a zq sits", "zq, zq, asleep", "zq, a zqx"]),
+        ({"trigger": "zq", "caption_prefix": "art:"}, ["art: a zq sits", "art: zq, asleep", "zq art: a zqx"]),
+        ({"trigger": r"\1 (é"}, [r"a \1 (é sits", r"\1 (é zq, asleep", r"\1 (é a zqx"]),
+        ({}, ["a [trigger] sits", "zq, asleep", "a zqx"]),
+    ],
+)
+def test_the_trigger_word(tmp_path, options, captions):
+    texts = {"img/5_a/a": "a [trigger] sits", "img/5_a/b": "zq, asleep", "img/5_a/c": "a zqx"}
+    texts |= {"reg/1_b/r": "[trigger], a man"}
+    write(tmp_path, {name + end: text for name, text in texts.items() for end in (".jpg", ".txt")})
+    listing = read(tmp_path, **options)
+    assert list(usable(listing).values()) == [[each] for each in (*captions, "a man")]
+    assert ("`trigger`" in "".join(listing.warnings)) == (not options)
+
+
+def test_masks_beside_their_media(tmp_path):
+    write(tmp_path, ["fox.jpg", "Fox-masklabel.PNG", "fox-condlabel.png", "lone-masklabel.png"])
+    assert not read(tmp_path).warnings
+    write(tmp_path, ["owl.jpg", "owl_mask.png", "gas_mask.jpg", "ski.jpg", "ski_mask.jpg"])
+    listing = read(write(tmp_path, {"ski_mask.txt": "a ski mask"}))
+    assert usable(listing, "mask_location") == {
+        "fox.jpg": f"{tmp_path}/Fox-masklabel.PNG",
+        "owl.jpg": f"{tmp_path}/owl_mask.png",
+        **dict.fromkeys(["gas_mask.jpg", "ski.jpg", "ski_mask.jpg"]),
+    }
+    assert set(skipped(listing)) == {"fox-condlabel.png", "lone-masklabel.png"}
+    assert "owl_mask.png" in listing.warnings[0]

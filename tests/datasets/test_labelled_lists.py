@@ -102,9 +102,30 @@ def test_mini_imagenet(tmp_path):
         {"images/b.jpg": 1, "images/a.jpg": 0},
     )
     assert set(skipped(listing)) == {"test.csv", "images/c.jpg"}
-    assert usable(read(tmp_path, split="test"), "label") == {"images/c.jpg": 0}
+    assert usable(read(tmp_path, split="test"), "label") == {"images/c.jpg": 2}
 
 
 def test_mini_imagenet_as_class_folders(tmp_path):
     listing = read(write(tmp_path, ["n02/a.jpg", "n01/b.jpg"]), layout="mini-imagenet")
     assert usable(listing, "label") == {"n01/b.jpg": 0, "n02/a.jpg": 1}
+
+
+def test_a_count_of_frames_before_the_label(tmp_path):
+    write(write(tmp_path, [*MEDIA, "41/1.jpg"]), {"t.txt": "frames 7 2 3\n41 1 0\ngone 9 1"})
+    listing = read(tmp_path / "t.txt")
+    assert (usable(listing, "label"), listing.warnings) == ({"frames 7": 3, "41": 0}, ())
+    assert "frames 7" in read(write(tmp_path, {"t.txt": "frames 7 5 3"}) / "t.txt").warnings[0]
+
+
+def test_kinetics_clips_that_are_cut_already_are_used_whole(tmp_path):
+    rows = "label,youtube_id,time_start,time_end,split\nrow,-A_b,30,40,val\nski,Cd,0,10,val\nski,Ef,5,15,val"
+    write(
+        write(tmp_path, ["row/-A_b_000030_000040.mp4", "ski/Cd_000000_000010.mp4", "Ef.mp4"]),
+        {"val.csv": rows},
+    )
+    for data in (tmp_path, tmp_path / "val.csv"):
+        assert usable(read(data), "end_seconds") == {
+            "row/-A_b_000030_000040.mp4": None,
+            "ski/Cd_000000_000010.mp4": None,
+            "Ef.mp4": 15,
+        }

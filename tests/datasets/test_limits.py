@@ -57,7 +57,9 @@ def test_rows_with_ever_new_keys_do_not_fill_the_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "row", ["b.jpg,,1e999", "b.jpg,,99999999999:00", "x/" * 3000 + "b.jpg,,", "b.jpg," + BAD_VALUES["long"]], ids=len
+    "row",
+    ["b.jpg,,1e999", "b.jpg,,99999999999:00", "x/" * 3000 + "b.jpg,,", "b.jpg," + BAD_VALUES["long"]],
+    ids=len,
 )
 def test_a_wild_row_costs_only_itself(tmp_path, row):
     write(tmp_path, {"a.jpg": "", "b.jpg": "", "t.csv": f"path,caption,end\n{row}\na.jpg,a fox,"})
@@ -83,7 +85,9 @@ def test_files_beyond_a_limit_are_refused(tmp_path, name, text, message):
         read(write(tmp_path, {name: text}) / name)
 
 
-@pytest.mark.parametrize("where", ["not " * 900 + "n", "(" * 3000 + "n" + ")" * 3000, "n > " + "-" * 900 + "1"], ids=len)
+@pytest.mark.parametrize(
+    "where", ["not " * 900 + "n", "(" * 3000 + "n" + ")" * 3000, "n > " + "-" * 900 + "1"], ids=len
+)
 def test_deep_filters_are_refused(tmp_path, where):
     with pytest.raises(ReelfeedError, match="`where` cannot be"):
         read(write(tmp_path, {"a.jpg": "", "t.csv": "path,n\na.jpg,1"}) / "t.csv", where=where)
@@ -91,4 +95,9 @@ def test_deep_filters_are_refused(tmp_path, where):
 
 def test_huge_repeats_do_not_wrap_round(tmp_path):
     write(tmp_path, [*(f"img/999999_a/{number}.jpg" for number in range(2200)), "reg/1_b/r.jpg"])
-    assert usable(read(tmp_path), "repeats")["reg/1_b/r.jpg"] == 2**31 - 1
+    assert usable(read(tmp_path, layout="kohya"), "repeats")["reg/1_b/r.jpg"] == 2**31 - 1
+
+
+def test_half_a_character_in_a_filter_is_refused(tmp_path):
+    with pytest.raises(ReelfeedError, match="text in quotes"):
+        read(write(tmp_path, {"a.jpg": "", "t.csv": "path,n\na.jpg,1"}) / "t.csv", where=r"n == '\ud83d'")

@@ -257,3 +257,18 @@ def test_a_table_behind_a_url(tmp_path):
     files = {"t.csv": CLEAN.encode(), **dict.fromkeys(MEDIA, b"")}
     fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/{name}": data for name, data in files.items()})
     assert clips(read(f"memory://{tmp_path.name}/t.csv")) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cell", "captions"),
+    [
+        ("['a', 'b, c']", ["a", "b, c"]),
+        ("['a'\n 'b']", ["a", "b"]),
+        (r"""[""it's"", 'caf\xe9']""", ["it's", "café"]),
+        ("[]", ["a"]),
+        ("[red] 'fox'", ["[red] 'fox'"]),
+    ],
+)
+def test_lists_of_captions_as_pandas_writes_them(tmp_path, cell, captions):
+    write(tmp_path, {"a.jpg": "", "b.jpg": "", "t.csv": f'path,caption\na.jpg,"{cell}"\nb.jpg,an owl'})
+    assert usable(read(tmp_path)) == {"a.jpg": captions, "b.jpg": ["an owl"]}

@@ -288,3 +288,49 @@ def test_what_may_have_been_meant_otherwise_gets_a_warning(tmp_path, data, files
     listing = read(write(tmp_path, {"a.mp4": b"", **files}) / data)
     assert warning in " ".join(listing.warnings)
     assert "a.mp4" in usable(listing)
+
+
+SD_SCRIPTS = """
+[general]
+caption_extension = '.txt'
+shuffle_caption = true
+[[datasets]]
+resolution = 512
+enable_bucket = true
+num_repeats = 2
+  [[datasets.subsets]]
+  image_dir = '10_fox'
+  class_tokens = 'a fox'
+  [[datasets.subsets]]
+  image_dir = 'others'
+  class_tokens = 'an animal'
+  is_reg = true
+  num_repeats = 1
+[[datasets]]
+  [[datasets.subsets]]
+  image_dir = 'tuned'
+  metadata_file = 'meta.json'
+  caption_suffix = 'at night'
+"""
+
+
+def test_sd_scripts(tmp_path):
+    write(tmp_path, ["10_fox/a.jpg", "10_fox/b.jpg", "others/r.jpg", "tuned/c.png", "tuned/d.png"])
+    described = {
+        "c": {"caption": "an owl", "tags": "bird, brown"},
+        f"{tmp_path}/tuned/d.png": {"tags": "hen"},
+    }
+    write(tmp_path, {"10_fox/a.txt": "asleep", "d.toml": SD_SCRIPTS, "meta.json": json.dumps(described)})
+    for data in (tmp_path, tmp_path / "d.toml"):
+        listing = read(data, trigger="zq")
+        assert (listing.layout, skipped(listing)) == ("sd-scripts", {})
+        assert list(usable(listing).values()) == [
+            ["zq asleep"],
+            ["zq a fox"],
+            ["an animal"],
+            ["zq an owl, bird, brown at night"],
+            ["zq hen at night"],
+        ]
+        assert list(usable(listing, "repeats").values()) == [2, 2, 4, 1, 1]
+        assert listing.groups == ({"resolution": (512,), "upscale": True}, {})
+        assert listing.warnings == ("d.toml: these keys are not honoured: shuffle_caption.",)

@@ -78,3 +78,24 @@ def test_img2datasets_white_borders_earn_a_warning(tmp_path):
     )
     listing = read(write(tmp_path, {"0.tar": make_tar({"0.jpg": b"", "0.json": details.encode()})}))
     assert "white borders" in listing.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("member", "options"),
+    [
+        ({"0.text": b"a fox"}, {}),
+        ({"0.caption.txt": b"a fox"}, {}),
+        ({"0.jpg.txt": b"a fox"}, {}),
+        ({"0.json": b'{"long_caption": "a fox"}'}, {}),
+        ({"0.txt": b"a fox", "0.json": b'{"caption": "a fox"}'}, {}),
+        ({"0.tags": b"a fox"}, {"caption_extension": "tags"}),
+    ],
+)
+def test_spellings_of_a_caption(tmp_path, member, options):
+    listing = read(write(tmp_path, {"0.tar": make_tar({"0.jpg": b"", **member})}), **options)
+    assert (usable(listing), skipped(listing), listing.warnings) == ({"0.tar/0.jpg": ["a fox"]}, {}, ())
+
+
+def test_dots_in_the_names_of_a_packed_folder_join_no_samples(tmp_path):
+    members = dict.fromkeys(["v1.2.jpg", "v1.3.jpg", "a.jpg", "a.txt", "a.b.jpg", "a.b.txt"], b"x")
+    assert len(usable(read(write(tmp_path, {"0.tar": make_tar(members)})))) == 4

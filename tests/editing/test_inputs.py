@@ -3,7 +3,7 @@ import json
 import pytest
 
 import reelfeed as rf
-from support.datasets import jsonl, read, skipped, usable, write
+from support.datasets import jsonl, make_tar, read, skipped, usable, write
 
 SOURCE = {"type": "image", "path": "a.png"}
 TARGET = {"type": "image", "path": "b.png", "role": "target"}
@@ -46,6 +46,10 @@ def read_lines(root, *rows, **options):
         {"source_file_name": "a.png", "target_file_name": "b.png", "text": "make it red"},
         {"edited_image_file_name": "b.png", "original_image_file_name": "a.png", "prompt": "make it red"},
         {"file_name": "b.png", "conditioning_file_names": ["a.png"], "caption": "make it red"},
+        {"media_path": "b.png", "reference_path": "a.png", "caption": "make it red"},
+        {"source_path": "a.png", "target_path": "b.png", "caption": "make it red"},
+        {"input_image": "a.png", "edited_image": "b.png", "caption": "make it red"},
+        {"image": "b.png", "conditioning_image": "['a.png']", "caption": "make it red"},
         {"image_path": "b.png", "control_path": "a.png", "caption": "make it red"},
     ],
 )
@@ -115,6 +119,38 @@ def test_a_column_of_unknown_use_needs_the_target_named(tmp_path):
     plain = read_lines(tmp_path, row)
     assert plain.messages is None and "'depth_file_name' is not read" in plain.warnings[0]
     assert samples(read_lines(tmp_path, row, path_column="file_name")) == [EDIT]
+
+
+@pytest.mark.parametrize(
+    "column", [{"source_video": "c.mp4"}, {"depth_path": "a.png"}, {"output_path": "b.pt"}]
+)
+def test_other_columns_of_paths_are_named(tmp_path, column):
+    listing = read_lines(tmp_path, {"path": "b.png", "text": "red", **column})
+    [warning], [key] = listing.warnings, column
+    assert listing.messages is None and key in warning
+
+
+def test_the_trigger_goes_once_into_a_sample_of_several_texts(tmp_path):
+    rows = [{"messages": [TEXT, SOURCE, {"text": text}, TARGET]} for text in ("slowly", "as [trigger]")]
+    assert samples(read_lines(tmp_path, *rows, trigger="zx")) == [
+        ["zx make it red", "a.png", "slowly", ">b.png"],
+        ["make it red", "a.png", "as zx", ">b.png"],
+    ]
+
+
+def test_the_media_of_one_tar_key_are_one_sample(tmp_path):
+    members = dict.fromkeys(["0.source.jpg", "0.ref.png", "0.target.jpg", "0.mask.png", "0.depth.png"], b"x")
+    members |= dict.fromkeys(["1.control.jpg", "1.jpg", "2.source.jpg", "3.jpg", "3.mp4"], b"x")
+    members |= {f"{key}.txt": b"snow" for key in range(4)}
+    listing = read(write(tmp_path, {"t.tar": make_tar(members)}))
+    assert samples(listing) == [
+        ["t.tar/0.source.jpg", "~t.tar/0.ref.png", "snow", ">t.tar/0.target.jpg"],
+        ["t.tar/1.control.jpg", "snow", ">t.tar/1.jpg"],
+        ["snow", ">t.tar/3.mp4"],
+    ]
+    assert usable(listing, "mask_location")["t.tar/0.target.jpg"].startswith("bytes://")
+    assert set(skipped(listing)) == {"t.tar/0.depth.png", "t.tar/2.source.jpg", "t.tar/3.jpg"}
+    assert listing.warnings == ("Tar members with these endings are not read: .depth.png, .jpg.",)
 
 
 def test_controls_pair_by_exact_stem(tmp_path):

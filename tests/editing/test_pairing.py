@@ -67,6 +67,25 @@ def test_a_pair_shows_the_same_moments_for_as_long_as_both_last(catalog):
     assert frames == {8: list(range(18, 27)), 6: list(range(36, 54, 2))}
 
 
+@pytest.mark.parametrize(("method", "first"), [("left", 0), ("center", 16), ("right", 32)])
+@pytest.mark.parametrize("paired", [True, False])
+def test_berninis_duration_takes_a_part_of_each_video(catalog, tmp_path, method, first, paired):
+    root = catalog.table["location"][0].as_py().rpartition("/")[0]
+    row = {
+        "inputs": [{"type": "video", "paired": paired}, {"text": "snow"}, {"type": "video_gen"}],
+        "videos": [
+            {"video_path": f"{root}/{name}.mp4", "duration": 1, "crop_method": method}
+            for name in ("fast_small", "target")
+        ],
+    }
+    (tmp_path / "rows.jsonl").write_text(jsonl(row))
+    plan = rf.plan(rf.scan(tmp_path / "rows.jsonl"), MODEL, height=32, width=64, frames=[13], clips="chunks")
+    decoded = decode_ahead(plan.media, DecodeGroups.of(plan.media, np.arange(2)), 1, False)
+    frames = {each.clip_id: frame_indices(each.pixels) for each in decoded}
+    assert frames == {0: list(range(first, first + 26, 2)), 1: list(range(first, first + 13))}
+    assert len(plan) == 1 and not plan.catalog.warnings
+
+
 def test_what_cannot_pair_is_reported(catalog):
     plan = rf.plan(catalog, MODEL, **PLAN)
     reasons = {row["path"]: row["reason"] for row in plan.skipped.to_pylist()}

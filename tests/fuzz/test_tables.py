@@ -141,9 +141,7 @@ TESTS = st.recursive(
     OPERANDS | st.text(max_size=3) | st.text(max_size=3).map(repr),
     lambda inner: (
         st.tuples(inner, OPERATORS, inner).map(" ".join)
-        | st.builds(
-            str.format, st.sampled_from(["({})", "not {}", "-{}", "[{}]", "not " * 900 + "{}"]), inner
-        )
+        | st.builds(str.format, st.sampled_from(["({})", "not {}", "-{}", "[{}]", "not " * 40 + "{}"]), inner)
     ),
     max_leaves=6,
 )

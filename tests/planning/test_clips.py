@@ -55,6 +55,12 @@ def test_full_takes_the_longest_length_that_the_model_allows():
     assert plan.clips.frames.tolist() == [29, 81]
 
 
+def test_every_length_includes_single_frames():
+    assert wan(video(50), frames=[1, 25, 45], every_length=True).clips.frames.tolist() == [45, 25, 1]
+    assert wan(video(3), frames=[1, 25], every_length=True).clips.frames.tolist() == [1]
+    assert wan(video(50), frames=[1], every_length=True).clips.frames.tolist() == [1]
+
+
 def test_every_length():
     plan = wan(video(20), frames=[5, 9, 33], every_length=True, clips="chunks")
     assert sorted(zip(plan.clips.frames.tolist(), starts_of(plan), strict=True)) == [

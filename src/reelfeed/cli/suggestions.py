@@ -54,7 +54,7 @@ TRANSLATIONS = (
     ("sample_guidance", "It is for samples only.", "guidance_scale"),
     ("weights", "", "lora_weight"),
     ("trackers", "", "log_with report_to"),
-    ("caption_prefix", "It goes before every caption.", "instance_prompt"),
+    ("trigger", "It goes into every caption.", "instance_prompt trigger_word"),
     ("caption_dropout", "", "caption_dropout_rate"),
     ("repeats", "", "dataset_repeats num_repeats"),
     ("frames", "", "target_frames"),

@@ -31,7 +31,7 @@ _KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
 _ORDINARY_FLAGS = {
     "the run": ("data", "model", "output", "config", "steps", "epochs"),
     "the data": (
-        "caption_prefix",
+        "trigger",
         "resolution",
         "frames",
         "repeats",
@@ -52,7 +52,7 @@ _ORDINARY_FLAGS = {
     "samples and checkpoints": ("prompt", "sample_every", "checkpoint_every", "keep_checkpoints"),
 }
 _EXAMPLE = """\
-  reelfeed train clips/ --model wan2.1-t2v --output run/ --caption-prefix ohwx \\
+  reelfeed train clips/ --model wan2.1-t2v --output run/ --trigger ohwx \\
       --frames 1,33 --steps 2000 --fit auto --prompt "ohwx on a beach"
 """
 _OF_A_DRY_RUN = ("gpu", "world_size", "host_gb")

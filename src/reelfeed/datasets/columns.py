@@ -1,20 +1,22 @@
 """Which column of a table means what, and the records that follow."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import ParsedRows, RawDataset, resolve
-from reelfeed.datasets.files import BadFile
+from reelfeed.datasets.files import MEDIA_ENDING, BadFile
 from reelfeed.datasets.filters import apply_filter
 from reelfeed.datasets.listed import Found, find_listed
 from reelfeed.datasets.records import Contents, as_lists, join_records, make_records, with_columns
 from reelfeed.datasets.rows import (
     NO_TEXT,
     Rows,
+    are_numbered,
     check_labels,
     column_key,
     combine_chunks,
@@ -23,8 +25,10 @@ from reelfeed.datasets.rows import (
     read_seconds,
     trimmed,
 )
-from reelfeed.datasets.tables import path_keys
+from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, sibling_splits, split_of
+from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_columns
 from reelfeed.datasets.usage import list_some
+from reelfeed.errors import SettingsError
 
 # Each in order of preference.
 CAPTION_KEYS = (
@@ -41,57 +45,132 @@ CAPTION_KEYS = (
 LABEL_KEYS = ("label", "class", "label_id", "class_id")
 _START_KEYS = ("start_seconds", "start", "start_time", "start_sec", "start_s", "time_start")
 _END_KEYS = ("end_seconds", "end", "end_time", "end_sec", "end_s", "time_end")
+_TIMES = {"start_seconds": _START_KEYS, "end_seconds": _END_KEYS}
 _MASK_KEYS = ("mask_file_name", "mask_path")
+# The words by which a column or a tar's member names its part in an editing sample.
+TARGET_WORDS = "target|tgt|edited|output|after|result"
+SOURCE_WORDS = "source|src|input|control|condition|conditioning|reference|ref"
+REFERENCE_WORDS = "reference|ref"
 
 
 class TableReader:
-    """Turns the tables of one dataset into records. Labels are numbered over all of them."""
+    """Turns the tables of one dataset into records. Labels are numbered over all its splits."""
 
     def __init__(self, dataset: RawDataset) -> None:
         self._dataset = dataset
         self._parts: list[pa.Table] = []
-        self._labels: list[pa.Array] = []
+        self._labels: list[tuple[str, pa.Array]] = []  # with the name of their table
+        self._splits: list[pa.Array] | None = None
+        self._other_tables = [] if dataset.is_folder else sibling_splits(dataset)
         self._doubts: list[str] = []
         self.has_parsed_rows = False  # whether the dataset's `row_parser` took any table
 
-    def add(self, rows: Rows, folder: str, found: Found | None = None) -> None:
-        """Adds a table whose paths start from `folder`, or whose media are `found` already."""
-        if len(rows):
-            self._add_rows(rows, folder, found)
-        self._doubts += [f"lines {first} to {last} of {rows.name}" for first, last in rows.doubtful_lines]
-        self._parts.append(problem_records(self._dataset, rows))
-        self._labels.append(pa.nulls(len(rows.problems), pa.string()))
+    def choose(self, locations: Sequence[str]) -> tuple[list[str], list[str]]:
+        """As `choose_split`. From here on, a `split` column chooses among the rows too."""
+        self._splits = []
+        try:
+            wanted, others = choose_split(self._dataset, locations)
+        except SettingsError:
+            if "split" not in column_keys(self._dataset, locations[0]):
+                raise
+            wanted, others = list(locations), []
+        self._other_tables += others
+        return wanted, others
 
-    def contents(self, *others: pa.Table, **fields: Any) -> Contents:
-        """The records of all the tables, and then `others`. `fields` are those of `Contents`."""
+    def add(self, rows: Rows, folder: str, found: Found | None = None, **columns: Any) -> None:
+        """Adds a table whose paths start from `folder`, or whose media are `found` already.
+
+        `columns` are given to all its records.
+        """
+        if len(rows):
+            self._add_rows(rows, folder, found, columns)
+        self._doubts += [f"lines {first} to {last} of {rows.name}" for first, last in rows.doubtful_lines]
+        self._parts.append(with_columns(problem_records(self._dataset, rows), **columns))
+        self._labels.append((rows.name, pa.nulls(len(rows.problems), pa.string())))
+        if self._splits is not None:
+            self._splits.append(pa.nulls(len(rows.problems), pa.string()))
+
+    def contents(
+        self, *others: pa.Table, read: Callable[[str], Rows] | None = None, **fields: Any
+    ) -> Contents:
+        """The records of all the tables, and then `others`. `fields` are those of `Contents`.
+
+        `read` opens the list of another split, if that is no ordinary table.
+        """
         if self._doubts:
             self._dataset.warn(
                 f"A quote opens on one line and closes on a later one, so these are each read as one row: "
                 f"{list_some(self._doubts)}. If they are several, put each value that has a quote in double "
                 "quotes, and write the quote inside it twice."
             )
-        labels, names = read_labels(pa.chunked_array(self._labels, pa.string()))
+        labels, names = self._number_labels(
+            read or (lambda each: read_columns(self._dataset, each, LABEL_KEYS))
+        )
         records = with_columns(join_records(self._parts), label=labels)
+        if self._splits and (cells := pa.chunked_array(self._splits)).null_count < len(cells):
+            is_chosen = any(names_given_split(self._dataset, name) for name, _ in self._labels)
+            reasons = choose_rows(self._dataset, cells, is_chosen)
+            reasons = pc.if_else(pc.and_(cells.is_null(), records["reason"].is_valid()), NO_TEXT, reasons)
+            records = with_columns(records, reason=pc.coalesce(reasons, records["reason"]))
         return Contents(join_records([records, *others]), names, **fields)
 
-    def _add_rows(self, rows: Rows, folder: str, found: Found | None) -> None:
+    def _number_labels(self, read: Callable[[str], Rows]) -> tuple[pa.Array, list[str]]:
+        tables = list(self._labels)
+        texts = pa.chunked_array([labels for _, labels in tables], pa.string())
+        for location in [] if are_numbered(pc.unique(texts)) else self._other_tables:
+            with contextlib.suppress(BadFile):  # Whoever reads that split is told.
+                rows = read(location)
+                tables.append((rows.name, pc.unique(_label_texts(rows)[0])))
+        of_training = [labels for name, labels in tables if split_of(name) in ("train", None)]
+        of_all = [labels for _, labels in tables]
+        return read_labels(texts, *(pa.chunked_array(each, pa.string()) for each in (of_training, of_all)))
+
+    def _add_rows(self, rows: Rows, folder: str, found: Found | None, given: dict[str, Any]) -> None:
         dataset, where = self._dataset, self._dataset.settings.where
-        parsed = None if found else dataset.row_parser.parse(dataset, rows, folder)
-        found = found or find_listed(dataset, rows, parsed.paths if parsed else _paths(dataset, rows), folder)
         dataset.honour("where", "path_column")
-        reasons = [apply_filter(rows, where)] if where else []
+        parsed = None if found else dataset.row_parser.parse(dataset, rows, folder)
+        tested = dataclasses.replace(rows, used=set())
+        reasons = [apply_filter(tested, where)] if where else []
+        rows.used.update(tested.used)
+        if self._splits is not None:
+            # A filter on that column is the user's own choice of a split.
+            has_splits = rows.flat(["split"]) and ("split" not in tested.used or dataset.settings.split)
+            cells = rows.text("split") if has_splits else pa.nulls(len(rows), pa.string())
+            self._splits.append(combine_chunks(cells))
         if parsed:
             self.has_parsed_rows = True
             rows.used.update(parsed.used_keys)
             rows = dataclasses.replace(rows, table=rows.table.drop_columns(parsed.used_keys))
             reasons.append(parsed.reasons)
         columns, unreadable = _times_and_masks(dataset, rows, folder)
+        found = found or _find_clips(
+            dataset, rows, parsed.paths if parsed else _paths(dataset, rows), folder, columns
+        )
         labels, bad_labels = _label_texts(rows)
         captions = _captions(dataset, rows, parsed)
-        columns |= parsed.columns if parsed else {}
+        columns |= given | (parsed.columns if parsed else {})
         columns["reason"] = pc.coalesce(*reasons, *unreadable, found.reason, bad_labels)
         self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))
-        self._labels.append(combine_chunks(labels))
+        self._labels.append((rows.name, combine_chunks(labels)))
+
+
+def _find_clips(
+    dataset: RawDataset, rows: Rows, paths: pa.Array, folder: str, columns: dict[str, Any]
+) -> Found:
+    """A file named after its row's times, as `id_000030_000032.mp4`, is cut already, so it loses them."""
+    found = find_listed(dataset, rows, paths, folder)
+    if not all(name in columns for name in _TIMES):
+        return found
+    start, end = (pc.utf8_lpad(columns[name].cast(pa.string()), 6, "0") for name in _TIMES)
+    times = combine_chunks(pc.binary_join_element_wise("", start, end, "_"))
+    if found.reason.null_count < len(rows):
+        cut = find_listed(dataset, rows, pc.binary_join_element_wise(paths, times, ""), folder)
+        is_better = pc.and_(found.reason.is_valid(), cut.reason.is_null())
+        found = Found(*(pc.if_else(is_better, new, old) for new, old in zip(cut, found, strict=True)))
+    ending = pc.extract_regex(found.path, rf"(?P<times>_\d{{6}}_\d{{6}})(?:{MEDIA_ENDING})?$")
+    is_cut = pc.fill_null(pc.equal(pc.struct_field(ending, 0), times), False)
+    columns |= {name: pc.if_else(is_cut, None, columns[name]) for name in _TIMES}
+    return found
 
 
 def problem_records(dataset: RawDataset, rows: Rows) -> pa.Table:
@@ -104,6 +183,8 @@ def _paths(dataset: RawDataset, rows: Rows) -> pa.Array:
     if dataset.settings.path_column is not None:
         return rows.text(rows.require(dataset.settings.path_column, "`path_column`"))
     keys = rows.flat(path_keys(dataset))
+    if not keys and is_kinetics(rows.table.column_names):
+        return rows.text("youtube_id")
     if not keys:
         raise BadFile(
             f"{rows.name} has no column of media files, such as 'file_name' or 'path'. Choose one with "
@@ -120,7 +201,7 @@ def _times_and_masks(dataset: RawDataset, rows: Rows, folder: str) -> tuple[dict
     """Columns of the records, and for each way in which a row can fail, the rows' reasons."""
     columns: dict[str, Any] = {}
     reasons = []
-    for name, keys in (("start_seconds", _START_KEYS), ("end_seconds", _END_KEYS)):
+    for name, keys in _TIMES.items():
         for key in rows.present(keys)[:1]:
             columns[name], unreadable = read_seconds(rows, key)
             reasons.append(unreadable)

@@ -1,4 +1,4 @@
-"""The dataset that a format is given to read, and the choice among its splits."""
+"""The dataset that a format is given to read."""
 
 import dataclasses
 import functools
@@ -18,7 +18,6 @@ from reelfeed.datasets.files import (
     Folder,
     Tree,
     extension,
-    fold,
     parse_json,
     read_text,
 )
@@ -26,15 +25,8 @@ from reelfeed.datasets.records import make_records
 from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.datasets.settings import ScanSettings
 from reelfeed.datasets.usage import Fields, Keys, Usage
-from reelfeed.errors import SettingsError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
-
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 
 
 class ParsedRows(NamedTuple):
@@ -187,45 +179,3 @@ def resolve(folder: str, path: str) -> str:
     joined = (path if _ABSOLUTE.match(path) else f"{folder}/{path}").removeprefix("file://")
     start = joined.index("://") + 3 if storage.is_remote(joined) else 0
     return joined[:start] + posixpath.normpath(joined[start:]).rstrip("/")
-
-
-def is_split_name(name: str) -> bool:
-    return fold(name) in _SPLITS
-
-
-def split_of(path: str) -> str | None:
-    """The split that a word of the path names, as in `train/metadata.csv` or `data/test-00000.parquet`."""
-    return next((_SPLITS[word] for word in re.split(r"[^a-z]+", fold(path)) if word in _SPLITS), None)
-
-
-def choose_split(dataset: RawDataset, locations: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Divides files or folders into those of the wanted split, and the others."""
-    splits = [split_of(dataset.show(location)) for location in locations]
-    given = dataset.settings.split
-    if any(splits):
-        dataset.honour("split")
-    if given == "all" or (given is None and "train" not in splits):
-        return list(locations), []
-    wanted = _SPLITS.get(fold(given or "train"))
-    if wanted is None or wanted not in splits:
-        choices = ", ".join([*sorted({split for split in splits if split}), "all"])
-        raise SettingsError(f"`split` cannot be {given!r} for {dataset.location}. Choose from: {choices}.")
-    # What names no split is training data.
-    is_wanted = [(split or "train") == wanted for split in splits]
-    return (
-        [location for location, keep in zip(locations, is_wanted, strict=True) if keep],
-        [location for location, keep in zip(locations, is_wanted, strict=True) if not keep],
-    )
-
-
-def set_aside(dataset: RawDataset, locations: Sequence[str]) -> pa.Table:
-    """One record for each file or folder of another split, standing for all that it holds."""
-    prefixes = tuple(f"{location}/" for location in locations)
-    below = dataset.tree.walk(dataset.root) if dataset.is_folder else []
-    dataset.mark_used(folder.location for folder in below if folder.location.startswith(prefixes))
-    splits = [split_of(dataset.show(location)) or "train" for location in locations]
-    reasons = [
-        f"Belongs to the {split} split. To read it, pass `split='{split}'` or `split='all'`."
-        for split in splits
-    ]
-    return dataset.records(locations, reason=reasons)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import MAX_NESTING
-from reelfeed.datasets.rows import Rows, read_numbers
+from reelfeed.datasets.rows import Rows, read_numbers, whole_characters
 from reelfeed.errors import SettingsError
 
 _MAX_CHARACTERS = 10_000
@@ -120,7 +120,7 @@ class _Test:
 
     def _value(self, node: ast.expr) -> _Value:
         match node:
-            case ast.Constant(bool() | str() as value):
+            case ast.Constant(bool() | str() as value) if whole_characters(str(value)) == str(value):
                 return value
             case ast.Constant(int() | float() as number) if abs(number) < 1e300:
                 return float(number)

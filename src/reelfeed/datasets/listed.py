@@ -1,6 +1,5 @@
 """Finding the files that a list or table names, by listing each folder once and joining in Arrow."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,7 @@ from reelfeed.datasets.rows import NO_TEXT, Rows, combine_chunks
 _WEB = ("http://", "https://")
 
 
-@dataclasses.dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     """Three columns of records."""
 
     path: pa.Array

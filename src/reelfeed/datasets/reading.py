@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
+from reelfeed.datasets.captions import finish_captions
 from reelfeed.datasets.dataset import RawDataset, RowParser, absolute
 from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special
 from reelfeed.datasets.listed import fold_all
 from reelfeed.datasets.records import (
     Contents,
     Listing,
-    finish_captions,
     join_records,
     make_records,
     skip_where,
@@ -23,7 +23,8 @@ from reelfeed.datasets.records import (
 from reelfeed.datasets.registry import find_formats
 from reelfeed.datasets.rows import split_lines
 from reelfeed.datasets.settings import ScanSettings
-from reelfeed.datasets.sidecars import attach_masks, caption_extensions, find_mask_folder
+from reelfeed.datasets.sidecars import attach_masks, attach_masks_beside, caption_extensions, find_mask_folder
+from reelfeed.datasets.splits import sibling_splits, split_of
 from reelfeed.datasets.tables import TABLE_EXTENSIONS
 from reelfeed.errors import ReelfeedError, SettingsError
 
@@ -72,6 +73,17 @@ def read_dataset(dataset: RawDataset) -> Listing:
     records = contents.records
     if special := dataset.tree.special_files():  # A table may name one.
         records = skip_where(records, pc.is_in(records["location"], pa.array(special)), SPECIAL_FILE)
+    records = attach_masks_beside(dataset, records)
+    if (
+        contents.label_names
+        and dataset.is_folder
+        and split_of(dataset.show(dataset.root)) in ("val", "test")
+        and sibling_splits(dataset)
+    ):
+        dataset.warn(
+            "Labels are numbered from this split alone, so they may differ from the training split's. For "
+            "one numbering, pass the folder above it, with `split`."
+        )
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
     if (masks := find_mask_folder(dataset)) is not None:
@@ -85,7 +97,7 @@ def finish_listing(dataset: RawDataset, listing: Listing) -> Listing:
     records = join_records([listing.records, _list_unused(dataset, listing)])
     return dataclasses.replace(
         listing,
-        records=finish_captions(records, dataset.settings.caption_prefix),
+        records=finish_captions(dataset, records),
         warnings=(*dataset.notes.warnings, *dataset.notes.usage.warnings(), *_idle_options(dataset)),
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed.datasets.files import MEDIA_ENDING, Folder
+from reelfeed.datasets.files import Folder
 
 RECORD_SCHEMA = pa.schema(
     [
@@ -25,6 +25,9 @@ RECORD_SCHEMA = pa.schema(
         ("reason", pa.string()),  # null if usable, else the cause and the remedy
     ]
 )
+# A further column, for a record that is no sample but a source for editing. `target` is a record's path.
+SOURCE_OF = pa.field("source_of", pa.struct({"target": pa.string(), "is_reference": pa.bool_()}))
+IS_PRIOR = "is_regularization"  # a further column, true for images that get no trigger word
 MAX_REPEATS = 2**31 - 1  # More than an epoch may hold, so `plan` refuses it.
 _DEFAULTS = {"repeats": 1, "group": 0}
 
@@ -122,20 +125,6 @@ def _column(values: Any, kind: pa.DataType | None, num_rows: int) -> pa.Array:
     return pa.repeat(pa.scalar(values, kind), num_rows)
 
 
-def finish_captions(records: pa.Table, prefix: str) -> pa.Table:
-    # Batch by batch: all captions together may be more than one Arrow array holds.
-    batches = [_finish(pa.Table.from_batches([batch]), prefix) for batch in records.to_batches()]
-    return pa.concat_tables(batches) if batches else records
-
-
-def captions_from_names(paths: pa.Array) -> pa.Array:
-    """`clips/red_car.mp4` gives `red car`."""
-    stems = pc.replace_substring_regex(
-        pc.replace_substring_regex(paths, "(?s)^.*/", ""), MEDIA_ENDING + "$", ""
-    )
-    return pc.utf8_trim_whitespace(pc.replace_substring(stems, "_", " "))
-
-
 def as_lists(texts: pa.Array) -> pa.Array:
     """Each text as a list of one; null stays null."""
     if isinstance(texts, pa.ChunkedArray):
@@ -156,24 +145,3 @@ def with_prefix(captions: pa.Array, prefix: str) -> pa.Array:
     return map_captions(
         captions, lambda texts: pc.utf8_trim_whitespace(pc.binary_join_element_wise(prefix, texts, ""))
     )
-
-
-def _finish(records: pa.Table, prefix: str) -> pa.Table:
-    captions = records["captions"]
-    has_caption = pc.coalesce(records["has_caption"], captions.is_valid())
-    if captions.null_count:
-        captions = pc.coalesce(captions, as_lists(captions_from_names(records["path"])))
-    if prefix.strip():
-        captions = with_prefix(captions, prefix.rstrip() + " ")
-    captions = map_captions(captions, _tidy)
-    if records["reason"].null_count < len(records):
-        captions = pc.if_else(records["reason"].is_null(), captions, pa.scalar([], captions.type))
-    return with_columns(records, captions=captions, has_caption=has_caption)
-
-
-def _tidy(texts: pa.Array) -> pa.Array:
-    """Removes what an editor adds unseen, so that captions which look the same are the same."""
-    is_odd = pc.match_substring_regex(texts, "[^ -~]")
-    odd = pc.replace_substring(pc.utf8_normalize(texts.filter(is_odd), "NFC"), "\u00a0", " ")
-    odd = pc.replace_substring_regex(odd, r"(?m)[ \t\r\x00]+$|\x{feff}", "")
-    return pc.replace_with_mask(texts, is_odd, odd)

@@ -178,13 +178,18 @@ def check_labels(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     return pc.if_else(odd, NO_TEXT, texts), reasons
 
 
-def read_labels(texts: pa.Array) -> tuple[pa.Array, list[str]]:
-    """Whole numbers stay as they are. Names are numbered in sorted order, and returned too."""
-    distinct = pc.unique(texts).drop_null().sort()
-    numbers = pc.index_in(texts, distinct)
+def read_labels(texts: pa.Array, of_training: pa.Array, of_all: pa.Array) -> tuple[pa.Array, list[str]]:
+    """Whole numbers stay as they are. Names are numbered in sorted order, and returned too.
+
+    Names that only other splits have come last, so that they never renumber the training split's.
+    """
+    distinct = pc.unique(texts).drop_null()
     if pc.all(pc.match_substring_regex(distinct, _WHOLE_NUMBER), min_count=0).as_py():
-        return _parse_numbers(distinct).cast(pa.int64()).take(numbers), []
-    return numbers.cast(pa.int64()), distinct.to_pylist()
+        return _parse_numbers(distinct).cast(pa.int64()).take(pc.index_in(texts, distinct)), []
+    names = pc.unique(
+        pa.concat_arrays([pc.unique(each).drop_null().sort() for each in (of_training, of_all)])
+    )
+    return pc.index_in(texts, names).cast(pa.int64()), names.to_pylist()
 
 
 def read_captions(rows: Rows, key: str) -> pa.Array:

@@ -42,12 +42,21 @@ class ScanSettings(Settings):
     )
     split: str | None = setting(
         None,
-        "The split to read: train, val, test or all. By default, a dataset with splits gives its train "
-        "split, and a plain folder is read whole.",
+        "The split to read: train, val, test, all, or another value of a table's split column. By default, "
+        "a dataset with splits gives its train split, and a plain folder is read whole.",
+        resume="data",
+    )
+    trigger: str = setting(
+        "",
+        "The trigger word. It replaces [trigger] in a caption, or else goes first unless the caption has it "
+        "already. Regularisation images do not get it.",
         resume="data",
     )
     caption_prefix: str = setting(
-        "", "Text to put before every caption, such as a trigger word. A space is added.", resume="data"
+        "",
+        "Text to put before every caption, except those of regularisation images. A space is added. If there "
+        "is no `trigger`, a caption with [trigger] gets the text there instead.",
+        resume="data",
     )
     caption_extension: str | None = setting(
         None, "The extension of caption files. By default, .txt and .caption are both read.", resume="data"

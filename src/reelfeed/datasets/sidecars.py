@@ -10,6 +10,7 @@ from reelfeed.datasets.columns import CAPTION_KEYS
 from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import (
     MAX_SAMPLE_TEXT_BYTES,
+    MEDIA_ENDING,
     BadFile,
     Folder,
     extension,
@@ -19,8 +20,8 @@ from reelfeed.datasets.files import (
     stem,
 )
 from reelfeed.datasets.listed import fold_all, look_up
-from reelfeed.datasets.records import with_columns
-from reelfeed.datasets.rows import column_key
+from reelfeed.datasets.records import skip_where, with_columns
+from reelfeed.datasets.rows import NO_TEXT, column_key, combine_chunks
 from reelfeed.datasets.settings import CaptionLines
 from reelfeed.datasets.tables import as_text
 from reelfeed.errors import SettingsError
@@ -30,6 +31,8 @@ CAPTION_EXTENSIONS = (".txt", ".caption")
 
 _MASK_FOLDERS = {"mask", "masks"}
 _MEDIA_FOLDERS = {"image", "images", "img", "imgs", "video", "videos"}
+_UNPAIRED = "A mask that fits no media file, or one of two that fit the same. Name it as its media."
+_MASK_BESIDE = rf"(?s)^(?P<owner>.*[^/])(?P<mark>-masklabel|-condlabel|[-_.]mask){MEDIA_ENDING}$"
 
 
 class Item(NamedTuple):
@@ -186,8 +189,7 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
         for name in each.files
         if extension(name) in IMAGE_EXTENSIONS
     ]
-    unpaired = "A mask that fits no media file, or one of two that fit the same. Name it as its media."
-    dataset.explain_unused(locations, unpaired)
+    dataset.explain_unused(locations, _UNPAIRED)
     masks = pa.array(locations, pa.string())
     keys = _without_extension(fold_all(pc.utf8_slice_codeunits(masks, len(folder) + 1)))
 
@@ -202,6 +204,36 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
             f"Samples with no mask in {dataset.show(folder)} train on the whole picture: {num_without}."
         )
     return with_columns(records, mask_location=chosen)
+
+
+def attach_masks_beside(dataset: RawDataset, records: pa.Table) -> pa.Table:
+    """OneTrainer's `a-masklabel.png` is the mask of `a.jpg`. So is an `a_mask.png` that has no caption."""
+    if not pc.any(pc.match_substring_regex(records["path"], r"(?i)(mask|label)\.\w+$")).as_py():
+        return records
+    paths = combine_chunks(fold_all(records["path"]))
+    parts = pc.extract_regex(paths, _MASK_BESIDE)
+    owners, marks = (pc.struct_field(parts, name) for name in ("owner", "mark"))
+    names = pc.if_else(parts.is_null(), _without_extension(paths), NO_TEXT)
+    has_caption = pc.coalesce(records["has_caption"], records["captions"].is_valid())
+    is_likely = pc.and_not(pc.is_in(owners, names, skip_nulls=True), has_caption)
+    is_sure = pc.fill_null(pc.ends_with(marks, "label"), False)
+    if (guessed := records["path"].filter(pc.and_not(is_likely, is_sure))).length():
+        dataset.warn(
+            f"Files such as {guessed[0]} are read as the loss masks of the media beside them: "
+            f"{len(guessed):,}. To train on one as a picture, give it a caption or rename it."
+        )
+    is_condition = pc.fill_null(pc.equal(marks, "-condlabel"), False)
+    is_mask = combine_chunks(pc.and_not(pc.or_(is_likely, is_sure), is_condition))
+    locations = combine_chunks(records["location"])
+    found = look_up(names, owners.filter(is_mask), locations.filter(is_mask))
+    chosen = pc.coalesce(records["mask_location"], found)
+    records = with_columns(
+        records, mask_location=chosen, reason=pc.if_else(is_mask, _UNPAIRED, records["reason"])
+    )
+    records = skip_where(
+        records, is_condition, "OneTrainer's conditioning image. To use it as a source, see `control`."
+    )
+    return records.filter(pc.invert(pc.and_(is_mask, pc.is_in(locations, chosen))))
 
 
 def _without_extension(paths: pa.Array) -> pa.Array:

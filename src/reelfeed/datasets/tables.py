@@ -9,7 +9,7 @@ import csv
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,32 @@ def path_keys(dataset: RawDataset) -> Sequence[str]:
     return _PATH_KEYS if given is None else [column_key(given)]
 
 
+def is_kinetics(keys: Collection[str]) -> bool:
+    """Kinetics' lists name no files. Their clips are named after a video's id and the times."""
+    return "youtube_id" in keys and "time_start" in keys
+
+
+def column_keys(dataset: RawDataset, location: str) -> list[str]:
+    if extension(location) != ".parquet":
+        return list(read_table(dataset.peek, location).table.column_names)
+    with open_parquet(dataset.peek, location) as file:
+        return list(map(column_key, file.schema_arrow.names))
+
+
+def read_columns(dataset: RawDataset, location: str, keys: Collection[str]) -> Rows:
+    """A look at a table that is not itself used. Of a Parquet file, only these columns are fetched."""
+    if extension(location) != ".parquet":
+        return read_table(dataset.peek, location)
+    with open_parquet(dataset.peek, location) as file:
+        table = file.read([name for name in file.schema_arrow.names if column_key(name) in keys])
+    return _parquet_rows(dataset.show(location), table)
+
+
+def _parquet_rows(name: str, table: pa.Table) -> Rows:
+    keys = [column_key(key) for key in table.column_names]
+    return Rows(name, table.rename_columns(keys), np.arange(1, len(table) + 1), "row")
+
+
 def read_table(dataset: RawDataset, location: str) -> Rows:
     if location not in dataset.tables:
         dataset.tables[location] = _read(dataset, location)
@@ -84,16 +110,14 @@ def _read(dataset: RawDataset, location: str) -> Rows:
     name = dataset.show(location)
     if extension(location) == ".parquet":
         with open_parquet(dataset, location) as file:
-            table = file.read()
-        keys = [column_key(key) for key in table.column_names]
-        return Rows(name, table.rename_columns(keys), np.arange(1, len(table) + 1), "row")
+            return _parquet_rows(name, file.read())
 
     text = dataset.read_text(location)
     if not text or text.isspace():
         raise BadFile(f"{name} is empty. Write or download it again.")
     if extension(location) in JSON_EXTENSIONS:
         return read_json_rows(dataset, text, name)
-    header_keys = path_keys(dataset)
+    header_keys = [*path_keys(dataset), "youtube_id"]
     header = find_header(text, lambda key: key in header_keys or dataset.row_parser.knows_column(key))
     if header is None:
         first_line = text.lstrip().partition("\n")[0][:100]

@@ -26,7 +26,16 @@ class Section:
 
     dataset: RawDataset
     name: str
-    values: Mapping[str, Any]
+    values: Fields
+
+    def entries(self, key: str) -> list["Section"]:
+        """The keys of each table in a list of them, over this section's own."""
+        if not _has_entries(self.values, key):
+            raise BadFile(f"{self.name} has no [[{key}]]. Add one, or remove the entry.")
+        return [
+            Section(self.dataset, f"{self.name}, [[{key}]] {number}", self.values.under(_keyed(entry)))
+            for number, entry in enumerate(self.values[key], 1)
+        ]
 
     def get(self, key: str, default: T) -> T:
         value = self.raw(key, default)
@@ -112,17 +121,10 @@ def find_config(dataset: RawDataset, entries_key: str) -> str | None:
 def read_sections(dataset: RawDataset, location: str, entries_key: str) -> list[Section]:
     """Each entry's keys, over those of `[general]`, over those at the top."""
     document = _load(dataset, location)
-    entries = document.pop(entries_key)
     general = document.pop("general") if isinstance(document.get("general"), dict) else {}
-    keys = dataset.notes.usage.track(f"{dataset.show(location)}: these keys are not honoured")
-    return [
-        Section(
-            dataset,
-            f"{dataset.show(location)}, [[{entries_key}]] {number}",
-            Fields(document | _keyed(general) | _keyed(entry), keys),
-        )
-        for number, entry in enumerate(entries, 1)
-    ]
+    name = dataset.show(location)
+    keys = dataset.notes.usage.track(f"{name}: these keys are not honoured")
+    return Section(dataset, name, Fields(document | _keyed(general), keys)).entries(entries_key)
 
 
 def _has_entries(document: Mapping[str, Any], key: str) -> bool:

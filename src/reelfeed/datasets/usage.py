@@ -38,12 +38,16 @@ class Fields(Mapping[str, Any]):
     """A JSON object or TOML table that notes the keys whose values are taken."""
 
     def __init__(self, values: Mapping[str, Any], keys: Keys) -> None:
-        self._values, self._used = values, keys.used
+        self._values, self._keys = values, keys
         keys.given.update(values)
+
+    def under(self, others: Mapping[str, Any]) -> "Fields":
+        """These fields, with others laid over them."""
+        return Fields({**self._values, **others}, self._keys)
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
-        self._used.add(key)
+        self._keys.used.add(key)
         return value
 
     def __contains__(self, key: object) -> bool:

@@ -36,7 +36,21 @@ class Pairing:
         self.is_paired = self.is_timed = self.is_primary
         self._reasons: dict[int, str] = {}
         self._remarks: dict[int, str] = {}
-        self._end_seconds = table["end_seconds"].fill_null(np.inf).to_numpy().copy()
+        # A message may use only a part of its video.
+        whole = self.numbers("duration_num") / self.numbers("duration_den")
+        self.seconds = np.minimum(whole, self._uses["seconds"].fill_null(np.inf).to_numpy())
+        self.is_part: Flags = self.is_video & (self.seconds < whole)
+        rates = np.maximum(self.numbers("rate_num"), 1) / self.numbers("rate_den")
+        spare_frames = (whole - self.seconds) * rates * self._uses["anchor"].fill_null(0).to_numpy()
+        self.offset_seconds = np.floor(spare_frames + 1e-6) / rates * self.is_part
+        self.lead_seconds = self.offset_seconds - self.offset_seconds[self._primary_uses]
+        self._start_seconds, self._end_seconds = (
+            table[name].fill_null(default).to_numpy().copy()
+            for name, default in (("start_seconds", 0), ("end_seconds", np.inf))
+        )
+        is_cut = self.is_part & self.is_primary
+        np.maximum.at(self._start_seconds, self.primaries[is_cut], self.offset_seconds[is_cut])
+        np.minimum.at(self._end_seconds, self.primaries[is_cut], (self.offset_seconds + self.seconds)[is_cut])
 
     def numbers(self, column: str) -> Ints:
         return np.asarray(self.table[column].fill_null(1).to_numpy(), np.int64)[self.rows]
@@ -77,7 +91,7 @@ class Pairing:
 
         is_video = is_sound & self.is_timed & self.is_video
         rates = np.maximum(self.numbers("rate_num"), 1) / self.numbers("rate_den")
-        seconds = self.numbers("duration_num") / self.numbers("duration_den")
+        seconds = self.offset_seconds[primaries] + self.seconds  # where each ends, in its target's time
         if Clock.of(settings).counts_frames:
             self.skip(
                 is_video & (np.abs(rates / rates[primaries] - 1) > _RATE_TOLERANCE),
@@ -102,9 +116,12 @@ class Pairing:
         others = pc.if_else(self.is_primary_row, None, pa.scalar(of_others))
         return pc.coalesce(self.table["reason"], self._by_row(self._reasons), others)
 
-    def end_seconds(self) -> pa.Array:
-        """For each row of the catalog: where a primary target ends, so that its paired inputs keep up."""
-        return pa.array(self._end_seconds, mask=np.isinf(self._end_seconds))
+    def times(self) -> dict[str, pa.Array]:
+        """For each row of the catalog: where a primary target starts and ends, so that its pairs keep up."""
+        return {
+            "start_seconds": pa.array(self._start_seconds),
+            "end_seconds": pa.array(self._end_seconds, mask=np.isinf(self._end_seconds)),
+        }
 
     def explain(self, reasons: pa.ChunkedArray) -> pa.ChunkedArray:
         """A primary target may be too short only because a paired input is."""

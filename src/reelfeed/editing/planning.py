@@ -49,16 +49,16 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
         pairing.pair(settings)
         by_group = [resolve_settings(given, from_dataset, spec) for from_dataset in catalog.groups]
         own_clips, own_sizes = _reference_clips(pairing, by_group, spec)
-        targets = cut_files(
-            catalog, model, given, reasons=pairing.reasons(_UNUSED), end_seconds=pairing.end_seconds()
-        )
+        targets = cut_files(catalog, model, given, reasons=pairing.reasons(_UNUSED), times=pairing.times())
 
     starts = pairing.primaries.searchsorted(targets.clips.row)
     counts = pairing.primaries.searchsorted(targets.clips.row, side="right") - starts
     uses = join_ranges(starts.astype(np.int32), counts.astype(np.int32)).astype(np.intp)
     samples = np.repeat(np.arange(len(targets)), counts)
     is_timed, is_paired = pairing.is_timed[uses], pairing.is_paired[uses]
-    timed = zip(targets.clips.take(samples), own_clips.take(uses), strict=True)
+    timed = zip(
+        _shifted(targets.clips.take(samples), pairing, uses, targets.clock), own_clips.take(uses), strict=True
+    )
     clips = Clips(*(np.where(is_timed, target, own) for target, own in timed))._replace(
         row=pairing.rows[uses]
     )
@@ -84,6 +84,18 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
     )
 
 
+def _shifted(clips: Clips, pairing: Pairing, uses: NDArray[np.intp], clock: Clock) -> Clips:
+    """A target's clips in the time of each of its pairs, whose used part may start elsewhere."""
+    if not pairing.is_part.any():
+        return clips
+    videos = pairing.table.select(["rate_num", "rate_den"]).take(pairing.rows[uses])
+    grains = np.rint(pairing.lead_seconds[uses] * clock.ticks_per_second(videos) / clock.grain_ticks)
+    ticks = grains.astype(np.int64) * clock.grain_ticks
+    return clips._replace(
+        start_ticks=np.maximum(0, clips.start_ticks + ticks), end_ticks=clips.end_ticks + ticks
+    )
+
+
 def reference_sizes(
     sizes: Ints, resolution: Ints | int, multiple: int, upscale: NDArray[np.bool_] | bool
 ) -> Ints:
@@ -105,14 +117,15 @@ def _reference_clips(
 
     clock, videos = Clock.of(by_group[0]), np.flatnonzero(pairing.is_video)
     whole_files = pairing.table.drop_columns(["start_seconds", "end_seconds"]).take(pairing.rows[videos])
-    for name in ("start_seconds", "end_seconds"):
-        whole_files = whole_files.append_column(name, pa.nulls(len(videos), pa.float64()))
-    ends = np.zeros(len(groups), np.int64)
-    ends[videos] = clock.windows(whole_files)[1]
+    offsets = pairing.offset_seconds
+    for name, times in (("start_seconds", offsets), ("end_seconds", offsets + pairing.seconds)):
+        whole_files = whole_files.append_column(name, pa.array(times[videos], mask=~pairing.is_part[videos]))
+    starts, ends = np.zeros((2, len(groups)), np.int64)
+    starts[videos], ends[videos], _ = clock.windows(whole_files)
     longest = np.array([max(settings.frames) for settings in by_group])[groups]
-    frames = np.clip(-(-ends // clock.step_ticks), 1, longest)
+    frames = np.clip(-((starts - ends) // clock.step_ticks), 1, longest)
     frames = spec.frames.round_down(frames) if spec else frames
-    return Clips(pairing.rows, frames, frames, 0 * ends, clock.step_ticks * (ends > 0), ends), sizes
+    return Clips(pairing.rows, frames, frames, starts, clock.step_ticks * (ends > 0), ends), sizes
 
 
 def _reference_resolution(settings: PlanSettings) -> int:

@@ -1,7 +1,7 @@
 """From a catalog to a plan."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,15 @@ from reelfeed.planning.plan import ClipTable, Plan
 from reelfeed.planning.settings import PlanSettings, resolve_settings
 from reelfeed.tables import byte_rows
 
-_TIME_COLUMNS = ("num_frames", "rate_num", "rate_den", "duration_num", "duration_den", "start_seconds")
+_TIME_COLUMNS = (
+    "num_frames",
+    "rate_num",
+    "rate_den",
+    "duration_num",
+    "duration_den",
+    "start_seconds",
+    "end_seconds",
+)
 _ROWS_AT_ONCE = 65536  # bounds the memory of intermediate columns
 
 
@@ -29,18 +37,17 @@ def cut_files(
     given: PlanSettings,
     *,
     reasons: pa.ChunkedArray | None = None,
-    end_seconds: pa.Array | None = None,
+    times: Mapping[str, pa.Array] | None = None,
 ) -> Plan:
     """Each usable file as samples of its own, under the settings that the user gave.
 
-    `reasons` rules out more files than the catalog does, and `end_seconds` ends them earlier. Both have a
-    row for each of the catalog's.
+    `reasons` rules out more files than the catalog does, and `times` stands in for its starts and ends.
+    Both have a row for each of the catalog's.
     """
     spec = model.spec if model else None
     settings = resolve_settings(given, {}, spec)
     reasons = catalog.table["reason"] if reasons is None else reasons
-    ends = catalog.table["end_seconds"] if end_seconds is None else end_seconds
-    cutter = _FileCutter(catalog.table, ends, spec, Clock.of(settings))
+    cutter = _FileCutter(catalog.table, times or {}, spec, Clock.of(settings))
     usable = pc.is_null(reasons).to_numpy()
     groups = catalog.table["group"].to_numpy()
     parts: list[tuple[Clips, Ints]] = []
@@ -89,10 +96,12 @@ def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool
 class _FileCutter:
     """Cuts rows of a catalog into samples, and keeps the reason of each row that gives none."""
 
-    def __init__(self, table: pa.Table, end_seconds: pa.Array, spec: ModelSpec | None, clock: Clock) -> None:
+    def __init__(
+        self, table: pa.Table, times: Mapping[str, pa.Array], spec: ModelSpec | None, clock: Clock
+    ) -> None:
         self.clock = clock
         self._table, self._spec = table, spec
-        self._times = table.select(_TIME_COLUMNS).append_column("end_seconds", end_seconds)
+        self._times = pa.table({name: times.get(name, table[name]) for name in _TIME_COLUMNS})
         self._sources = np.stack([self._numbers("height"), self._numbers("width")], axis=1)
         self._size_bytes = self._numbers("size_bytes")
         self._is_video = pc.equal(table["kind"], "video").fill_null(False).to_numpy()

@@ -82,6 +82,8 @@ class VideoCutter:
         parts = [self._place(longest)]
         if self._settings.every_length:
             parts += [self._place(np.where(length < longest, length, 0)) for length in self._lengths]
+            if 1 in self._settings.frames:
+                parts.append(self._place(np.where((longest != 1) & (self._available > 0), 1, 0)))
         return Clips.join(parts)
 
     def why_too_short(self, row: int) -> str:

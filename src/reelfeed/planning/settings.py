@@ -91,7 +91,9 @@ class PlanSettings(Settings):
         maximum=MAX_CLIP_FRAMES,
     )
     every_length: bool = setting(
-        False, "Cut a video at every length that fits, not only the longest.", resume="data"
+        False,
+        "Cut a video at every length that fits, not only the longest. A length of 1 then gives stills.",
+        resume="data",
     )
     fps: float | None = setting(
         None,

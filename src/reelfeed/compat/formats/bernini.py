@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from reelfeed.compat.bernini import rows as stored
 from reelfeed.compat.bernini.rows import Place, StoredItem, tensor_shape
-from reelfeed.datasets.dataset import RawDataset, choose_split, set_aside
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile
 from reelfeed.datasets.records import RECORD_SCHEMA, Contents, EncodedMedia, join_records
+from reelfeed.datasets.splits import choose_split, set_aside
 from reelfeed.datasets.tables import open_parquet
-from reelfeed.editing.datasets.tables import EDITING, BadMessages, parse_messages, task_name
+from reelfeed.editing.datasets.tables import EDITING, BadMessages, Message, parse_messages, task_name
 from reelfeed.progress import progress_bar
 
 NAME = "bernini"
@@ -83,8 +84,8 @@ def _describe(dataset: RawDataset, shard: str, number: int, row: _Fields) -> tup
             listing = ", ".join(f"{count} in {kind}_{part}" for part, count in counts.items())
             raise BadMessages(f"its counts do not match: {listing}. Encode the row again.")
         places[kind] = [Place(shard, number, kind, index) for index in range(counts["vae_latents"])]
-    files = {kind: [place.location for place in own] for kind, own in places.items()}
-    parsed = parse_messages(row["inputs"], files, dataset.settings.caption_prefix, read_paths=False)
+    files = {kind: [Message(None, place.location) for place in own] for kind, own in places.items()}
+    parsed = parse_messages(dataset, row["inputs"], files, read_paths=False)
     record = {
         "location": parsed.first_target,
         "captions": [parsed.caption or ""],

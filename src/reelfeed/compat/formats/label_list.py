@@ -1,5 +1,6 @@
 """Lists with no header, as V-JEPA and most video classifiers have them: `path label` lines, or an .npy."""
 
+import dataclasses
 import io
 
 import numpy as np
@@ -10,9 +11,11 @@ from reelfeed import storage
 from reelfeed.datasets.columns import TableReader
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import MEDIA_ENDING, BadFile, extension, unopened
+from reelfeed.datasets.listed import find_listed
 from reelfeed.datasets.records import Contents
-from reelfeed.datasets.rows import NO_TEXT, NoHeader, Rows, are_numbered, split_lines, trimmed
+from reelfeed.datasets.rows import NO_TEXT, NoHeader, Rows, are_numbered, combine_chunks, split_lines, trimmed
 from reelfeed.datasets.tables import read_table
+from reelfeed.datasets.usage import list_some
 
 NAME = "label-list"
 SUMMARY = "a text file of 'path label' lines, or an .npy file of paths"
@@ -43,15 +46,43 @@ def read(dataset: RawDataset) -> Contents:
     if dataset.is_folder:
         raise BadFile(f"{dataset.location} is a folder. Pass the list itself.")
     reader = TableReader(dataset)
-    reader.add(
-        _read_array(dataset) if extension(dataset.location) == ".npy" else _read_lines(dataset), dataset.root
+    if extension(dataset.location) == ".npy":
+        reader.add(_read_array(dataset), dataset.root)
+    else:
+        reader.add(_without_counts(dataset, _read_lines(dataset, dataset.location)), dataset.root)
+    return reader.contents(read=lambda other: _read_lines(dataset.peek, other))
+
+
+def _without_counts(dataset: RawDataset, rows: Rows) -> Rows:
+    """`clip 7 3` is the folder `clip` with 7 frames, or the folder `clip 7`. What is on disk decides."""
+    parts = pc.extract_regex(rows.text("path"), rf"^(?P<path>.*?){_GAP}(?P<count>\d+)$")
+    if parts.null_count == len(parts):
+        return rows
+    paths, counts = (
+        pc.coalesce(pc.struct_field(parts, "path"), rows.text("path")),
+        pc.struct_field(parts, "count"),
     )
-    return reader.contents()
+    short, long = (find_listed(dataset, rows, each, dataset.root) for each in (paths, rows.text("path")))
+    if short.reason.null_count <= long.reason.null_count:
+        return rows
+    is_counted = pc.and_(short.reason.is_null(), counts.is_valid())
+    folders = dataset.tree.folders(short.location.filter(combine_chunks(is_counted)).to_pylist())
+    written = counts.filter(is_counted).to_pylist()
+    if odd := [
+        dataset.show(each.location)
+        for each, count in zip(folders, written, strict=True)
+        if str(len(each.media)) != count
+    ]:
+        dataset.warn(
+            f"{rows.name}: the number after each path is not used, and every clip is read whole. It is not "
+            f"the number of frames in a folder for {list_some(odd)}."
+        )
+    return dataclasses.replace(rows, table=rows.table.set_column(0, "path", paths))
 
 
-def _read_lines(dataset: RawDataset) -> Rows:
-    name = dataset.show(dataset.location)
-    lines, blank = split_lines(dataset.read_text(dataset.location))
+def _read_lines(dataset: RawDataset, location: str) -> Rows:
+    name = dataset.show(location)
+    lines, blank = split_lines(dataset.read_text(location))
     lines = pc.utf8_trim_whitespace(lines.cast(pa.string()))
     keep = ~blank & ~pc.match_substring_regex(lines, r"^(#\s|#$|[,;\"]+$)").to_numpy(zero_copy_only=False)
     lines, numbers = pc.utf8_rtrim(lines.filter(keep), ",;"), np.flatnonzero(keep) + 1

@@ -1,6 +1,7 @@
 """mini-ImageNet: one `images` folder with a `filename,label` CSV for each split, or else class folders."""
 
-from reelfeed.datasets.dataset import RawDataset, choose_split
+from reelfeed.datasets.columns import TableReader
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.formats import imagenet
 from reelfeed.datasets.formats.table import read_tables
 from reelfeed.datasets.records import Contents
@@ -26,7 +27,8 @@ def recognise(dataset: RawDataset) -> bool:
 def read(dataset: RawDataset) -> Contents:
     if not (lists := _find_lists(dataset)):
         return imagenet.read(dataset)
-    return read_tables(dataset, *choose_split(dataset, lists), folder=dataset.top.locate("images"))
+    reader = TableReader(dataset)
+    return read_tables(dataset, reader, *reader.choose(lists), folder=dataset.top.locate("images"))
 
 
 def _find_lists(dataset: RawDataset) -> list[str]:

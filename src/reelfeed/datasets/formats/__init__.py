@@ -32,15 +32,17 @@ A format's file defines these six names:
   (100), tar files (110), class folders (120) and at last any folder (1000).
 - `OPTIONS` names those that it honours of `split`, `where`, `path_column`, `caption_column` and
   `frame_folders`, whose values are in `dataset.settings`. A user who passes another of these is refused.
+  Call `dataset.honour` for an option once it has something to act on, or the user is told that it had none.
 - `recognise` says whether a dataset is in this format. It should be quick, as it is asked about every one.
 - `read` returns one record for each image or video, and opens none of them. It raises `BadFile` if the
   whole dataset cannot be read. To skip one file, give its record a `reason` that names the remedy.
 
 `RECORD_SCHEMA` in `records.py` lists the columns of a record, such as `label`, `repeats` and `start_seconds`.
 Any other column that you give reaches `Catalog.table` as it is. Afterwards reelfeed probes the media, reports
-those that are missing, lists the files that were not used, and applies `caption_prefix`, `masks`,
-`subset_file` and `control`.
+those that are missing, lists the files that were not used, and applies `trigger`, `caption_prefix`,
+`masks`, `subset_file` and `control`.
 
 Larger formats can build on `sidecars.read_sidecars`, for caption files beside the media, and on
-`columns.TableReader`, for tables.
+`columns.TableReader`, for tables. If you read through `tables.read_table`, `dataset.read_json` or
+`toml_config.read_sections`, the columns and keys that you never take are named in a warning.
 """

@@ -21,6 +21,7 @@ from reelfeed.datasets.records import (
 )
 from reelfeed.datasets.sidecars import Item, as_variants, attach_masks, read_sidecars
 from reelfeed.datasets.toml_config import Section, find_config, read_sections
+from reelfeed.datasets.usage import Fields, Keys
 
 NAME = "diffusion-pipe"
 SUMMARY = "a TOML file with [[directory]], or a folder with a captions.json"
@@ -49,7 +50,9 @@ def read(dataset: RawDataset) -> Contents:
             raise BadFile(
                 f"{dataset.location} has no [[directory]]. Pass the dataset's TOML, not the training's."
             )
-        records = _read_directory(dataset, dataset.top, Section(dataset, dataset.location, {}))
+        records = _read_directory(
+            dataset, dataset.top, Section(dataset, dataset.location, Fields({}, Keys()))
+        )
         return Contents(records, searched=dataset.tree.walk(dataset.root), unused_media_reason=_UNUSED)
 
     sections = read_sections(dataset, location, "directory")
@@ -76,7 +79,7 @@ def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa
     dataset.mark_used(each.location for each in below if f"{each.location}/".startswith(cache))
     items = [Item(folder, name) for name in folder.media]
     tars = [folder.locate(name) for name in folder.files_of_type([".tar"])]
-    packed = [read_tar(dataset, tar, list_members(tar)) for tar in tars]
+    packed = [read_tar(dataset, tar, list_members(dataset, tar), by_key=False) for tar in tars]
 
     if captions := folder.find(_CAPTIONS):
         loose = dataset.records([item.location for item in items])

@@ -1,13 +1,15 @@
 """A tree of media files with caption files beside them, or one media file. Subfolders give labels."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Sequence
 
-from reelfeed.datasets.dataset import RawDataset, choose_split, is_split_name, set_aside
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import is_media
 from reelfeed.datasets.formats.kohya import warn_of_unread_concepts
 from reelfeed.datasets.records import Contents, join_records, with_columns
 from reelfeed.datasets.sidecars import Item, list_items, read_sidecars
+from reelfeed.datasets.splits import choose_split, is_split_name, set_aside, split_of
 
 NAME = "folder"
 SUMMARY = "every media file in a folder, with any caption file of the same name"
@@ -39,12 +41,21 @@ def read(dataset: RawDataset) -> Contents:
 
 
 def _labels(dataset: RawDataset, items: Sequence[Item]) -> tuple[list[int | None], list[str]]:
-    """Numbers the names of the folders that hold the items, in sorted order."""
-    folders = {item.folder.location: item.folder for item in items}
-    names = {
-        location: folder.name for location, folder in folders.items() if len(location) > len(dataset.root)
-    }
+    """Numbers the names of the folders that hold the items of any split, in sorted order.
+
+    `train/cat` and `val/cat` are one class. `cats/web` and `dogs/web` are two, and go by those paths.
+    """
+    homes = {item.folder.location for item in items}
+    for folder in dataset.folders if dataset.settings.split else []:
+        homes.update(item.folder.location for item in list_items(dataset, [folder])[:1])
+    paths = {}
+    for home in homes:
+        if len(home) > len(dataset.root):
+            *above, name = dataset.show(home).split("/")
+            paths[home] = (*(part for part in above if not split_of(part)), name)
+    num_alike = Counter(path[-1] for path in set(paths.values()))
+    names = {home: "/".join(path) if num_alike[path[-1]] > 1 else path[-1] for home, path in paths.items()}
     label_names = sorted(set(names.values()))
     numbers = {name: number for number, name in enumerate(label_names)}
-    labels = {location: numbers[name] for location, name in names.items()}
+    labels = {home: numbers[name] for home, name in names.items()}
     return [labels.get(item.folder.location) for item in items], label_names

@@ -16,12 +16,13 @@ import xxhash
 
 from reelfeed import storage
 from reelfeed.datasets.columns import TableReader
-from reelfeed.datasets.dataset import RawDataset, absolute, choose_split, set_aside
+from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import BadFile, cached_table, extension, is_media
 from reelfeed.datasets.listed import Found, find_listed
 from reelfeed.datasets.records import Contents, join_records
 from reelfeed.datasets.rows import NO_TEXT, Rows, column_key, trimmed
 from reelfeed.datasets.sidecars import list_items, read_sidecars
+from reelfeed.datasets.splits import set_aside
 from reelfeed.datasets.tables import open_parquet, read_table, tracked
 from reelfeed.progress import progress_bar
 
@@ -68,8 +69,8 @@ def _find_shards(dataset: RawDataset) -> list[str]:
 
 
 def _read_shards(dataset: RawDataset, shards: list[str]) -> Contents:
-    wanted, others = choose_split(dataset, shards)
     reader = TableReader(dataset)
+    wanted, others = reader.choose(shards)
     unread = []
     with progress_bar("Extracting", len(wanted)) as advance:
         for shard in wanted:
@@ -84,8 +85,8 @@ def _read_shards(dataset: RawDataset, shards: list[str]) -> Contents:
 
 
 def _read_metadata(dataset: RawDataset, locations: list[str]) -> Contents:
-    wanted, others = choose_split(dataset, locations)
     reader = TableReader(dataset)
+    wanted, others = reader.choose(locations)
     for location in wanted:
         home = posixpath.dirname(location)
         if rivals := [name for name in METADATA_NAMES if dataset.tree.folder(home).find(name)][1:]:

@@ -1,9 +1,10 @@
 """ImageNet: `train/<class>/<file>` beside `val/<class>/<file>`."""
 
-from reelfeed.datasets.dataset import RawDataset, choose_split, is_split_name, set_aside, split_of
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder
 from reelfeed.datasets.records import Contents, join_records, with_columns
 from reelfeed.datasets.sidecars import has_sidecars, list_items, read_sidecars
+from reelfeed.datasets.splits import choose_split, is_split_name, set_aside, split_of
 
 NAME = "imagenet"
 SUMMARY = "class folders in train/ and val/"

@@ -1,6 +1,7 @@
 """kohya's sd-scripts: `10_ohwx man/*.jpg` is shown ten times an epoch, as "ohwx man" if it has no caption."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,13 +9,16 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder, fold
-from reelfeed.datasets.records import MAX_REPEATS, Contents, join_records, skip_where, with_columns
+from reelfeed.datasets.records import IS_PRIOR, MAX_REPEATS, Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.sidecars import list_items, read_sidecars
+from reelfeed.datasets.usage import list_some
 
 NAME = "kohya"
 SUMMARY = "folders named as 10_name, whose files repeat ten times"
 ORDER = 60
 OPTIONS = ()
+
+EXTENSIONS = (".caption", ".txt")
 
 _CONCEPT = re.compile(r"0*([1-9]\d{0,5})_(.*)", re.DOTALL)
 _DATED_OR_ORDERED = re.compile(r"(0\d+|\d{4,})_")  # `2024_trip` and `01_intro` count no repeats.
@@ -53,9 +57,7 @@ def read(dataset: RawDataset) -> Contents:
         "kohya reads only folders named as '10_name', with a count above 0. Move the file into one, or "
         "pass `layout='folder'` to read every file."
     )
-    is_prior = [
-        fold(dataset.show(folder.location).partition("/")[0]) in _REGULARISATION for folder in concepts
-    ]
+    is_prior = [_is_prior(dataset.show(folder.location)) for folder in concepts]
     samples, priors = (
         join_records(
             _read_concept(dataset, folder)
@@ -64,9 +66,26 @@ def read(dataset: RawDataset) -> Contents:
         )
         for kind in (False, True)
     )
-    if len(samples) and len(priors):
-        priors = _balance(priors, samples)
-    return Contents(join_records([samples, priors]), unused_media_reason=unused)
+    if dataset.settings.layout is None:
+        _warn_of_numbered_classes(dataset)
+    return Contents(with_priors(samples, priors), unused_media_reason=unused)
+
+
+def _warn_of_numbered_classes(dataset: RawDataset) -> None:
+    """Repeats are chosen freely, while the numbers of classes differ and run on."""
+    paths = [dataset.show(folder.location) for folder in dataset.folders[1:] if folder.media]
+    names = sorted({path.rpartition("/")[2] for path in paths if not _is_prior(path)})
+    numbers = [int(match[1]) for name in names if (match := re.match(r"(\d+)_", name))]
+    if 1 < len(numbers) == len(set(numbers)) and max(numbers) - min(numbers) < 2 * len(numbers):
+        dataset.warn(
+            f"The folders {list_some(names)} are read as kohya's, so each number is a count of repeats. If "
+            "they are numbered classes, pass `layout='folder'` to get labels. "
+            "`layout='kohya'` ends this warning."
+        )
+
+
+def _is_prior(path: str) -> bool:
+    return fold(path.partition("/")[0]) in _REGULARISATION
 
 
 def _concept_folders(dataset: RawDataset) -> list[Folder]:
@@ -84,14 +103,29 @@ def _count(folders: list[Folder]) -> int:
 
 def _read_concept(dataset: RawDataset, folder: Folder) -> pa.Table:
     repeats, _, name = folder.name.partition("_")
-    records = read_sidecars(dataset, list_items(dataset, [folder]), (".caption", ".txt"), lines="first")
+    return read_concept(dataset, folder, int(repeats), name)
+
+
+def read_concept(
+    dataset: RawDataset, folder: Folder, repeats: int, name: str, extensions: Sequence[str] = EXTENSIONS
+) -> pa.Table:
+    """`name` is the caption of the files that have none."""
+    records = read_sidecars(dataset, list_items(dataset, [folder]), extensions, lines="first")
     captions = records["captions"]
     return with_columns(
         records,
         captions=pc.coalesce(captions, pa.scalar([name.strip()], captions.type)),
         has_caption=captions.is_valid(),
-        repeats=int(repeats),
+        repeats=repeats,
     )
+
+
+def with_priors(samples: pa.Table, priors: pa.Table) -> pa.Table:
+    """The training images, and then the regularisation images."""
+    if not len(priors):
+        return samples
+    priors = _balance(priors, samples) if len(samples) else priors
+    return join_records([samples, with_columns(priors, **{IS_PRIOR: True})])
 
 
 def _balance(priors: pa.Table, samples: pa.Table) -> pa.Table:

@@ -6,6 +6,7 @@ import posixpath
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reelfeed.datasets.columns import TableReader
 from reelfeed.datasets.dataset import RawDataset
@@ -41,9 +42,11 @@ def read(dataset: RawDataset) -> Contents:
         raise BadFile(f"{dataset.location} is not a TOML file with [[datasets]], and holds none.")
     sections = read_sections(dataset, location, "datasets")
     parts = [_read_section(dataset, section, group) for group, section in enumerate(sections)]
+    # Each list numbered its own labels.
+    names = list(dict.fromkeys(name for part in parts for name in part.label_names))
     return Contents(
-        join_records(part.records for part in parts),
-        label_names=next((part.label_names for part in reversed(parts) if part.label_names), ()),
+        join_records(_renumbered(part, names) for part in parts),
+        label_names=names,
         groups=tuple(part.groups[0] for part in parts),
         control_folders={group: each for part in parts for group, each in part.control_folders.items()},
         searched=[folder for part in parts for folder in part.searched],
@@ -51,12 +54,19 @@ def read(dataset: RawDataset) -> Contents:
     )
 
 
+def _renumbered(part: Contents, names: list[str]) -> pa.Table:
+    if not part.label_names:
+        return part.records
+    numbers = pc.index_in(pa.array(part.label_names), pa.array(names))
+    return with_columns(part.records, label=numbers.take(part.records["label"]))
+
+
 def _read_section(dataset: RawDataset, section: Section, group: int) -> Contents:
     keys = [key for key in _MEDIA_KEYS if key in section.values]
     if len(keys) != 1 or not section.get(keys[0], "").strip():
         raise BadFile(f"{section.name} needs exactly one of {', '.join(_MEDIA_KEYS)}.")
     is_video = keys[0].startswith("video")
-    options = _size_options(section) | (_clip_options(section) if is_video else {})
+    options = size_options(section) | (_clip_options(section) if is_video else {})
     control = section.location("control_directory")
     reader = TableReader(dataset)
     if keys[0].endswith("directory"):
@@ -99,7 +109,7 @@ def _control_options(section: Section) -> dict[str, Any]:
     return options
 
 
-def _size_options(section: Section) -> dict[str, Any]:
+def size_options(section: Section) -> dict[str, Any]:
     width, height = section.size("resolution", section.raw("resolution", [960, 544]))
     if section.get("enable_bucket", False):
         upscale = not section.get("bucket_no_upscale", False)

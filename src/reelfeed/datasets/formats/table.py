@@ -4,12 +4,19 @@ import posixpath
 import re
 
 from reelfeed.datasets.columns import CAPTION_KEYS, LABEL_KEYS, TableReader
-from reelfeed.datasets.dataset import RawDataset, choose_split, set_aside, split_of
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, extension, stem
 from reelfeed.datasets.records import Contents
-from reelfeed.datasets.rows import NoHeader, column_key
+from reelfeed.datasets.rows import NoHeader
 from reelfeed.datasets.sidecars import has_sidecars
-from reelfeed.datasets.tables import TABLE_EXTENSIONS, open_parquet, path_keys, read_table
+from reelfeed.datasets.splits import set_aside, split_of
+from reelfeed.datasets.tables import (
+    TABLE_EXTENSIONS,
+    column_keys,
+    is_kinetics,
+    path_keys,
+    read_table,
+)
 
 NAME = "table"
 SUMMARY = "a CSV, TSV, JSON, JSONL or Parquet table with a column of paths"
@@ -31,20 +38,20 @@ def read(dataset: RawDataset) -> Contents:
     locations = _find(dataset) if dataset.is_folder else [dataset.location]
     if not locations:
         raise BadFile(f"{dataset.location} holds no table of paths and captions. Pass the table itself.")
-    wanted, others = choose_split(dataset, locations)
+    reader = TableReader(dataset)
+    wanted, others = reader.choose(locations)
     # `part-0.csv` and `part-1.csv` belong together; `all.csv` and `best.csv` would repeat samples.
     kinds = {(split_of(dataset.show(each)), re.sub(r"\d+", "", posixpath.basename(each))) for each in wanted}
     if len(kinds) > len({split for split, _ in kinds}):
         names = ", ".join(map(dataset.show, wanted[:5]))
         raise BadFile(f"{dataset.location} holds several tables: {names}. Pass one of them as DATA.")
-    return read_tables(dataset, wanted, others)
+    return read_tables(dataset, reader, wanted, others)
 
 
 def read_tables(
-    dataset: RawDataset, wanted: list[str], others: list[str], folder: str | None = None
+    dataset: RawDataset, reader: TableReader, wanted: list[str], others: list[str], folder: str | None = None
 ) -> Contents:
     """Paths start from `folder`, or else from each table's own."""
-    reader = TableReader(dataset)
     for location in wanted:
         reader.add(read_table(dataset, location), folder or posixpath.dirname(location))
     unused = f"No row of {dataset.show(wanted[0])} names it. Add one, or pass `layout='folder'`."
@@ -67,17 +74,13 @@ def _find(dataset: RawDataset) -> list[str]:
 
 def _describes_media(dataset: RawDataset, location: str) -> bool:
     try:
-        if extension(location) == ".parquet":
-            with open_parquet(dataset, location) as file:
-                keys = set(map(column_key, file.schema_arrow.names))
-        else:
-            keys = set(read_table(dataset, location).table.column_names)
+        keys = set(column_keys(dataset, location))
     except NoHeader:
         keys = set()
     except BadFile as error:
         keys = set()
         dataset.explain_unused([location], str(error))
         dataset.warn(str(error))
-    has_paths = bool(keys & set(path_keys(dataset)))
+    has_paths = bool(keys & set(path_keys(dataset))) or is_kinetics(keys)
     has_more = dataset.settings.asks_for_columns or bool(keys & {*CAPTION_KEYS, *LABEL_KEYS})
     return (has_paths and has_more) or dataset.row_parser.recognise(keys)

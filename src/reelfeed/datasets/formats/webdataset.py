@@ -4,15 +4,19 @@ Members are read where they lie, so a tar must be uncompressed.
 """
 
 import posixpath
+import re
 import tarfile
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from reelfeed import storage
-from reelfeed.datasets.dataset import RawDataset, choose_split, set_aside
+from reelfeed.datasets.columns import CAPTION_KEYS, REFERENCE_WORDS, SOURCE_WORDS, TARGET_WORDS
+from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import (
+    MAX_SAMPLE_TEXT_BYTES,
     BadFile,
     cached_table,
     decode,
@@ -22,11 +26,14 @@ from reelfeed.datasets.files import (
     is_system_name,
     map_reads,
     parse_json,
+    require_small,
     stem,
     unopened,
 )
-from reelfeed.datasets.records import RECORD_SCHEMA, Contents, join_records
-from reelfeed.datasets.sidecars import caption_extensions, captions_of, split_captions
+from reelfeed.datasets.records import RECORD_SCHEMA, SOURCE_OF, Contents, join_records
+from reelfeed.datasets.sidecars import CAPTION_EXTENSIONS, caption_extensions, captions_of, split_captions
+from reelfeed.datasets.splits import choose_split, set_aside
+from reelfeed.media import IMAGE_EXTENSIONS
 from reelfeed.progress import progress_bar
 
 NAME = "webdataset"
@@ -36,8 +43,17 @@ OPTIONS = ("split", "caption_column")
 
 _TARS_AT_ONCE = 32
 
-_TEXT_EXTENSIONS = (".txt", ".caption", ".json", ".cls")
-_MAX_TEXT_BYTES = 1 << 20
+_CAPTION_ENDINGS = (*CAPTION_EXTENSIONS, ".text", *(f".{key}.txt" for key in CAPTION_KEYS))
+_TEXT_EXTENSIONS = (".txt", ".caption", ".text", ".json", ".cls")
+# What the words between a member's key and its extension may say.
+_TARGET = re.compile(rf"(.+[._-])?({TARGET_WORDS})(?![a-z]).*")
+_SOURCE = re.compile(rf"(.+[._-])?({SOURCE_WORDS}|before|original)(?![a-z]).*")
+_REFERENCE = re.compile(rf"(.+[._-])?({REFERENCE_WORDS})(?![a-z]).*")
+_MOST_IN_KEY = 100
+_UNREAD = "Neither an image or video, nor the caption of one."
+_SURPLUS = (
+    "Its key has another image or video. If this one is a source for editing, name it as key.source.jpg."
+)
 _SCHEMA = pa.schema(
     [
         ("name", pa.string()),
@@ -50,12 +66,29 @@ _SCHEMA = pa.schema(
 
 
 class Member(NamedTuple):
-    """`data` is the content of a small text file. A member with no name stands for damage to the tar."""
+    """`data` is the content of a text file. A member with no name stands for damage to the tar."""
 
     name: str
     location: str
     data: bytes | None
     reason: str | None
+    size_bytes: int = 0
+
+    @property
+    def key(self) -> str:
+        """The name up to its first dot."""
+        folder, slash, name = fold(self.name).rpartition("/")
+        return folder + slash + name.partition(".")[0]
+
+    @property
+    def ending(self) -> str:
+        """The rest of the name, such as `.source.jpg`."""
+        return fold(self.name)[len(self.key) :]
+
+    @property
+    def role(self) -> str:
+        """`source` for `0001.source.jpg`, and nothing for `0001.jpg`."""
+        return stem(self.ending)[1:]
 
 
 def recognise(dataset: RawDataset) -> bool:
@@ -71,7 +104,8 @@ def read(dataset: RawDataset) -> Contents:
     with progress_bar("Listing tars", len(wanted)) as advance:
         for start in range(0, len(wanted), _TARS_AT_ONCE):
             batch = wanted[start : start + _TARS_AT_ONCE]
-            for location, members in zip(batch, map_reads(list_members, batch), strict=True):
+            listed = map_reads(lambda location: list_members(dataset, location), batch)
+            for location, members in zip(batch, listed, strict=True):
                 parts.append(read_tar(dataset, location, members))
             advance(len(batch))
     # img2dataset writes these beside each tar, and they repeat what is in it.
@@ -79,62 +113,137 @@ def read(dataset: RawDataset) -> Contents:
     return Contents(join_records([*parts, set_aside(dataset, others)]))
 
 
-def read_tar(dataset: RawDataset, location: str, members: Sequence[Member]) -> pa.Table:
+def read_tar(dataset: RawDataset, location: str, members: Sequence[Member], by_key: bool = True) -> pa.Table:
+    """Without `by_key`, every image or video is a sample, even if it shares its key with another."""
     dataset.mark_used([location])
-    tar = _Tar(
-        dataset, dataset.show(location), {fold(each.name): each for each in members if each.data is not None}
-    )
-    samples = [tar.sample(each) for each in members if each.reason is None and is_media(each.name)]
-    others = [
-        tar.record(each) | {"reason": each.reason or "Neither an image or video, nor the caption of one."}
-        for each in members
-        if each.reason is not None or not (is_media(each.name) or each.name in tar.used)
+    tar = _Tar(dataset, dataset.show(location), members)
+    media = [each for each in members if each.reason is None and is_media(each.name)]
+    samples = [_cast(group) for group in tar.group(media)] if by_key else [_Sample(each) for each in media]
+    has_pairs = any(sample.sources for sample in samples)
+    records = [record for sample in samples for record in tar.describe(sample, has_pairs)]
+
+    unused = [each for each in members if each.name not in tar.used]
+    keys = {sample.target.key for sample in samples} if unused else set()
+    endings = (each.ending for each in unused if each.reason is None and each.key in keys)
+    dataset.notes.usage.track("Tar members with these endings are not read", filter(None, endings))
+    records += [
+        tar.record(each, reason=each.reason or (_SURPLUS if is_media(each.name) else _UNREAD))
+        for each in unused
     ]
-    return pa.Table.from_pylist(samples + others, RECORD_SCHEMA)
+    return pa.Table.from_pylist(records, RECORD_SCHEMA.append(SOURCE_OF) if has_pairs else RECORD_SCHEMA)
+
+
+class _Sample(NamedTuple):
+    target: Member
+    sources: Sequence[Member] = ()
+    mask: Member | None = None
+
+
+def _cast(group: list[Member]) -> _Sample:
+    """Gives the media of one key their parts. Those that get none are listed."""
+    if len(group) == 1:
+        return _Sample(group[0])
+    group = sorted(group, key=lambda each: (len(each.role), each.role))  # source2 comes before source10
+    masks = [each for each in group if each.role in ("mask", "masklabel")]
+
+    def rank(each: Member) -> tuple[bool, ...]:
+        is_image = extension(each.name) in IMAGE_EXTENSIONS
+        return (
+            each in masks,
+            not _TARGET.fullmatch(each.role),
+            bool(_SOURCE.fullmatch(each.role)),
+            bool(each.role),
+            is_image,
+        )
+
+    target = min(group, key=rank)
+    sources = [
+        each
+        for each in group
+        if each != target and (_SOURCE.fullmatch(each.role) or (target.role and not each.role))
+    ]
+    if _SOURCE.fullmatch(target.role):
+        sources = []
+    sources.sort(key=lambda each: bool(_REFERENCE.fullmatch(each.role)))
+    return _Sample(target, sources, next((each for each in masks if each != target), None))
 
 
 class _Tar:
-    def __init__(self, dataset: RawDataset, path: str, texts: Mapping[str, Member]) -> None:
-        self._dataset, self._path, self._texts = dataset, path, texts
+    def __init__(self, dataset: RawDataset, path: str, members: Sequence[Member]) -> None:
+        self._dataset, self._path = dataset, path
+        self._texts = {
+            fold(each.name): each for each in members if each.reason is None and not is_media(each.name)
+        }
+        self._caption_endings = caption_extensions(dataset, _CAPTION_ENDINGS)
         self.used: set[str] = set()
 
-    def record(self, member: Member) -> dict[str, Any]:
-        path = f"{self._path}/{member.name}" if member.name else self._path
-        return {"path": path, "location": member.location, "repeats": 1, "group": 0}
+    def group(self, media: Sequence[Member]) -> list[list[Member]]:
+        """A key ends at a name's first dot. `v1.2.jpg` and `v1.3.jpg` may still be unrelated."""
+        by_key = defaultdict(list)
+        for each in media:
+            by_key[each.key].append(each)
+        endings = (*self._caption_endings, ".json", ".cls")
+        groups = defaultdict(list)
+        for each in media:
+            key: str | Member = each.key
+            if len(alike := by_key[each.key]) > 1:
+                has_own_caption = each.role and self._find([stem(fold(each.name))], self._caption_endings)
+                is_shared = self._find([each.key], endings) or (
+                    len(alike) <= _MOST_IN_KEY and any(_SOURCE.fullmatch(other.role) for other in alike)
+                )
+                key = key if is_shared and not has_own_caption else each
+            groups[key].append(each)
+        return list(groups.values())
 
-    def sample(self, member: Member) -> dict[str, Any]:
-        text, details, label = (
-            self._beside(member, endings)
-            for endings in (caption_extensions(self._dataset), [".json"], [".cls"])
-        )
+    def record(self, member: Member, **columns: Any) -> dict[str, Any]:
+        path = f"{self._path}/{member.name}" if member.name else self._path
+        return {"path": path, "location": member.location, "repeats": 1, "group": 0, **columns}
+
+    def describe(self, sample: _Sample, has_pairs: bool) -> list[dict[str, Any]]:
+        """The records of a sample's target and sources. `has_pairs` says that the tar is one for editing."""
+        target, sources, mask = sample
+        self.used.update(each.name for each in (target, *sources, mask) if each)
+        record = self.record(target, mask_location=mask and mask.location)
         try:
-            return self.record(member) | {
-                "captions": self._captions(text, details),
-                "label": self._label(label),
+            record |= {
+                "captions": self._captions(target),
+                "label": self._label(self._beside(target, [".cls"])),
             }
         except BadFile as error:
-            return self.record(member) | {"reason": str(error)}
+            record["reason"] = str(error)
+        if has_pairs and not sources and (_SOURCE.fullmatch(target.role) or _TARGET.fullmatch(target.role)):
+            record["reason"] = (
+                "Its key lacks a source or a target, while other keys have both. Add the missing one."
+            )
+        links = [
+            {"target": record["path"], "is_reference": bool(_REFERENCE.fullmatch(each.role))}
+            for each in sources
+        ]
+        return [
+            record,
+            *(self.record(each, source_of=link) for each, link in zip(sources, links, strict=True)),
+        ]
+
+    def _find(self, keys: Sequence[str], endings: Sequence[str]) -> Member | None:
+        names = (key + ending.lower() for key in keys for ending in endings)
+        return next(filter(None, map(self._texts.get, names)), None)
 
     def _beside(self, member: Member, endings: Sequence[str]) -> Member | None:
-        """A key ends at the name's first dot; in a tar of a plain folder, it ends at the last."""
         name = fold(member.name)
-        first_dot = name.index(".", name.rfind("/") + 1)
-        for key in (stem(name), name[:first_dot]):
-            for ending in endings:
-                if found := self._texts.get(key + ending.lower()):
-                    self.used.add(found.name)
-                    return found
-        return None
+        if found := self._find([stem(name), member.key, name], endings):
+            self.used.add(found.name)
+        return found
 
     def _read(self, member: Member) -> tuple[str, str]:
         name = f"{self._path}/{member.name}"
         self._dataset.honour("encoding")
+        require_small(member.size_bytes, MAX_SAMPLE_TEXT_BYTES, name)
         return decode(member.data or b"", name, self._dataset.settings.encoding), name
 
-    def _captions(self, text: Member | None, details: Member | None) -> list[str] | None:
-        settings = self._dataset.settings
+    def _captions(self, member: Member) -> list[str] | None:
+        settings, details = self._dataset.settings, self._beside(member, [".json"])
         captions = None
-        if text and settings.caption_column is None:
+        if settings.caption_column is None and (text := self._beside(member, self._caption_endings)):
             self._dataset.honour("caption_extension", "caption_lines")
             captions = split_captions(self._read(text)[0], settings.caption_lines or "whole")
         if details is None:
@@ -143,11 +252,16 @@ class _Tar:
             content, name = self._read(details)
             value = parse_json(content, name)
             self._warn_of_borders(value)
-            return captions or captions_of(self._dataset, self._dataset.fields(value, name), name)
+            fields = self._dataset.fields(value, name)
+            # img2dataset repeats the caption there, and such a key is no news.
+            if captions is None or value.get("caption") == captions[0]:
+                in_json = captions_of(self._dataset, fields, name)
+                return captions or in_json
         except BadFile:
             if captions is None:
                 raise
-            return captions
+            self.used.discard(details.name)
+        return captions
 
     def _label(self, member: Member | None) -> int | None:
         if member is None:
@@ -168,20 +282,27 @@ class _Tar:
                 )
 
 
-def list_members(location: str) -> list[Member]:
+def list_members(dataset: RawDataset, location: str) -> list[Member]:
+    texts = sorted({*_TEXT_EXTENSIONS, *map(extension, caption_extensions(dataset))})
     try:
-        index = cached_table(location, "tar", lambda: _index(location))
+        index = cached_table(location, f"tar with {texts}", lambda: _index(location, texts))
     except BadFile as error:
         return [Member("", location, None, str(error))]
     return [
-        Member(name, storage.range_location(location, offset, size) if name else location, data, reason)
+        Member(
+            name,
+            storage.range_location(location, offset, size) if name else location,
+            data,
+            reason,
+            size or 0,
+        )
         for name, offset, size, data, reason in zip(
             *(column.to_pylist() for column in index.columns), strict=True
         )
     ]
 
 
-def _index(location: str) -> pa.Table:
+def _index(location: str, text_extensions: Sequence[str]) -> pa.Table:
     members: dict[str, dict[str, Any]] = {}  # A later member replaces an earlier one of the same name.
     try:
         size_bytes = storage.size_bytes(location)
@@ -194,7 +315,8 @@ def _index(location: str) -> pa.Table:
                     raise tarfile.ReadError("unexpected end of data")
                 if not info.isdir():
                     member = _describe(info, members)
-                    if info.isreg() and not member["reason"] and _is_small_text(info):
+                    is_text = extension(info.name) in text_extensions and info.size <= MAX_SAMPLE_TEXT_BYTES
+                    if info.isreg() and not member["reason"] and is_text:
                         file.seek(info.offset_data)
                         member["data"] = file.read(info.size)
                     members[member["name"]] = member
@@ -212,10 +334,6 @@ def _index(location: str) -> pa.Table:
         )
         members[""] = {"name": "", "reason": reason}
     return pa.Table.from_pylist(list(members.values()), _SCHEMA)
-
-
-def _is_small_text(info: tarfile.TarInfo) -> bool:
-    return extension(info.name) in _TEXT_EXTENSIONS and info.size <= _MAX_TEXT_BYTES
 
 
 def _describe(info: tarfile.TarInfo, earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:

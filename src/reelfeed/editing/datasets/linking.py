@@ -6,7 +6,7 @@ Sources that lie in a control folder are first paired with their targets by name
 import dataclasses
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +15,18 @@ import pyarrow.compute as pc
 from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import extension, fold, is_media, stem
 from reelfeed.datasets.listed import show_all
-from reelfeed.datasets.records import Listing, as_lists, join_records, make_records, skip_where, with_columns
+from reelfeed.datasets.records import (
+    SOURCE_OF,
+    Listing,
+    as_lists,
+    join_records,
+    make_records,
+    skip_where,
+    with_columns,
+)
 from reelfeed.datasets.rows import combine_chunks
 from reelfeed.datasets.sidecars import list_items
-from reelfeed.editing.datasets.tables import EDITING, BadMessages, Message, check_media
+from reelfeed.editing.datasets.tables import EDITING, MESSAGE_TYPE, BadMessages, Message, check_media
 from reelfeed.errors import SettingsError
 
 _ORPHANED = "Every sample that it belongs to is skipped. Mend those, and it is used."
@@ -33,12 +41,15 @@ def link_sources(dataset: RawDataset, listing: Listing) -> tuple[Listing, pa.Tab
     """The listing with records for the source media, and a table of messages if any sample has sources.
 
     That table has a row for each message, sample after sample: `primary`, the record of the sample's first
-    target; `task`; `row`, a media item's record; `text`; `is_target` and `is_paired`. A message with neither
+    target; `task`; `row`, a media item's record; and the other fields of `Message`. A message with neither
     `row` nor `text` stands for that target's caption. The records must keep their order from here on.
     """
     records, folders, searched = listing.records, listing.control_folders, list(listing.searched)
     if dataset.settings.control is not None:
         folders = dict.fromkeys(range(len(listing.groups)), absolute(dataset.settings.control))
+    named = records.slice(0, 0)
+    if SOURCE_OF.name in records.column_names:
+        records, named = _take_sources(records)
     if EDITING.name not in records.column_names:
         if not folders:
             return listing, None
@@ -50,13 +61,32 @@ def link_sources(dataset: RawDataset, listing: Listing) -> tuple[Listing, pa.Tab
         searched += dataset.tree.walk(folder)
     messages = None
     if records[EDITING.name].null_count < len(records):
-        records, messages = _list_messages(dataset, records)
+        records, messages = _list_messages(dataset, records, named)
     return dataclasses.replace(
         listing, records=records.drop_columns(EDITING.name), searched=searched
     ), messages
 
 
-def _list_messages(dataset: RawDataset, records: pa.Table) -> tuple[pa.Table, pa.Table]:
+def _take_sources(records: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Turns the records that are another's source into its messages. Returns the rest, and those."""
+    targets = pc.struct_field(records[SOURCE_OF.name], "target")
+    is_taken = pc.is_in(targets, records["path"].filter(records["reason"].is_null()))
+    taken = records.filter(is_taken)
+    sources = defaultdict(list)
+    for location, link in zip(taken["location"].to_pylist(), taken[SOURCE_OF.name].to_pylist(), strict=True):
+        sources[link["target"]].append(
+            Message(None, location, False, False if link["is_reference"] else None)
+        )
+    records = skip_where(records, targets.is_valid(), _ORPHANED).filter(pc.invert(is_taken))
+    records = records.drop_columns(SOURCE_OF.name).append_column(
+        EDITING, pa.nulls(len(records), EDITING.type)
+    )
+    has_sources = combine_chunks(pc.is_in(records["path"], pa.array(sources.keys(), pa.string())))
+    return _add_sources(records, has_sources, sources.__getitem__), taken
+
+
+def _list_messages(dataset: RawDataset, records: pa.Table, named: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """`named` has the paths of sources whose locations do not show them, such as members of a tar."""
     is_usable = records["reason"].is_null()
     skipped = pc.struct_field(records[EDITING.name].filter(pc.invert(is_usable)), "messages")
     orphans = pc.unique(pc.struct_field(pc.list_flatten(skipped), "location")).drop_null()
@@ -78,11 +108,16 @@ def _list_messages(dataset: RawDataset, records: pa.Table) -> tuple[pa.Table, pa
             "primary": primaries.take(owners),
             "task": samples.field("task").dictionary_encode().take(owners),
             "row": known_rows.take(places),
-            **{name: messages.field(name) for name in ("text", "is_target", "is_paired")},
+            **{
+                name: messages.field(name) for name in ("text", "is_target", "is_paired", "seconds", "anchor")
+            },
         }
     )
     no_caption = as_lists(pa.repeat("", len(sources)))
-    added = make_records(show_all(dataset, sources), location=sources, captions=no_caption)
+    paths = pc.coalesce(
+        named["path"].take(pc.index_in(sources, named["location"])), show_all(dataset, sources)
+    )
+    added = make_records(paths, location=sources, captions=no_caption)
     return join_records([records, added]), table
 
 
@@ -90,10 +125,9 @@ def _alone(locations: pa.Array) -> pa.Array:
     """For each location, the messages of a plain sample: its caption, and then itself."""
     is_target = pa.array(np.tile([False, True], len(locations)))
     doubled = pc.if_else(is_target, locations.take(np.arange(len(is_target)) // 2), None)
-    messages = pa.StructArray.from_arrays(
-        [pa.nulls(len(doubled), pa.string()), doubled, is_target, pa.nulls(len(doubled), pa.bool_())],
-        ["text", "location", "is_target", "is_paired"],
-    )
+    fields = {field.name: pa.nulls(len(doubled), field.type) for field in MESSAGE_TYPE}
+    fields |= {"location": doubled, "is_target": is_target}
+    messages = pa.StructArray.from_arrays(fields.values(), fields)
     lists = pa.ListArray.from_arrays(np.arange(0, len(doubled) + 1, 2, dtype=np.int32), messages)
     return pa.StructArray.from_arrays([pa.nulls(len(lists), pa.string()), lists], EDITING.type.names)
 
@@ -115,14 +149,25 @@ def _pair_controls(
     targets = records.select(["path", "location", EDITING.name]).filter(is_chosen)
     if targets[EDITING.name].null_count < len(targets):
         raise SettingsError("This dataset names its own sources. Leave `control` out.")
-    paths = targets["path"].to_pylist()
-    controls = _Controls(dataset, folder, locations, paths)
+    controls = _Controls(dataset, folder, locations, targets["path"].to_pylist())
+    return _add_sources(
+        records, is_chosen, lambda path: [Message(None, each, False, is_paired) for each in controls.of(path)]
+    )
 
+
+def _add_sources(
+    records: pa.Table, is_chosen: pa.Array, sources_of: Callable[[str], list[Message]]
+) -> pa.Table:
+    """Makes each chosen record the target of the sources for its path."""
     samples, problems = [], []
-    for path, location in zip(paths, targets["location"].to_pylist(), strict=True):
+    for path, location in zip(
+        *(records[name].filter(is_chosen).to_pylist() for name in ("path", "location")), strict=True
+    ):
         try:
-            sources = [Message(None, control, False, is_paired) for control in controls.of(path)]
-            messages, problem = check_media([*sources, Message(), Message(None, location, True)]), None
+            messages, problem = (
+                check_media([*sources_of(path), Message(), Message(None, location, True)]),
+                None,
+            )
         except BadMessages as error:
             messages, problem = [], str(error)
         samples.append({"messages": messages})

@@ -4,6 +4,7 @@ Messages are read as people write them in JSON: flat, in Bernini's spelling, or 
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +13,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed.datasets.captions import with_trigger
+from reelfeed.datasets.columns import REFERENCE_WORDS, SOURCE_WORDS, TARGET_WORDS
 from reelfeed.datasets.dataset import ParsedRows, RawDataset, RowParser
-from reelfeed.datasets.files import BadFile, parse_json
+from reelfeed.datasets.files import MEDIA_ENDING, BadFile, parse_json
 from reelfeed.datasets.listed import find_listed
-from reelfeed.datasets.rows import Rows, combine_chunks, trimmed
+from reelfeed.datasets.rows import Rows, combine_chunks, read_lists, trimmed, whole_characters
+from reelfeed.datasets.settings import ScanSettings
 from reelfeed.datasets.tables import path_keys
 
-_MESSAGE_TYPE = pa.struct(
+MESSAGE_TYPE = pa.struct(
     {"text": pa.string(), "location": pa.string(), "is_target": pa.bool_(), "is_paired": pa.bool_()}
+    | {"seconds": pa.float64(), "anchor": pa.float64()}
 )
-EDITING = pa.field("editing", pa.struct({"task": pa.string(), "messages": pa.list_(_MESSAGE_TYPE)}))
+EDITING = pa.field("editing", pa.struct({"task": pa.string(), "messages": pa.list_(MESSAGE_TYPE)}))
 
 _PATH_KEYS = ("path", "image", "video", "file_name", "image_path", "video_path", "url")
 # The list in which a media item that names no file finds one.
@@ -39,9 +44,14 @@ MAX_MEDIA = 64
 _MESSAGE_KEYS = ("messages", "inputs", "conversations")
 _TASK_KEYS = ("task", "task_name", "source_name")
 _MEDIA_KEY = re.compile(r"(?!mask_|audio_)(.+_file_names?|control_path(_\d+)?|image_path_\d+)")
-_TARGET_KEY = re.compile(r"(.+_)?(target|tgt|edited|output|after|result)s?\d*_.+|image_path_\d+")
-_SOURCE_KEY = re.compile(r"(.+_)?(source|src|input|control|condition|conditioning|reference|ref)s?\d*_.+")
-_REFERENCE_KEY = re.compile(r"(.+_)?(reference|ref)s?\d*_.+")
+_TARGET_KEY = re.compile(rf"(.+_)?({TARGET_WORDS})s?\d*_.+|image_path_\d+")
+_SOURCE_KEY = re.compile(rf"(.+_)?({SOURCE_WORDS})s?\d*_.+")
+# LTX-Video's reference_path lines up with its target, so the files decide.
+_REFERENCE_KEY = re.compile(rf"(?!reference_path$)(.+_)?({REFERENCE_WORDS})s?\d*_.+")
+# These may hold anything, so their values must name media too.
+_LOOSE_KEY = re.compile(rf"({TARGET_WORDS}|{SOURCE_WORDS})(_(media|image|img|video|file|path)s?)+(_\d+)?")
+_ORIGIN_KEY = re.compile(r"(source|src|input)_.+")  # often the footage that a clip was cut from
+_ANCHORS = {"left": 0.0, "center": 0.5, "right": 1.0}
 _ROWS_AT_ONCE = 8192
 
 
@@ -60,6 +70,8 @@ class Message(NamedTuple):
     location: str | None = None
     is_target: bool = False
     is_paired: bool | None = None  # None: if it has the first target's kind and aspect
+    seconds: float | None = None  # how much of a video is used, if not all
+    anchor: float | None = None  # where that part lies: 0 at the video's start, and 1 at its end
 
 
 class Sample(NamedTuple):
@@ -72,23 +84,26 @@ class Sample(NamedTuple):
 
 
 def parse_messages(
-    written: Any, files: Mapping[str, Sequence[str]], prefix: str, read_paths: bool = True
+    dataset: RawDataset, written: Any, files: Mapping[str, Sequence[Message]], read_paths: bool = True
 ) -> Sample:
     """`files` has the "image" and "video" lists, from which media that name no file take theirs in order."""
     messages: list[Message] = []
     prompts: list[int] = []
     num_taken = dict.fromkeys(files, 0)
-    for item in _flatten(written):
+    for fields in _flatten(written):
+        item = dataset.fields(fields, "A message")
         kind = _type_of(item)
         is_target = _is_target(item, kind)
         if kind in _LISTS:
             path = next((item[key] for key in _PATH_KEYS if key in item and read_paths), None)
             if path is None:
                 listed, place = files[_LISTS[kind]], num_taken[_LISTS[kind]]
-                path = listed[place] if place < len(listed) else "?"
+                file = listed[place] if place < len(listed) else Message(None, "?")
                 num_taken[_LISTS[kind]] += 1
+            else:
+                file = _file(_text(path, "a path"), item)
             is_paired = False if item.get("role") == "reference" else _flag(item, "paired")
-            messages.append(Message(None, _text(path, "a path").strip(), is_target, is_paired))
+            messages.append(file._replace(is_target=is_target, is_paired=is_paired))
         elif kind != "special_token":
             if kind == "text" and not is_target:
                 prompts.append(len(messages))
@@ -100,7 +115,7 @@ def parse_messages(
                 f"its counts do not match: the messages need {count} of the row's {kind}s, and it has "
                 f"{len(files[kind])}. {'Give each message a path' if read_paths else 'Encode the row again'}."
             )
-    return _with_caption(check_media(messages), prompts, prefix)
+    return _with_caption(check_media(messages), prompts, dataset.settings)
 
 
 def check_media(messages: list[Message]) -> list[Message]:
@@ -121,15 +136,19 @@ def task_name(written: str | None) -> str | None:
     return (written or "").partition("$")[0].strip().lower() or None
 
 
-def _with_caption(messages: list[Message], prompts: list[int], prefix: str) -> Sample:
+def _with_caption(messages: list[Message], prompts: list[int], settings: ScanSettings) -> Sample:
     """The denoiser's caption joins the prompts. A lone prompt gives way to it, prefix and all."""
     caption = " ".join(str(messages[place].text).strip() for place in prompts).strip()
     if not prompts:
         messages.insert(next(place for place, each in enumerate(messages) if each.is_target), Message())
     elif len(prompts) == 1:
         messages[prompts[0]] = Message()
-    elif prefix.strip():
-        messages[prompts[0]] = Message(f"{prefix.strip()} {messages[prompts[0]].text}")
+    elif settings.caption_prefix or settings.trigger:
+        # The prompts count as one caption, so they are joined by a character that no text holds.
+        joined = "".join(str(messages[place].text).replace("\0", "") + "\0" for place in prompts)
+        texts = with_trigger(pa.array([joined]), settings)[0].as_py().split("\0")
+        for place, text in zip(prompts, texts, strict=False):
+            messages[place] = Message(text)
     return Sample(messages, caption or None)
 
 
@@ -189,7 +208,27 @@ def _flag(item: Mapping[str, Any], key: str) -> bool | None:
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise BadMessages(f"a message has {value!r:.60} as {what}. Write text in quotes there.")
-    return value.encode(errors="ignore").decode()  # JSON can spell half of a surrogate pair.
+    return whole_characters(value)
+
+
+def _file(path: str, item: Mapping[str, Any]) -> Message:
+    """Bernini uses `duration` seconds of a video, from where `crop_method` says."""
+    method = str(item.get("crop_method", "left")).strip().lower()
+    if "duration" not in item:
+        return Message(None, path.strip())
+    try:
+        seconds = float(item["duration"])
+    except (TypeError, ValueError, OverflowError):
+        seconds = 0
+    if seconds <= 0 or method not in _ANCHORS:
+        raise BadMessages(
+            f"{path} has the duration {item['duration']!r:.60} and the crop_method {method!r:.60}. "
+            f"Give seconds above 0, and one of: {', '.join(_ANCHORS)}."
+        )
+    # pandas writes a missing number as NaN.
+    return Message(
+        None, path.strip(), seconds=None if math.isnan(seconds) else seconds, anchor=_ANCHORS[method]
+    )
 
 
 _Parse = Callable[[dict[str, Any]], Sample]
@@ -199,11 +238,12 @@ class EditingRows(RowParser):
     """Gives each row the record of its first target, with the whole sample in the column `editing`."""
 
     def knows_column(self, key: str) -> bool:
-        return key == "messages" or key.endswith("_file_name")
+        return key == "messages" or key.endswith("_file_name") or bool(_LOOSE_KEY.fullmatch(key))
 
     def recognise(self, keys: Collection[str]) -> bool:
         has_targets = any(_MEDIA_KEY.fullmatch(key) and _TARGET_KEY.fullmatch(key) for key in keys)
-        return has_targets or "messages" in keys or "inputs" in keys
+        loose = [bool(_TARGET_KEY.fullmatch(key)) for key in keys if _LOOSE_KEY.fullmatch(key)]
+        return has_targets or len(set(loose)) > 1 or "messages" in keys or "inputs" in keys
 
     def parse(self, dataset: RawDataset, rows: Rows, folder: str) -> ParsedRows | None:
         plain_keys = rows.present(path_keys(dataset))
@@ -211,12 +251,15 @@ class EditingRows(RowParser):
         if message_keys:
             parse, used = _message_parser(dataset, message_keys[0]), [message_keys[0], "images", "videos"]
         elif roles := _roles_of_columns(dataset, rows, plain_keys):
-            parse, used = _column_parser(roles), list(roles)
+            parse, used = _column_parser(dataset, roles), list(roles)
         else:
             return None
 
         used = rows.present(used) + rows.present(_TASK_KEYS)[:1]
-        parsed = pa.concat_tables(_parse_rows(rows.table.select(used), parse))
+        table = pa.table(
+            {key: rows.column(key) if key in _MESSAGE_KEYS else read_lists(rows, key) for key in used}
+        )
+        parsed = pa.concat_tables(_parse_rows(table, parse))
         samples, missing = _find_media(dataset, rows, combine_chunks(parsed["sample"]), folder)
         reasons = pc.coalesce(rows.row_errors(parsed["problem"].is_valid(), parsed["problem"]), missing)
         paths = trimmed(parsed["first_target"])
@@ -226,6 +269,13 @@ class EditingRows(RowParser):
 def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) -> dict[str, bool]:
     """Whether each column of media holds targets, sources first. Empty for a table of plain samples."""
     keys = [key for key in rows.table.column_names if _MEDIA_KEY.fullmatch(key) and key not in plain_keys]
+    if not dataset.settings.path_column:
+        loose = [
+            key for key in rows.table.column_names if _LOOSE_KEY.fullmatch(key) and _names_media(rows, key)
+        ]
+        has_targets = any(map(_TARGET_KEY.fullmatch, [*keys, *loose]))
+        loose = [key for key in loose if has_targets or not _ORIGIN_KEY.fullmatch(key)]
+        keys = [key for key in rows.table.column_names if key in keys or key in loose]
     targets = [] if dataset.settings.path_column else list(filter(_TARGET_KEY.fullmatch, keys))
     if targets:
         sources = [*plain_keys, *(key for key in keys if key not in targets)]
@@ -245,18 +295,24 @@ def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) ->
     return dict.fromkeys(sources, False) | dict.fromkeys(targets, True)
 
 
+def _names_media(rows: Rows, key: str) -> bool:
+    cells = rows.table.column(rows.table.column_names.index(key)).drop_null()
+    cells = cells.filter(pc.not_equal(cells, "")) if cells.type == pa.string() else cells
+    return re.search(MEDIA_ENDING + r"\b", str(cells[:100].to_pylist())) is not None
+
+
 def _number_in(key: str) -> int:
     return int(found[0]) if (found := re.search(r"(?<=_path_)\d+$", key)) else -1
 
 
-def _column_parser(roles: dict[str, bool]) -> _Parse:
+def _column_parser(dataset: RawDataset, roles: dict[str, bool]) -> _Parse:
     pairing = {key: False if _REFERENCE_KEY.fullmatch(key) else None for key in roles}
 
     def parse(row: dict[str, Any]) -> Sample:
         media = [
-            Message(None, path, is_target, pairing[key])
+            file._replace(is_target=is_target, is_paired=pairing[key])
             for key, is_target in roles.items()
-            for path in _paths(row[key])
+            for file in _files(dataset, row[key])
         ]
         num_sources = sum(not each.is_target for each in media)
         if num_sources == len(media):
@@ -274,20 +330,24 @@ def _column_parser(roles: dict[str, bool]) -> _Parse:
 
 def _message_parser(dataset: RawDataset, key: str) -> _Parse:
     def parse(row: dict[str, Any]) -> Sample:
-        files = {kind: _paths(row.get(f"{kind}s")) for kind in ("image", "video")}
-        return parse_messages(row[key], files, dataset.settings.caption_prefix)
+        files = {kind: _files(dataset, row.get(f"{kind}s")) for kind in ("image", "video")}
+        return parse_messages(dataset, row[key], files)
 
     return parse
 
 
-def _paths(cell: Any) -> list[str]:
+def _files(dataset: RawDataset, cell: Any) -> list[Message]:
     """A cell holds a path, a list of paths, or, as in Bernini's lists, objects with a path in them."""
-    items = cell if isinstance(cell, list) else [cell]
-    paths = [
-        next((item[key] for key in item if key.endswith("path")), None) if isinstance(item, dict) else item
-        for item in items
-    ]
-    return [text for path in paths if path is not None and (text := str(path).strip())]
+    files = []
+    for item in cell if isinstance(cell, list) else [cell]:
+        fields: Mapping[str, Any] = {"path": item}
+        # A table holds unlike objects as JSON text.
+        if isinstance(item, dict) or str(item).startswith('{"'):
+            fields = dataset.fields(_fields(item), "A file")
+        path = next((fields[key] for key in fields if key.endswith("path")), None)
+        if path is not None and str(path).strip():
+            files.append(_file(whole_characters(str(path)), fields))
+    return files
 
 
 def _task(row: dict[str, Any]) -> str | None:
@@ -334,7 +394,7 @@ def _find_media(dataset: RawDataset, rows: Rows, samples: pa.Array, folder: str)
     reasons = combine_chunks(found.reason)
     failed_owners = pa.array(owners).filter(reasons.is_valid())
     missing = reasons.drop_null().take(pc.index_in(pa.array(np.arange(len(rows))), failed_owners))
-    fields = dict(zip(_MESSAGE_TYPE.names, messages.flatten(), strict=True))
+    fields = dict(zip(MESSAGE_TYPE.names, messages.flatten(), strict=True))
     fields["location"] = pc.replace_with_mask(fields["location"], is_media, combine_chunks(found.location))
     lists = pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(fields.values(), fields))
     return pa.StructArray.from_arrays([samples.field("task"), lists], EDITING.type.names), missing
