@@ -10,6 +10,7 @@ class ScanOptions(TypedDict, total=False):
     layout: str | None
     encoding: str
     split: str | None
+    trigger: str
     caption_prefix: str
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
@@ -175,6 +176,7 @@ class TrainOptions(TypedDict, total=False):
     layout: str | None
     encoding: str
     split: str | None
+    trigger: str
     caption_prefix: str
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
