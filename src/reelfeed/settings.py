@@ -2,21 +2,29 @@
 
 Messages put the name of an option in backticks, as in `batch_size` or `pack=True`. The command line shows
 those as flags.
+
+An option states beside itself what it needs in order to have an effect, and `warn_of_unused` names each one
+that was given in vain.
 """
 
+import collections
+import contextlib
+import contextvars
 import dataclasses
 import difflib
 import inspect
+import logging
 import numbers
 import operator
 import os
 import textwrap
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from reelfeed.errors import SettingsError
+from reelfeed.workers import find_rank
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +35,8 @@ MOST_WORKERS = 1024
 _MOST_CHOICES_LISTED = 30
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
+_unreported = contextvars.ContextVar[set[str] | None]("unreported", default=None)
+_log = logging.getLogger(__name__)
 
 Resume = Literal["free", "launch", "data", "fixed"]
 """What an option may do when a run resumes.
@@ -36,11 +46,22 @@ data: it decides which samples a step holds, and changes only with `new_data`. f
 """
 
 
+class Need(NamedTuple):
+    """A condition without which an option has no effect."""
+
+    is_met: Callable[[Any], object]
+    """Its argument has the other options, and facts about the data, the model and the machine, as attributes.
+    A call that does not know one of those leaves the judgement to a call that does."""
+    otherwise: str
+    """Completes "`option` has no effect"."""
+
+
 def setting(
     default: T,
     help: str,
     *,
     resume: Resume | None = None,
+    needs: Sequence[Need] = (),
     is_path: bool = False,
     is_number: bool = False,
     minimum: float | None = None,
@@ -54,7 +75,7 @@ def setting(
     """
     bounds = {"minimum": minimum, "above": above, "maximum": maximum}
     metadata = {"help": help, "resume": resume, "is_path": is_path, "is_number": is_number, **bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"needs": needs})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +85,9 @@ class Settings:
     Fields may be bool, int, float, str, a `Literal` or a `tuple[X, ...]` of these, each optionally
     `| None`. A tuple field also takes a list, or one bare item; a str field also takes a path.
     """
+
+    needs: ClassVar[Sequence[Need]] = ()
+    """What every one of the fields needs."""
 
     def __new__(cls, **given: Any) -> Self:
         settings = super().__new__(cls)
@@ -98,6 +122,65 @@ class Settings:
 
 def names_of(*classes: type[Settings]) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
+
+
+def warn_of_unused(given: Sequence[Settings], *situations: Mapping[str, Any]) -> None:
+    """Names each given option whose needs are met in none of the situations, each a mapping of facts."""
+    values = {name: value for settings in given for name, value in vars(settings).items()}
+    unreported, unused = _unreported.get(), collections.defaultdict(list)
+    for settings in given:
+        for field in dataclasses.fields(settings):
+            name, value = field.name, values[field.name]
+            # A number that is spelt out asks for something, even the default. Other defaults do not.
+            asks = value not in (None, "", ()) and (
+                value != field.default or (value and type(value) in _WIDEST)
+            )
+            if not asks or name not in (settings.given if unreported is None else unreported):
+                continue
+            needs = (*settings.needs, *field.metadata["needs"])
+            reasons = [
+                _unmet(needs, _Facts(**{**values, **each}, option=name)) for each in situations or [{}]
+            ]
+            if all(reasons):
+                unused[reasons[0]].append(name)
+    for reason, names in unused.items():
+        warn_of_no_effect(names, reason)
+
+
+def warn_of_no_effect(names: Sequence[str], reason: str) -> None:
+    if (unreported := _unreported.get()) is not None:
+        unreported.difference_update(names)
+    if names and find_rank()[0] == 0:
+        *most, last = (f"`{name}`" for name in names)
+        subject = f"{', '.join(most)} and {last} have" if most else f"{last} has"
+        _log.warning("Warning: %s no effect %s.", subject, reason)
+
+
+@contextlib.contextmanager
+def warning_only_of(names: Iterable[str]) -> Iterator[None]:
+    """Around a call that hands options on, some of them not the user's. Each is warned of once at most."""
+    token = _unreported.set(set(names))
+    try:
+        yield
+    finally:
+        _unreported.reset(token)
+
+
+class _UnknownFactError(Exception):
+    pass
+
+
+class _Facts(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise _UnknownFactError(name)
+
+
+def _unmet(needs: Iterable[Need], facts: _Facts) -> str:
+    for need in needs:
+        with contextlib.suppress(_UnknownFactError):
+            if not need.is_met(facts):
+                return need.otherwise
+    return ""
 
 
 def read_text(path: str, option: str, most_mb: int = 1) -> str:

@@ -43,10 +43,11 @@ def test_an_objective_that_spells_out_the_familys_gives_its_losses(tmp_path):
 
 
 def test_a_new_objective_is_named_and_its_losses_are_not_compared_with_the_old(tmp_path, caplog):
-    run(tmp_path, steps=1, eval_samples=1)
-    result = run(tmp_path, steps=2, objective=functools.partial(flow_matching))
+    first = run(tmp_path, steps=1, eval_samples=1)
+    doubled = functools.wraps(flow_matching)(lambda *arguments: 2 * flow_matching(*arguments))
+    result = run(tmp_path, steps=2, eval_samples=1, objective=functools.partial(doubled))
     assert "the objective was the built-in one, and is now flow_matching" in caplog.text
-    assert result.loss_before is None
+    assert result.loss_before == pytest.approx(2 * first.loss_after, rel=1e-4)
     assert rf.dry_run(SYNTHETIC, MODEL, tmp_path, objective=flow_matching).steps_done == 2
 
 

@@ -12,7 +12,7 @@ from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.stage import EncodeReport, Session
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan
-from reelfeed.settings import takes_options
+from reelfeed.settings import takes_options, warn_of_unused
 from reelfeed.workers import Ranks
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def encode_with_report(
         raise SettingsError(
             "`planner` is for samples that are lists of messages, or have sources. Leave it out."
         )
+    warn_of_unused([settings])
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
     with Ranks.together(distributed) as ranks:
         if ranks.world_size > 1:

@@ -45,7 +45,7 @@ from reelfeed.loading.tasks import (
 from reelfeed.loading.transfer import Transfer, parse_device
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
-from reelfeed.settings import Settings, names_of, refuse_unknown, setting, takes_options
+from reelfeed.settings import Settings, names_of, refuse_unknown, setting, takes_options, warn_of_unused
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 if TYPE_CHECKING:
@@ -174,6 +174,11 @@ class Loader:
         self._settings = LoaderSettings.pick(options)
         self._reader = _open_reader(mix.datasets, split, settings.pack, options, shared_transform, transform)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
+        facts = {
+            "world_size": self._replica.total,
+            "has_planner": getattr(self._reader, "has_planner", False),
+        }
+        warn_of_unused([settings, *(each.pick(options) for each in _SETTINGS)], facts)
 
         if split == "holdout":
             if not any(workload.cycle_length for workload in self._reader.workloads):

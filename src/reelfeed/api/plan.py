@@ -1,19 +1,26 @@
 """`reelfeed.plan`."""
 
+import logging
 import os
 from typing import TYPE_CHECKING, Unpack
+
+import pyarrow.compute as pc
 
 from reelfeed import families
 from reelfeed.catalog import Catalog
 from reelfeed.editing.planning import plan_editing
 from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
-from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning import BaseDataset, Plan, PlanSettings
 from reelfeed.planning.building import cut_files
-from reelfeed.settings import takes_options
+from reelfeed.planning.settings import resolve_settings
+from reelfeed.settings import takes_options, warn_of_unused
+from reelfeed.workers import find_rank
 
 if TYPE_CHECKING:
     from reelfeed._options import PlanOptions
+
+_log = logging.getLogger(__name__)
 
 
 @takes_options(PlanSettings)
@@ -34,4 +41,30 @@ def plan(
     if len(result) == 0:
         raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
     result.fields = fields_of(result)
+    _warn_of_unused(result, settings)
+    if loaded:
+        warn_of_stills(result, loaded)
     return result
+
+
+def warn_of_stills(dataset: BaseDataset, model: families.Model) -> None:
+    if model.needs_image and dataset.buckets[:, 0].max() == 1 and find_rank()[0] == 0:
+        _log.warning(
+            "Warning: %s continues a first frame, and every sample is a still image, so it would only learn "
+            "to copy that frame. Add videos, or choose a text-to-video model.",
+            model.family,
+        )
+
+
+def _warn_of_unused(result: Plan, given: PlanSettings) -> None:
+    table = result.catalog.table
+    kinds = pc.unique(table["kind"].filter(pc.is_null(table["reason"]))).to_pylist()
+    facts = {
+        "has_videos": "video" in kinds,
+        "has_images": "image" in kinds,
+        "expects_images": 1 in given.frames,
+        "is_editing": result.is_editing,
+        "num_held_out": result.held_out.sum(),
+    }
+    by_group = (resolve_settings(given, own, result.spec) for own in result.catalog.groups)
+    warn_of_unused([given], *({"resolved": settings} | facts for settings in by_group))

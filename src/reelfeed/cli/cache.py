@@ -10,6 +10,17 @@ from reelfeed.cache import Cache, upkeep
 from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons, print_table, size_of
 from reelfeed.devices import choose_device
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.settings import warn_of_no_effect
+
+_SAMPLES = 8
+# The flags that only some actions take.
+_FLAGS = {
+    "keep": ["gc"],
+    "drop": ["gc"],
+    "cache": ["import"],
+    "model": ["import", "preview"],
+    **{name: ["preview"] for name in ("output", "samples", "manifest", "device")},
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache", metavar="DIR", help="import: the cache to add to.")
     parser.add_argument("--model", metavar="M", help="import, preview: the model that made the latents.")
     parser.add_argument("--output", metavar="DIR", help="preview: where the pictures go.")
-    parser.add_argument("--samples", type=int, default=8, metavar="N", help="preview: how many. Default: 8.")
+    parser.add_argument("--samples", type=int, metavar="N", help=f"preview: how many. Default: {_SAMPLES}.")
     parser.add_argument("--manifest", metavar="NAME", help="preview: the manifest. Default: the newest.")
     parser.add_argument("--device", metavar="TEXT", help="preview: where the VAE runs. Default: the GPU.")
 
@@ -36,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
             raise SettingsError(f"--{name} must be at least 1, not {value}.")
     if args.dry_run and args.action != "gc":
         raise SettingsError(f"--dry-run is for gc, not for {args.action}.")
+    unused = [name for name, actions in _FLAGS.items() if args.action not in actions and getattr(args, name)]
+    warn_of_no_effect(unused, f"on {args.action}")
     result = _ACTIONS[args.action](args)
     if args.json:
         print_json(result)
@@ -108,7 +121,9 @@ def _preview(args: argparse.Namespace) -> dict[str, Any]:
     from reelfeed.cache.preview import write_previews
 
     pictures = []
-    for picture in write_previews(cache, args.model, args.output, args.samples, choose_device(args.device)):
+    for picture in write_previews(
+        cache, args.model, args.output, args.samples or _SAMPLES, choose_device(args.device)
+    ):
         pictures.append(picture)
         if not args.json:
             print_on_rank0(f"{picture['picture']}: {picture['path']}")

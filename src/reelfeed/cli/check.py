@@ -6,6 +6,7 @@ from reelfeed import families
 from reelfeed.cli.printing import is_distributed, print_on_rank0, print_table
 from reelfeed.devices import choose_device
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.settings import warn_of_no_effect
 
 _CPU_PROCESSES = 4  # the fewest on which hybrid sharding differs from the other layouts
 _MOST_PROCESSES = 64
@@ -34,10 +35,13 @@ def run(args: argparse.Namespace) -> None:
     from reelfeed.tools.check import TOLERANCE, check_here, check_in_new_processes
 
     if is_distributed():
+        warn_of_no_effect(["processes"] * bool(args.processes), "because torchrun has started them")
         comparisons = check_here(model, choose_device(args.device))
     else:
         num_gpus = torch.accelerator.device_count()
         kind = choose_device(args.device or (None if num_gpus >= (args.processes or 2) else "cpu")).type
+        if ":" in (args.device or ""):
+            warn_of_no_effect(["device"], "beyond its kind, because each process takes a device of its own")
         num_processes = args.processes or (_CPU_PROCESSES if kind == "cpu" else max(2, num_gpus))
         if kind != "cpu" and num_processes > num_gpus:
             raise SettingsError(

@@ -1,14 +1,16 @@
 """Flags, their help and recipe keys, all derived from `Settings` classes."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from reelfeed.cli.printing import as_flags
+from reelfeed.cli.printing import as_flags, is_first_rank
 from reelfeed.cli.recipes import read_texts
 from reelfeed.cli.suggestions import answer
 from reelfeed.errors import SettingsError
@@ -16,6 +18,8 @@ from reelfeed.settings import Settings, names_of, without_none
 
 _HELP_COLUMNS = 100
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+_log = logging.getLogger(__name__)
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,8 +63,9 @@ class Parser(argparse.ArgumentParser):
 
         arguments = self._close_switches(arguments)
         args, unknown = self.parse_known_args(arguments)
+        texts = read_texts(args.config) if args.config else {}
         if args.config:
-            from_recipe = argparse.Namespace(**self.convert(args.config, read_texts(args.config)))
+            from_recipe = argparse.Namespace(**self.convert(args.config, texts))
             args = self.parse_known_args(arguments, argparse.Namespace(**vars(from_recipe)))[0]
             # argparse resets an optional positional that is not given.
             vars(args).update(
@@ -76,7 +81,16 @@ class Parser(argparse.ArgumentParser):
         for action in needed:
             if getattr(args, action.dest, None) is None:
                 self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
+        self._warn_of_repeats(arguments)
+        args.passed_over = self.name_passed_over(args.config, texts)
         return args
+
+    def name_passed_over(self, path: str, texts: Mapping[str, Any]) -> dict[str, Any]:
+        """The part of a training recipe that is not for this command."""
+        others = {key: text for key, text in texts.items() if key not in self._recipe_actions()}
+        if others:
+            _log.info("This command does not use these keys of %s: %s.", path, ", ".join(others))
+        return others
 
     def error(self, message: str) -> NoReturn:
         see = f"See `{self.prog} --help{'-all' if self._short_help else ''}`."
@@ -92,10 +106,20 @@ class Parser(argparse.ArgumentParser):
                 raise SettingsError(f"{path} has the unknown key {key!r}. {answer(key, actions)}".rstrip())
             try:
                 if text is not None:
-                    values[key] = _convert(actions[key], text)
+                    is_one_prompt = key == "prompt" and isinstance(text, str)  # Sweeps know their runs by it.
+                    values[key] = text if is_one_prompt else _convert(actions[key], text)
             except (argparse.ArgumentTypeError, ValueError) as error:
                 raise SettingsError(f"{path}: {key}: {error}.") from error
         return values
+
+    def _warn_of_repeats(self, arguments: Sequence[str]) -> None:
+        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in arguments)
+        single = (
+            each for each in actions if each and not isinstance(each, _Repeated | argparse._AppendAction)
+        )
+        for name, count in collections.Counter(action.dest for action in single).items():
+            if count > 1 and is_first_rank():
+                _log.warning("Warning: `%s` is given %d times, and only the last counts.", name, count)
 
     def _close_switches(self, arguments: Sequence[str]) -> list[str]:
         """In `--verify footage/`, the switch must not take DATA for its optional value."""

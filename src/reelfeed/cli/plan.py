@@ -25,6 +25,7 @@ from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
+from reelfeed.settings import warn_of_unused
 
 MODEL_HELP = "A family such as wan2.1-t2v, a hub id, a diffusers folder, or tiny:<family> for a miniature."
 
@@ -47,6 +48,10 @@ def run(args: argparse.Namespace) -> None:
     if args.report:
         storage.refuse_inside(args.report, args.data, "report")
     result = plan_from(args)
+    # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
+    order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
+    facts = {"world_size": args.world_size, "order_matters": order_matters or result.is_editing}
+    warn_of_unused([schedule], facts)
     outlook = forecast_plan(result, schedule, args.world_size)
     if args.report and is_first_rank():
         from reelfeed.report import write_report

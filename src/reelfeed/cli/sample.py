@@ -1,6 +1,7 @@
 """`reelfeed sample`."""
 
 import argparse
+import logging
 
 import reelfeed as rf
 from reelfeed.cli.flags import add_settings, given
@@ -10,6 +11,8 @@ from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.generation.settings import SampleSettings
 
 DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
+
+_log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +33,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = given(args, SampleSettings, DenoiserSettings)
+    if args.passed_over and not args.weights:
+        _log.warning(
+            "Warning: %s is a training recipe, but without `weights` this samples the model as it was before "
+            "training. Name the run's folder there.",
+            args.config,
+        )
+    if args.passed_over.get("experts") == "low":
+        options |= DenoiserSettings.pick(options).for_low_expert().given
     for path in rf.sample(
         args.model, weights=args.weights, output=args.output, device=args.device, **options
     ):

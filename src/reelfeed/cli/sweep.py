@@ -13,7 +13,7 @@ from reelfeed.cli.recipes import read_texts
 from reelfeed.errors import ReelfeedError, SettingsError, printable
 from reelfeed.settings import names_of
 from reelfeed.tools import sweep
-from reelfeed.tools.sweep.grid import ProcessSettings
+from reelfeed.tools.sweep.grid import ProcessSettings, warn_of_unused_options
 from reelfeed.training.options import SETTINGS_CLASSES
 
 _OF_A_RUN = ("data", "model", "cache", *names_of(ProcessSettings, *SETTINGS_CLASSES))
@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
     )
     runs = sweep.expand(_of_a_run(base), axes, _of_a_run(vars(args)), settings.warmup_steps)
     folder = sweep.SweepFolder(args.output or base.get("output") or f"sweeps/{Path(args.file).stem}")
+    warn_of_unused_options(runs)
     for data in {each.value("data") for each in runs}:
         storage.refuse_inside(str(folder.path), data, "output")
 
@@ -108,6 +109,7 @@ def _read_sweep(path: str) -> tuple[dict[str, Any], list[list[dict[str, Any]]]]:
     except SettingsError as error:
         remedy = " To vary a setting, list its values under `axes:`." * ("one value is wanted" in str(error))
         raise SettingsError(f"{error}{remedy}") from error
+    parser.name_passed_over(path, texts)
     return base, [[convert_choice(name, choice) for choice in choices] for name, choices in axes.items()]
 
 

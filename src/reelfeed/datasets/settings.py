@@ -7,7 +7,9 @@ import webencodings
 
 from reelfeed.datasets.registry import find_formats
 from reelfeed.errors import SettingsError
-from reelfeed.settings import MOST_WORKERS, Settings, setting
+from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
+
+FOOTAGE = Need(lambda run: run.is_footage, "because the data is encoded already")
 
 CaptionLines = Literal["whole", "first", "variants"]
 
@@ -30,6 +32,8 @@ _LAYOUT: Any = setting(
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScanSettings(Settings):
     """How a dataset is found, read and probed."""
+
+    needs = (FOOTAGE,)
 
     layout: str | None = dataclasses.field(
         default=None, metadata=_LayoutMetadata(_LAYOUT.metadata, choices=find_formats)

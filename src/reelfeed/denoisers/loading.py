@@ -55,6 +55,11 @@ def can_stream(model: Model) -> bool:
     return type(model).load_denoiser is Model.load_denoiser
 
 
+def can_offload(device: torch.device) -> bool:
+    """Where the device has no memory of its own, there is nowhere to offload to."""
+    return device.type not in ("cpu", "mps")
+
+
 def open_stream(
     model: Model, expert: str, dtype: torch.dtype, source: Path | None, keep_fp32: bool = True
 ) -> DenoiserStream:
@@ -90,8 +95,7 @@ def load(
     """Reads the stream's weights. Which of them are trained must be settled by now."""
     denoiser, dtype = stream.denoiser, compute_dtype(settings.precision, device)
     prepare_layers(denoiser)
-    # Where the device has no memory of its own, there is nowhere to offload to.
-    share = 0 if device.type in ("cpu", "mps") else settings.offload_blocks
+    share = settings.offload_blocks if can_offload(device) else 0
     offloaded = first_share(model.blocks(denoiser), share)
     offloader = Offloader(device) if offloaded else None
 

@@ -3,13 +3,18 @@
 import dataclasses
 import os
 import re
-from typing import Literal
+from typing import Literal, Self
 
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
 
 MOST_GB = 2000  # More than this is a size in MB.
+
+FILE_OPTIONS = ("denoiser_file", "second_denoiser_file")  # in the order of a model's experts
+_LOADED = Need(
+    lambda s: s.option in s.files_loaded, "because that expert is not used, or has trained weights"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +22,19 @@ class DenoiserSettings(Settings):
     """Where the denoiser's weights come from, and how they are held."""
 
     denoiser_file: str | None = setting(
-        None, "A safetensors file to use in place of the model's own denoiser.", resume="free", is_path=True
+        None,
+        "A safetensors file to use in place of the model's own denoiser. Of two experts it is the high-noise "
+        "one, unless it is the only file and only the other is trained.",
+        resume="free",
+        is_path=True,
+        needs=[_LOADED],
     )
     second_denoiser_file: str | None = setting(
         None,
         "A safetensors file for the low-noise expert of a model that has two.",
         resume="free",
         is_path=True,
+        needs=[_LOADED],
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto",
@@ -45,6 +56,7 @@ class DenoiserSettings(Settings):
         resume="launch",
         minimum=0,
         maximum=1,
+        needs=[Need(lambda s: s.can_offload, "because the device has no memory of its own to spare")],
     )
 
     def __post_init__(self) -> None:
@@ -57,10 +69,16 @@ class DenoiserSettings(Settings):
                 )
             object.__setattr__(self, "fit", size[1] or "auto")
 
+    def for_low_expert(self) -> Self:
+        """Where only the low-noise expert is trained, a lone `denoiser_file` is that expert's."""
+        if self.second_denoiser_file or not self.denoiser_file:
+            return self
+        return self.replace(denoiser_file=None, second_denoiser_file=self.denoiser_file)
+
     def check_files(self, model: Model) -> None:
         if self.second_denoiser_file and len(model.experts) < 2:
             raise SettingsError(f"{model.family} has one denoiser. Leave `second_denoiser_file` out.")
-        for name in ("denoiser_file", "second_denoiser_file"):
+        for name in FILE_OPTIONS:
             if (path := getattr(self, name)) and not os.path.isfile(os.path.expanduser(path)):
                 raise SettingsError(f"`{name}` {path} is not a file. Check its path.")
 

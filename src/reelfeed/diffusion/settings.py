@@ -4,7 +4,9 @@ import dataclasses
 from typing import Literal
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
+
+_LOGIT_NORMAL = Need(lambda s: s.timesteps == "logit-normal", "without `timesteps='logit-normal'`")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,10 +20,20 @@ class NoiseSettings(Settings):
         resume="free",
     )
     logit_mean: float = setting(
-        0.0, "The mean of the logit-normal distribution.", resume="free", minimum=-10, maximum=10
+        0.0,
+        "The mean of the logit-normal distribution.",
+        resume="free",
+        minimum=-10,
+        maximum=10,
+        needs=[_LOGIT_NORMAL],
     )
     logit_std: float = setting(
-        1.0, "The standard deviation of the logit-normal distribution.", resume="free", above=0, maximum=10
+        1.0,
+        "The standard deviation of the logit-normal distribution.",
+        resume="free",
+        above=0,
+        maximum=10,
+        needs=[_LOGIT_NORMAL],
     )
     mode_scale: float = setting(
         1.29,
@@ -29,6 +41,7 @@ class NoiseSettings(Settings):
         resume="free",
         minimum=-1,
         maximum=1.75,
+        needs=[Need(lambda s: s.timesteps == "mode", "without `timesteps='mode'`")],
     )
     shift: float | None = setting(
         None,

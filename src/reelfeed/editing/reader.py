@@ -49,17 +49,17 @@ class EditingReader(LatentReader):
         super().__init__(datasets, split, True, settings)
         self._mask_ratio, cap = stream.mask_ratio, editing.max_latent_frames
         self._indexes = [EditingIndex(cache) for cache in datasets]
-        self._has_planner = stream.planner_stream and "features" in self._dtypes
+        self.has_planner = stream.planner_stream and "features" in self._dtypes
         self._rates = (settings.caption_dropout, editing.image_dropout, editing.video_dropout)
         self.workloads = [
-            index.workload(split, self._rates, cap, self._has_planner) for index in self._indexes
+            index.workload(split, self._rates, cap, self.has_planner) for index in self._indexes
         ]
         self.order_options = {
             "image_dropout": editing.image_dropout,
             "video_dropout": editing.video_dropout,
             "max_latent_frames": cap,
-            "planner_stream": self._has_planner,
-            "planner_caption_dropout": settings.caption_dropout * self._has_planner,
+            "planner_stream": self.has_planner,
+            "planner_caption_dropout": settings.caption_dropout * self.has_planner,
         }
         self._packer = Packer(
             patch=self._spec.patch,
@@ -70,7 +70,7 @@ class EditingReader(LatentReader):
         )
         if stream.system_prompts and all("system_prompts" in index.extras for index in self._indexes):
             raise SettingsError("The cache stores its `system_prompts`. To change them, encode it again.")
-        self._templates = [_read_template(index, stream) for index in self._indexes if self._has_planner]
+        self._templates = [_read_template(index, stream) for index in self._indexes if self.has_planner]
 
     def read(self, request: Request) -> Batch:
         visits = request.visits
@@ -113,7 +113,7 @@ class EditingReader(LatentReader):
                 return None
             stored = load("latents", place)
             fields: dict[str, Any] = {"is_target": is_target, "latent_std": stored.get("latent_std")}
-            if self._has_planner:
+            if self.has_planner:
                 t, h, w, _ = (features := load("features", place)["features"]).shape
                 fields |= {
                     "features": features.flatten(0, 2),
@@ -123,7 +123,7 @@ class EditingReader(LatentReader):
 
         media = [read_item(place) for place in index.media_of(sample_id)]
         stream = {}
-        if self._has_planner:
+        if self.has_planner:
             scripts = cache.slots["scripts"]
             place = scripts.start(visit.sample_ids) + choose_variants(
                 visit.seeds, scripts.count(visit.sample_ids)
@@ -157,7 +157,7 @@ class EditingReader(LatentReader):
         media, seeds = [sample.media for sample in samples], [sample.seed for sample in samples]
         batch: Batch = self._packer.pack(media, seeds, self._dtypes["latents"], request.buffers.empty)
         batch["num_tokens"] = batch["cu_seqlens"].diff().long()
-        if self._has_planner:
+        if self.has_planner:
             lengths = torch.tensor([0, *(len(sample.stream["planner_ids"]) for sample in samples)])
             batch |= concatenate([sample.stream for sample in samples])
             batch["planner_cu_seqlens"] = lengths.cumsum(0, dtype=torch.int32)

@@ -2,7 +2,9 @@
 
 import dataclasses
 
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
+
+_PLANNER = Need(lambda s: s.has_planner, "because the batches hold no inputs of a planner")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +58,12 @@ class StreamSettings(Settings):
         None,
         "Editing: the file that `encode` takes under this name, for a cache from before it stored them.",
         is_path=True,
+        needs=[_PLANNER],
     )
     mask_ratio: float = setting(
         1.0,
         "Editing: the share of the targets' features that are masked, for the planner to predict.",
         minimum=0,
         maximum=1,
+        needs=[_PLANNER],
     )

@@ -3,10 +3,14 @@
 import dataclasses
 from typing import Literal
 
+from reelfeed.datasets.settings import FOOTAGE
 from reelfeed.errors import SettingsError
-from reelfeed.settings import MOST_WORKERS, Settings, setting
+from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 Precision = Literal["bfloat16", "float16", "float32"]
+
+CACHE = Need(lambda s: not s.from_pixels, "because `from_pixels` uses no cache")
+_OF_PLANNER = (FOOTAGE, CACHE, Need(lambda s: s.planner, "without `planner`"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,14 +25,19 @@ class EncodeSettings(Settings):
         "What is stored of the VAE's output. 'mode' stores its most likely latents. 'sample' stores their "
         "spread too, which doubles their size, and each visit then draws new latents.",
         resume="data",
+        needs=[FOOTAGE],
     )
     cache_dtype: Precision = setting(
         "bfloat16",
         "The type in which the cache stores tensors. float32 takes twice the space.",
         resume="data",
+        needs=[FOOTAGE, CACHE],
     )
     vae_dtype: Precision | None = setting(
-        None, "The type in which the VAE runs. Default: the one that suits the model's family.", resume="data"
+        None,
+        "The type in which the VAE runs. Default: the one that suits the model's family.",
+        resume="data",
+        needs=[FOOTAGE],
     )
     decode_workers: int | None = setting(
         None,
@@ -36,6 +45,7 @@ class EncodeSettings(Settings):
         resume="launch",
         minimum=1,
         maximum=MOST_WORKERS,
+        needs=[FOOTAGE, CACHE],
     )
     planner: str | None = setting(
         None,
@@ -43,6 +53,7 @@ class EncodeSettings(Settings):
         "as in Bernini. The cache then holds that planner's inputs too.",
         resume="data",
         is_path=True,
+        needs=[FOOTAGE, CACHE],
     )
     system_prompts: str | None = setting(
         None,
@@ -51,6 +62,7 @@ class EncodeSettings(Settings):
         "Bernini's planner, give the prompts that it was trained with. Default: reelfeed's own.",
         resume="data",
         is_path=True,
+        needs=[FOOTAGE, CACHE],
     )
     vit_resolution: int = setting(
         224,
@@ -59,6 +71,7 @@ class EncodeSettings(Settings):
         resume="data",
         minimum=56,
         maximum=4096,
+        needs=[*_OF_PLANNER],
     )
     vit_fps: float = setting(
         2.0,
@@ -66,6 +79,7 @@ class EncodeSettings(Settings):
         resume="data",
         above=0,
         maximum=1000,
+        needs=[*_OF_PLANNER],
     )
     vit_frames: int = setting(
         12,
@@ -73,6 +87,7 @@ class EncodeSettings(Settings):
         resume="data",
         minimum=2,
         maximum=4096,
+        needs=[*_OF_PLANNER],
     )
 
     def __post_init__(self) -> None:

@@ -1,9 +1,10 @@
 """Images and videos from prompts: during training, and for `reelfeed sample`."""
 
+import functools
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -20,54 +21,66 @@ from reelfeed.devices import release_memory
 from reelfeed.editing.sampling import Size, Sources, own_size, require_editable
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.generation.prompts import is_guided, read_prompts
 from reelfeed.generation.settings import SampleSettings
-from reelfeed.settings import read_text
+from reelfeed.settings import warn_of_unused
 
 _BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
+
+
+class Request(NamedTuple):
+    """One sample to generate."""
+
+    prompt: str
+    settings: SampleSettings
+    size: Size
+    image: torch.Tensor | None  # the first frame
+
+    @property
+    def suffix(self) -> str:
+        return ".png" if self.size[0] == 1 else ".mp4"
 
 
 class PromptSampler:
     """Made before a denoiser is loaded: it is done with the text encoder by then."""
 
-    def __init__(
-        self, model: Model, settings: SampleSettings, default_size: Size, device: torch.device
-    ) -> None:
-        self.model, self._settings, self._device = model, settings, device
-        self.prompts, self.size, self._image = read_request(model, settings, default_size)
-        self.packs = bool(settings.sample_source)  # Its denoisers must be ready for that.
-        self.suffix = ".png" if self.size[0] == 1 else ".mp4"
-        self._predict = None
-        if sources := settings.sample_source:
-            first_gives_size = not (settings.sample_height or settings.sample_width)
-            self._predict = Sources(model, sources, self.size, first_gives_size, device).predict
+    def __init__(self, model: Model, requests: Sequence[Request], device: torch.device) -> None:
+        self.model, self.requests, self._device = model, requests, device
+        self.packs = bool(requests[0].settings.sample_source)  # Its denoisers must be ready for that.
+        self._predicts: dict[Size, Callable[..., torch.Tensor]] = {}
+        for _, settings, size, _ in requests if self.packs else ():
+            if size not in self._predicts:
+                first_gives_size = not (settings.sample_height or settings.sample_width)
+                sources = Sources(model, settings.sample_source, size, first_gives_size, device)
+                self._predicts[size] = sources.predict
         encode = model.text_encoder(device)
-        self._negative, *self._texts = (
-            encode([text])[0] for text in (settings.negative_prompt, *self.prompts)
+        texts = dict.fromkeys(
+            text for each in requests for text in (each.settings.negative_prompt, each.prompt)
         )
+        self._texts = {text: encode([text])[0] for text in texts}
         del encode
         release_memory(device)
 
     def generate(
         self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
     ) -> Iterator[torch.Tensor]:
-        """The latents of each prompt. Ranks that share a denoiser all make this call."""
-        settings, (frames, height, width) = self._settings, self.size
-        for text in self._texts:
+        """The latents of each request. Ranks that share a denoiser all make this call."""
+        for prompt, settings, (frames, height, width), image in self.requests:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.sample(
                     {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
-                    text,
-                    self._negative,
+                    self._texts[prompt],
+                    self._texts[settings.negative_prompt],
                     frames=frames,
                     height=height,
                     width=width,
                     device=self._device,
                     dtype=dtype,
-                    image=self._image,
+                    image=image,
                     steps=settings.sample_steps,
                     guidance=settings.sample_guidance,
                     seed=settings.sample_seed,
-                    predict=self._predict,
+                    predict=self._predicts.get((frames, height, width)),
                 )
             yield latents
 
@@ -94,30 +107,27 @@ class _Autocast(nn.Module):
             return self.denoiser(*args, **kwargs)
 
 
-def read_request(
-    model: Model, settings: SampleSettings, default_size: Size
-) -> tuple[list[str], Size, torch.Tensor | None]:
-    """The prompts, the size and the first frame. It checks all that needs no weights."""
-    prompts = read_prompts(settings)
+def read_requests(model: Model, settings: SampleSettings, default_size: Size) -> list[Request]:
+    """It checks all that needs no weights."""
+    prompts = read_prompts(model, settings)
+    facts = ({"own_options": own, "is_guided": is_guided(model, each)} for _, each, own in prompts)
+    warn_of_unused([settings], *facts)
     if sources := [rf.probe(path) for path in settings.sample_source]:
         require_editable(model)
         default_size = own_size(model, sources[0], default_size)
-    size = _choose_size(model, settings, default_size)
-    if settings.sample_image:
-        return prompts, size, torch.from_numpy(rf.read_image(settings.sample_image, *size[1:]))
-    if model.needs_image:
-        raise SettingsError(f"{model.family} continues an image. Name one with `sample_image`.")
-    return prompts, size, None
 
+    @functools.cache
+    def read_image(path: str, height: int, width: int) -> torch.Tensor:
+        return torch.from_numpy(rf.read_image(path, height, width))
 
-def read_prompts(settings: SampleSettings) -> list[str]:
-    prompts = [settings.prompt] if settings.prompt else []
-    if settings.prompt_file:
-        lines = read_text(settings.prompt_file, "prompt_file", most_mb=64).split("\n")
-        prompts += [line.strip() for line in lines if line.strip()]
-    if not prompts:
-        raise SettingsError("There is no prompt. Give a `prompt`, or a `prompt_file` with one on each line.")
-    return prompts
+    requests = []
+    for text, each, _ in prompts:
+        if model.needs_image and not each.sample_image:
+            raise SettingsError(f"{model.family} continues an image. Name one with `sample_image`.")
+        size = _choose_size(model, each, default_size)
+        image = read_image(each.sample_image, *size[1:]) if each.sample_image else None
+        requests.append(Request(text, each, size, image))
+    return requests
 
 
 def write_video(file: io.BytesIO, frames: NDArray[np.uint8], fps: int | None) -> None:

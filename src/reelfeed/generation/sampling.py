@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -17,7 +17,7 @@ from reelfeed import families
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
-from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
 from reelfeed.devices import (
     HOST_SHARE,
     capacity_bytes,
@@ -32,10 +32,10 @@ from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.families.runtime.streaming import empty_denoiser
-from reelfeed.generation.generator import PromptSampler
+from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.progress import showing_messages
-from reelfeed.settings import names_of, refuse_unknown, takes_options
+from reelfeed.settings import names_of, refuse_unknown, takes_options, warn_of_unused
 
 _WIDEST_ACTIVATIONS = 8  # Without gradients, a block holds less than so many outputs of its widest layer.
 
@@ -83,13 +83,18 @@ def _generate(
     trained = _find_weights(model, Path(weights).expanduser()) if weights else {}
     side = spec.default_resolution // spec.pixel_multiple * spec.pixel_multiple
     frames = 1 if output.suffix == ".png" else max(spec.default_frames)
+    requests = read_requests(model, request, (frames, side, side))
+    paths = _choose_paths(output, requests)
+    replaced = [name for name, path in trained.items() if path.is_dir()]
+    files_loaded = [
+        file for file, name in zip(FILE_OPTIONS, model.experts, strict=False) if name not in replaced
+    ]
+    warn_of_unused([settings], {"files_loaded": files_loaded, "can_offload": denoisers.can_offload(device)})
     with explaining_faults():
-        sampler = PromptSampler(model, request, (frames, side, side), device)
-        paths = _choose_paths(output, sampler)
+        sampler = PromptSampler(model, requests, device)
         if settings.fit:
-            settings = _fitted(
-                model, settings, spec.num_tokens(*sampler.size) * (1 + len(request.sample_source)), device
-            )
+            most_tokens = max(spec.num_tokens(*each.size) for each in requests)
+            settings = _fitted(model, settings, most_tokens * (1 + len(request.sample_source)), device)
 
         def load(expert: str) -> nn.Module:
             return denoisers.load_frozen(model, expert, settings, device, sampler.packs, trained.get(expert))
@@ -189,12 +194,15 @@ def _find_weights(model: Model, weights: Path) -> dict[str, Path]:
     return found
 
 
-def _choose_paths(output: Path, sampler: PromptSampler) -> Iterator[Path]:
+def _choose_paths(output: Path, requests: Sequence[Request]) -> Iterator[Path]:
     if output.suffix not in (".png", ".mp4"):
-        numbered = (output / f"sample-{number:03}{sampler.suffix}" for number in itertools.count())
-        return itertools.filterfalse(Path.exists, numbered)
-    if output.suffix != sampler.suffix or len(sampler.prompts) > 1:
+        numbers = itertools.count()
+        return (
+            next(path for n in numbers if not (path := output / f"sample-{n:03}{each.suffix}").exists())
+            for each in requests
+        )
+    if output.suffix != requests[0].suffix or len(requests) > 1:
         raise SettingsError(
-            f"{output} cannot hold {len(sampler.prompts)} of {sampler.suffix}. Name a folder instead."
+            f"{output} cannot hold {len(requests)} of {requests[0].suffix}. Name a folder instead."
         )
     return iter([output])

@@ -4,18 +4,30 @@ import dataclasses
 
 from reelfeed.errors import SettingsError
 from reelfeed.planning.settings import MAX_CLIP_FRAMES, MAX_SIDE_PIXELS
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
+
+PROMPTS = Need(lambda s: s.prompt or s.prompt_file, "without a `prompt` or a `prompt_file`")
+_UNLESS_ON_EVERY_LINE = Need(lambda s: s.option not in s.own_options, "because every prompt sets its own")
+_GUIDED = Need(lambda s: s.is_guided, "at a guidance of 1, or in a model that takes guidance as an input")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampleSettings(Settings):
     """Images and videos generated from prompts."""
 
-    prompt: str | None = setting(None, "A prompt to generate a sample from.", resume="free")
-    prompt_file: str | None = setting(
-        None, "A text file of further prompts, one on each line.", resume="free", is_path=True
+    needs = (PROMPTS, _UNLESS_ON_EVERY_LINE)
+
+    prompt: tuple[str, ...] | None = setting(
+        None, "A prompt to generate a sample from. There may be several.", resume="free"
     )
-    negative_prompt: str = setting("", "What guidance steers away from.", resume="free")
+    prompt_file: str | None = setting(
+        None,
+        "A text file of further prompts, one on each line. A line may end in options of its own, as in "
+        "kohya's scripts: --w, --h, --f, --d, --s, --l, --n and --i.",
+        resume="free",
+        is_path=True,
+    )
+    negative_prompt: str = setting("", "What guidance steers away from.", resume="free", needs=[_GUIDED])
     sample_image: str | None = setting(
         None, "The first frame, for an image-to-video model.", resume="free", is_path=True
     )
@@ -64,6 +76,8 @@ class SampleSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.prompt:  # An empty one takes back what a checkpoint remembers.
+            object.__setattr__(self, "prompt", tuple(filter(None, self.prompt)))
         if self.sample_image and self.sample_source:
             raise SettingsError("`sample_image` continues a frame, and `sample_source` edits. Give only one.")
 

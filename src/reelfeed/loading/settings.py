@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reelfeed.settings import MOST_WORKERS, Settings, setting
+from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,4 +51,5 @@ class LatentSettings(Settings):
         resume="free",
         minimum=1,
         maximum=2**20,
+        needs=[Need(lambda s: not s.from_pixels, "with `from_pixels`, which packs nothing")],
     )

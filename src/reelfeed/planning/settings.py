@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from reelfeed.datasets.settings import FOOTAGE
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
 
 ClipChoice = Literal["head", "middle", "chunks", "sliding", "even", "whole", "full", "stills", "random"]
 
@@ -16,10 +17,22 @@ _WITHOUT_MODEL = {"resolution": (256,), "frames": (16,), "pixel_multiple": 16}
 _SIZES = ("resolution", "max_pixels", "height", "width")
 _PACES = ("fps", "frame_step", "duration_seconds")
 
+# A bare `synthetic:` gives whole clips of consecutive frames, in the sizes that the plan's options name.
+_OF_SYNTHETIC = ("resolution", "height", "width", "frames", "frame_step", "short")
+_FOOTAGE = FOOTAGE._replace(is_met=lambda s: s.is_footage or (s.has_no_shapes and s.option in _OF_SYNTHETIC))
+_VIDEOS = Need(lambda s: s.has_videos, "because the data has no videos")
+# A length of 1 says that images are expected, so one recipe can serve data with videos and without.
+_VIDEOS_OR_1 = _VIDEOS._replace(is_met=lambda s: s.has_videos or s.stills_as_clips or s.expects_images)
+_CLIPS = Need(lambda s: s.resolved.clips != "stills", "with `clips='stills'`")
+_PACED = (_VIDEOS, _CLIPS, Need(lambda s: s.resolved.clips != "whole", "with `clips='whole'`"))
+_BUCKETS = Need(lambda s: not s.resolved.height or s.is_editing, "with a fixed `height` and `width`")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
     """Which clips are cut from each file, and at what size."""
+
+    needs = (_FOOTAGE,)
 
     resolution: tuple[int, ...] = setting(
         (),
@@ -58,6 +71,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
+        needs=[Need(lambda s: s.is_editing, "because the samples have no sources")],
     )
     upscale: bool = setting(
         False,
@@ -70,6 +84,7 @@ class PlanSettings(Settings):
         "ratios 1:1, 5:4, 4:3, 3:2, 16:9, 2:1, 21:9, 3:1 and 4:1, landscape and portrait alike. 'nemo' has "
         "NeMo Automodel's table.",
         resume="data",
+        needs=[_BUCKETS],
     )
     pixel_multiple: int | None = setting(
         None,
@@ -77,6 +92,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
+        needs=[_BUCKETS],
     )
     background: tuple[int, ...] = setting(
         (255, 255, 255), "The RGB colour behind transparent pixels.", resume="data", minimum=0, maximum=255
@@ -89,11 +105,25 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=MAX_CLIP_FRAMES,
+        needs=[
+            _VIDEOS_OR_1,
+            _CLIPS._replace(
+                is_met=lambda s: s.resolved.clips != "stills" or s.stills_as_clips or s.expects_images
+            ),
+        ],
     )
     every_length: bool = setting(
         False,
         "Cut a video at every length that fits, not only the longest. A length of 1 then gives stills.",
         resume="data",
+        needs=[
+            _VIDEOS,
+            _CLIPS,
+            Need(
+                lambda s: len(set(s.resolved.frames)) > 1 or s.resolved.clips == "full",
+                "unless `frames` has several lengths",
+            ),
+        ],
     )
     fps: float | None = setting(
         None,
@@ -102,6 +132,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=0.001,
         maximum=1000,
+        needs=[*_PACED],
     )
     frame_step: int | None = setting(
         None,
@@ -110,6 +141,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=10**6,
+        needs=[*_PACED],
     )
     duration_seconds: float | None = setting(
         None,
@@ -117,6 +149,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=0.001,
         maximum=10**5,
+        needs=[*_PACED],
     )
     clips: ClipChoice = setting(
         "head",
@@ -127,6 +160,7 @@ class PlanSettings(Settings):
         "allows, up to the longest in `frames`. 'stills' takes `clips_per_video` single frames. 'random' "
         "draws a new start at every visit, and is only for loading pixels.",
         resume="data",
+        needs=[_VIDEOS_OR_1],
     )
     clips_per_video: int = setting(
         1,
@@ -134,6 +168,10 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=2**31,
+        needs=[
+            _VIDEOS,
+            Need(lambda s: s.resolved.clips in ("even", "stills"), "unless `clips` is 'even' or 'stills'"),
+        ],
     )
     clip_stride: int | None = setting(
         None,
@@ -141,12 +179,14 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=2**31,
+        needs=[_VIDEOS, Need(lambda s: s.resolved.clips == "sliding", "without `clips='sliding'`")],
     )
     short: Literal["skip", "pad"] = setting(
         "skip",
         "What happens to a video that is too short for any length in `frames`. 'skip' leaves it out and "
         "lists it. 'pad' repeats its last frame, and the batch's frame_mask marks the padding.",
         resume="data",
+        needs=[_VIDEOS, _CLIPS],
     )
 
     num_clips: int | None = setting(
@@ -161,21 +201,27 @@ class PlanSettings(Settings):
         False,
         "With `num_clips`: let clips overlap where a video's parts are shorter than a clip.",
         resume="data",
+        needs=[_VIDEOS, Need(lambda s: (s.resolved.num_clips or 1) > 1, "unless `num_clips` is above 1")],
     )
     spacing: Literal["even", "vjepa2"] = setting(
         "even",
         "For loading pixels: how a clip's frames are spaced. 'even' keeps equal gaps. 'vjepa2' gives "
         "V-JEPA 2's own indices, with its whole strides, uneven gaps and padding.",
         resume="data",
+        needs=[_VIDEOS],
     )
     keyframe_starts: bool = setting(
         False,
         "Start random clips on keyframes. This decodes less, but a file with few keyframes then has few "
         "distinct clips.",
         resume="data",
+        needs=[_VIDEOS],
     )
     stills_as_clips: bool = setting(
-        False, "For loading pixels: repeat each image to the longest length in `frames`.", resume="data"
+        False,
+        "For loading pixels: repeat each image to the longest length in `frames`.",
+        resume="data",
+        needs=[Need(lambda s: s.has_images, "because the data has no images")],
     )
 
     repeats: int = setting(
@@ -192,6 +238,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=0,
         maximum=1,
+        needs=[Need(lambda s: s.num_held_out, "because this share holds out none of so few files. Raise it")],
     )
     max_file_bytes: int | None = setting(
         None, "Skip and list files that have more bytes than this.", resume="data", minimum=1

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Literal, Self
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Need, Settings, setting
+
+_ORDER = Need(lambda s: s.order_matters, "because this forecast is the same in any order")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,12 @@ class ScheduleSettings(Settings):
         resume="data",
         minimum=1,
         maximum=2**20,
+        needs=[
+            Need(
+                lambda s: (s.batches_per_step or s.world_size) > 1 or s.balance_ranks == 1,
+                "because a step has one batch",
+            )
+        ],
     )
     loss_mean: Literal["step", "sample", "token"] = setting(
         "step",
@@ -62,13 +70,19 @@ class ScheduleSettings(Settings):
         resume="data",
     )
     seed: int = setting(
-        0, "Seed of the order and of every random choice.", resume="data", minimum=0, maximum=2**64 - 1
+        0,
+        "Seed of the order and of every random choice.",
+        resume="data",
+        minimum=0,
+        maximum=2**64 - 1,
+        needs=[_ORDER],
     )
     shuffle: bool = setting(
         True,
         "Draw a new order for every epoch. Otherwise samples keep the data's order, as far as their shapes "
         "and the balance of ranks allow.",
         resume="data",
+        needs=[_ORDER],
     )
     drop_last: bool = setting(
         False,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ import pyarrow.compute as pc
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api.outlook import BaseDataset, is_cache
+from reelfeed.api.plan import warn_of_stills
 from reelfeed.editing.sampling import require_editable
-from reelfeed.errors import DamagedError, ReelfeedError, SettingsError
+from reelfeed.encoding.settings import CACHE
+from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
 from reelfeed.families import Model
+from reelfeed.settings import warn_of_no_effect
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
@@ -51,22 +54,19 @@ class DataSource:
                 raise SettingsError(
                     f"{self.data} is encoded already, so `{unusable}` cannot apply. Leave it out."
                 )
-            if self.data != SYNTHETIC_PREFIX and (
-                unused := self.options.scan.given | self.options.plan.given
-            ):
-                _log.info(
-                    "%s is encoded already, so these have no effect: %s.",
-                    self.data,
-                    ", ".join(f"`{name}`" for name in unused),
-                )
             dataset = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
         else:
-            dataset = plan = self._plan(self._scan())
+            with self._blaming_other_data(earlier):
+                dataset = plan = self._plan(self._scan())
             self.on_plan(plan)
-            if not self.options.train.from_pixels:
+            if self.options.train.from_pixels:
+                warn_of_no_effect(["cache"] * bool(self.cache), CACHE.otherwise)
+            else:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
                 location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
                 ref["cache"] = storage.absolute(location)
+        if not isinstance(dataset, rf.Plan):
+            warn_of_stills(dataset, self.model)
         if dataset.is_editing:
             require_editable(self.model)
         return dataset, ref | {"fingerprint": dataset.fingerprint}
@@ -104,13 +104,14 @@ class DataSource:
         if self._is_synthetic:
             dataset = self._synthetic()
         elif self.options.train.from_pixels:
-            catalog = self._scan()
-            # The fingerprint is what counts. This list only helps to reach it, so it may be lost.
-            with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
-                paths = read_parquet(self._paths_file(ref["fingerprint"]))["path"]
-                if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
-                    catalog = dataclasses.replace(catalog, table=known)
-            dataset = self._plan(catalog)
+            with self._blaming_other_data(ref):
+                catalog = self._scan()
+                # The fingerprint is what counts. This list only helps to reach it, so it may be lost.
+                with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
+                    paths = read_parquet(self._paths_file(ref["fingerprint"]))["path"]
+                    if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
+                        catalog = dataclasses.replace(catalog, table=known)
+                dataset = self._plan(catalog)
         else:
             raise self._other_data(ref)
         if dataset.fingerprint != ref["fingerprint"]:
@@ -125,8 +126,11 @@ class DataSource:
                 raise self._other_data(ref)
             if is_cache(self._source):
                 ref["cache"] = self._source
-            elif storage.exists(self._source) and self._plan(self._scan()).fingerprint != ref["fingerprint"]:
-                raise self._other_data(ref)
+            elif storage.exists(self._source):
+                with self._blaming_other_data(ref):
+                    fingerprint = self._plan(self._scan()).fingerprint
+                if fingerprint != ref["fingerprint"]:
+                    raise self._other_data(ref)
         location = ref["cache"] or str(self.output / "cache")
 
         def can_encode() -> bool:
@@ -209,6 +213,25 @@ class DataSource:
     def _paths_file(self, fingerprint: str) -> str:
         """Without a manifest, this list of files is what tells those added later apart."""
         return str(self.output / "plans" / f"{fingerprint}.parquet")
+
+    @contextlib.contextmanager
+    def _blaming_other_data(self, ref: Mapping[str, Any]) -> Iterator[None]:
+        """Options that the run remembers may not suit other DATA, and the user has not typed them."""
+        try:
+            yield
+        except ReelfeedError as error:
+            if ref.get("source", self._source) == self._source or isinstance(error, StorageError):
+                raise
+            if not self.options.launch.new_data:
+                raise self._other_data({**ref}) from error
+            if not (kept := self.options.scan.given | self.options.plan.given):
+                raise
+            listing = ", ".join(f"`{name}={value!r}`" for name, value in kept.items())
+            raise SettingsError(
+                f"{self.data} differs from the run's data, {ref['source']}, but is read with the run's "
+                f"options: {listing}. Give others, or take back a filter or a column with an empty text.",
+                *str(error).split("\n"),
+            ) from error
 
     def _other_data(self, ref: DataRef) -> SettingsError:
         return SettingsError(

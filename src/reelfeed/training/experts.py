@@ -16,6 +16,7 @@ from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.families.runtime import lora
 from reelfeed.training.blocks import choose_attention, prepare_blocks
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
@@ -93,8 +94,10 @@ def choose_trained_weights(
             start = denoisers.require_sound(start, denoisers.lora_path(start, model, expert))
         model.load_lora(denoiser, start)
     elif train.method == "lora":
-        seed = options.schedule.seed
-        model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=train.lora_targets)
+        seed, targets = options.schedule.seed, train.lora_targets
+        if checkpoint and targets:  # Earlier releases let a run begin with targets that match nothing.
+            targets = tuple(each for each in targets if not lora.unmatched_targets(denoiser, [each]))
+        model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=targets)
 
 
 def _load_expert(

@@ -17,7 +17,7 @@ import torch
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api.outlook import BaseDataset, Outlook
-from reelfeed.denoisers.loading import lora_path, trained_weights
+from reelfeed.denoisers.loading import can_offload, lora_path, trained_weights
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import (
     capping_memory,
@@ -28,13 +28,15 @@ from reelfeed.devices import (
     release_memory,
 )
 from reelfeed.diffusion.objective import Denoising, Objective
+from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.objective import EditDenoising
+from reelfeed.editing.settings import EditingSettings
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
-from reelfeed.generation.generator import PromptSampler, read_request
+from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.progress import showing_messages
-from reelfeed.settings import takes_options
+from reelfeed.settings import names_of, takes_options, warning_only_of
 from reelfeed.training import preflight
 from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.cards import parse_card
@@ -53,12 +55,14 @@ from reelfeed.training.loaders import (
     FixedSamples,
     count_steps,
     made_up_batch,
+    next_epoch,
     resume_loader,
     training_loader,
 )
 from reelfeed.training.loop import Loop, TrainResult
-from reelfeed.training.options import SETTINGS_CLASSES, Options
+from reelfeed.training.options import SETTINGS_CLASSES, Options, with_trained_experts_file
 from reelfeed.training.parallel.dims import ParallelDims, require_divisors
+from reelfeed.training.shapes import kind_of_data
 from reelfeed.training.steps import TrainStep
 from reelfeed.workers import Ranks
 
@@ -112,6 +116,7 @@ def train(
             capping_memory(device, launch.memory_cap_gb),
             _sole_writer(run.source.output, dims),
             explaining_faults(),
+            warning_only_of(run.asked),
         ):
             _log.info("Device: %s.", describe_device(device))
             result = _prepare(run, dims, objective).run()
@@ -164,7 +169,8 @@ def dry_run(
     target = Target.of(run.source.options, device, world_size, card, host_gb)
     if device.type != "cpu":
         attention_kernel(launch.attention, target.dtype, device)
-    _, ref, forecaster = run.check(target, device)
+    with warning_only_of(run.asked):
+        _, ref, forecaster, _ = run.check(target, device, can_offload=True)
     forecast = forecaster.forecast()
     run.check_steps(forecast.steps)
     try:
@@ -181,6 +187,8 @@ class _Run:
     source: DataSource
     checkpoint: Path | None
     before: RunState | None
+    asked: Mapping[str, Any]
+    """The options of this launch, without those that are remembered."""
 
     @classmethod
     def read(
@@ -207,6 +215,7 @@ class _Run:
                 f"This run trains with its own objective, {before.objective}. Resume it from Python with "
                 "that objective, or choose another output folder."
             )
+        options = with_trained_experts_file(options, before.options if before else {})
         chosen = Options.resuming(options, before.options) if before else Options.of(options)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
@@ -219,7 +228,7 @@ class _Run:
             on_plan=on_plan or _warn_of_skipped,
         )
         source.protect_data()
-        return cls(source, checkpoint, before)
+        return cls(source, checkpoint, before, options)
 
     @property
     def takes_data_as_it_is(self) -> bool:
@@ -229,7 +238,9 @@ class _Run:
         options = self.source.options.for_world(data_world_size)
         return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
 
-    def check(self, target: Target, device: torch.device) -> tuple[BaseDataset, DataRef, Forecaster]:
+    def check(
+        self, target: Target, device: torch.device, can_offload: bool
+    ) -> tuple[BaseDataset, DataRef, Forecaster, list[Request]]:
         """Finds the samples, and refuses all that can be seen to fail without weights."""
         source, before = self.source, self.before
         model, options = source.model, source.options
@@ -242,21 +253,40 @@ class _Run:
         dataset, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
             before.data if before else {}
         )
+        requests = []
         if options.sample.has_prompts:
-            read_request(model, options.sample, _commonest_size(dataset))
+            requests = read_requests(model, options.sample, _commonest_size(dataset))
         if options.sample.has_prompts or isinstance(dataset, rf.Plan):
             preflight.check_encoders(model)
         options = options.for_data(dataset.is_editing)
-        forecaster = Forecaster(
-            model, dataset, options, target, self.checkpoint, before.step if before else 0
+        steps_done, position = 0, (0, 0)
+        if before:
+            steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
+            if ref["fingerprint"] != before.data["fingerprint"] or options.changes(before.options, "data"):
+                position = next_epoch(before.loader), 0
+        forecaster = Forecaster(model, dataset, options, target, self.checkpoint, steps_done, position)
+        preflight.warn_of_unused_options(
+            options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
+            model,
+            can_offload,
+            **kind_of_data(source.data),
+            is_cache_remote=storage.is_remote(
+                dataset.location if isinstance(dataset, rf.Cache) else ref.get("cache", "")
+            ),
+            is_fp32=target.dtype == torch.float32,
+            world_size=target.world_size,
+            steps_done=steps_done,
+            num_steps=forecaster.steps,
         )
-        return dataset, ref, forecaster
+        return dataset, ref, forecaster, requests
 
     def check_steps(self, num_steps: int) -> None:
         if self.before and num_steps < self.before.step:
+            epochs = self.source.options.train.epochs
+            asked, option = (f"{epochs} epochs", "epochs") if epochs else (num_steps, "steps")
             raise SettingsError(
-                f"The run in {self.source.output} is at step {self.before.step}, past the {num_steps} asked "
-                "for. Raise `steps`, or choose another output folder."
+                f"The run in {self.source.output} is at step {self.before.step}, past the {asked} asked "
+                f"for. Raise `{option}`, or choose another output folder."
             )
 
     def check_disk(self, forecaster: Forecaster, ref: DataRef) -> None:
@@ -302,7 +332,7 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
     # Unlike a dry run, this one stays on the device that it has, even the CPU.
     dtype = compute_dtype(source.options.denoiser.precision, dims.device)
     target = dataclasses.replace(Target.of(source.options, dims.device, dims.ranks.world_size), dtype=dtype)
-    dataset, ref, forecaster = run.check(target, dims.device)
+    dataset, ref, forecaster, requests = run.check(target, dims.device, can_offload(dims.device))
     options = _check_memory(forecaster, model, dims)
     attention_kernel(options.launch.attention, dtype, dims.device)
     preflight.check_compiling(options, dims.device)
@@ -312,15 +342,15 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
     if run.takes_data_as_it_is or (isinstance(dataset, rf.Plan) and "manifest" in ref):
         dataset, ref = source.encode(dataset, ref)
 
-    loader, num_steps = training_loader(dataset, options, dims), count_steps(dataset, options, dims)
+    loader = training_loader(dataset, options, dims)
+    if before:
+        resume_loader(loader, before.loader, may_restart=options.launch.new_data)
+    num_steps = count_steps(dataset, options, dims, before.step if before else 0, loader)
     run.check_steps(num_steps)
     if before:
         _log.info("Resuming after step %d of %d.", before.step, num_steps)
-        resume_loader(loader, before.loader, may_restart=options.launch.new_data)
 
-    sampler = None
-    if options.sample.has_prompts:
-        sampler = PromptSampler(model, options.sample, _commonest_size(dataset), dims.device)
+    sampler = PromptSampler(model, requests, dims.device) if requests else None
     experts = load_experts(model, options, dims, checkpoint)
     encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
     train_step = TrainStep(
@@ -341,7 +371,9 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
     if before and before.objective != state.objective:
         was = before.objective or "the built-in one"
         _log.warning("Warning: the objective was %s, and is now %s.", was, state.objective)
-        state = dataclasses.replace(state, loss_before=None)  # It would compare two different losses.
+    if before and before.loss_before is not None and not _measures_alike(before, state, options):
+        _log.info("The loss on fixed noise is now another, so it starts anew at step %d.", before.step)
+        state = dataclasses.replace(state, loss_before=None)
     if before and checkpoint:
         if before.base_digests != state.base_digests:
             raise SettingsError(
@@ -371,6 +403,13 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
         state=state,
         num_steps=num_steps,
     )
+
+
+def _measures_alike(before: RunState, now: RunState, options: Options) -> bool:
+    """Whether the loss on fixed noise still has the same samples, noise and objective."""
+    decisive = {"eval_samples", *names_of(NoiseSettings, EditingSettings)}
+    is_same = (before.objective, before.loader["data"]) == (now.objective, now.loader["data"])
+    return is_same and decisive.isdisjoint(options.changes(before.options, "free", "data"))
 
 
 def _name_of(objective: Objective | None) -> str | None:

@@ -31,10 +31,16 @@ def training_loader(
     )
 
 
-def count_steps(dataset: BaseDataset, options: Options, dims: ParallelDims) -> int:
+def count_steps(
+    dataset: BaseDataset, options: Options, dims: ParallelDims, steps_done: int, loader: rf.Loader
+) -> int:
+    """Epochs count from where `loader` stands, since those before it may have had other lengths."""
     if options.train.epochs is None:
         return options.train.steps or DEFAULT_STEPS
-    return sum(1 for _ in training_loader(dataset, options, dims, options.train.epochs).preview())
+    state = loader.state_dict()
+    batches_in_step = -(-state["batches_per_step"] // dims.data_world_size)
+    from_start = len(training_loader(dataset, options, dims, options.train.epochs)) // batches_in_step
+    return int(steps_done + from_start - state["step"])
 
 
 def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool) -> None:
@@ -46,9 +52,14 @@ def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool
         except ReelfeedError:
             if not may_restart:
                 raise
-    epoch = state["epoch"] + (state["step_in_epoch"] > 0)
+    epoch = next_epoch(state)
     _log.info("The samples or their schedule have changed, so epoch %d starts now.", epoch)
     return loader.set_epoch(epoch)
+
+
+def next_epoch(state: Mapping[str, Any]) -> int:
+    """The first epoch that has not begun."""
+    return int(state["epoch"] + (state["step_in_epoch"] > 0))
 
 
 def made_up_batch(largest: LargestBatch, spec: ModelSpec, device: torch.device) -> Batch:

@@ -40,7 +40,8 @@ class TrainResult:
 
     Attributes:
         step: Optimizer steps done, those of earlier launches included.
-        loss_before: The loss on fixed noise before the first step. None with `eval_samples=0`.
+        loss_before: The loss on fixed noise before the first step, or as of the last change to the data or
+            to the loss. None with `eval_samples=0`.
         loss_after: The same after the last step.
         weights: The folder with the final weights, if they were written.
         stop_signal: The signal that stopped the run early, at a checkpoint.
@@ -70,8 +71,9 @@ class Loop:
 
     def run(self) -> TrainResult:
         settings, step, stop_signal = self.options.output, self.state.step, 0
-        loss_now = self._evaluate() if step in (0, self.num_steps) else None
-        if step == 0:
+        lacks_baseline = self.state.loss_before is None and step < self.num_steps
+        loss_now = self._evaluate() if lacks_baseline or step == self.num_steps else None
+        if lacks_baseline:
             self.state = dataclasses.replace(self.state, loss_before=loss_now)
         writer = CheckpointWriter(
             self.output, self.model, self.experts, self.dims.ranks, settings.keep_checkpoints
@@ -204,8 +206,8 @@ def sample_during_run(
         all_latents.extend(sampler.generate(loaded, compute_dtype(settings.precision, device)))
 
     def write() -> None:
-        for number, latents in enumerate(all_latents):
-            sampler.write(latents, output / "samples" / f"step-{step:09}-{number}{sampler.suffix}")
+        for number, (latents, request) in enumerate(zip(all_latents, sampler.requests, strict=True)):
+            sampler.write(latents, output / "samples" / f"step-{step:09}-{number}{request.suffix}")
 
     def attempt(stage: Callable[[], None], is_mine: bool) -> bool:
         cause = ""

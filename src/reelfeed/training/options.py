@@ -68,11 +68,10 @@ class Options:
             for name in set().union(*others) if len(others) < len(sides) else ():
                 kept.pop(name, None)
         now = cls.of(kept | {name: value for name, value in given.items() if value is not None}).for_world(1)
-        before, after = cls.of(remembered)._values(), now._values()
 
         def changes(*rules: Resume) -> str:
-            names = [name for name in before if RESUME_RULES[name] in rules and before[name] != after[name]]
-            return "; ".join(f"`{name}` was {before[name]!r} and is now {after[name]!r}" for name in names)
+            found = now.changes(remembered, *rules).items()
+            return "; ".join(f"`{name}` was {was!r} and is now {value!r}" for name, (was, value) in found)
 
         if changed := changes("fixed"):
             raise SettingsError(
@@ -137,6 +136,12 @@ class Options:
             )
         return self
 
+    def changes(self, remembered: Mapping[str, Any], *rules: Resume) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each option under these rules that differs from a checkpoint's."""
+        before, after = self.of(remembered)._values(), self._values()
+        names = (name for name in before if RESUME_RULES[name] in rules and before[name] != after[name])
+        return {name: (before[name], after[name]) for name in names}
+
     def to_remember(self) -> dict[str, Any]:
         """What a checkpoint stores. A dataset's format may set what was not given, so that stays unset."""
         unset = set(names_of(ScanSettings, PlanSettings)) - set(self.given)
@@ -173,6 +178,13 @@ class Options:
         return {
             name: value for each in vars(self).values() for name, value in dataclasses.asdict(each).items()
         }
+
+
+def with_trained_experts_file(given: Mapping[str, Any], remembered: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A run that remembers a `denoiser_file` has it as the high-noise expert's, and keeps it so."""
+    if {**remembered, **given}.get("experts") != "low" or remembered.get("denoiser_file"):
+        return given
+    return {**given, **DenoiserSettings.pick(given).for_low_expert().given}
 
 
 _GROUPS: dict[str, type[Settings]] = typing.get_type_hints(Options)

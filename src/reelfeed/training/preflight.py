@@ -7,20 +7,51 @@ import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.settings import FILE_OPTIONS
 from reelfeed.errors import ReelfeedError, SettingsError, import_extra
 from reelfeed.families import Model
 from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint, read_json
 from reelfeed.families.runtime.hub import HubCheckpoint
+from reelfeed.families.runtime.lora import stored_ranks
 from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.runtime.weights import find_weights, map_safetensors
+from reelfeed.settings import warn_of_unused
+from reelfeed.training.blocks import recomputed_share
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.ulysses import require_splittable
 
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+
+
+def warn_of_unused_options(options: Options, model: Model, can_offload: bool, **facts: Any) -> None:
+    """Those that `plan`, `encode` and the loader cannot judge."""
+    train, launch = options.train, options.launch
+    used = model.experts if options.sample.has_prompts else options.sigma_ranges(model)
+    facts |= {
+        "can_offload": can_offload,
+        "files_loaded": [
+            file for file, name in zip(FILE_OPTIONS, model.experts, strict=False) if name in used
+        ],
+        "is_tiny": model.name.startswith("tiny:"),
+        "recomputes": options.denoiser.fit
+        or recomputed_share(launch, options.denoiser.offload_blocks, can_offload),
+        "init_lora_ranks": set(),
+    }
+    if train.init_lora:
+        start = Path(train.init_lora).expanduser()
+        file = (
+            start
+            if start.is_file()
+            else denoisers.lora_path(start, model, next(iter(options.sigma_ranges(model))))
+        )
+        # A run that resumes no longer needs the file, and has had its warning.
+        facts["init_lora_ranks"] = stored_ranks(file) if file.is_file() else {train.lora_rank}
+    warn_of_unused(list(vars(options).values()), facts)
 
 
 def check_denoisers(model: Model, options: Options) -> None:

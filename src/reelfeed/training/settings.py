@@ -4,10 +4,24 @@ import dataclasses
 from typing import Literal
 
 from reelfeed.denoisers.settings import MOST_GB
+from reelfeed.encoding.settings import CACHE
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.generation.settings import PROMPTS
+from reelfeed.settings import Need, Settings, setting
 
 DEFAULT_STEPS = 1000
+
+_NEW_LORA = (
+    Need(lambda s: s.method == "lora", "with `method='full'`"),
+    Need(
+        lambda s: not s.init_lora or (s.option == "lora_rank" and s.init_lora_ranks == {s.lora_rank}),
+        "because `init_lora` brings its own layers, rank and alpha",
+    ),
+)
+_SAVING = Need(lambda s: s.save, "with `save=False`")
+_RANKS = Need(lambda s: s.world_size > 1, "in a single process. Start several with torchrun")
+_REMOTE = Need(lambda s: s.is_cache_remote, "because the run reads no remote cache")
+_DECAY = Need(lambda s: s.lr_warmup_steps < s.num_steps, "because the run ends within `lr_warmup_steps`")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,15 +37,18 @@ class TrainSettings(Settings):
     method: Literal["lora", "full"] = setting(
         "lora", "Whether to train a LoRA or every weight.", resume="fixed"
     )
-    lora_rank: int = setting(16, "The rank of a new LoRA.", resume="fixed", minimum=1, maximum=8192)
+    lora_rank: int = setting(
+        16, "The rank of a new LoRA.", resume="fixed", minimum=1, maximum=8192, needs=[*_NEW_LORA]
+    )
     lora_alpha: float | None = setting(
-        None, "The alpha of a new LoRA. Default: its rank.", resume="fixed", above=0
+        None, "The alpha of a new LoRA. Default: its rank.", resume="fixed", above=0, needs=[*_NEW_LORA]
     )
     lora_targets: tuple[str, ...] | None = setting(
         None,
         "The ends of the names of the layers that a new LoRA adapts, such as to_q,to_k. Default: the "
         "family's.",
         resume="fixed",
+        needs=[*_NEW_LORA],
     )
     init_lora: str | None = setting(
         None,
@@ -49,6 +66,10 @@ class TrainSettings(Settings):
         "In full training, keeps weights and optimizer state in fp32. Without it they take half the "
         "memory, but bf16 rounds small updates away.",
         resume="fixed",
+        needs=[
+            Need(lambda s: s.method == "full", "without `method='full'`"),
+            Need(lambda s: not s.is_fp32, "because the run computes in fp32"),
+        ],
     )
     from_pixels: bool = setting(
         False,
@@ -61,6 +82,7 @@ class TrainSettings(Settings):
         resume="data",
         minimum=1,
         maximum=10**8,
+        needs=[Need(lambda s: s.is_synthetic, "because the data is not synthetic")],
     )
 
     def __post_init__(self) -> None:
@@ -86,18 +108,33 @@ class OptimizerSettings(Settings):
         minimum=0,
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
-        "constant", "How the learning rate decays after the warm-up.", resume="free"
+        "constant", "How the learning rate decays after the warm-up.", resume="free", needs=[_DECAY]
     )
     lr_warmup_steps: int = setting(
         0, "Steps over which the learning rate rises to its peak.", resume="free", minimum=0
     )
     lr_final_share: float = setting(
-        0.0, "The share of the peak that the decay ends on.", resume="free", minimum=0, maximum=1
+        0.0,
+        "The share of the peak that the decay ends on.",
+        resume="free",
+        minimum=0,
+        maximum=1,
+        needs=[Need(lambda s: s.lr_schedule != "constant", "with a constant `lr_schedule`"), _DECAY],
     )
     lr_scaling: Literal["none", "linear", "sqrt"] = setting(
         "none",
         "Multiplies the learning rate by `batches_per_step` times `batch_size`, or by its square root.",
         resume="free",
+        needs=[
+            Need(
+                lambda s: not s.batch_tokens,
+                "from the size of a batch under `batch_tokens`. It counts only `batches_per_step`",
+            ),
+            Need(
+                lambda s: (s.batches_per_step or s.world_size) * (s.batch_size or 1) > 1,
+                "because a step has one sample",
+            ),
+        ],
     )
     adam_beta1: float = setting(
         0.9, "The decay of AdamW's first moment.", resume="free", minimum=0, maximum=0.999999
@@ -119,15 +156,25 @@ class OutputSettings(Settings):
     save: bool = setting(
         True, "Writes checkpoints and final weights. Benchmarks turn this off.", resume="launch"
     )
-    checkpoint_every: int = setting(250, "Steps between checkpoints.", resume="free", minimum=0)
-    keep_checkpoints: int = setting(2, "How many of the newest checkpoints stay.", resume="free", minimum=1)
+    checkpoint_every: int = setting(
+        250, "Steps between checkpoints.", resume="free", minimum=0, needs=[_SAVING]
+    )
+    keep_checkpoints: int = setting(
+        2, "How many of the newest checkpoints stay.", resume="free", minimum=1, needs=[_SAVING]
+    )
     eval_every: int = setting(
-        250, "Steps between measurements of the loss on fixed noise.", resume="free", minimum=0
+        250,
+        "Steps between measurements of the loss on fixed noise.",
+        resume="free",
+        minimum=0,
+        needs=[Need(lambda s: s.eval_samples, "with `eval_samples=0`")],
     )
     eval_samples: int = setting(
         16, "The most samples on which that loss is measured. 0 turns it off.", resume="free", minimum=0
     )
-    sample_every: int = setting(250, "Steps between samples of the prompts.", resume="free", minimum=0)
+    sample_every: int = setting(
+        250, "Steps between samples of the prompts.", resume="free", minimum=0, needs=[PROMPTS]
+    )
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting(
         (), "Also sends the metrics to these packages, which you install yourself.", resume="launch"
     )
@@ -148,6 +195,7 @@ class LaunchSettings(Settings):
         "How GPUs share the model. With none, each holds a copy (DDP). full splits it over all of them "
         "(FSDP2), and hybrid within groups of `shard_ranks`.",
         resume="launch",
+        needs=[_RANKS],
     )
     shard_ranks: int | None = setting(
         None,
@@ -155,6 +203,7 @@ class LaunchSettings(Settings):
         resume="launch",
         minimum=1,
         maximum=2**20,
+        needs=[_RANKS],
     )
     sequence_ranks: int = setting(
         1,
@@ -184,6 +233,7 @@ class LaunchSettings(Settings):
         False,
         "Recomputed blocks keep the output of attention, which is faster and takes more memory.",
         resume="launch",
+        needs=[Need(lambda s: s.recomputes, "because no block is recomputed. Set `recompute`")],
     )
     activation_budget: float | None = setting(
         None,
@@ -194,16 +244,25 @@ class LaunchSettings(Settings):
         maximum=1,
     )
     local_copy: str | None = setting(
-        None, "A local folder that keeps what is read of a remote cache.", resume="launch", is_path=True
+        None,
+        "A local folder that keeps what is read of a remote cache.",
+        resume="launch",
+        is_path=True,
+        needs=[_REMOTE],
     )
     local_copy_bytes: int = setting(
-        50_000_000_000, "The most bytes that `local_copy` holds.", resume="launch", minimum=1
+        50_000_000_000,
+        "The most bytes that `local_copy` holds.",
+        resume="launch",
+        minimum=1,
+        needs=[Need(lambda s: s.local_copy, "without `local_copy`"), _REMOTE],
     )
     checksums: bool = setting(
         True,
         "Check every tensor that is read from the cache. Without this, reading is a little faster and damage "
         "can go unnoticed.",
         resume="launch",
+        needs=[CACHE, Need(lambda s: not s.is_synthetic, "because synthetic data is not stored")],
     )
     gpu_gb: float | None = setting(
         None,
@@ -224,14 +283,31 @@ class LaunchSettings(Settings):
         "The peak speed of one GPU, for the metric mfu. Default: known by the GPU's name.",
         resume="launch",
         above=0,
+        needs=[Need(lambda s: not s.is_tiny, "because the FLOPs of a tiny model are not counted")],
     )
     profile_step: int | None = setting(
-        None, "Writes a profiler trace of this step for each GPU.", resume="launch", minimum=1
+        None,
+        "Writes a profiler trace of this step for each GPU.",
+        resume="launch",
+        minimum=1,
+        needs=[
+            Need(
+                lambda s: s.steps_done < s.profile_step <= s.num_steps,
+                "because that step is not among those to run",
+            )
+        ],
     )
     new_data: bool = setting(
         False,
         "On resuming, takes up the data as it is now, and starts a new epoch if it has changed.",
         resume="launch",
+        needs=[
+            Need(lambda s: s.steps_done, "because there is no checkpoint to resume"),
+            Need(
+                lambda s: s.steps_done < s.num_steps,
+                "because no step is left to run. Raise `steps` or `epochs`",
+            ),
+        ],
     )
 
     def __post_init__(self) -> None:

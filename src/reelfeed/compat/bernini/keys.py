@@ -150,5 +150,5 @@ class BerniniReader(EditingReader):
                 )
             )
         # Joined, the masks would grow with the square of the whole pack.
-        masks = [keys.pop("attention_mask_4d") for keys in converted if self._has_planner]
+        masks = [keys.pop("attention_mask_4d") for keys in converted if self.has_planner]
         return concatenate(converted) | ({"attention_mask_4d": masks} if masks else {})

@@ -34,13 +34,12 @@ def add_lora(
     from peft import LoraConfig
 
     allowed = {layer for module in scope for layer in module.modules()}
-    endings = tuple(f".{target}" for target in targets)
-    names = [
-        name for name, layer in denoiser.named_modules() if layer in allowed and f".{name}".endswith(endings)
-    ]
-    if not names:
+    names = [name for name, layer in denoiser.named_modules() if layer in allowed and _ends_in(name, targets)]
+    # A family's own targets, which apply within its blocks, may name layers that some of its models lack.
+    if (unmatched := unmatched_targets(denoiser, targets) if denoiser in scope else []) or not names:
         raise SettingsError(
-            f"The LoRA targets {', '.join(targets)} match no layer. Give ends of names, such as to_q."
+            f"The LoRA targets {', '.join(unmatched or targets)} match no layer. "
+            "Give ends of names, such as to_q."
         )
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=_exactly(names))
     with building_modules(seed):
@@ -49,6 +48,15 @@ def add_lora(
         except ValueError as error:
             raise SettingsError(f"A LoRA cannot be added to {', '.join(targets)}: {error}") from error
     _train_only_lora(denoiser)
+
+
+def unmatched_targets(denoiser: Any, targets: Sequence[str]) -> list[str]:
+    names = [name for name, _ in denoiser.named_modules()]
+    return [target for target in targets if not any(_ends_in(name, [target]) for name in names)]
+
+
+def stored_ranks(path: Path) -> set[int]:
+    return {len(tensor) for name, tensor in map_safetensors(path, "LoRA").items() if _is_down(name)}
 
 
 def load_lora(
@@ -66,9 +74,7 @@ def load_lora(
         metadata = (file.metadata() or {}).get(_METADATA_KEY)
     # Splitting a fused layer copies its down matrix, so only the other numbers can be counted.
     num_stored = sum(
-        tensor.numel()
-        for name, tensor in stored.items()
-        if not any(part in name for part in ("lora_A.", "lora_down.", "lora.down.", ".alpha"))
+        each.numel() for name, each in stored.items() if not (_is_down(name) or ".alpha" in name)
     )
     mismatch = f"The LoRA {path} does not fit the denoiser of {model_name}"
     remedy = "Use a plain LoRA of the denoiser alone, trained on a model of this family and size."
@@ -172,6 +178,14 @@ def _load_layers(denoiser: Any, layers: LoraLayers, options: Mapping[str, Any]) 
     denoiser.load_lora_adapter(
         tensors, None, metadata=config | {"target_modules": _exactly(layers)}, **options
     )
+
+
+def _ends_in(name: str, targets: Sequence[str]) -> bool:
+    return f".{name}".endswith(tuple(f".{target}" for target in targets))
+
+
+def _is_down(name: str) -> bool:
+    return any(part in name for part in ("lora_A.", "lora_down.", "lora.down."))
 
 
 def _exactly(names: Iterable[str]) -> str:

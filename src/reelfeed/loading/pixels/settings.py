@@ -3,7 +3,7 @@
 import dataclasses
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import MOST_WORKERS, Settings, setting
+from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class PixelSettings(Settings):
         resume="free",
         above=0,
         maximum=1000,
+        needs=[Need(lambda s: s.crop_scale, "without `crop_scale`")],
     )
     flip: float = setting(
         0.0,
@@ -37,6 +38,7 @@ class PixelSettings(Settings):
         resume="launch",
         minimum=0,
         maximum=MOST_WORKERS,
+        needs=[Need(lambda s: s.from_pixels, "without `from_pixels`")],
     )
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """From a recipe and its axes to a list of runs."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -10,9 +11,9 @@ from typing import Any
 import xxhash
 
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, setting
+from reelfeed.settings import Settings, setting, warn_of_unused, warning_only_of
 from reelfeed.training.options import SETTINGS_CLASSES, Options
-from reelfeed.training.shapes import SYNTHETIC_PREFIX
+from reelfeed.training.shapes import SYNTHETIC_PREFIX, kind_of_data
 
 Values = Mapping[str, Any]
 
@@ -69,6 +70,10 @@ class Run:
         """What `reelfeed train` is given."""
         return {name: value for name, value in (_LEAN | dict(self.settings)).items() if name != "processes"}
 
+    @functools.cached_property
+    def options(self) -> Options:
+        return Options.of({name: value for name, value in self.recipe.items() if name not in _NOT_OPTIONS})
+
     def needs_no_less_memory_than(self, other: "Run") -> bool:
         """True if the two differ in sizes alone, and none of this run's is the smaller."""
         # Under a budget, larger samples make smaller batches.
@@ -106,6 +111,23 @@ def expand(base: Values, axes: Sequence[Sequence[Values]], overrides: Values, wa
     return list(runs.values())
 
 
+def warn_of_unused_options(runs: Sequence[Run]) -> None:
+    """Of those that no run uses. What depends on the data or the machine is in each run's log."""
+    every = [list(vars(run.options).values()) for run in runs]
+    situations = [
+        {name: value for each in settings for name, value in vars(each).items()}
+        | {"world_size": run.value("processes")}
+        | kind_of_data(run.value("data"))
+        for run, settings in zip(runs, every, strict=True)
+    ]
+    for name in setting_names(runs):
+        asking = (
+            each for each, run in zip(every, runs, strict=True) if run.value(name) != _DEFAULTS.get(name)
+        )
+        with warning_only_of([name]):
+            warn_of_unused(next(asking, every[0]), *situations)
+
+
 def setting_names(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.settings))
 
@@ -134,7 +156,7 @@ def _check(run: Run, warmup_steps: int) -> None:
                 f"No {name} is given. Add `{name}:` to the recipe, or --{name} to the command."
             )
     ProcessSettings(processes=run.value("processes"))
-    Options.of({name: value for name, value in run.recipe.items() if name not in _NOT_OPTIONS})
+    _ = run.options
     if run.settings.get("steps", math.inf) <= warmup_steps:
         raise SettingsError(
             f"All {run.value('steps')} steps are among the {warmup_steps} of the warm-up, so none would be "

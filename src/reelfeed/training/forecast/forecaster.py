@@ -125,7 +125,9 @@ class Forecaster:
         target: Target,
         checkpoint: Path | None,
         steps_done: int,
+        position: tuple[int, int] = (0, 0),
     ) -> None:
+        """`position` is the epoch in which the run goes on, and the steps that it has done of that."""
         self._model, self._dataset, self._target, self._steps_done = model, dataset, target, steps_done
         self.options, self.chosen = options, dict[str, Any]()
         self._outlook = Outlook(dataset, options.schedule, options.editing.max_latent_frames)
@@ -136,7 +138,8 @@ class Forecaster:
         train = options.train
         self.steps = train.steps or DEFAULT_STEPS
         if train.epochs:
-            self.steps = self._outlook.count_steps(train.epochs)
+            behind = self._outlook.count_steps(position[0]) + position[1]
+            self.steps = steps_done + self._outlook.count_steps(train.epochs) - behind
 
     @functools.cached_property
     def _memory(self) -> MemoryModel:
