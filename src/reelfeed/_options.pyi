@@ -146,7 +146,7 @@ class TrainOptions(TypedDict, total=False):
     sample_every: int
     trackers: Union[Literal['tensorboard', 'wandb'], Sequence[Literal['tensorboard', 'wandb']]]
     log_format: Literal['auto', 'plain', 'amd', 'none']
-    prompt: str | None
+    prompt: str | Sequence[str] | None
     prompt_file: str | PathLike[str] | None
     negative_prompt: str
     sample_image: str | PathLike[str] | None
@@ -244,7 +244,7 @@ class TrainOptions(TypedDict, total=False):
     stats_dir: str | PathLike[str] | None
 
 class SampleOptions(TypedDict, total=False):
-    prompt: str | None
+    prompt: str | Sequence[str] | None
     prompt_file: str | PathLike[str] | None
     negative_prompt: str
     sample_image: str | PathLike[str] | None
