@@ -16,7 +16,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed import storage
-from reelfeed.api.outlook import BaseDataset, Outlook
+from reelfeed.api.outlook import BaseDataset, Outlook, is_cache
 from reelfeed.denoisers.loading import can_offload, lora_path, trained_weights
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import (
@@ -269,7 +269,7 @@ class _Run:
             options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
             model,
             can_offload,
-            **kind_of_data(source.data),
+            **kind_of_data(source.data, is_cache(storage.absolute(source.data))),
             is_cache_remote=storage.is_remote(
                 dataset.location if isinstance(dataset, rf.Cache) else ref.get("cache", "")
             ),

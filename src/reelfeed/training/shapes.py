@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed import storage
-from reelfeed.api.outlook import is_cache
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.planning.settings import MAX_CLIP_FRAMES, MAX_SIDE_PIXELS, resolve_settings
@@ -19,13 +17,13 @@ SYNTHETIC_PREFIX = "synthetic:"
 _SHAPE = r"\d{1,6}x\d{1,6}x\d{1,6}"
 
 
-def kind_of_data(data: str) -> dict[str, bool]:
+def kind_of_data(data: str, is_cache: bool) -> dict[str, bool]:
     """The facts about DATA that options need."""
     is_synthetic = data.startswith(SYNTHETIC_PREFIX)
     return {
         "is_synthetic": is_synthetic,
         "has_no_shapes": data == SYNTHETIC_PREFIX,
-        "is_footage": not (is_synthetic or is_cache(storage.absolute(data))),
+        "is_footage": not (is_synthetic or is_cache),
     }
 
 

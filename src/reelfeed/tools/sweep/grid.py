@@ -10,6 +10,8 @@ from typing import Any
 
 import xxhash
 
+from reelfeed import storage
+from reelfeed.cache import is_cache
 from reelfeed.errors import SettingsError
 from reelfeed.settings import Settings, setting, warn_of_unused, warning_only_of
 from reelfeed.training.options import SETTINGS_CLASSES, Options
@@ -114,10 +116,14 @@ def expand(base: Values, axes: Sequence[Sequence[Values]], overrides: Values, wa
 def warn_of_unused_options(runs: Sequence[Run]) -> None:
     """Of those that no run uses. What depends on the data or the machine is in each run's log."""
     every = [list(vars(run.options).values()) for run in runs]
+    kinds = {
+        data: kind_of_data(data, is_cache(storage.absolute(data)))
+        for data in {run.value("data") for run in runs}
+    }
     situations = [
         {name: value for each in settings for name, value in vars(each).items()}
         | {"world_size": run.value("processes")}
-        | kind_of_data(run.value("data"))
+        | kinds[run.value("data")]
         for run, settings in zip(runs, every, strict=True)
     ]
     for name in setting_names(runs):
