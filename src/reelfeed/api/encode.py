@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 from reelfeed import storage
 from reelfeed.cache import Cache
 from reelfeed.editing.plan import EditingPlan
+from reelfeed.encoding.long_captions import warn_of_long_captions as warn_of_long_captions
 from reelfeed.encoding.manifest import encode_plan
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.stage import EncodeReport, Session

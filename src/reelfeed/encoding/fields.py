@@ -22,6 +22,7 @@ from reelfeed.cache.keys import Keys, make_keys
 from reelfeed.catalog.probing import read_any_copy, require_unchanged
 from reelfeed.devices import release_memory
 from reelfeed.encoding.latents import Latents
+from reelfeed.encoding.long_captions import libraries_quiet
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
 from reelfeed.errors import MediaError, ReelfeedError
 from reelfeed.planning import Plan
@@ -100,7 +101,8 @@ class Texts(SampleField):
         texts, batch_size, done = self._texts.take(self._text_ids[places]), _TEXT_BATCH_SIZE, 0
         while done < len(texts):
             try:
-                encoded = encoder(texts.slice(done, batch_size).to_pylist())
+                with libraries_quiet():
+                    encoded = encoder(texts.slice(done, batch_size).to_pylist())
             except torch.OutOfMemoryError as error:
                 if batch_size == 1:
                     raise ReelfeedError(

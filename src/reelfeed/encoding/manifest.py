@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
 from reelfeed.cache.manifest import ALWAYS_ON_GRID, Contents
 from reelfeed.encoding.fields import Texts, fields_of
+from reelfeed.encoding.long_captions import warn_of_long_captions
 from reelfeed.encoding.stage import SampleField, Session, Stage, run_stage
 from reelfeed.errors import NoSamplesError
 from reelfeed.planning import Plan
@@ -30,6 +31,7 @@ def encode_fields(
     session: Session, plan: Plan, fields: Iterable[SampleField]
 ) -> tuple[Contents, NDArray[np.bool_]]:
     """Stores these fields. Returns what the manifest says, and which samples it lists."""
+    warn_of_long_captions(session.model, plan, session.ranks)
     stages = sorted(map(run_stage, fields), key=lambda stage: _SLOT_ORDER.index(stage.field.per))
     num_captions = (
         pc.list_value_length(plan.catalog.table["captions"]).fill_null(0).to_numpy()[plan.clips.row]

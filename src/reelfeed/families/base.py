@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families.runtime.captions import shorten
 from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec
 from reelfeed.settings import suggest
 
@@ -44,6 +45,8 @@ class Model(ABC):
         block_classes: The names of the classes of the denoiser's repeated blocks.
         lora_targets: How the names of the layers that get a LoRA end, within those blocks.
         text_components: The components that encode captions.
+        text_limit: The tokenizer among them that reads the most of a caption, and how many tokens. With it,
+            `encode` warns of longer captions.
         latent_components: The components that encode pixels.
         denoiser_components: The denoisers, noisiest first.
         real_configs: The configs of the default checkpoint, by component. They hold the first denoiser's
@@ -68,6 +71,7 @@ class Model(ABC):
     block_classes: ClassVar[tuple[str, ...]]
     lora_targets: ClassVar[tuple[str, ...]]
     text_components: ClassVar[tuple[str, ...]] = ("tokenizer", "text_encoder")
+    text_limit: ClassVar[tuple[str, int] | None] = None
     latent_components: ClassVar[tuple[str, ...]] = ("vae",)
     denoiser_components: ClassVar[tuple[str, ...]] = ("transformer",)
     real_configs: ClassVar[Mapping[str, Config]]
@@ -183,6 +187,17 @@ class Model(ABC):
     @abstractmethod
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         """Each prompt's fields of `spec.text_shapes`. Padding that the loader restores is left off."""
+
+    def _clean_text(self, prompt: str) -> str:
+        """A prompt as the tokenizer gets it."""
+        return prompt
+
+    def _shorten(self, pipeline: Any, prompts: list[str]) -> list[str]:
+        """Drops the ends that cannot change the result, since tokenising takes 200 bytes a character."""
+        if self.text_limit is None:
+            return prompts
+        name, limit = self.text_limit
+        return [shorten(prompt, getattr(pipeline, name), limit, self._clean_text) for prompt in prompts]
 
     def encode_conditions(self, encoder: LatentEncoder, pixels: Tensor, source_sizes: Tensor) -> Fields:
         """The fields of `spec.condition_shapes`. `source_sizes` is (B, 2): height and width of the files."""

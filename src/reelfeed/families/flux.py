@@ -34,6 +34,7 @@ class Flux(joint.JointAttentionModel):
     default_checkpoint = "black-forest-labs/FLUX.1-dev"
     pipeline_class = "FluxPipeline"
     denoiser_class = "FluxTransformer2DModel"
+    text_limit = ("tokenizer_2", TEXT_TOKENS)
     block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS, *joint.SINGLE_STREAM_LAYERS)
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
@@ -105,7 +106,9 @@ class Flux(joint.JointAttentionModel):
         )
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
-        texts, pooled, _ = pipeline.encode_prompt(prompts, device=device, max_sequence_length=TEXT_TOKENS)
+        texts, pooled, _ = pipeline.encode_prompt(
+            self._shorten(pipeline, prompts), device=device, max_sequence_length=TEXT_TOKENS
+        )
         return [{"text_embeds": text, "pooled_embeds": pooled[i]} for i, text in enumerate(texts)]
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:

@@ -39,6 +39,7 @@ class QwenImage(joint.JointAttentionModel):
     default_checkpoint = "Qwen/Qwen-Image"
     pipeline_class = "QwenImagePipeline"
     denoiser_class = "QwenImageTransformer2DModel"
+    text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("QwenImageTransformerBlock",)
     lora_targets = (
         *joint.ATTENTION_LAYERS,
@@ -115,7 +116,9 @@ class QwenImage(joint.JointAttentionModel):
         return pipeline
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
-        texts, masks = pipeline.encode_prompt(prompts, device=device, max_sequence_length=MAX_TEXT_TOKENS)
+        texts, masks = pipeline.encode_prompt(
+            self._shorten(pipeline, prompts), device=device, max_sequence_length=MAX_TEXT_TOKENS
+        )
         unpadded = texts if masks is None else joint.without_padding(texts, masks)
         return [{"text_embeds": text} for text in unpadded]
 

@@ -46,6 +46,7 @@ def load(model: str | os.PathLike[str]) -> Model:
     Args:
         model: A family's name, a hub id or a diffusers folder. `tiny:<family>` is a miniature with random
             weights, for tests, and `random:<family>` a full-size denoiser with random weights, for timing.
+            A family's name or a hub id may end in `@` and a branch, a tag or a commit.
 
     Returns:
         An instance of the family's subclass of `Model`.
@@ -58,9 +59,15 @@ def load(model: str | os.PathLike[str]) -> Model:
     if prefix == "random":
         family = find_family(rest)
         return family(name, RandomCheckpoint(family))
-    if isinstance(model, str) and (name in _built_in() or name in names()):
-        family = find_family(name)
-        return family(name, HubCheckpoint(family.default_checkpoint, family.real_configs))
+    base, *revisions = name.split("@")
+    revision = revisions[-1] if revisions else ""  # A run adds the commit to the name that it was given.
+    if (
+        isinstance(model, str)
+        and (base in _built_in() or base in names())
+        and not (revision and os.path.isdir(name))
+    ):
+        family = find_family(base)
+        return family(name, HubCheckpoint(family.default_checkpoint, family.real_configs, revision))
 
     path = Path(name).expanduser()
     if path.is_dir():
@@ -70,13 +77,25 @@ def load(model: str | os.PathLike[str]) -> Model:
             f"The model {name!r} is a file. Name its family or a diffusers folder as the model, and give a "
             "single-file checkpoint as `denoiser_file`."
         )
-    if isinstance(model, str) and name in _OTHER_SIZES and names() == list(_built_in()):
-        family_name, configs = _OTHER_SIZES[name]
+    if isinstance(model, str) and base in _OTHER_SIZES and names() == list(_built_in()):
+        family_name, configs = _OTHER_SIZES[base]
         declared = pkgutil.resolve_name(f"reelfeed.families.{configs}")
-        return find_family(family_name)(name, HubCheckpoint(name, declared))
-    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        return _recognise(name, HubCheckpoint(name))
+        return find_family(family_name)(name, HubCheckpoint(base, declared, revision))
+    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
+        return _recognise(name, HubCheckpoint(base, revision=revision))
     raise SettingsError(f"The model {name!r} is not a family, a folder or a hub id. {suggest(name, names())}")
+
+
+def pinned_name(model: Model) -> str:
+    """A name for the very files that the model has read, even after its repository has moved on."""
+    commit = model.checkpoint.commit
+    return f"{model.name.removesuffix(f'@{commit}')}@{commit}" if commit else model.name
+
+
+def load_again(model: str | os.PathLike[str], pinned: str) -> Model:
+    """`load`, at the commit of an earlier `pinned_name` if that was of this model."""
+    is_same = isinstance(model, str) and re.fullmatch(re.escape(model) + "@[0-9a-f]{40}", pinned)
+    return load(pinned if is_same else model)
 
 
 def is_full_size(model: Model) -> bool:

@@ -38,6 +38,7 @@ class Sdxl(Model):
     default_checkpoint = "stabilityai/stable-diffusion-xl-base-1.0"
     pipeline_class = "StableDiffusionXLPipeline"
     denoiser_class = "UNet2DConditionModel"
+    text_limit = ("tokenizer", TEXT_TOKENS)
     block_classes = ("BasicTransformerBlock",)
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
@@ -133,7 +134,7 @@ class Sdxl(Model):
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         texts, _, pooled, _ = pipeline.encode_prompt(
-            prompts, device=device, do_classifier_free_guidance=False
+            self._shorten(pipeline, prompts), device=device, do_classifier_free_guidance=False
         )
         if self._zeros_for_empty_prompt:  # what the pipeline guides against when it has no negative prompt
             empty = [i for i, prompt in enumerate(prompts) if not prompt]

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 import reelfeed as rf
 from reelfeed import storage
+from reelfeed.api.encode import warn_of_long_captions
 from reelfeed.api.outlook import BaseDataset, is_cache
 from reelfeed.api.plan import warn_of_stills
 from reelfeed.editing.sampling import require_editable
@@ -22,6 +23,7 @@ from reelfeed.settings import warn_of_no_effect
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
 from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
+from reelfeed.workers import Ranks
 
 DataRef = dict[str, Any]
 """`source` is DATA and `fingerprint` its samples', or its plan's. With a cache: `cache` and `manifest`."""
@@ -76,6 +78,7 @@ class DataSource:
         if isinstance(dataset, rf.Cache):
             self._compare_vaes(dataset)
         elif isinstance(dataset, rf.Plan) and self.options.train.from_pixels:
+            warn_of_long_captions(self.model, dataset, Ranks.join(distributed=True))
             paths = parquet_bytes(dataset.catalog.table.select(["path"]))
             storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
         elif isinstance(dataset, rf.Plan):
@@ -167,7 +170,9 @@ class DataSource:
         return rf.scan(self.data, distributed=True, **self.options.scan.given)
 
     def _plan(self, catalog: rf.Catalog) -> rf.Plan:
-        return rf.plan(catalog, self.model.name, **self.options.plan.given)
+        plan = rf.plan(catalog, self.model.name, **self.options.plan.given)
+        plan.model = self.model  # Its encoders then come from the same commit as the denoiser.
+        return plan
 
     def _synthetic(self) -> BaseDataset:
         count, plan_options = self.options.train.synthetic_samples, self.options.plan.given

@@ -33,7 +33,7 @@ from reelfeed.editing.objective import EditDenoising
 from reelfeed.editing.settings import EditingSettings
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
-from reelfeed.families.registry import is_full_size
+from reelfeed.families.registry import is_full_size, load_again, pinned_name
 from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.progress import showing_messages
 from reelfeed.settings import names_of, takes_options, warning_only_of
@@ -207,9 +207,10 @@ class _Run:
             raise SettingsError(
                 f"objective must be a function of the denoiser and a batch, not {objective!r}."
             )
-        folder, loaded = Path(storage.absolute(output)), rf.families.load(model)
+        folder = Path(storage.absolute(output))
         checkpoint = max(list_checkpoints(folder), default=None)
         before = RunState.read(checkpoint) if checkpoint else None
+        loaded = load_again(model, before.model if before else "")
         if before and before.objective and objective is None:
             raise SettingsError(
                 f"This run trains with its own objective, {before.objective}. Resume it from Python with "
@@ -358,7 +359,7 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
     )
     state = RunState(
         step=before.step if before else 0,
-        model=model.name,
+        model=pinned_name(model),
         family=model.family,
         base_digests={expert.name: expert.base_digest for expert in experts},
         options=options.to_remember(),

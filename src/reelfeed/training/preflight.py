@@ -15,7 +15,7 @@ from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.settings import FILE_OPTIONS
 from reelfeed.errors import ReelfeedError, SettingsError, import_extra
 from reelfeed.families import Model
-from reelfeed.families.runtime.checkpoints import UNUSED_FILES, FolderCheckpoint, read_json
+from reelfeed.families.runtime.checkpoints import FolderCheckpoint, weight_files
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.lora import stored_ranks
 from reelfeed.families.runtime.tiny import TinyCheckpoint
@@ -71,13 +71,10 @@ def check_encoders(model: Model) -> None:
         return
     components = (*model.text_components, *model.latent_components)
     for folder in (model.checkpoint.folder(components) / name for name in components):
-        files = [file for file in folder.glob("*.safetensors") if not any(map(file.match, UNUSED_FILES))]
+        files = weight_files(folder)
         if not files and (folder / "config.json").is_file() and "tokenizer" not in folder.name:
             raise ReelfeedError(f"{folder} holds no weights. Copy or download it again, as safetensors.")
-        for index in folder.glob("*.safetensors.index.json"):
-            if not any(map(index.with_suffix("").match, UNUSED_FILES)):
-                files += {folder / name for name in read_json(index).get("weight_map", {}).values()}
-        for file in sorted(set(files)):
+        for file in files:
             map_safetensors(file, "weights file")
 
 

@@ -37,6 +37,7 @@ class HunyuanVideo(Hunyuan):
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo"
     pipeline_class = "HunyuanVideoPipeline"
     denoiser_class = "HunyuanVideoTransformer3DModel"
+    text_limit = ("tokenizer", 256)  # The pipeline's default
     block_classes = ("HunyuanVideoTransformerBlock", "HunyuanVideoSingleTransformerBlock")
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS, *joint.SINGLE_STREAM_LAYERS)
     sampling_guidance = 6.0
@@ -106,7 +107,7 @@ class HunyuanVideo(Hunyuan):
         )
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
-        texts, pooled, masks = pipeline.encode_prompt(prompts, device=device)
+        texts, pooled, masks = pipeline.encode_prompt(self._shorten(pipeline, prompts), device=device)
         unpadded = joint.without_padding(texts, masks)
         return [{"text_embeds": text, "pooled_embeds": pooled[i]} for i, text in enumerate(unpadded)]
 

@@ -41,6 +41,7 @@ class HunyuanVideo15(Hunyuan):
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-720p_t2v"
     pipeline_class = "HunyuanVideo15Pipeline"
     denoiser_class = "HunyuanVideo15Transformer3DModel"
+    text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("HunyuanVideo15TransformerBlock",)
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS)
     uses_every_weight = False  # nothing reads the text that the last block gives
@@ -123,7 +124,7 @@ class HunyuanVideo15(Hunyuan):
 
         # The pipeline pads every prompt to 1000 tokens, several times the work for the same states.
         tokens = pipeline.tokenizer.apply_chat_template(
-            stock.format_text_input(prompts, _system_message()),
+            stock.format_text_input(self._shorten(pipeline, prompts), _system_message()),
             add_generation_prompt=True,
             padding=True,
             truncation=True,
@@ -135,6 +136,7 @@ class HunyuanVideo15(Hunyuan):
             input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True
         ).hidden_states[-3]
         texts = joint.without_padding(states, tokens.attention_mask)
+        # Quotes are drawn from the whole prompt.
         glyphs = joint.without_padding(
             *stock.HunyuanVideo15Pipeline._get_byt5_prompt_embeds(
                 pipeline.tokenizer_2, pipeline.text_encoder_2, prompts, device

@@ -44,6 +44,7 @@ class Mochi(Model):
     default_checkpoint = "genmo/mochi-1-preview"
     pipeline_class = "MochiPipeline"
     denoiser_class = "MochiTransformer3DModel"
+    text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("MochiTransformerBlock",)
     lora_targets = tuple(part for parts in _BLOCK_LAYERS.values() for part in parts)
     sampling_steps = 64
@@ -125,7 +126,11 @@ class Mochi(Model):
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         # Under `force_zeros_for_empty_prompt`, the pipeline blanks any batch that ends in an empty prompt.
         tokens = pipeline.tokenizer(
-            prompts, padding=True, truncation=True, max_length=MAX_TEXT_TOKENS, return_tensors="pt"
+            self._shorten(pipeline, prompts),
+            padding=True,
+            truncation=True,
+            max_length=MAX_TEXT_TOKENS,
+            return_tensors="pt",
         ).to(device)
         states = pipeline.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0]
         return [

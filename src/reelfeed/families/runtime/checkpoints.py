@@ -17,11 +17,12 @@ INDEX_FILE = "model_index.json"
 CONFIG_FILES = ("config.json", "scheduler_config.json")
 # They say who saved a config, and nothing about what it computes.
 _PROVENANCE_KEYS = {"_diffusers_version", "transformers_version", "_name_or_path"}
-# Files that loading never reads: pickles, other frameworks' weights, and variants such as x.fp16.safetensors.
+# Pickles, other frameworks' weights, and variants such as x.fp16.safetensors, which are a last resort.
 UNUSED_FILES = (
     *("*.bin", "*.ckpt", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.xml", "*.md", ".*"),
     *("*.*.safetensors", "*.safetensors.index.*.json"),
 )
+VARIANTS = ("fp16", "bf16", "fp32")
 
 
 class Family(Protocol):
@@ -40,6 +41,8 @@ class Checkpoint(ABC):
 
     # Configs that the family itself states, so that a spec needs no file.
     declared_configs: Mapping[str, Config] | None = None
+
+    commit: str | None = None  # of the hub's repository, once anything was fetched from it
 
     @abstractmethod
     def folder(self, components: Sequence[str] = ()) -> Path:
@@ -69,9 +72,8 @@ class Checkpoint(ABC):
         folder = self.folder(components)
         digest = xxhash.xxh3_128(settings.encode())
         for component in components:
-            for path in sorted((folder / component).iterdir()):
-                if path.is_file() and not any(map(path.match, UNUSED_FILES)):
-                    digest.update(f"{component}/{path.name}:{_file_digest(path)}\n".encode())
+            for path in used_files(folder / component):
+                digest.update(f"{component}/{path.name}:{_file_digest(path)}\n".encode())
         return digest.hexdigest()
 
 
@@ -103,10 +105,45 @@ class RandomCheckpoint(Checkpoint):
         )
 
 
+def variant_files(variant: str) -> tuple[str, ...]:
+    return f"*.{variant}.safetensors", f"*.{variant}-*.safetensors", f"*.safetensors.index.{variant}.json"
+
+
+def find_variant(component: Path) -> str | None:
+    """The variant that stands in for plain weights, if a component's folder has none."""
+    weights = list(component.glob("*.safetensors"))
+    if not all(any(map(path.match, UNUSED_FILES)) for path in weights):
+        return None
+    return next(
+        (name for name in VARIANTS for path in weights if any(map(path.match, variant_files(name)))), None
+    )
+
+
+def used_files(component: Path) -> list[Path]:
+    """The files of a component's folder that loading reads."""
+    wanted = variant_files(variant) if (variant := find_variant(component)) else ()
+    return [
+        path
+        for path in sorted(component.iterdir())
+        if path.is_file() and (not any(map(path.match, UNUSED_FILES)) or any(map(path.match, wanted)))
+    ]
+
+
+def weight_files(component: Path, stem: str = "*") -> list[Path]:
+    """The files that hold a component's weights. Those that its index lists may be missing."""
+    files = [path for path in used_files(component) if path.match(f"{stem}.*")]
+    for index in (path for path in files if ".safetensors.index." in path.name):
+        try:
+            return sorted({component / name for name in read_json(index)["weight_map"].values()})
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ReelfeedError(f"{index} cannot be read ({error}). Copy or download it again.") from None
+    return [path for path in files if path.suffix == ".safetensors"]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise ReelfeedError(f"{path} cannot be read ({error}). Copy or download it again.") from None
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from reelfeed.devices import capacity_bytes
 from reelfeed.errors import ReelfeedError
-from reelfeed.families.runtime.checkpoints import Checkpoint
+from reelfeed.families.runtime.checkpoints import Checkpoint, find_variant
 from reelfeed.families.spec import Config
 
 try:
@@ -95,7 +95,12 @@ def _load_component(
                 return component_class.from_pretrained(folder / name)
             placement = _placement(torch.device(device)) if library == "transformers" else {}
             module, report = component_class.from_pretrained(
-                folder / name, dtype=dtype, use_safetensors=True, output_loading_info=True, **placement
+                folder / name,
+                dtype=dtype,
+                use_safetensors=True,
+                variant=find_variant(folder / name),
+                output_loading_info=True,
+                **placement,
             )
     except (OSError, ValueError, AttributeError, SafetensorError) as error:
         raise ReelfeedError(

@@ -1,5 +1,6 @@
 """Checkpoints on the Hugging Face hub, fetched one component at a time."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,20 @@ from reelfeed.families.runtime.checkpoints import (
     CONFIG_FILES,
     INDEX_FILE,
     UNUSED_FILES,
+    VARIANTS,
     Checkpoint,
     FolderCheckpoint,
+    find_variant,
+    variant_files,
+    weight_files,
 )
 
 
 class HubCheckpoint(Checkpoint):
-    def __init__(self, hub_id: str, declared_configs: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-        self._hub_id = hub_id
-        self._commit: str | None = None
+    def __init__(
+        self, hub_id: str, declared_configs: Mapping[str, Mapping[str, Any]] | None = None, revision: str = ""
+    ) -> None:
+        self._hub_id, self._revision = hub_id, revision
         self.declared_configs = declared_configs
 
     def folder(self, components: Sequence[str] = ()) -> Path:
@@ -28,17 +34,22 @@ class HubCheckpoint(Checkpoint):
         ]
         folder = self.download(patterns)
         # Later stages read the same commit, even if the repository moves on meanwhile.
-        self._commit = folder.name
+        self.commit = folder.name
+        modules = [name for name in components if (folder / name / "config.json").is_file()]
+        for name, variant in itertools.product(modules, VARIANTS):
+            # The variant that is here may be half fetched, so it is asked for again.
+            if not weight_files(folder / name) or find_variant(folder / name) == variant:
+                self.download([f"{name}/{pattern}" for pattern in variant_files(variant)], ignored=())
         return FolderCheckpoint(folder).folder(components)
 
-    def download(self, patterns: list[str]) -> Path:
+    def download(self, patterns: list[str], ignored: Sequence[str] = UNUSED_FILES) -> Path:
         """The local folder of the repository, with the files that match."""
         from huggingface_hub import errors, snapshot_download
 
-        hub_id = self._hub_id
+        hub_id, revision = self._hub_id, self.commit or self._revision or None
         try:
             folder = snapshot_download(
-                hub_id, revision=self._commit, allow_patterns=patterns, ignore_patterns=list(UNUSED_FILES)
+                hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=list(ignored)
             )
         except errors.GatedRepoError:
             raise ReelfeedError(
@@ -50,7 +61,12 @@ class HubCheckpoint(Checkpoint):
                 f"{hub_id} is not a folder, and the hub has no such model that you may read. Check the "
                 "spelling; if the model is private, sign in with `hf auth login`, or set HF_TOKEN."
             ) from None
+        except errors.RevisionNotFoundError:
+            raise ReelfeedError(
+                f"{hub_id} has no revision {revision}. After the @, name a branch, a tag or a commit."
+            ) from None
         except errors.LocalEntryNotFoundError:
+            hub_id += f"@{revision}" if revision else ""
             raise ReelfeedError(
                 f"{hub_id} is not on this machine, and the hub cannot be reached. Run `reelfeed download "
                 f"{hub_id}` while online (HF_HUB_OFFLINE unset), or name a diffusers folder as the model."

@@ -1,6 +1,5 @@
 """A denoiser's weights as files hold them: mapped into memory, and checked against its shapes."""
 
-import json
 import math
 import mmap
 import warnings
@@ -14,8 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from reelfeed.errors import ReelfeedError
+from reelfeed.families.runtime.checkpoints import weight_files
 
-_FOLDER_FILE = "diffusion_pytorch_model.safetensors"
+_FOLDER_STEM = "diffusion_pytorch_model"
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -124,19 +124,14 @@ def draw_weights(shapes: Mapping[str, Tensor], device: torch.device) -> Callable
 
 
 def _map_folder(folder: Path) -> dict[str, Tensor]:
-    index, names = folder / f"{_FOLDER_FILE}.index.json", {_FOLDER_FILE}
-    try:
-        if index.is_file():
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ReelfeedError(f"{index} cannot be read ({error}). Copy or download it again.") from None
     weights: dict[str, Tensor] = {}
-    for name in sorted(names):
-        if not (folder / name).is_file():
+    for path in weight_files(folder, _FOLDER_STEM) or [folder / f"{_FOLDER_STEM}.safetensors"]:
+        if not path.is_file():
             raise ReelfeedError(
-                f"Cannot load {folder}: it lacks {name}. Copy or download it again, with safetensors weights."
+                f"Cannot load {folder}: it lacks {path.name}. Copy or download it again, with safetensors "
+                "weights."
             )
-        weights |= map_safetensors(folder / name, "weights file")
+        weights |= map_safetensors(path, "weights file")
     return weights
 
 

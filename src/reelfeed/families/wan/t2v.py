@@ -71,6 +71,7 @@ class Wan21TextToVideo(Model):
     default_checkpoint = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     pipeline_class = "WanPipeline"
     denoiser_class = "WanTransformer3DModel"
+    text_limit = ("tokenizer", TEXT_TOKENS)
     block_classes = ("WanTransformerBlock",)
     lora_targets: ClassVar[tuple[str, ...]] = (
         "to_q",
@@ -122,16 +123,17 @@ class Wan21TextToVideo(Model):
 
         return build_pipeline(cls)
 
-    def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
+    def _clean_text(self, prompt: str) -> str:
         from diffusers.pipelines.wan import pipeline_wan
 
-        if (
-            not pipeline_wan.is_ftfy_available()
-        ):  # diffusers would skip a cleaning step, and encode differently
+        if not pipeline_wan.is_ftfy_available():  # diffusers would skip a step, and encode differently.
             raise ReelfeedError("Wan's captions need ftfy, which is not installed. Run: pip install ftfy")
+        return str(pipeline_wan.prompt_clean(prompt))
+
+    def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         # The encoder masks padding, so padding to the longest gives what 512 would, for far less work.
         tokens = pipeline.tokenizer(
-            [pipeline_wan.prompt_clean(prompt) for prompt in prompts],
+            [self._clean_text(prompt) for prompt in self._shorten(pipeline, prompts)],
             padding="longest",
             max_length=TEXT_TOKENS,
             truncation=True,
