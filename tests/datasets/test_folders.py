@@ -231,3 +231,10 @@ def test_masks_beside_their_media(tmp_path):
     }
     assert set(skipped(listing)) == {"fox-condlabel.png", "lone-masklabel.png"}
     assert "owl_mask.png" in listing.warnings[0]
+
+
+def test_a_table_need_not_name_onetrainers_masks(tmp_path):
+    files = {"fox.jpg": "", "fox-masklabel.png": "", "metadata.csv": "file_name,text\nfox.jpg,a fox"}
+    listing = read(write(tmp_path, files))
+    assert usable(listing, "mask_location") == {"fox.jpg": f"{tmp_path}/fox-masklabel.png"}
+    assert not skipped(listing)

@@ -101,3 +101,8 @@ def test_huge_repeats_do_not_wrap_round(tmp_path):
 def test_half_a_character_in_a_filter_is_refused(tmp_path):
     with pytest.raises(ReelfeedError, match="text in quotes"):
         read(write(tmp_path, {"a.jpg": "", "t.csv": "path,n\na.jpg,1"}) / "t.csv", where=r"n == '\ud83d'")
+
+
+def test_a_first_line_of_brackets_does_not_make_jsonl_one_list(tmp_path):
+    write(tmp_path, {"a.jpg": "", "t.jsonl": "[" * 3000 + "\n" + jsonl(ROW)})
+    assert usable(read(tmp_path / "t.jsonl")) == {"a.jpg": ["a fox"]}

@@ -127,3 +127,25 @@ def test_the_hub_is_tried_only_after_saying_so(tmp_path, monkeypatch, caplog):
     (tmp_path / "data").mkdir()
     with pytest.raises(ReelfeedError, match=r"no file or.*hf://datasets/data/train"):
         read("data/train")
+
+
+@pytest.mark.parametrize(
+    ("files", "unread"),
+    [
+        ({"a.txt": "one", "t.csv": "path,caption\na.jpg,two"}, "t.csv"),
+        ({"a.txt": "one", "metadata.csv": "file_name,text\na.jpg,two"}, "a.txt"),
+        ({"a.json": '{"alt": "one"}'}, "a.json"),
+    ],
+)
+def test_a_folder_that_fits_two_formats(tmp_path, files, unread):
+    listing = read(write(tmp_path, {"a.jpg": "", "README.txt": "", **files}))
+    [warning] = listing.warnings
+    assert listing.layout in warning and f": {unread}. " in warning and "`layout`" in warning
+    assert not read(tmp_path, layout=listing.layout).warnings
+
+
+def test_a_file_that_a_list_of_captions_names_twice(tmp_path):
+    entries = [{"file_name": "a.jpg", "caption": text} for text in ("one", "two")]
+    assert (
+        "same file: 1" in read(write(tmp_path, {"a.jpg": "", "meta.json": json.dumps(entries)})).warnings[0]
+    )

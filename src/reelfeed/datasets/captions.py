@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import MEDIA_ENDING
 from reelfeed.datasets.records import IS_PRIOR, as_lists, map_captions, with_columns
+from reelfeed.datasets.rows import whole_characters
 from reelfeed.datasets.settings import ScanSettings
 
 _PLACEHOLDER = r"(?i)\[trigger\]"  # as ai-toolkit has it
@@ -30,7 +31,8 @@ def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
 
 def with_trigger(texts: pa.Array, settings: ScanSettings) -> pa.Array:
     """Applies `caption_prefix`, and then `trigger`."""
-    prefix, trigger = settings.caption_prefix.strip(), unicodedata.normalize("NFC", settings.trigger.strip())
+    prefix = whole_characters(settings.caption_prefix).strip()
+    trigger = unicodedata.normalize("NFC", whole_characters(settings.trigger)).strip()
     if not (prefix or trigger):
         return texts
     has_place = pc.match_substring_regex(texts, _PLACEHOLDER)
@@ -60,13 +62,12 @@ def _finish(settings: ScanSettings, records: pa.Table) -> pa.Table:
     has_caption = pc.coalesce(records["has_caption"], captions.is_valid())
     if captions.null_count:
         captions = pc.coalesce(captions, as_lists(_from_names(records["path"])))
-    # Tidied first so that the trigger is recognised, and again for what was added.
-    own = captions = map_captions(captions, _tidy)
-    if settings.caption_prefix or settings.trigger:
-        captions = map_captions(captions, lambda texts: _tidy(with_trigger(texts, settings)))
+    own = map_captions(captions, _tidy) if settings.trigger else captions  # so that the word is recognised
+    captions = map_captions(own, lambda texts: with_trigger(texts, settings))
     if IS_PRIOR in records.column_names:
         is_prior, records = pc.fill_null(records[IS_PRIOR], False), records.drop_columns(IS_PRIOR)
         captions = pc.if_else(is_prior, map_captions(own, _without_placeholder), captions)
+    captions = map_captions(captions, _tidy)
     if records["reason"].null_count < len(records):
         captions = pc.if_else(records["reason"].is_null(), captions, pa.scalar([], captions.type))
     return with_columns(records, captions=captions, has_caption=has_caption)

@@ -27,7 +27,7 @@ from reelfeed.datasets.rows import (
 )
 from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, sibling_splits, split_of
 from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_columns
-from reelfeed.datasets.usage import list_some
+from reelfeed.datasets.usage import MOST_NAMED, list_some
 from reelfeed.errors import SettingsError
 
 # Each in order of preference.
@@ -259,7 +259,7 @@ def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.
         rows.used.update(others)
         dataset.warn(
             f"No column is named 'caption', 'text' or 'prompt', so captions come from file names. "
-            f"If one of these holds them, pass it as `caption_column`: {', '.join(others)}."
+            f"If one of these holds them, pass it as `caption_column`: {list_some(others, MOST_NAMED)}."
         )
     return None
 

@@ -258,12 +258,9 @@ class Tree:
         self._folders.update(zip(new, map_reads(_list, new), strict=True))
         return [self._folders[location] for location in locations]
 
-    def special_files(self) -> list[str]:
-        """The locations of the pipes and such in the folders that were listed."""
-        named = (
-            (folder, *entry) for folder in self._folders.values() for entry in folder.passed_over.items()
-        )
-        return [folder.locate(name) for folder, name, reason in named if reason == SPECIAL_FILE]
+    def listed(self) -> list[Folder]:
+        """The folders that have been asked for."""
+        return list(self._folders.values())
 
     def walk(self, root: str) -> list[Folder]:
         """`root` and every folder below it, sorted. Links are followed, but no folder is read twice."""

@@ -23,9 +23,16 @@ from reelfeed.datasets.records import (
 from reelfeed.datasets.registry import find_formats
 from reelfeed.datasets.rows import split_lines
 from reelfeed.datasets.settings import ScanSettings
-from reelfeed.datasets.sidecars import attach_masks, attach_masks_beside, caption_extensions, find_mask_folder
+from reelfeed.datasets.sidecars import (
+    attach_masks,
+    attach_masks_beside,
+    caption_extensions,
+    find_mask_folder,
+    without_extension,
+)
 from reelfeed.datasets.splits import sibling_splits, split_of
 from reelfeed.datasets.tables import TABLE_EXTENSIONS
+from reelfeed.datasets.usage import list_some
 from reelfeed.errors import ReelfeedError, SettingsError
 
 _log = logging.getLogger(__name__)
@@ -39,7 +46,8 @@ _GENERAL_OPTIONS = (
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_EXTENSIONS = (*TABLE_EXTENSIONS, ".txt", ".toml", ".tar", ".npy")
 
-_DATASET_FILES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".toml", ".tar")
+_DESCRIPTIONS = (".csv", ".tsv", ".jsonl", ".parquet", ".toml")
+_DATASET_FILES = (*_DESCRIPTIONS, ".npy", ".tar")
 _ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 
@@ -68,10 +76,15 @@ def read_dataset(dataset: RawDataset) -> Listing:
         contents: Contents = find_formats()[name].read(dataset)
     except BadFile as error:
         if dataset.is_folder and settings.layout is None:
-            raise BadFile(f"{error} To read the folder without it, pass `layout='folder'`.") from error
+            plain = "kohya" if find_formats()["kohya"].recognise(dataset) else "folder"
+            raise BadFile(f"{error} To read the folder without it, pass `layout='{plain}'`.") from error
         raise
     records = contents.records
-    if special := dataset.tree.special_files():  # A table may name one.
+    passed_over = (
+        (folder, *entry) for folder in dataset.tree.listed() for entry in folder.passed_over.items()
+    )
+    # A table may name a pipe.
+    if special := [folder.locate(name) for folder, name, reason in passed_over if reason == SPECIAL_FILE]:
         records = skip_where(records, pc.is_in(records["location"], pa.array(special)), SPECIAL_FILE)
     records = attach_masks_beside(dataset, records)
     if (
@@ -199,6 +212,7 @@ def _list_unused(dataset: RawDataset, listing: Listing) -> pa.Table:
     files = pa.array([folder.locate(name) for folder in folders for name in folder.files], pa.string())
 
     unused = files.filter(pc.invert(pc.is_in(files, taken))).to_pylist()
+    _warn_of_other_readings(dataset, listing, unused)
     reasons = {location: _why_unused(dataset, listing, location) for location in unused}
     for folder in folders:
         reasons.update({folder.locate(name): reason for name, reason in folder.passed_over.items()})
@@ -209,6 +223,23 @@ def _list_unused(dataset: RawDataset, listing: Listing) -> pa.Table:
         location for location, has_record in zip(reasons, named, strict=True) if not has_record
     )
     return dataset.records(locations, reason=[reasons[location] for location in locations])
+
+
+def _warn_of_other_readings(dataset: RawDataset, listing: Listing, unused: list[str]) -> None:
+    """A table, config or caption file that is left over means that another format might fit too."""
+    if dataset.settings.layout is not None:
+        return
+    unused = [location for location in unused if location not in dataset.notes.reasons]
+    rivals = [location for location in unused if extension(location) in _DESCRIPTIONS]
+    endings = (*caption_extensions(dataset), ".json")
+    if texts := [location for location in unused if extension(location) in endings]:
+        media = without_extension(listing.records["location"].filter(listing.records["reason"].is_null()))
+        rivals += pa.array(texts).filter(pc.is_in(without_extension(pa.array(texts)), media)).to_pylist()
+    if rivals:
+        dataset.warn(
+            f"The dataset is read in the format {listing.layout}, so captions or settings in these files are "
+            f"not: {list_some([dataset.show(each) for each in rivals], 3)}. To use them, set `layout`."
+        )
 
 
 def _why_unused(dataset: RawDataset, listing: Listing, location: str) -> str:
@@ -224,6 +255,8 @@ def _why_unused(dataset: RawDataset, listing: Listing, location: str) -> str:
         )
     if ending in _DATASET_FILES:
         return "Not read, as the dataset has another format. To read what this file holds, pass it as DATA."
+    if ending == ".json":
+        return "Not read. If it holds a caption, pass `layout='nemo'`, and its key as `caption_column`."
     if ending in _ARCHIVES:
         return "A compressed archive. Unpack it to use the media inside."
     kind = f"{ending} is not" if ending else "A file with no extension is not"

@@ -35,6 +35,7 @@ _GROUPINGS = (
     (r"^[+-]?\d{1,3}([ ']\d{3})+([.,]\d+)?$", "[ ']"),
 )
 _CLOCK = r"^(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:[.,]\d+)?)$"
+_MAX_KEY_CHARACTERS = 500
 _MAX_SECONDS = 10**7
 # A list of texts in one cell, as pandas, NumPy and JSON write it.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -106,7 +107,7 @@ class Rows:
 @functools.lru_cache(4096)
 def column_key(header: str) -> str:
     """`File Name` and `file-name` give `file_name`."""
-    return re.sub(r"[\s_-]+", "_", fold(whole_characters(header)).strip())
+    return re.sub(r"[\s_-]+", "_", fold(whole_characters(header[:_MAX_KEY_CHARACTERS])).strip())
 
 
 def whole_characters(text: str) -> str:

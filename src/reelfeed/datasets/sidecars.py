@@ -20,7 +20,7 @@ from reelfeed.datasets.files import (
     stem,
 )
 from reelfeed.datasets.listed import fold_all, look_up
-from reelfeed.datasets.records import skip_where, with_columns
+from reelfeed.datasets.records import join_records, skip_where, with_columns
 from reelfeed.datasets.rows import NO_TEXT, column_key, combine_chunks
 from reelfeed.datasets.settings import CaptionLines
 from reelfeed.datasets.tables import as_text
@@ -191,13 +191,11 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
     ]
     dataset.explain_unused(locations, _UNPAIRED)
     masks = pa.array(locations, pa.string())
-    keys = _without_extension(fold_all(pc.utf8_slice_codeunits(masks, len(folder) + 1)))
+    keys = without_extension(fold_all(pc.utf8_slice_codeunits(masks, len(folder) + 1)))
 
     paths = fold_all(records["path"])
     tails = [paths, *(pc.replace_substring_regex(paths, head, "") for head in ("^[^/]*/", "(?s)^.*/"))]
-    found = [
-        look_up(spelling, keys, masks) for tail in tails for spelling in (tail, _without_extension(tail))
-    ]
+    found = [look_up(spelling, keys, masks) for tail in tails for spelling in (tail, without_extension(tail))]
     chosen = pc.coalesce(records["mask_location"], *found, pa.scalar(default, pa.string()))
     if num_without := chosen.filter(records["reason"].is_null()).null_count:
         dataset.warn(
@@ -208,12 +206,13 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
 
 def attach_masks_beside(dataset: RawDataset, records: pa.Table) -> pa.Table:
     """OneTrainer's `a-masklabel.png` is the mask of `a.jpg`. So is an `a_mask.png` that has no caption."""
+    records = join_records([records, _unlisted_masks(dataset, records)])
     if not pc.any(pc.match_substring_regex(records["path"], r"(?i)(mask|label)\.\w+$")).as_py():
         return records
     paths = combine_chunks(fold_all(records["path"]))
     parts = pc.extract_regex(paths, _MASK_BESIDE)
     owners, marks = (pc.struct_field(parts, name) for name in ("owner", "mark"))
-    names = pc.if_else(parts.is_null(), _without_extension(paths), NO_TEXT)
+    names = pc.if_else(parts.is_null(), without_extension(paths), NO_TEXT)
     has_caption = pc.coalesce(records["has_caption"], records["captions"].is_valid())
     is_likely = pc.and_not(pc.is_in(owners, names, skip_nulls=True), has_caption)
     is_sure = pc.fill_null(pc.ends_with(marks, "label"), False)
@@ -236,5 +235,24 @@ def attach_masks_beside(dataset: RawDataset, records: pa.Table) -> pa.Table:
     return records.filter(pc.invert(pc.and_(is_mask, pc.is_in(locations, chosen))))
 
 
-def _without_extension(paths: pa.Array) -> pa.Array:
+def _unlisted_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
+    """OneTrainer's masks beside media that a table names."""
+    ending, folders = "-masklabel.png", dataset.tree.listed()
+    names = [
+        each.locate(name)
+        for each in folders
+        for name in each.files_of_type([".png"])
+        if name.endswith(ending)
+    ]
+    if names:
+        masks = pa.array(names)
+        has_owner = pc.is_in(
+            pc.utf8_slice_codeunits(masks, 0, -len(ending)), without_extension(records["location"])
+        )
+        is_taken = pc.or_(pc.is_in(masks, records["location"]), pc.is_in(masks, records["mask_location"]))
+        names = masks.filter(pc.and_not(has_owner, is_taken)).to_pylist()
+    return dataset.records(names)
+
+
+def without_extension(paths: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(paths, r"\.[^./]*$", "")

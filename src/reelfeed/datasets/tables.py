@@ -103,7 +103,7 @@ def tracked(dataset: RawDataset, rows: Rows) -> Rows:
         # pandas writes its index with no name, and spreadsheets add empty columns.
         elif column.type == pa.string() and pc.any(pc.match_substring_regex(column, r"[^\s\d]")).as_py():
             names.append(f"column {position + 1} (no name)")
-    return dataclasses.replace(rows, used=dataset.track_columns(names).used)
+    return dataclasses.replace(rows, used=dataset.track_columns(names if len(rows) else ()).used)
 
 
 def _read(dataset: RawDataset, location: str) -> Rows:
@@ -303,7 +303,8 @@ def _entries(dataset: RawDataset, text: str, name: str) -> list[Any] | None:
     """The rows of a text that is one JSON value. None if it has an object on each line."""
     first_line, _, rest = text.lstrip()[: 2 * MAX_SAMPLE_TEXT_BYTES].partition("\n")
     is_whole = first_line.rstrip() == "{" or (not rest.strip() and extension(name) == ".json")
-    if not is_whole and (not first_line.startswith("[") or (first_line.endswith("]") and rest[:1] == "{")):
+    is_list = first_line.startswith("[") and (rest[:1] != "{" or re.match(r"\[\s*($|\{)", first_line))
+    if not is_whole and not is_list:
         return None
     value = parse_json(text, name)
     if isinstance(value, list):
@@ -323,9 +324,9 @@ def _entries(dataset: RawDataset, text: str, name: str) -> list[Any] | None:
 
 def _are_plain(lines: pa.Array) -> bool:
     """Arrow's reader has no limits: deep nesting overflows its stack, and many keys fill the memory."""
-    long = lines.filter(pc.greater(pc.binary_length(lines), 2 * MAX_NESTING))
-    colons, lists, objects = (pc.count_substring(long, mark).to_numpy() for mark in ":[{")
-    if (colons > _MAX_COLUMNS).any() or (lists + objects > MAX_NESTING).any():
+    long = lines.filter(pc.greater(pc.binary_length(lines), _MAX_COLUMNS))
+    many_brackets = pc.match_substring_regex(lines, rf"^(?:[^\[{{]*[\[{{]){{{MAX_NESTING + 1}}}")
+    if many_brackets.true_count or (pc.count_substring(long, ":").to_numpy() > _MAX_COLUMNS).any():
         return False
     return _have_few_keys(lines[:: len(lines) // _ROWS_SAMPLED + 1].to_pylist())
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-_MOST_NAMED = 100
+MOST_NAMED = 100
 
 
 @dataclasses.dataclass
@@ -31,7 +31,7 @@ class Usage:
     def warnings(self) -> Iterator[str]:
         for heading, keys in self._kinds.items():
             if unused := sorted(keys.given - keys.used):
-                yield f"{heading}: {list_some(unused, _MOST_NAMED)}."
+                yield f"{heading}: {list_some(unused, MOST_NAMED)}."
 
 
 class Fields(Mapping[str, Any]):

@@ -62,6 +62,11 @@ def read(dataset: RawDataset) -> Contents:
     candidates = [pa.array([each if isinstance(each, list) else None for each in results], kind)]
 
     named, listed, problems = _read_lists(dataset)
+    if num_repeated := len(named) - len(pc.unique(named)):
+        dataset.warn(
+            f"Entries that are not read, as an earlier one names the same file: {num_repeated:,}. Give a "
+            "file's captions as one list."
+        )
     candidates.append(listed.take(pc.index_in(records["location"], named)))
     from_json = pc.coalesce(*candidates)
     if num_twice := pc.sum(pc.and_(from_json.is_valid(), records["captions"].is_valid())).as_py():

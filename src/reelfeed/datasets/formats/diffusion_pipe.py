@@ -19,7 +19,7 @@ from reelfeed.datasets.records import (
     with_columns,
     with_prefix,
 )
-from reelfeed.datasets.sidecars import Item, as_variants, attach_masks, read_sidecars
+from reelfeed.datasets.sidecars import Item, as_variants, attach_masks, find_sidecars, read_sidecars
 from reelfeed.datasets.toml_config import Section, find_config, read_sections
 from reelfeed.datasets.usage import Fields, Keys
 
@@ -82,6 +82,10 @@ def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa
     packed = [read_tar(dataset, tar, list_members(dataset, tar), by_key=False) for tar in tars]
 
     if captions := folder.find(_CAPTIONS):
+        replaced = filter(None, find_sidecars(items, [".txt"]))
+        dataset.explain_unused(
+            replaced, f"{_CAPTIONS} gives the captions instead. To use this file, remove that one."
+        )
         loose = dataset.records([item.location for item in items])
         prefixes = [dataset.show(folder.locate("")), *(dataset.show(tar) + "/" for tar in tars)]
         records = _with_listed_captions(dataset, captions, dict(zip(prefixes, [loose, *packed], strict=True)))

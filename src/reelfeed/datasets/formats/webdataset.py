@@ -182,6 +182,8 @@ class _Tar:
         by_key = defaultdict(list)
         for each in media:
             by_key[each.key].append(each)
+        if len(by_key) == len(media):
+            return list(by_key.values())
         endings = (*self._caption_endings, ".json", ".cls")
         groups = defaultdict(list)
         for each in media:
@@ -225,12 +227,16 @@ class _Tar:
         ]
 
     def _find(self, keys: Sequence[str], endings: Sequence[str]) -> Member | None:
-        names = (key + ending.lower() for key in keys for ending in endings)
-        return next(filter(None, map(self._texts.get, names)), None)
+        for key in keys:
+            for ending in endings:
+                if found := self._texts.get(key + ending.lower()):
+                    return found
+        return None
 
     def _beside(self, member: Member, endings: Sequence[str]) -> Member | None:
         name = fold(member.name)
-        if found := self._find([stem(name), member.key, name], endings):
+        keys = [stem(name), member.key, name] if name.count(".") > 1 else [stem(name), name]
+        if found := self._find(keys, endings):
             self.used.add(found.name)
         return found
 
