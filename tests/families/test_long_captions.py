@@ -68,3 +68,20 @@ def test_encode_and_train_name_long_captions(tmp_path, caplog):
         [warning] = [message for message in caplog.messages if "captions are longer" in message]
         assert "4 captions are longer than the 512 tokens" in warning
         assert "'image1.png', 'image2.png', 'image3.png' and 1 more" in warning
+
+
+def test_sample_names_a_long_prompt(tmp_path, caplog):
+    flags = [
+        "--output",
+        str(tmp_path),
+        "--sample-steps",
+        "1",
+        "--sample-height",
+        "16",
+        "--sample-width",
+        "16",
+    ]
+    prompts = ["--prompt", "a cat", "--prompt", "a dog " * 100]
+    assert main(["sample", *FLAGS[:2], *flags, "--sample-frames", "1", *prompts]) == 0
+    [warning] = [message for message in caplog.messages if "first 512 tokens" in message]
+    assert "'a dog a dog" in warning

@@ -55,6 +55,14 @@ def assert_agrees(data, found):
         assert found == {name: (tuple(each["shape"]), bytes(each["data"])) for name, each in expected}
 
 
+@pytest.mark.parametrize("shape", [[0, 2**63], [0, 2**62, 8]])
+def test_an_empty_tensor_of_an_absurd_shape_is_refused(tmp_path, shape):
+    text = json.dumps({"a": {"dtype": "U8", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (tmp_path / "a").write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(ReelfeedError, match="Download it again"):
+        map_safetensors(tmp_path / "a", "weights file")
+
+
 @given(files())
 def test_headers(folder, data):
     path = folder / "a.safetensors"

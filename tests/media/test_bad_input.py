@@ -222,10 +222,27 @@ def write_gif(path, side, num_frames):
     return path
 
 
+# Where a header states its size, and a huge one to put there.
+HUGE_SIZES = {
+    "a.jpg": (b"\xff\xc0", 5, struct.pack(">HH", 60_000, 60_000)),
+    "a.bmp": (b"BM", 18, struct.pack("<II", 60_000, 60_000)),
+    "a.webp": (b"\x9d\x01\x2a", 3, struct.pack("<HH", 16_383, 16_383)),
+    "moving.webp": (b"VP8X", 12, (59_999).to_bytes(3, "little") * 2),
+    **dict.fromkeys(["a.avif", "a.heic"], (b"ispe", 8, struct.pack(">II", 60_000, 60_000))),
+}
+
+
 def test_bombs_are_refused_quickly_under_a_cap_on_memory(tmp_path):
     assert rf.probe(write_gif(tmp_path / "fine.gif", 64, 50)).num_frames == 50
     bombs = [write_gif(tmp_path / "long.gif", 1, 10**6), write_gif(tmp_path / "wide.gif", 15_000, 50)]
     bombs.append(write_gif(tmp_path / "huge.gif", 65_535, 1))
+    for name, (marker, offset, size) in HUGE_SIZES.items():
+        WRITERS[name](path := tmp_path / name)
+        data = bytearray(path.read_bytes())
+        start = data.index(marker) + offset
+        data[start : start + len(size)] = size
+        path.write_bytes(data)
+        bombs.append(path)
     for count in (60_000_000, 2**31 - 1):  # Each claims so many frames of one byte.
         bombs.append(path := write_video(tmp_path / f"{count}.mp4", 3, options={"bf": "0"}))
         replace_box(path, b"stsz", struct.pack(">3I", 0, 1, count))
@@ -237,13 +254,14 @@ import reelfeed as rf
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 for path in sys.argv[1:]:
     try:
-        rf.probe(path)
+        rf.read_image(path, 8, 8)
     except rf.MediaError as error:
-        print(error.reason)
+        print(error.reason.strip().replace("\\n", " "))
 assert time.process_time() < 10
 """
     reasons = subprocess.check_output([sys.executable, "-c", script, *bombs], text=True).splitlines()
-    assert ["limit" in reason for reason in reasons] == [True] * len(bombs), reasons
+    for path, reason in zip(bombs, reasons, strict=True):  # The last two libraries refuse by themselves.
+        assert ("damaged" if path.suffix in (".avif", ".heic") else "the limit") in reason
 
 
 @pytest.mark.parametrize(

@@ -138,5 +138,7 @@ def _find_damage(location: str) -> str | None:
     try:
         media.verify(location)
     except MediaError as error:
+        if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # No damage, so not remembered.
+            raise
         return error.reason
     return None

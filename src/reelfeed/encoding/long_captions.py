@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,7 +13,7 @@ from reelfeed import storage
 from reelfeed.families import Model
 from reelfeed.families.runtime.captions import is_cut
 from reelfeed.planning import Plan
-from reelfeed.workers import Ranks
+from reelfeed.workers import Ranks, find_rank
 
 _FILES_NAMED = 3
 _SPECIAL_TOKENS = 4
@@ -50,6 +50,21 @@ def warn_of_long_captions(model: Model, plan: Plan, ranks: Ranks) -> None:
             model.family,
             ", ".join(map(repr, paths[:_FILES_NAMED].to_pylist())),
             f" and {len(paths) - _FILES_NAMED:,} more" if len(paths) > _FILES_NAMED else "",
+        )
+
+
+def warn_of_long_prompts(model: Model, prompts: Iterable[str]) -> None:
+    if model.text_limit is None or find_rank()[0]:
+        return
+    limit = model.text_limit[1]
+    suspects = [
+        prompt for prompt in prompts if len(prompt.encode(errors="replace")) > limit - _SPECIAL_TOKENS
+    ]
+    for place in _find_cut(model, suspects) if suspects else ():
+        _log.warning(
+            "Warning: only the first %d tokens are read of the prompt that begins %r. Shorten it.",
+            limit,
+            suspects[place][:40],
         )
 
 

@@ -19,6 +19,7 @@ from reelfeed import storage
 from reelfeed.denoisers.precision import autocast
 from reelfeed.devices import release_memory
 from reelfeed.editing.sampling import Size, Sources, own_size, require_editable
+from reelfeed.encoding.long_captions import warn_of_long_prompts
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.generation.prompts import is_guided, read_prompts
@@ -57,6 +58,7 @@ class PromptSampler:
         texts = dict.fromkeys(
             text for each in requests for text in (each.settings.negative_prompt, each.prompt)
         )
+        warn_of_long_prompts(model, texts)
         self._texts = {text: encode([text])[0] for text in texts}
         del encode
         release_memory(device)

@@ -86,6 +86,8 @@ def as_media_error(location: str) -> Iterator[None]:
                 raise blame(location, cause) from error
             if _is_short_of_memory(cause):
                 raise blame(location, MemoryError()) from error
+        if type(cause).__name__ == "DecompressionBombError":  # Pillow's own limit, for some formats
+            raise MediaError(location, "Its frames exceed the limit on pixels. Scale it down.") from error
         reason = error if isinstance(error, UnreadableError) else damaged(describe(error))
         raise MediaError(location, str(reason)) from error
 
@@ -107,7 +109,9 @@ def _is_decoders_error(error: Exception) -> bool:
 def _is_short_of_memory(error: Exception) -> bool:
     """Decoders report a failed allocation as damage, and an absurd size in a header as a lack of memory."""
     try:
-        mmap.mmap(-1, _SPARE_BYTES * (4 if "memory" in str(error).lower() else 1)).close()
+        mmap.mmap(
+            -1, _SPARE_BYTES * (4 if isinstance(error, MemoryError) or "out of memory" in str(error) else 1)
+        ).close()
     except OSError:
         return True
     return False

@@ -65,6 +65,8 @@ def map_safetensors(path: Path, what: str) -> dict[str, Tensor]:
                     "Use its bf16 or fp16 file."
                 )
             count = math.prod(shape := stored.get_shape())
+            if math.prod(filter(None, shape)) >= 2**63:  # The size of an empty tensor does not bound these.
+                raise ReelfeedError(f"The {what} {path} gives {name} the shape {shape}. Download it again.")
             end -= count * dtype.itemsize
             flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=end) if count else torch.empty(0)
             tensors[name] = flat.view(shape)
