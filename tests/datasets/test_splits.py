@@ -39,7 +39,9 @@ def test_a_class_has_one_number_in_every_split(tmp_path, form):
 
 
 def test_a_split_column(tmp_path):
-    table = "path,caption,Split\na.jpg,a,Train\nb.jpg,b,validation\nc.jpg,c,test\nd.jpg,d,\ne.jpg,e,extra\n"
+    table = (
+        "path,caption,Split\na.jpg,a,Train2017\nb.jpg,b,validation\nc.jpg,c,test\nd.jpg,d,\ne.jpg,e,extra\n"
+    )
     write(write(tmp_path, [f"{name}.jpg" for name in "abcde"]), {"all.csv": table})
 
     def names(**options):

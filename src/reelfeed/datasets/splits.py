@@ -117,7 +117,9 @@ def names_given_split(dataset: RawDataset, path: str) -> bool:
 
 
 def _split_in(text: str) -> str:
-    return _SPLITS.get(fold(text), fold(text))
+    """`Train` and `train2017` are the training split, while `restval` and `val_seen` are their own."""
+    split, words, _ = _read_name(text)
+    return split if split and not words else fold(text)
 
 
 def _wanted_split(dataset: RawDataset, splits: Collection[str | None]) -> str | None:
