@@ -72,5 +72,9 @@ def encode_with_report(
             if isinstance(plan, EditingPlan):
                 from reelfeed.editing.encoding import encode_editing  # It imports torch.
 
-                return session.publish(encode_editing(session, plan)), session.report
-            return session.publish(encode_plan(session, plan)), session.report
+                contents = encode_editing(session, plan)
+            else:
+                contents = encode_plan(session, plan)
+            result = session.publish(contents)
+    warn_of_unused([EncodeSettings(vae_dtype=settings.vae_dtype)], {"reuses_latents": session.report.latents_reused})
+    return result, session.report
