@@ -45,7 +45,7 @@ METRICS = ("step", "epoch", "loss", "learning_rate", "grad_norm", "samples", "to
 TRAINER = """
 import json, os, sys
 os.makedirs(sys.argv[1])
-row = dict.fromkeys(["loss", "samples", "tokens", "device_seconds", "data_wait_seconds", "peak_memory_bytes"], 1)
+row = dict.fromkeys("loss samples tokens device_seconds data_wait_seconds peak_memory_bytes".split(), 1)
 rows = [dict(row, step=n, wall_seconds=n, tflops_per_second=None, mfu=None) for n in range(1, 21)]
 open(sys.argv[1] + "/metrics.jsonl", "w").write("".join(json.dumps(row) + "\\n" for row in rows))
 """
@@ -72,14 +72,18 @@ def root(tmp_path_factory):
         "subset.txt": "a.png",
         "splits/train/metadata.csv": "file_name,text\na.png,a",
         "splits/test/metadata.csv": "file_name,text\nb.png,b",
-        "table.csv": "path,twin,caption,notes,score\nstill/a.png,damaged/a.png,a,b,2\nmasks/a.png,masks/a.png,c,d,1",
+        "table.csv": "path,twin,caption,notes,score\nstill/a.png,damaged/a.png,a,b,2\n"
+        "masks/a.png,masks/a.png,c,d,1",
         "prompts.txt": "a gull --d 5",
         "system.json": '{"default": "Be brief."}',
         "sweep.yaml": f"data: synthetic:1x32x32\nmodel: {WAN}",
         "other-sweep.yaml": f"data: synthetic:1x32x32\nmodel: {WAN}\naxes: {{seed: [1, 2]}}",
         "nemo/metadata.json": '{"shards": ["shard.json"]}',
         "nemo/shard.json": json.dumps(
-            [{"cache_file": "0.meta", "video_path": "0", "prompt": "a"} | dict.fromkeys(["bucket_resolution", "original_resolution"], (32, 32))]
+            [
+                {"cache_file": "0.meta", "video_path": "0", "prompt": "a"}
+                | dict.fromkeys(["bucket_resolution", "original_resolution"], (32, 32))
+            ]
         ),
     }
     for name, text in texts.items():
@@ -91,10 +95,14 @@ def root(tmp_path_factory):
     weights = rf.families.load(WAN).load_denoiser().state_dict()
     save_file({name: 1.5 * each for name, each in weights.items()}, root / "denoiser.safetensors")
 
-    rf.encode(rf.plan(rf.scan(write_edits(root / "edits")), WAN, resolution=32, frames=[1, 9]), root / "edit-cache")
+    rf.encode(
+        rf.plan(rf.scan(write_edits(root / "edits")), WAN, resolution=32, frames=[1, 9]), root / "edit-cache"
+    )
     for data in ("still", "frames"):
         rf.encode(rf.plan(rf.scan(root / data), WAN, resolution=32), root / "cache")
-    rf.train(USUAL["train"]["data"], WAN, root / "lora", steps=1, lora_rank=4, learning_rate=0.1, eval_samples=0)
+    rf.train(
+        USUAL["train"]["data"], WAN, root / "lora", steps=1, lora_rank=4, learning_rate=0.1, eval_samples=0
+    )
     run(root / "full", steps=1, method="full")
     return root
 
@@ -132,7 +140,9 @@ class Operators(TorchDispatchMode):
 
 
 def of_catalog(catalog):
-    return catalog.table.drop_columns(["location", "stamp"]).to_pylist(), catalog.messages and catalog.messages.to_pylist()
+    return catalog.table.drop_columns(
+        ["location", "stamp"]
+    ).to_pylist(), catalog.messages and catalog.messages.to_pylist()
 
 
 def of_plan(plan):
@@ -162,15 +172,21 @@ def watchers(look, seen):
         yield watching(SupervisedPool, "__init__", seen, lambda _, pool, *sizes, **more: sizes[:2])
         yield watching(Prefetcher, "__init__", seen, lambda *_, **sizes: sizes)
     if look in ("catalog", "scan's workers"):
-        yield watching(scan, "build_catalog", seen, lambda found, *_: look == "catalog" and of_catalog(found), True)
+        yield watching(
+            scan, "build_catalog", seen, lambda found, *_: look == "catalog" and of_catalog(found), True
+        )
     if look == "first files":
-        yield watching(importlib.import_module("reelfeed.report"), "write_report", seen, lambda *_: None, True)
+        yield watching(
+            importlib.import_module("reelfeed.report"), "write_report", seen, lambda *_: None, True
+        )
     if look == "plan":
         yield watching(plan, "_warn_of_unused", seen, lambda _, made, given: of_plan(made), True)
     if look == "cache":
         yield watching(Session, "publish", seen, lambda cache, *_: cache.fingerprint, True)
     if look == "latents":
-        yield watching(Session, "publish", seen, lambda cache, *_: next(iter(rf.Loader(cache)))["latents"].tolist(), True)
+        yield watching(
+            Session, "publish", seen, lambda cache, *_: next(iter(rf.Loader(cache)))["latents"].tolist(), True
+        )
     if look == "operators":
         yield Operators(seen)
 
@@ -191,14 +207,18 @@ def files_of(folder, look):
         if marker := next((up for up in path.parents if (up / "reelfeed-cache.json").exists()), None):
             found[marker.relative_to(folder)] = "a cache"
         elif path.name == "metrics.jsonl":
-            found[name] = [[row.get(key) for key in METRICS] for row in map(json.loads, path.read_text().splitlines())]
+            found[name] = [
+                [row.get(key) for key in METRICS] for row in map(json.loads, path.read_text().splitlines())
+            ]
         elif path.suffix == ".mp4" and look == "videos":
             found[name] = rf.read_frames(path, [5]).tobytes()
         elif path.name == "pytorch_lora_weights.safetensors":  # The order of its header varies.
             found[name] = {key: tensor.numpy().tobytes() for key, tensor in load_file(path).items()}
         else:
             found[name.partition(".tfevents")[0]] = path.suffix in (".png", ".mp4") and path.read_bytes()
-    return {name: each for name, each in found.items() if look != "pictures" or str(name)[-4:] in (".png", ".mp4")}
+    return {
+        name: each for name, each in found.items() if look != "pictures" or str(name)[-4:] in (".png", ".mp4")
+    }
 
 
 @functools.cache
@@ -239,7 +259,11 @@ def test_every_option_of_every_command_has_a_case():
     shown = {(command, name) for row in EFFECTS for command in row.commands for name in row.tried}
     shown |= {(command, name) for command, tests in ELSEWHERE.items() for name in tests}
     shown |= {("sweep", name) for command, name in shown if command == "train"}
-    shown |= {("encode", "stills_as_clips"), ("train", "stills_as_clips"), ("sweep", "stills_as_clips")}  # refused
+    shown |= {
+        ("encode", "stills_as_clips"),
+        ("train", "stills_as_clips"),
+        ("sweep", "stills_as_clips"),
+    }  # refused
     options = {(command, name) for command in _COMMANDS for name in parser_of(command)._recipe_actions()}
     assert sorted(options - shown) == []
 
@@ -259,7 +283,9 @@ def test_a_test_that_is_named_exists_and_uses_the_option(name, test):
     path, function = test.split("::")
     nodes = ast.parse((TESTS / path).read_text()).body
     [source] = [ast.unparse(node) for node in nodes if getattr(node, "name", "") == function]
-    tables = [node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in source]
+    tables = [
+        node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in source
+    ]
     assert re.search(rf"\b{name.replace('_', '[-_]')}\b", "\n".join([source, *map(ast.unparse, tables)]))
 
 
@@ -288,7 +314,11 @@ def test_where_it_cannot_it_gets_one_line(command, row, name, root):
     options = row.shared | row.tried | ({"dry_run": True} if command == "sweep" else {})
     found = outcome(arguments_of(command, options, root), look, root)
     assert found.status == 0, found.text
-    [line] = [message for message in found.messages if f"`{name}`" in message.partition("no effect")[0] and "no effect" in message]
+    [line] = [
+        message
+        for message in found.messages
+        if f"`{name}`" in message.partition("no effect")[0] and "no effect" in message
+    ]
     assert line.startswith("Warning: ")
     assert row.expected in line
 
@@ -301,15 +331,28 @@ def test_or_it_is_refused(command, row, name, root):
 
 
 def test_a_sweep_hands_every_option_of_train_to_its_run(root, tmp_path):
-    pending = [(row.shared, {name: value}) for row in EFFECTS + WARNINGS + REFUSALS if "train" in row.commands for name, value in row.tried.items()]
-    pending += [({}, {"compile": True, "activation_budget": 0.5, "optimizer": "adamw-8bit", "max_failures": 1}), ({"sharding": "hybrid"}, {"shard_ranks": 1})]
+    pending = [
+        (row.shared, {name: value})
+        for row in EFFECTS + WARNINGS + REFUSALS
+        if "train" in row.commands
+        for name, value in row.tried.items()
+    ]
+    pending += [
+        ({}, {"compile": True, "activation_budget": 0.5, "optimizer": "adamw-8bit", "max_failures": 1}),
+        ({"sharding": "hybrid"}, {"shard_ranks": 1}),
+    ]
     names = parser_of("train")._recipe_actions().keys() & parser_of("sweep")._recipe_actions().keys()
     names -= {"output", "dry_run"}
     for shared, tried in pending:
         if not names & tried.keys():
             continue
-        options = {name: value for name, value in (USUAL["train"] | shared | tried).items() if name != "output"}
-        with mock.patch.object(sweep, "run_sweep", side_effect=SeenEnough) as started, contextlib.suppress(SeenEnough):
+        options = {
+            name: value for name, value in (USUAL["train"] | shared | tried).items() if name != "output"
+        }
+        with (
+            mock.patch.object(sweep, "run_sweep", side_effect=SeenEnough) as started,
+            contextlib.suppress(SeenEnough),
+        ):
             main(arguments_of("sweep", options | {"file": root / "sweep.yaml", "warmup_steps": 0}, root))
         if started.called:
             (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(started.call_args[0][1][0].recipe))
@@ -324,7 +367,9 @@ def test_the_compiler_gets_the_budget(tmp_path, monkeypatch):
     budgets = set()
 
     def compile(forward, **_):
-        return lambda *args, **kwargs: budgets.add(torch._functorch.config.activation_memory_budget) or forward(*args, **kwargs)
+        return lambda *args, **kwargs: (
+            budgets.add(torch._functorch.config.activation_memory_budget) or forward(*args, **kwargs)
+        )
 
     monkeypatch.setattr(torch, "compile", compile)
     run(tmp_path, steps=1, compile=True, activation_budget=0.25)

@@ -68,7 +68,9 @@ def test_a_flag_that_is_given_twice(stills, caplog):
 
 
 def test_sampling_with_a_training_recipe_says_what_it_passes_over_and_that_it_lacks_the_weights(caplog):
-    Path("lora.yaml").write_text(json.dumps({"model": MODEL, "output": "run", "steps": 1, "lora_rank": 2} | SMALL))
+    Path("lora.yaml").write_text(
+        json.dumps({"model": MODEL, "output": "run", "steps": 1, "lora_rank": 2} | SMALL)
+    )
     run("run", steps=1)
     assert main(["sample", "--config=lora.yaml", "--prompt=a kite", "--weights=run"]) == 0
     assert caplog.messages.count("This command does not use these keys of lora.yaml: steps, lora_rank.") == 1

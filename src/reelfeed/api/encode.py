@@ -76,5 +76,7 @@ def encode_with_report(
             else:
                 contents = encode_plan(session, plan)
             result = session.publish(contents)
-    warn_of_unused([EncodeSettings(vae_dtype=settings.vae_dtype)], {"reuses_latents": session.report.latents_reused})
+    warn_of_unused(
+        [EncodeSettings(vae_dtype=settings.vae_dtype)], {"reuses_latents": session.report.latents_reused}
+    )
     return result, session.report
