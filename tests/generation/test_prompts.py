@@ -43,7 +43,7 @@ def test_a_lines_options_give_what_the_flags_do(caplog):
 
 
 def test_training_samples_each_line_at_its_own_size(caplog):
-    Path("prompts.txt").write_text("a kite --w 64 --fs 3\na gull --f 5 --fs 3")
+    Path("prompts.txt").write_text("a kite --w 64 --fs 3\ra gull --f 5 --fs 3")
     run("run", steps=1, prompt_file="prompts.txt", **SMALL)
     found = [rf.probe(path) for path in sorted(Path("run/samples").iterdir())]
     assert [(each.kind, each.width) for each in found] == [("image", 64), ("video", 32)]

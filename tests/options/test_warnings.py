@@ -47,6 +47,9 @@ def test_the_loader_warns_too(stills, caplog):
     assert warnings(caplog) == []
     rf.Loader(plan, crop_ratio=(1, 1))
     assert warnings(caplog) == ["Warning: `crop_ratio` has no effect without `crop_scale`."]
+    edits = rf.Cache(Path(__file__).parents[1] / "golden/editing-cache-v1/cache")
+    rf.Loader(edits, planner_stream=False, mask_ratio=0.5)
+    assert "`mask_ratio` has no effect" in warnings(caplog)[0]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -60,6 +63,13 @@ def test_a_shipped_recipe_gets_no_warning(recipe, stills, monkeypatch, caplog):
         with pytest.raises(ZeroDivisionError):
             rf.dry_run(**options, world_size=8 if "sharding" in options else 1)
     assert warnings(caplog) == []
+
+
+def test_check_starts_no_processes_under_torchrun(monkeypatch, caplog):
+    monkeypatch.setattr("reelfeed.cli.check.is_distributed", lambda: True)
+    monkeypatch.setattr("reelfeed.tools.check.check_here", lambda *_: [])
+    assert main(["check", "--processes=2"]) == 0
+    assert warnings(caplog) == ["Warning: `processes` has no effect because torchrun has started them."]
 
 
 def test_a_flag_that_is_given_twice(stills, caplog):

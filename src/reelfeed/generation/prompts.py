@@ -40,7 +40,8 @@ def read_prompts(model: Model, settings: SampleSettings) -> list[Prompt]:
         notes: dict[str, int] = {}  # each with the first line that it is about
         if path.endswith((".toml", ".json")):
             notes["the file is read as one prompt on each line, whatever its extension"] = 1
-        for number, line in enumerate(read_text(path, "prompt_file", most_mb=64).split("\n"), 1):
+        lines = re.split(r"\r\n?|\n", read_text(path, "prompt_file", most_mb=64))
+        for number, line in enumerate(lines, 1):
             if line.strip() and not line.lstrip().startswith("#"):
                 try:
                     prompt, remarks = parse_line(line, model, settings)
