@@ -226,11 +226,36 @@ def test_masks_beside_their_media(tmp_path):
     listing = read(write(tmp_path, {"ski_mask.txt": "a ski mask"}))
     assert usable(listing, "mask_location") == {
         "fox.jpg": f"{tmp_path}/Fox-masklabel.PNG",
-        "owl.jpg": f"{tmp_path}/owl_mask.png",
-        **dict.fromkeys(["gas_mask.jpg", "ski.jpg", "ski_mask.jpg"]),
+        **dict.fromkeys(["owl.jpg", "owl_mask.png", "gas_mask.jpg", "ski.jpg", "ski_mask.jpg"]),
     }
     assert set(skipped(listing)) == {"fox-condlabel.png", "lone-masklabel.png"}
-    assert "owl_mask.png" in listing.warnings[0]
+    [warning] = listing.warnings
+    assert "pictures: owl_mask.png. " in warning and "`masks`" in warning
+
+
+def test_the_folder_of_masks_wins_over_a_mask_beside_the_picture(tmp_path):
+    listing = read(write(tmp_path, ["a.jpg", "a-masklabel.png", "masks/a.png", "b.jpg", "b-masklabel.png"]))
+    assert usable(listing, "mask_location") == {
+        "a.jpg": f"{tmp_path}/masks/a.png",
+        "b.jpg": f"{tmp_path}/b-masklabel.png",
+    }
+    assert "no mask" not in "".join(listing.warnings)
+
+
+def test_masks_do_not_count_in_the_balance_of_regularisation_images(tmp_path):
+    names = ["img/2_a/a", "reg/1_b/r", "reg/1_b/s", "reg/1_b/t"]
+    listing = read(write(tmp_path, [name + end for name in names for end in (".jpg", "-masklabel.png")]))
+    assert usable(listing, "repeats") == {"img/2_a/a.jpg": 2, "reg/1_b/r.jpg": 1, "reg/1_b/s.jpg": 1}
+
+
+def test_the_trigger_is_not_found_inside_a_word(tmp_path):
+    write(tmp_path, {"a.jpg": "", "a.txt": "a café", "b.jpg": "", "b.txt": "一个caf男人"})
+    assert usable(read(tmp_path, trigger="caf")) == {"a.jpg": ["caf a café"], "b.jpg": ["一个caf男人"]}
+
+
+def test_numbered_classes_with_a_gap_get_a_warning(tmp_path):
+    [warning] = read(write(tmp_path, ["1_cat/a.jpg", "2_dog/a.jpg", "10_bird/a.jpg"])).warnings
+    assert "`layout='folder'`" in warning
 
 
 def test_a_table_need_not_name_onetrainers_masks(tmp_path):

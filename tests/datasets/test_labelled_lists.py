@@ -129,3 +129,9 @@ def test_kinetics_clips_that_are_cut_already_are_used_whole(tmp_path):
             "ski/Cd_000000_000010.mp4": None,
             "Ef.mp4": 15,
         }
+
+
+def test_kinetics_lists_in_a_folder_of_their_own(tmp_path):
+    rows = "label,youtube_id,time_start,time_end\nrow,a,30,40"
+    write(tmp_path, {"annotations/train.csv": rows, "train/a_000030_000040.mp4": ""})
+    assert usable(read(tmp_path), "end_seconds") == {"train/a_000030_000040.mp4": None}

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from reelfeed.errors import ReelfeedError
-from support.datasets import jsonl, make_tar, read, usable, write
+from support.datasets import jsonl, make_tar, read, skipped, usable, write
 
 ROW = {"file_name": "a.jpg", "caption": "a fox", "mood": "calm"}
 SIDECAR = json.dumps({"caption": "a fox", "mood": "calm"})
@@ -149,3 +149,43 @@ def test_a_file_that_a_list_of_captions_names_twice(tmp_path):
     assert (
         "same file: 1" in read(write(tmp_path, {"a.jpg": "", "meta.json": json.dumps(entries)})).warnings[0]
     )
+
+
+def test_a_key_that_works_in_one_entry_is_still_named_in_another(tmp_path):
+    entry = "[[datasets]]\nimage_directory = '.'\nbucket_no_upscale = true\n"
+    write(tmp_path, {"a.jpg": "", "a.txt": "a", "d.toml": f"{entry}enable_bucket = true\n{entry}"})
+    [warning] = read(tmp_path / "d.toml").warnings
+    assert warning.endswith(": bucket_no_upscale in [[datasets]] 2.")
+
+
+def test_stray_files_bring_no_false_remedy(tmp_path):
+    write(tmp_path, {"a.jpg": "", "a.txt": "a", "losses.csv": "step,loss\n1,2", "pyproject.toml": "[x]"})
+    assert not read(tmp_path).warnings
+    [warning] = read(write(tmp_path, {"a.caption": "b"})).warnings
+    assert warning.endswith("a.caption. To use them, set `caption_extension`.")
+
+
+def test_a_file_that_sd_scripts_metadata_lacks(tmp_path):
+    toml = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'i'\nmetadata_file = 'm.json'"
+    write(tmp_path, {"i/a.jpg": "", "i/b.jpg": "", "d.toml": toml, "m.json": '{"a": {"caption": "a"}}'})
+    assert "No entry of m.json" in skipped(read(tmp_path / "d.toml"))["i/b.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "captions"),
+    [
+        ("t.json", '{"path": "a.jpg", "caption": "x", "data": [1, 2]}', ["x"]),
+        ("a.json", '{"caption": "", "text": "x"}', ["x"]),
+        ("t.csv", "path,text\na.jpg,\"['x', nan, None]\"", ["x"]),
+        ("t.csv", "path,text\na.jpg,\"('x', 'y')\"", ["x", "y"]),
+        ("t.csv", "path,text\na.jpg,('x')", ["('x')"]),
+    ],
+)
+def test_a_caption_is_found_among_what_surrounds_it(tmp_path, name, text, captions):
+    assert usable(read(write(tmp_path, {"a.jpg": "", name: text}))) == {"a.jpg": captions}
+
+
+@pytest.mark.parametrize(("second_line", "warns"), [("b,a 12", True), ("red, and asleep", False)])
+def test_joined_rows_of_which_only_one_has_an_extension(tmp_path, second_line, warns):
+    write(tmp_path, {"a.jpg": "", "t.csv": f'path,text\na.jpg,"Nice\n{second_line}"'})
+    assert ("lines 2 to 3" in "".join(read(tmp_path).warnings)) == warns

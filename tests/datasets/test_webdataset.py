@@ -99,3 +99,24 @@ def test_spellings_of_a_caption(tmp_path, member, options):
 def test_dots_in_the_names_of_a_packed_folder_join_no_samples(tmp_path):
     members = dict.fromkeys(["v1.2.jpg", "v1.3.jpg", "a.jpg", "a.txt", "a.b.jpg", "a.b.txt"], b"x")
     assert len(usable(read(write(tmp_path, {"0.tar": make_tar(members)})))) == 4
+
+
+@pytest.mark.parametrize(
+    ("names", "captions"),
+    [
+        ("0.image.jpg 0.seg.png 0.txt", {"0.image.jpg": "0.txt"}),
+        ("0.left.jpg 0.right.jpg 0.txt", {}),
+        ("0.depth.png 0.mask.png 0.txt", {"0.depth.png": "0.txt"}),
+        ("0.jpg 0.depth.png", {"0.jpg": "0"}),
+        ("0.src.jpg 0.src.txt 0.target.jpg 0.target.txt 0.txt", {"0.target.jpg": "0.txt", "0.src.jpg": ""}),
+    ],
+)
+def test_a_key_gives_at_most_one_sample(tmp_path, names, captions):
+    listing = read(write(tmp_path, {"0.tar": make_tar({name: name.encode() for name in names.split()})}))
+    assert usable(listing) == {f"0.tar/{name}": [caption] for name, caption in captions.items()}
+
+
+def test_a_lone_source_is_skipped_if_another_tar_has_pairs(tmp_path):
+    assert usable(read(write(tmp_path, {"0.tar": make_tar({"0.source.jpg": b"x"})})))
+    listing = read(write(tmp_path, {"1.tar": make_tar({"1.source.jpg": b"x", "1.jpg": b"x"})}))
+    assert "lacks a source or a target" in skipped(listing)["0.tar/0.source.jpg"]

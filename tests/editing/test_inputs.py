@@ -48,6 +48,8 @@ def read_lines(root, *rows, **options):
         {"file_name": "b.png", "conditioning_file_names": ["a.png"], "caption": "make it red"},
         {"media_path": "b.png", "reference_path": "a.png", "caption": "make it red"},
         {"source_path": "a.png", "target_path": "b.png", "caption": "make it red"},
+        {"original_image": "a.png", "edited_image": "b.png", "caption": "make it red"},
+        {"before_path": "a.png", "after_path": "b.png", "caption": "make it red"},
         {"input_image": "a.png", "edited_image": "b.png", "caption": "make it red"},
         {"image": "b.png", "conditioning_image": "['a.png']", "caption": "make it red"},
         {"image_path": "b.png", "control_path": "a.png", "caption": "make it red"},
@@ -56,7 +58,15 @@ def read_lines(root, *rows, **options):
 def test_every_spelling_gives_the_same_sample(tmp_path, row):
     listing = read_lines(tmp_path, row)
     assert samples(listing) == [EDIT]
-    assert not listing.warnings and not skipped(listing)
+    assert not skipped(listing)
+    is_loose = not {
+        "reference_path",
+        "target_path",
+        "edited_image",
+        "after_path",
+        "conditioning_image",
+    }.isdisjoint(row)
+    assert ["`path_column`" in each for each in listing.warnings] == [True] * is_loose
 
 
 def test_order_roles_and_tasks_are_kept(tmp_path):
@@ -122,12 +132,28 @@ def test_a_column_of_unknown_use_needs_the_target_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "column", [{"source_video": "c.mp4"}, {"depth_path": "a.png"}, {"output_path": "b.pt"}]
+    "column",
+    [
+        {"source_video": "c.mp4"},
+        {"depth_path": "a.png"},
+        {"output_path": "a.png"},
+        {"original_image": "a.png"},
+        {"ref_path": "b.pt"},
+    ],
 )
 def test_other_columns_of_paths_are_named(tmp_path, column):
     listing = read_lines(tmp_path, {"path": "b.png", "text": "red", **column})
     [warning], [key] = listing.warnings, column
     assert listing.messages is None and key in warning
+
+
+def test_a_row_with_an_empty_loose_column_stays_a_plain_sample(tmp_path):
+    rows = {"path": "a.png", "text": "plain"}, {"path": "b.png", "text": "red", "control_image": "a.png"}
+    listing = read_lines(tmp_path, *rows)
+    assert samples(listing) == [["plain", ">a.png"], ["a.png", "red", ">b.png"]]
+    [warning] = listing.warnings
+    assert "'path' from 'control_image'" in warning and "`path_column`" in warning
+    assert read_lines(tmp_path, *rows, path_column="path").messages is None
 
 
 def test_the_trigger_goes_once_into_a_sample_of_several_texts(tmp_path):

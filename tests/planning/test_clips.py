@@ -55,10 +55,15 @@ def test_full_takes_the_longest_length_that_the_model_allows():
     assert plan.clips.frames.tolist() == [29, 81]
 
 
-def test_every_length_includes_single_frames():
-    assert wan(video(50), frames=[1, 25, 45], every_length=True).clips.frames.tolist() == [45, 25, 1]
-    assert wan(video(3), frames=[1, 25], every_length=True).clips.frames.tolist() == [1]
-    assert wan(video(50), frames=[1], every_length=True).clips.frames.tolist() == [1]
+def test_only_a_datasets_own_lengths_cut_stills_from_videos():
+    def lengths(num_frames, own, **options):
+        catalog = catalog_of(video(num_frames), groups=({"frames": own, "every_length": True},))
+        return rf.plan(catalog, "wan2.1-t2v", **options).clips.frames.tolist()
+
+    assert lengths(50, (1, 25, 45)) == [45, 25, 1]
+    assert lengths(3, (1, 25)) == lengths(50, (1,)) == [1]
+    assert lengths(50, (1, 25), frames=[1, 25, 45]) == [45, 25]
+    assert wan(video(50), frames=[1, 25, 45], every_length=True).clips.frames.tolist() == [45, 25]
 
 
 def test_every_length():

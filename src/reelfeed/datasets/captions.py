@@ -13,6 +13,7 @@ from reelfeed.datasets.rows import whole_characters
 from reelfeed.datasets.settings import ScanSettings
 
 _PLACEHOLDER = r"(?i)\[trigger\]"  # as ai-toolkit has it
+_GAP = r"[^\w\p{Latin}\p{Greek}\p{Cyrillic}]"  # Scripts such as Chinese put no spaces around a word.
 
 
 def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
@@ -44,7 +45,7 @@ def with_trigger(texts: pa.Array, settings: ScanSettings) -> pa.Array:
         texts, _PLACEHOLDER, (trigger or prefix.rstrip(",")).replace("\\", r"\\")
     )
     if trigger:
-        has_word = pc.match_substring_regex(texts, rf"(^|\W){re.escape(trigger)}(\W|$)")
+        has_word = pc.match_substring_regex(texts, f"(^|{_GAP}){re.escape(trigger)}({_GAP}|$)")
         texts = pc.if_else(pc.or_(has_place, has_word), texts, _put_first(trigger, texts))
     return texts
 

@@ -25,7 +25,15 @@ from reelfeed.datasets.rows import (
     read_seconds,
     trimmed,
 )
-from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, sibling_splits, split_of
+from reelfeed.datasets.splits import (
+    OWN_NUMBERING,
+    choose_rows,
+    choose_split,
+    names_given_split,
+    seems_held_out,
+    sibling_splits,
+    split_of,
+)
 from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_columns
 from reelfeed.datasets.usage import MOST_NAMED, list_some
 from reelfeed.errors import SettingsError
@@ -50,6 +58,7 @@ _MASK_KEYS = ("mask_file_name", "mask_path")
 # The words by which a column or a tar's member names its part in an editing sample.
 TARGET_WORDS = "target|tgt|edited|output|after|result"
 SOURCE_WORDS = "source|src|input|control|condition|conditioning|reference|ref"
+PAIRED_SOURCE_WORDS = f"{SOURCE_WORDS}|before|original"  # where a target is named too
 REFERENCE_WORDS = "reference|ref"
 
 
@@ -123,7 +132,13 @@ class TableReader:
                 tables.append((rows.name, pc.unique(_label_texts(rows)[0])))
         of_training = [labels for name, labels in tables if split_of(name) in ("train", None)]
         of_all = [labels for _, labels in tables]
-        return read_labels(texts, *(pa.chunked_array(each, pa.string()) for each in (of_training, of_all)))
+        numbers, names = read_labels(
+            texts, *(pa.chunked_array(each, pa.string()) for each in (of_training, of_all))
+        )
+        labelled = {name for name, labels in tables if labels.null_count < len(labels)}
+        if names and all(seems_held_out(resolve(self._dataset.root, name)) for name in labelled):
+            self._dataset.warn(OWN_NUMBERING)
+        return numbers, names
 
     def _add_rows(self, rows: Rows, folder: str, found: Found | None, given: dict[str, Any]) -> None:
         dataset, where = self._dataset, self._dataset.settings.where
@@ -167,6 +182,8 @@ def _find_clips(
         cut = find_listed(dataset, rows, pc.binary_join_element_wise(paths, times, ""), folder)
         is_better = pc.and_(found.reason.is_valid(), cut.reason.is_null())
         found = Found(*(pc.if_else(is_better, new, old) for new, old in zip(cut, found, strict=True)))
+    if not found.reason.null_count and folder != dataset.root and is_kinetics(rows.table.column_names):
+        return _find_clips(dataset, rows, paths, dataset.root, columns)  # Its lists have their own folder.
     ending = pc.extract_regex(found.path, rf"(?P<times>_\d{{6}}_\d{{6}})(?:{MEDIA_ENDING})?$")
     is_cut = pc.fill_null(pc.equal(pc.struct_field(ending, 0), times), False)
     columns |= {name: pc.if_else(is_cut, None, columns[name]) for name in _TIMES}

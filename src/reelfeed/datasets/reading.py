@@ -4,14 +4,15 @@ import dataclasses
 import logging
 import os
 import re
+from collections import defaultdict
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.captions import finish_captions
-from reelfeed.datasets.dataset import RawDataset, RowParser, absolute
-from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special
+from reelfeed.datasets.dataset import Notes, RawDataset, RowParser, absolute
+from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special, stem
 from reelfeed.datasets.listed import fold_all
 from reelfeed.datasets.records import (
     Contents,
@@ -24,14 +25,15 @@ from reelfeed.datasets.registry import find_formats
 from reelfeed.datasets.rows import split_lines
 from reelfeed.datasets.settings import ScanSettings
 from reelfeed.datasets.sidecars import (
-    attach_masks,
-    attach_masks_beside,
+    attach_all_masks,
     caption_extensions,
     find_mask_folder,
+    skip_masks_beside,
+    unlisted_masks,
     without_extension,
 )
-from reelfeed.datasets.splits import sibling_splits, split_of
-from reelfeed.datasets.tables import TABLE_EXTENSIONS
+from reelfeed.datasets.splits import warn_of_own_classes
+from reelfeed.datasets.tables import TABLE_EXTENSIONS, column_keys, path_keys
 from reelfeed.datasets.usage import list_some
 from reelfeed.errors import ReelfeedError, SettingsError
 
@@ -86,21 +88,11 @@ def read_dataset(dataset: RawDataset) -> Listing:
     # A table may name a pipe.
     if special := [folder.locate(name) for folder, name, reason in passed_over if reason == SPECIAL_FILE]:
         records = skip_where(records, pc.is_in(records["location"], pa.array(special)), SPECIAL_FILE)
-    records = attach_masks_beside(dataset, records)
-    if (
-        contents.label_names
-        and dataset.is_folder
-        and split_of(dataset.show(dataset.root)) in ("val", "test")
-        and sibling_splits(dataset)
-    ):
-        dataset.warn(
-            "Labels are numbered from this split alone, so they may differ from the training split's. For "
-            "one numbering, pass the folder above it, with `split`."
-        )
+    records = skip_masks_beside(join_records([records, unlisted_masks(dataset, records)]))
+    warn_of_own_classes(dataset, contents.label_names)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
-    if (masks := find_mask_folder(dataset)) is not None:
-        records = attach_masks(dataset, records, masks)
+    records = attach_all_masks(dataset, records)
     contents = dataclasses.replace(contents, records=records, label_names=tuple(contents.label_names))
     return Listing(**vars(contents), layout=name, root=dataset.root)
 
@@ -230,16 +222,34 @@ def _warn_of_other_readings(dataset: RawDataset, listing: Listing, unused: list[
     if dataset.settings.layout is not None:
         return
     unused = [location for location in unused if location not in dataset.notes.reasons]
-    rivals = [location for location in unused if extension(location) in _DESCRIPTIONS]
-    endings = (*caption_extensions(dataset), ".json")
-    if texts := [location for location in unused if extension(location) in endings]:
+    rivals = [each for each in unused if extension(each) in _DESCRIPTIONS and _lists_media(dataset, each)]
+    endings = caption_extensions(dataset)
+    if texts := [location for location in unused if extension(location) in (*endings, ".json")]:
         media = without_extension(listing.records["location"].filter(listing.records["reason"].is_null()))
         rivals += pa.array(texts).filter(pc.is_in(without_extension(pa.array(texts)), media)).to_pylist()
-    if rivals:
+    by_remedy = defaultdict(list)
+    for each in rivals:
+        is_second = extension(each) in endings and any(
+            stem(each) + end in dataset.notes.used for end in endings
+        )
+        by_remedy["caption_extension" if is_second else "layout"].append(dataset.show(each))
+    for option, names in by_remedy.items():
         dataset.warn(
             f"The dataset is read in the format {listing.layout}, so captions or settings in these files are "
-            f"not: {list_some([dataset.show(each) for each in rivals], 3)}. To use them, set `layout`."
+            f"not: {list_some(names, 3)}. To use them, set `{option}`."
         )
+
+
+def _lists_media(dataset: RawDataset, location: str) -> bool:
+    """Whether a table or TOML file describes a dataset, as a log of losses does not."""
+    alone = dataclasses.replace(dataset, location=location, notes=Notes())
+    try:
+        if extension(location) == ".toml":
+            return bool(_recognise(alone))
+        keys = column_keys(alone, location)
+    except BadFile:
+        return False
+    return any(key in keys for key in path_keys(dataset)) or dataset.row_parser.recognise(keys)
 
 
 def _why_unused(dataset: RawDataset, listing: Listing, location: str) -> str:

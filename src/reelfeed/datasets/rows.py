@@ -39,7 +39,8 @@ _MAX_KEY_CHARACTERS = 500
 _MAX_SECONDS = 10**7
 # A list of texts in one cell, as pandas, NumPy and JSON write it.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_LIST = rf"^\[\s*(?:{_QUOTED}[\s,]*)*\]$"
+_ITEM = rf"(?:{_QUOTED}|nan|None|null)"
+_LIST = rf"^(?:\[\s*(?:{_ITEM}[\s,]*)*\]|\(\s*{_ITEM},\s*(?:{_ITEM}[\s,]*)*\))$"
 
 
 class NoHeader(BadFile):
@@ -182,14 +183,14 @@ def check_labels(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
 def read_labels(texts: pa.Array, of_training: pa.Array, of_all: pa.Array) -> tuple[pa.Array, list[str]]:
     """Whole numbers stay as they are. Names are numbered in sorted order, and returned too.
 
-    Names that only other splits have come last, so that they never renumber the training split's.
+    Names that only other splits have come last, and only where needed, so the training split's never change.
     """
     distinct = pc.unique(texts).drop_null()
     if pc.all(pc.match_substring_regex(distinct, _WHOLE_NUMBER), min_count=0).as_py():
         return _parse_numbers(distinct).cast(pa.int64()).take(pc.index_in(texts, distinct)), []
-    names = pc.unique(
-        pa.concat_arrays([pc.unique(each).drop_null().sort() for each in (of_training, of_all)])
-    )
+    names = pc.unique(of_training).drop_null().sort()
+    if not pc.all(pc.is_in(distinct, names)).as_py():
+        names = pc.unique(pa.concat_arrays([names, pc.unique(of_all).drop_null().sort()]))
     return pc.index_in(texts, names).cast(pa.int64()), names.to_pylist()
 
 
@@ -217,13 +218,14 @@ def read_lists(rows: Rows, key: str) -> pa.ChunkedArray:
     if not pc.any(is_list).as_py():
         return column
     cells = zip(column.to_pylist(), is_list.to_pylist(), strict=True)
+    find_texts = re.compile(_QUOTED).findall
     with warnings.catch_warnings(action="ignore"):  # about backslashes that escape nothing
-        lists = [list(map(_unquote, re.findall(_QUOTED, cell))) if many else [cell] for cell, many in cells]
+        lists = [list(map(_unquote, find_texts(cell))) if many else [cell] for cell, many in cells]
     return pa.chunked_array([lists], pa.list_(pa.string()))
 
 
 def _unquote(quoted: str) -> str:
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval) if "\\" in quoted else ():
         with contextlib.suppress(ValueError, SyntaxError):
             return whole_characters(parse(quoted))
     return quoted[1:-1]

@@ -1,5 +1,6 @@
 """Files that belong to a media file by their name: its caption, in text or JSON, and its loss mask."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ from reelfeed.datasets.columns import CAPTION_KEYS
 from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import (
     MAX_SAMPLE_TEXT_BYTES,
-    MEDIA_ENDING,
     BadFile,
     Folder,
     extension,
@@ -20,10 +20,11 @@ from reelfeed.datasets.files import (
     stem,
 )
 from reelfeed.datasets.listed import fold_all, look_up
-from reelfeed.datasets.records import join_records, skip_where, with_columns
+from reelfeed.datasets.records import skip_where, with_columns
 from reelfeed.datasets.rows import NO_TEXT, column_key, combine_chunks
 from reelfeed.datasets.settings import CaptionLines
 from reelfeed.datasets.tables import as_text
+from reelfeed.datasets.usage import list_some
 from reelfeed.errors import SettingsError
 from reelfeed.media import IMAGE_EXTENSIONS
 
@@ -32,7 +33,9 @@ CAPTION_EXTENSIONS = (".txt", ".caption")
 _MASK_FOLDERS = {"mask", "masks"}
 _MEDIA_FOLDERS = {"image", "images", "img", "imgs", "video", "videos"}
 _UNPAIRED = "A mask that fits no media file, or one of two that fit the same. Name it as its media."
-_MASK_BESIDE = rf"(?s)^(?P<owner>.*[^/])(?P<mark>-masklabel|-condlabel|[-_.]mask){MEDIA_ENDING}$"
+_IMAGE_ENDING = rf"(?:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})$"
+_MASK_BESIDE = f"(?i)-masklabel{_IMAGE_ENDING}"
+_MASK_ALIKE = f"(?i)[-_.]mask{_IMAGE_ENDING}"
 
 
 class Item(NamedTuple):
@@ -152,7 +155,8 @@ def captions_of(dataset: RawDataset, fields: Mapping[str, Any], name: str) -> li
     for key in CAPTION_KEYS if given is None else [column_key(given)]:
         if key in fields:
             dataset.honour("caption_column")
-            return as_variants(fields[key], name)
+            if captions := as_variants(fields[key], name):
+                return captions
     return None
 
 
@@ -181,7 +185,9 @@ def find_mask_folder(dataset: RawDataset) -> str | None:
     return top.locate(masks[0])
 
 
-def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: str | None = None) -> pa.Table:
+def attach_masks(
+    dataset: RawDataset, records: pa.Table, folder: str, default: pa.Array | str | None = None
+) -> pa.Table:
     """Gives `images/x/a.jpg` the first of `images/x/a.*`, `x/a.*` and `a.*` below `folder`."""
     locations = [
         each.locate(name)
@@ -196,7 +202,7 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
     paths = fold_all(records["path"])
     tails = [paths, *(pc.replace_substring_regex(paths, head, "") for head in ("^[^/]*/", "(?s)^.*/"))]
     found = [look_up(spelling, keys, masks) for tail in tails for spelling in (tail, without_extension(tail))]
-    chosen = pc.coalesce(records["mask_location"], *found, pa.scalar(default, pa.string()))
+    chosen = pc.coalesce(records["mask_location"], *found, NO_TEXT if default is None else default)
     if num_without := chosen.filter(records["reason"].is_null()).null_count:
         dataset.warn(
             f"Samples with no mask in {dataset.show(folder)} train on the whole picture: {num_without}."
@@ -204,38 +210,51 @@ def attach_masks(dataset: RawDataset, records: pa.Table, folder: str, default: s
     return with_columns(records, mask_location=chosen)
 
 
-def attach_masks_beside(dataset: RawDataset, records: pa.Table) -> pa.Table:
-    """OneTrainer's `a-masklabel.png` is the mask of `a.jpg`. So is an `a_mask.png` that has no caption."""
-    records = join_records([records, _unlisted_masks(dataset, records)])
-    if not pc.any(pc.match_substring_regex(records["path"], r"(?i)(mask|label)\.\w+$")).as_py():
+def skip_masks_beside(records: pa.Table) -> pa.Table:
+    """OneTrainer's `a-masklabel.png` and `a-condlabel.png` are no samples."""
+    if not pc.any(pc.match_substring_regex(records["path"], f"(?i)label{_IMAGE_ENDING}")).as_py():
         return records
-    paths = combine_chunks(fold_all(records["path"]))
-    parts = pc.extract_regex(paths, _MASK_BESIDE)
-    owners, marks = (pc.struct_field(parts, name) for name in ("owner", "mark"))
-    names = pc.if_else(parts.is_null(), without_extension(paths), NO_TEXT)
-    has_caption = pc.coalesce(records["has_caption"], records["captions"].is_valid())
-    is_likely = pc.and_not(pc.is_in(owners, names, skip_nulls=True), has_caption)
-    is_sure = pc.fill_null(pc.ends_with(marks, "label"), False)
-    if (guessed := records["path"].filter(pc.and_not(is_likely, is_sure))).length():
+    is_mask = pc.match_substring_regex(records["path"], _MASK_BESIDE)
+    return skip_where(
+        with_columns(records, reason=pc.if_else(is_mask, _UNPAIRED, records["reason"])),
+        pc.match_substring_regex(records["path"], f"(?i)-condlabel{_IMAGE_ENDING}"),
+        "OneTrainer's conditioning image. To use it as a source, see `control`.",
+    )
+
+
+def attach_all_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
+    """A sample's mask is the one that its row names, or that of the masks folder, or the one beside it."""
+    _warn_of_masks_alike(dataset, records)
+    is_mask = pc.fill_null(pc.equal(records["reason"], _UNPAIRED), False)
+    masks, beside = records.filter(is_mask), None
+    if len(masks):
+        owners = pc.replace_substring_regex(fold_all(masks["path"]), _MASK_BESIDE, "")
+        beside = look_up(without_extension(fold_all(records["path"])), owners, masks["location"])
+    if (folder := find_mask_folder(dataset)) is not None:
+        records = attach_masks(dataset, records, folder, beside)
+    if beside is None:
+        return records
+    chosen = combine_chunks(pc.coalesce(records["mask_location"], beside))
+    is_attached = pc.and_(is_mask, pc.is_in(records["location"], chosen))
+    return with_columns(records, mask_location=chosen).filter(pc.invert(is_attached))
+
+
+def _warn_of_masks_alike(dataset: RawDataset, records: pa.Table) -> None:
+    """`a_mask.png` beside `a.jpg` may as well be for inpainting, or a picture of a mask."""
+    alike = records.filter(pc.match_substring_regex(records["path"], _MASK_ALIKE))
+    has_caption = pc.coalesce(alike["has_caption"], alike["captions"].is_valid())
+    paths = alike["path"].filter(pc.and_not(alike["reason"].is_null(), has_caption))
+    if len(paths):
+        owners = pc.replace_substring_regex(paths, _MASK_ALIKE, "")
+        paths = paths.filter(pc.is_in(owners, without_extension(records["path"])))
+    if len(paths):
         dataset.warn(
-            f"Files such as {guessed[0]} are read as the loss masks of the media beside them: "
-            f"{len(guessed):,}. To train on one as a picture, give it a caption or rename it."
+            f"These train as pictures: {list_some(paths.to_pylist(), 3)}. If they are loss masks, move them "
+            "to a folder of their own, each named as its picture, and pass it as `masks`."
         )
-    is_condition = pc.fill_null(pc.equal(marks, "-condlabel"), False)
-    is_mask = combine_chunks(pc.and_not(pc.or_(is_likely, is_sure), is_condition))
-    locations = combine_chunks(records["location"])
-    found = look_up(names, owners.filter(is_mask), locations.filter(is_mask))
-    chosen = pc.coalesce(records["mask_location"], found)
-    records = with_columns(
-        records, mask_location=chosen, reason=pc.if_else(is_mask, _UNPAIRED, records["reason"])
-    )
-    records = skip_where(
-        records, is_condition, "OneTrainer's conditioning image. To use it as a source, see `control`."
-    )
-    return records.filter(pc.invert(pc.and_(is_mask, pc.is_in(locations, chosen))))
 
 
-def _unlisted_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
+def unlisted_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
     """OneTrainer's masks beside media that a table names."""
     ending, folders = "-masklabel.png", dataset.tree.listed()
     names = [

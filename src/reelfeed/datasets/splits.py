@@ -40,10 +40,22 @@ _FILLERS = {
         "tar",
     ],
 }
+_HELD_OUT_FILE = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval)(list|set|split)")
+
+OWN_NUMBERING = (
+    "Labels are numbered from this split alone, so they may differ from the training split's. For one "
+    "numbering, pass the folder that holds both splits, with `split`, or keep lists side by side under names "
+    "such as train.csv and val.csv."
+)
 
 
 def is_split_name(name: str) -> bool:
     return fold(name) in _SPLITS
+
+
+def is_only_split(name: str) -> bool:
+    """Whether a name says nothing but a split, as `train2017` does and `steam train` does not."""
+    return _split_in(name) in _SPLITS
 
 
 def split_of(path: str) -> str | None:
@@ -61,22 +73,41 @@ def _read_name(path: str) -> tuple[str | None, tuple[str, ...], str]:
     return min(readings, key=lambda reading: bool(reading[1]), default=(None, (), ""))
 
 
-def _clear_splits(paths: Sequence[str]) -> list[str | None]:
-    """`k400_val` beside `k400_train` is a split, and so is `val_seen` beside `train`. `test tubes` is not."""
-    names = [_read_name(path) for path in paths]
+def _clear_splits(dataset: RawDataset, paths: Sequence[str]) -> list[str | None]:
+    """A file's name is taken at its word. A folder's may be a subject, as `test tubes` is.
+
+    The folder `k400_val` beside `k400_train` is a split, and so is `val_seen` beside `train`.
+    """
+    names = []
     by_words: dict[tuple[str, ...], set[str]] = {}
-    for split, words, _ in names:
+    for path in paths:
+        split, words, part = _read_name(path)
+        words = () if part == fold(posixpath.basename(path)) else words
+        names.append((split, words, part))
         if split:
             by_words.setdefault(words, set()).add(split)
     clear = {words for words, splits in by_words.items() if not words or len(splits) > 1}
-    return [split if words in clear or (clear and " " not in part) else None for split, words, part in names]
+    splits = [
+        split if words in clear or (clear and " " not in part) else None for split, words, part in names
+    ]
+    guessed = {
+        part
+        for split, (_, words, part) in zip(splits, names, strict=True)
+        if split in ("val", "test") and words not in clear
+    }
+    if guessed and "train" in splits:
+        dataset.warn(
+            f"These folders are taken for other splits, and are not read: {list_some(sorted(guessed))}. If "
+            "they hold training data, pass `split='all'`. `split='train'` ends this warning."
+        )
+    return splits
 
 
 def choose_split(dataset: RawDataset, locations: Sequence[str]) -> tuple[list[str], list[str]]:
     """Divides files or folders into those of the wanted split, and the others."""
     paths = [dataset.show(location) for location in locations]
     named = [split_of(path) for path in paths]
-    splits = named if dataset.settings.split else _clear_splits(paths)
+    splits = named if dataset.settings.split else _clear_splits(dataset, paths)
     wanted = _wanted_split(dataset, set(splits))
     # What names no split is training data.
     is_wanted = [wanted in (None, split or "train") for split in splits]
@@ -146,6 +177,22 @@ def set_aside(dataset: RawDataset, locations: Sequence[str]) -> pa.Table:
     below = dataset.tree.walk(dataset.root) if dataset.is_folder else []
     dataset.mark_used(folder.location for folder in below if folder.location.startswith(prefixes))
     return dataset.records(locations, reason=[_why_aside(split_of(dataset.show(each))) for each in locations])
+
+
+def seems_held_out(location: str) -> bool:
+    """Whether a list's name or its folder's suggests validation or testing, as `testlist01.txt` does."""
+    folder, name = ["", *fold(location).split("/")][-2:]
+    split = split_of(name) or _split_in(folder)
+    return split in ("val", "test") or _HELD_OUT_FILE.search(name) is not None
+
+
+def warn_of_own_classes(dataset: RawDataset, label_names: Sequence[str]) -> None:
+    """For a folder such as `val`, unless the training folder beside it has the same classes."""
+    if label_names and dataset.is_folder and split_of(dataset.show(dataset.root)) in ("val", "test"):
+        siblings = dataset.tree.folders(sibling_splits(dataset))
+        training = [each for each in siblings if split_of(each.name) == "train"]
+        if any(sorted(each.subfolders) != list(label_names) for each in training):
+            dataset.warn(OWN_NUMBERING)
 
 
 def sibling_splits(dataset: RawDataset) -> list[str]:

@@ -232,7 +232,9 @@ def _seem_rows(lines: list[str], header: Header) -> bool:
     """Whether the lines of one quoted value look like rows of their own, which stray quotes have joined."""
     rows = [line.split(header.delimiter) for line in lines]
     num_naming_media = sum(any(is_media(cell.strip(' "')) for cell in row) for row in rows)
-    return num_naming_media > 1 or (not num_naming_media and min(map(len, rows)) >= len(header.keys) > 1)
+    if num_naming_media == 1:  # So has a caption of several lines, but prose has a space after its commas.
+        return all(len(row) == len(header.keys) > 1 and not row[1].startswith(" ") for row in rows)
+    return num_naming_media > 1 or min(map(len, rows)) >= len(header.keys) > 1
 
 
 def _read_regular(lines: pa.Array, delimiter: str, schema: pa.Schema) -> pa.Table:
@@ -310,7 +312,8 @@ def _entries(dataset: RawDataset, text: str, name: str) -> list[Any] | None:
     if isinstance(value, list):
         return value
     if isinstance(value, dict):
-        for key in _LIST_KEYS:
+        is_row = any(column_key(key) in path_keys(dataset) and is_media(str(value[key])) for key in value)
+        for key in () if is_row else _LIST_KEYS:
             if isinstance(value.get(key), list):
                 return list(dataset.fields(value, name)[key])
         # sd-scripts describes each file under its name.

@@ -33,7 +33,11 @@ class Section:
         if not _has_entries(self.values, key):
             raise BadFile(f"{self.name} has no [[{key}]]. Add one, or remove the entry.")
         return [
-            Section(self.dataset, f"{self.name}, [[{key}]] {number}", self.values.under(_keyed(entry)))
+            Section(
+                self.dataset,
+                f"{self.name}, [[{key}]] {number}",
+                self.values.under(_keyed(entry), f"[[{key}]] {number}"),
+            )
             for number, entry in enumerate(self.values[key], 1)
         ]
 

@@ -16,6 +16,14 @@ class Keys:
 
     given: set[str] = dataclasses.field(default_factory=set)
     used: set[str] = dataclasses.field(default_factory=set)
+    entries: dict[str, "Keys"] = dataclasses.field(default_factory=dict)  # whose own keys count apart
+
+    def unused(self) -> set[str]:
+        """A key that has an effect in another entry is named with its own."""
+        names = self.given - self.used
+        for entry, keys in self.entries.items():
+            names |= {f"{name} in {entry}" if name in self.used else name for name in keys.unused()}
+        return names
 
 
 class Usage:
@@ -30,7 +38,7 @@ class Usage:
 
     def warnings(self) -> Iterator[str]:
         for heading, keys in self._kinds.items():
-            if unused := sorted(keys.given - keys.used):
+            if unused := sorted(keys.unused()):
                 yield f"{heading}: {list_some(unused, MOST_NAMED)}."
 
 
@@ -38,16 +46,20 @@ class Fields(Mapping[str, Any]):
     """A JSON object or TOML table that notes the keys whose values are taken."""
 
     def __init__(self, values: Mapping[str, Any], keys: Keys) -> None:
-        self._values, self._keys = values, keys
+        self._values, self._keys = values, [keys]
         keys.given.update(values)
 
-    def under(self, others: Mapping[str, Any]) -> "Fields":
-        """These fields, with others laid over them."""
-        return Fields({**self._values, **others}, self._keys)
+    def under(self, others: Mapping[str, Any], entry: str) -> "Fields":
+        """These fields, with those of one entry laid over them."""
+        fields = Fields(others, self._keys[0].entries.setdefault(entry, Keys()))
+        fields._values = {**self._values, **others}
+        fields._keys += self._keys
+        return fields
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
-        self._keys.used.add(key)
+        for keys in self._keys:
+            keys.used.add(key)
         return value
 
     def __contains__(self, key: object) -> bool:

@@ -53,8 +53,10 @@ def cut_files(
     parts: list[tuple[Clips, Ints]] = []
     for group, from_dataset in enumerate(catalog.groups):
         rows = np.flatnonzero(usable & (groups == group))
+        # In musubi's target_frames, a length of 1 asks for stills from videos. In `frames`, it is for images.
+        with_stills = "every_length" in from_dataset and not given.frames
         for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
-            parts += cutter.cut(some, resolve_settings(given, from_dataset, spec))
+            parts += cutter.cut(some, resolve_settings(given, from_dataset, spec), with_stills)
             require_few_enough(sum(len(sizes) for _, sizes in parts))
     clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
     order = np.argsort(clips.row, kind="stable")
@@ -108,7 +110,7 @@ class _FileCutter:
         self._skipped_rows: list[Ints] = [np.empty(0, np.int64)]
         self._skip_reasons: list[pa.Array] = []
 
-    def cut(self, rows: Ints, settings: PlanSettings) -> Iterator[tuple[Clips, Ints]]:
+    def cut(self, rows: Ints, settings: PlanSettings, with_stills: bool) -> Iterator[tuple[Clips, Ints]]:
         """Yields clips with their sizes (M, 2)."""
         if limit := settings.max_file_bytes:
             is_large = self._size_bytes[rows] > limit
@@ -123,7 +125,7 @@ class _FileCutter:
 
         for clips in (
             self._cut_images(rows[~self._is_video[rows]], settings),
-            self._cut_videos(rows[self._is_video[rows]], settings),
+            self._cut_videos(rows[self._is_video[rows]], settings, with_stills),
         ):
             places, sizes = choose_sizes(self._sources[clips.row], settings)
             yield clips.take(places), sizes
@@ -144,12 +146,12 @@ class _FileCutter:
             rows = rows[:0]
         return image_clips(len(rows), settings)._replace(row=rows)
 
-    def _cut_videos(self, rows: Ints, settings: PlanSettings) -> Clips:
+    def _cut_videos(self, rows: Ints, settings: PlanSettings, with_stills: bool) -> Clips:
         if self._spec and self._spec.min_frames > 1 and settings.clips == "stills":
             raise SettingsError(f"{self._spec.family} trains on videos only, so `clips` cannot be 'stills'.")
         videos = self._times.take(rows)
         cutter = VideoCutter(videos, settings, self.clock, self._spec.frames if self._spec else FrameRule(1))
-        clips = cutter.cut()
+        clips = cutter.cut(with_stills)
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
         self._skip(rows[short], list(map(cutter.why_too_short, short.tolist())))
         return clips._replace(row=rows[clips.row])

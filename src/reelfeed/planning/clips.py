@@ -66,7 +66,8 @@ class VideoCutter:
             parts = self._paced_spans(videos) // clock.grain_ticks // num_parts * clock.grain_ticks
             self._available = -(-parts // clock.step_ticks)
 
-    def cut(self) -> Clips:
+    def cut(self, with_stills: bool) -> Clips:
+        """`with_stills` makes a length of 1 count for `every_length` too."""
         if self._settings.clips == "stills":
             return self._stills()
         if self._settings.clips == "full":
@@ -82,7 +83,7 @@ class VideoCutter:
         parts = [self._place(longest)]
         if self._settings.every_length:
             parts += [self._place(np.where(length < longest, length, 0)) for length in self._lengths]
-            if 1 in self._settings.frames:
+            if with_stills and 1 in self._settings.frames:
                 parts.append(self._place(np.where((longest != 1) & (self._available > 0), 1, 0)))
         return Clips.join(parts)
 

@@ -114,7 +114,7 @@ class PlanSettings(Settings):
     )
     every_length: bool = setting(
         False,
-        "Cut a video at every length that fits, not only the longest. A length of 1 then gives stills.",
+        "Cut a video at every length that fits, not only the longest.",
         resume="data",
         needs=[
             _VIDEOS,

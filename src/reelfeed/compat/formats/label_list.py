@@ -55,9 +55,9 @@ def read(dataset: RawDataset) -> Contents:
 
 def _without_counts(dataset: RawDataset, rows: Rows) -> Rows:
     """`clip 7 3` is the folder `clip` with 7 frames, or the folder `clip 7`. What is on disk decides."""
-    parts = pc.extract_regex(rows.text("path"), rf"^(?P<path>.*?){_GAP}(?P<count>\d+)$")
-    if parts.null_count == len(parts):
+    if not pc.any(pc.match_substring_regex(rows.text("path"), rf"{_GAP}\d+$")).as_py():
         return rows
+    parts = pc.extract_regex(rows.text("path"), rf"^(?P<path>.*?){_GAP}(?P<count>\d+)$")
     paths, counts = (
         pc.coalesce(pc.struct_field(parts, "path"), rows.text("path")),
         pc.struct_field(parts, "count"),

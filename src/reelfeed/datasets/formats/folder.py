@@ -2,14 +2,15 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import is_media
 from reelfeed.datasets.formats.kohya import warn_of_unread_concepts
 from reelfeed.datasets.records import Contents, join_records, with_columns
 from reelfeed.datasets.sidecars import Item, list_items, read_sidecars
-from reelfeed.datasets.splits import choose_split, is_split_name, set_aside, split_of
+from reelfeed.datasets.splits import choose_split, is_only_split, is_split_name, set_aside, split_of
+from reelfeed.datasets.usage import list_some
 
 NAME = "folder"
 SUMMARY = "every media file in a folder, with any caption file of the same name"
@@ -35,27 +36,58 @@ def read(dataset: RawDataset) -> Contents:
     items = list_items(
         dataset, [each for each in dataset.folders if not f"{each.location}/".startswith(apart)]
     )
-    labels, label_names = _labels(dataset, items)
+    labels, label_names = _labels(dataset, items, splits if others else [])
     records = with_columns(read_sidecars(dataset, items), label=labels)
     return Contents(join_records([records, set_aside(dataset, others)]), label_names)
 
 
-def _labels(dataset: RawDataset, items: Sequence[Item]) -> tuple[list[int | None], list[str]]:
-    """Numbers the names of the folders that hold the items of any split, in sorted order.
+def _labels(
+    dataset: RawDataset, items: Sequence[Item], splits: Sequence[str]
+) -> tuple[list[int | None], list[str]]:
+    """Numbers the names of the folders that hold the items, in sorted order.
 
-    `train/cat` and `val/cat` are one class. `cats/web` and `dogs/web` are two, and go by those paths.
+    If one of `splits` was chosen, the training split's names come first, and the others only where needed.
     """
-    homes = {item.folder.location for item in items}
-    for folder in dataset.folders if dataset.settings.split else []:
-        homes.update(item.folder.location for item in list_items(dataset, [folder])[:1])
+    own = {item.folder.location for item in items}
+    homes = set(own)
+    for folder in dataset.folders if splits else []:
+        homes.update({item.folder.location for item in list_items(dataset, [folder])[:1]} - set(splits))
+    names = _name_classes(dataset, [home for home in homes if len(home) > len(dataset.root)])
+    held_out = tuple(f"{each}/" for each in splits if split_of(dataset.show(each)) != "train")
+    label_names = sorted({name for home, name in names.items() if not f"{home}/".startswith(held_out)})
+    if not {names[home] for home in own & names.keys()} <= set(label_names):
+        label_names += sorted(
+            {*names.values()} - {*label_names}, key=lambda name: (is_split_name(name), name)
+        )
+    numbers = {name: number for number, name in enumerate(label_names)}
+    labels = {home: numbers.get(name) for home, name in names.items()}
+    return [labels.get(item.folder.location) for item in items], label_names
+
+
+def _name_classes(dataset: RawDataset, homes: Collection[str]) -> dict[str, str]:
+    """`train/cat` and `val/cat` are one class. `cats/web` and `dogs/web` are two, and go by those paths.
+
+    Folders such as `photo` and `sketch`, which have several names in common, hold the same classes.
+    """
     paths = {}
     for home in homes:
-        if len(home) > len(dataset.root):
-            *above, name = dataset.show(home).split("/")
-            paths[home] = (*(part for part in above if not split_of(part)), name)
-    num_alike = Counter(path[-1] for path in set(paths.values()))
-    names = {home: "/".join(path) if num_alike[path[-1]] > 1 else path[-1] for home, path in paths.items()}
-    label_names = sorted(set(names.values()))
-    numbers = {name: number for number, name in enumerate(label_names)}
-    labels = {home: numbers[name] for home, name in names.items()}
-    return [labels.get(item.folder.location) for item in items], label_names
+        *above, name = dataset.show(home).split("/")
+        paths[home] = (tuple(part for part in above if not is_only_split(part)), name)
+    num_alike = Counter(name for _, name in set(paths.values()))
+    alike = {(above, name) for above, name in paths.values() if num_alike[name] > 1}
+    num_shared = Counter(above for above, _ in alike)
+    num_sharing = Counter(name for above, name in alike if num_shared[above] > 1)
+    apart = {name for _, name in alike if num_sharing[name] < 2}
+    for is_apart, reading, remedy in (
+        (True, "different labels, which go by their paths", "move their files into one folder"),
+        (False, "one label", "give them different names"),
+    ):
+        if shown := sorted((name, above) for above, name in alike if (name in apart) == is_apart):
+            examples = list_some(["/".join((*above, name)) for name, above in shown], 4)
+            dataset.warn(
+                f"Folders of the same name are read as {reading}: {examples}. If you use labels and that is "
+                f"wrong, {remedy}, or pass a table with a 'label' column."
+            )
+    return {
+        home: "/".join((*above, name)) if name in apart else name for home, (above, name) in paths.items()
+    }

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder, fold
 from reelfeed.datasets.records import IS_PRIOR, MAX_REPEATS, Contents, join_records, skip_where, with_columns
-from reelfeed.datasets.sidecars import list_items, read_sidecars
+from reelfeed.datasets.sidecars import list_items, read_sidecars, skip_masks_beside
 from reelfeed.datasets.usage import list_some
 
 NAME = "kohya"
@@ -76,7 +76,9 @@ def _warn_of_numbered_classes(dataset: RawDataset) -> None:
     paths = [dataset.show(folder.location) for folder in dataset.folders[1:] if folder.media]
     names = sorted({path.rpartition("/")[2] for path in paths if not _is_prior(path)})
     numbers = [int(match[1]) for name in names if (match := re.match(r"(\d+)_", name))]
-    if 1 < len(numbers) == len(set(numbers)) and max(numbers) - min(numbers) < 2 * len(numbers):
+    if 1 < len(numbers) == len(set(numbers)) and (
+        max(numbers) - min(numbers) < 2 * len(numbers) or {1, 2} <= set(numbers)
+    ):
         dataset.warn(
             f"The folders {list_some(names)} are read as kohya's, so each number is a count of repeats. If "
             "they are numbered classes, pass `layout='folder'` to get labels. "
@@ -124,7 +126,7 @@ def with_priors(samples: pa.Table, priors: pa.Table) -> pa.Table:
     """The training images, and then the regularisation images."""
     if not len(priors):
         return samples
-    priors = _balance(priors, samples) if len(samples) else priors
+    priors = _balance(skip_masks_beside(priors), skip_masks_beside(samples)) if len(samples) else priors
     return join_records([samples, with_columns(priors, **{IS_PRIOR: True})])
 
 

@@ -53,6 +53,9 @@ def _read_subset(subset: Section, folder: Folder | None) -> pa.Table:
         rows = _with_tags(read_table(dataset, metadata), subset.get("caption_separator", ","))
         reader.add(rows, folder.location if folder else dataset.root, repeats=repeats)
         records = reader.contents().records
+        if folder:
+            reason = f"No entry of {dataset.show(metadata)} names just this file. Add one."
+            dataset.explain_unused(map(folder.locate, folder.media), reason)
     elif folder:
         ending = subset.get("caption_extension", "").strip().lstrip(".")
         name = subset.get("class_tokens", "")

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reelfeed import storage
-from reelfeed.datasets.columns import CAPTION_KEYS, REFERENCE_WORDS, SOURCE_WORDS, TARGET_WORDS
+from reelfeed.datasets.columns import CAPTION_KEYS, PAIRED_SOURCE_WORDS, REFERENCE_WORDS, TARGET_WORDS
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import (
     MAX_SAMPLE_TEXT_BYTES,
@@ -30,7 +31,7 @@ from reelfeed.datasets.files import (
     stem,
     unopened,
 )
-from reelfeed.datasets.records import RECORD_SCHEMA, SOURCE_OF, Contents, join_records
+from reelfeed.datasets.records import RECORD_SCHEMA, SOURCE_OF, Contents, join_records, skip_where
 from reelfeed.datasets.sidecars import CAPTION_EXTENSIONS, caption_extensions, captions_of, split_captions
 from reelfeed.datasets.splits import choose_split, set_aside
 from reelfeed.media import IMAGE_EXTENSIONS
@@ -47,9 +48,15 @@ _CAPTION_ENDINGS = (*CAPTION_EXTENSIONS, ".text", *(f".{key}.txt" for key in CAP
 _TEXT_EXTENSIONS = (".txt", ".caption", ".text", ".json", ".cls")
 # What the words between a member's key and its extension may say.
 _TARGET = re.compile(rf"(.+[._-])?({TARGET_WORDS})(?![a-z]).*")
-_SOURCE = re.compile(rf"(.+[._-])?({SOURCE_WORDS}|before|original)(?![a-z]).*")
+_SOURCE = re.compile(rf"(.+[._-])?({PAIRED_SOURCE_WORDS})(?![a-z]).*")
 _REFERENCE = re.compile(rf"(.+[._-])?({REFERENCE_WORDS})(?![a-z]).*")
-_MOST_IN_KEY = 100
+_WORD = re.compile(r"[a-z][a-z_]*\d?")
+_MAIN_ROLES = ("", "image", "img", "rgb", "video")
+_MASK_ROLES = ("mask", "masklabel")
+_UNDECIDED = (
+    "Its key has several images or videos, and none is named as the sample. Name that one as key.jpg."
+)
+_HALF = "Its key lacks a source or a target, while other keys have both. Add the missing one."
 _UNREAD = "Neither an image or video, nor the caption of one."
 _SURPLUS = (
     "Its key has another image or video. If this one is a source for editing, name it as key.source.jpg."
@@ -88,7 +95,7 @@ class Member(NamedTuple):
     @property
     def role(self) -> str:
         """`source` for `0001.source.jpg`, and nothing for `0001.jpg`."""
-        return stem(self.ending)[1:]
+        return stem(self.ending)[1:] if self.name.count(".") > 1 else ""
 
 
 def recognise(dataset: RawDataset) -> bool:
@@ -101,26 +108,42 @@ def read(dataset: RawDataset) -> Contents:
         raise BadFile(f"{dataset.location} is not a .tar file, and holds none.")
     wanted, others = choose_split(dataset, tars)
     parts = []
+    halves: list[str] = []
     with progress_bar("Listing tars", len(wanted)) as advance:
         for start in range(0, len(wanted), _TARS_AT_ONCE):
             batch = wanted[start : start + _TARS_AT_ONCE]
             listed = map_reads(lambda location: list_members(dataset, location), batch)
             for location, members in zip(batch, listed, strict=True):
-                parts.append(read_tar(dataset, location, members))
+                parts.append(read_tar(dataset, location, members, halves=halves))
             advance(len(batch))
     # img2dataset writes these beside each tar, and they repeat what is in it.
     dataset.mark_used(stem(tar) + ending for tar in tars for ending in (".parquet", "_stats.json"))
-    return Contents(join_records([*parts, set_aside(dataset, others)]))
+    records = join_records([*parts, set_aside(dataset, others)])
+    if halves and SOURCE_OF.name in records.column_names:
+        records = skip_where(records, pc.is_in(records["path"], pa.array(halves)), _HALF)
+    return Contents(records)
 
 
-def read_tar(dataset: RawDataset, location: str, members: Sequence[Member], by_key: bool = True) -> pa.Table:
-    """Without `by_key`, every image or video is a sample, even if it shares its key with another."""
+def read_tar(
+    dataset: RawDataset,
+    location: str,
+    members: Sequence[Member],
+    by_key: bool = True,
+    halves: list[str] | None = None,
+) -> pa.Table:
+    """Without `by_key`, every image or video is a sample, even if it shares its key with another.
+
+    `halves` gains the paths of samples that are named as a source or a target, and have no partner.
+    """
     dataset.mark_used([location])
     tar = _Tar(dataset, dataset.show(location), members)
     media = [each for each in members if each.reason is None and is_media(each.name)]
     samples = [_cast(group) for group in tar.group(media)] if by_key else [_Sample(each) for each in media]
     has_pairs = any(sample.sources for sample in samples)
-    records = [record for sample in samples for record in tar.describe(sample, has_pairs)]
+    records = [record for sample in samples for record in tar.describe(sample)]
+    if halves is not None:
+        lone = (sample.target for sample in samples if not sample.sources)
+        halves += [tar.record(each)["path"] for each in lone if _is_for_editing(each.role)]
 
     unused = [each for each in members if each.name not in tar.used]
     keys = {sample.target.key for sample in samples} if unused else set()
@@ -137,6 +160,11 @@ class _Sample(NamedTuple):
     target: Member
     sources: Sequence[Member] = ()
     mask: Member | None = None
+    reason: str | None = None
+
+
+def _is_for_editing(role: str) -> bool:
+    return bool(role and (_SOURCE.fullmatch(role) or _TARGET.fullmatch(role)))
 
 
 def _cast(group: list[Member]) -> _Sample:
@@ -144,15 +172,16 @@ def _cast(group: list[Member]) -> _Sample:
     if len(group) == 1:
         return _Sample(group[0])
     group = sorted(group, key=lambda each: (len(each.role), each.role))  # source2 comes before source10
-    masks = [each for each in group if each.role in ("mask", "masklabel")]
+    masks = [each for each in group if each.role in _MASK_ROLES]
 
     def rank(each: Member) -> tuple[bool, ...]:
         is_image = extension(each.name) in IMAGE_EXTENSIONS
         return (
-            each in masks,
+            each.role in _MASK_ROLES,
             not _TARGET.fullmatch(each.role),
             bool(_SOURCE.fullmatch(each.role)),
             bool(each.role),
+            each.role not in _MAIN_ROLES,
             is_image,
         )
 
@@ -165,7 +194,9 @@ def _cast(group: list[Member]) -> _Sample:
     if _SOURCE.fullmatch(target.role):
         sources = []
     sources.sort(key=lambda each: bool(_REFERENCE.fullmatch(each.role)))
-    return _Sample(target, sources, next((each for each in masks if each != target), None))
+    is_named = target.role in _MAIN_ROLES or _is_for_editing(target.role)
+    reason = None if is_named or len(group) - len(sources) - len(masks) < 2 else _UNDECIDED
+    return _Sample(target, sources, next((each for each in masks if each != target), None), reason)
 
 
 class _Tar:
@@ -184,39 +215,37 @@ class _Tar:
             by_key[each.key].append(each)
         if len(by_key) == len(media):
             return list(by_key.values())
-        endings = (*self._caption_endings, ".json", ".cls")
         groups = defaultdict(list)
-        for each in media:
-            key: str | Member = each.key
-            if len(alike := by_key[each.key]) > 1:
-                has_own_caption = each.role and self._find([stem(fold(each.name))], self._caption_endings)
-                is_shared = self._find([each.key], endings) or (
-                    len(alike) <= _MOST_IN_KEY and any(_SOURCE.fullmatch(other.role) for other in alike)
-                )
-                key = key if is_shared and not has_own_caption else each
-            groups[key].append(each)
-        return list(groups.values())
+        for key, alike in by_key.items():
+            roles = {each.role for each in alike}
+            has_source = any(map(_SOURCE.fullmatch, roles))
+            is_shared = has_source or self._find([key], (*self._caption_endings, ".json", ".cls"))
+            # With no text to join them, `0.depth.png` still belongs to `0.jpg`.
+            has_parts = not roles.isdisjoint(_MAIN_ROLES) and any(map(_WORD.fullmatch, roles))
+            for each in alike:
+                is_part = is_shared or (has_parts and (not each.role or _WORD.fullmatch(each.role)))
+                if each.role and self._find([stem(fold(each.name))], self._caption_endings):
+                    is_part = has_source and _is_for_editing(each.role)
+                groups[key if is_part else each].append(each)
+        places = {each.name: place for place, each in enumerate(media)}
+        return sorted(groups.values(), key=lambda group: places[group[0].name])
 
     def record(self, member: Member, **columns: Any) -> dict[str, Any]:
         path = f"{self._path}/{member.name}" if member.name else self._path
         return {"path": path, "location": member.location, "repeats": 1, "group": 0, **columns}
 
-    def describe(self, sample: _Sample, has_pairs: bool) -> list[dict[str, Any]]:
-        """The records of a sample's target and sources. `has_pairs` says that the tar is one for editing."""
-        target, sources, mask = sample
+    def describe(self, sample: _Sample) -> list[dict[str, Any]]:
+        """The records of a sample's target and sources."""
+        target, sources, mask, reason = sample
         self.used.update(each.name for each in (target, *sources, mask) if each)
-        record = self.record(target, mask_location=mask and mask.location)
+        record = self.record(target, mask_location=mask and mask.location, reason=reason)
         try:
             record |= {
-                "captions": self._captions(target),
+                "captions": self._captions(target, bool(sources)),
                 "label": self._label(self._beside(target, [".cls"])),
             }
         except BadFile as error:
             record["reason"] = str(error)
-        if has_pairs and not sources and (_SOURCE.fullmatch(target.role) or _TARGET.fullmatch(target.role)):
-            record["reason"] = (
-                "Its key lacks a source or a target, while other keys have both. Add the missing one."
-            )
         links = [
             {"target": record["path"], "is_reference": bool(_REFERENCE.fullmatch(each.role))}
             for each in sources
@@ -246,7 +275,10 @@ class _Tar:
         require_small(member.size_bytes, MAX_SAMPLE_TEXT_BYTES, name)
         return decode(member.data or b"", name, self._dataset.settings.encoding), name
 
-    def _captions(self, member: Member) -> list[str] | None:
+    def _captions(self, member: Member, has_sources: bool) -> list[str] | None:
+        if has_sources and self._find([member.key], self._caption_endings):
+            # The key's text is the instruction, while the target's own describes a picture.
+            member = member._replace(name=member.key + extension(member.name))
         settings, details = self._dataset.settings, self._beside(member, [".json"])
         captions = None
         if settings.caption_column is None and (text := self._beside(member, self._caption_endings)):

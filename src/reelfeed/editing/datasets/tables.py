@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.captions import with_trigger
-from reelfeed.datasets.columns import REFERENCE_WORDS, SOURCE_WORDS, TARGET_WORDS
+from reelfeed.datasets.columns import PAIRED_SOURCE_WORDS, REFERENCE_WORDS, SOURCE_WORDS, TARGET_WORDS
 from reelfeed.datasets.dataset import ParsedRows, RawDataset, RowParser
 from reelfeed.datasets.files import MEDIA_ENDING, BadFile, parse_json
 from reelfeed.datasets.listed import find_listed
@@ -49,8 +49,10 @@ _SOURCE_KEY = re.compile(rf"(.+_)?({SOURCE_WORDS})s?\d*_.+")
 # LTX-Video's reference_path lines up with its target, so the files decide.
 _REFERENCE_KEY = re.compile(rf"(?!reference_path$)(.+_)?({REFERENCE_WORDS})s?\d*_.+")
 # These may hold anything, so their values must name media too.
-_LOOSE_KEY = re.compile(rf"({TARGET_WORDS}|{SOURCE_WORDS})(_(media|image|img|video|file|path)s?)+(_\d+)?")
-_ORIGIN_KEY = re.compile(r"(source|src|input)_.+")  # often the footage that a clip was cut from
+_LOOSE_KEY = re.compile(
+    rf"({TARGET_WORDS}|{PAIRED_SOURCE_WORDS})(_(media|image|img|video|file|path)s?)+(_\d+)?"
+)
+_ORIGIN_KEY = re.compile(r"(source|src|input|before|original)_.+")  # often what a clip was cut from
 _ANCHORS = {"left": 0.0, "center": 0.5, "right": 1.0}
 _ROWS_AT_ONCE = 8192
 
@@ -269,13 +271,8 @@ class EditingRows(RowParser):
 def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) -> dict[str, bool]:
     """Whether each column of media holds targets, sources first. Empty for a table of plain samples."""
     keys = [key for key in rows.table.column_names if _MEDIA_KEY.fullmatch(key) and key not in plain_keys]
-    if not dataset.settings.path_column:
-        loose = [
-            key for key in rows.table.column_names if _LOOSE_KEY.fullmatch(key) and _names_media(rows, key)
-        ]
-        has_targets = any(map(_TARGET_KEY.fullmatch, [*keys, *loose]))
-        loose = [key for key in loose if has_targets or not _ORIGIN_KEY.fullmatch(key)]
-        keys = [key for key in rows.table.column_names if key in keys or key in loose]
+    loose = [] if dataset.settings.path_column else _loose_keys(rows, keys, plain_keys)
+    keys = [key for key in rows.table.column_names if key in keys or key in loose]
     targets = [] if dataset.settings.path_column else list(filter(_TARGET_KEY.fullmatch, keys))
     if targets:
         sources = [*plain_keys, *(key for key in keys if key not in targets)]
@@ -292,7 +289,27 @@ def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) ->
             return {}
     # Numbered columns go by their numbers, and the others stay in the table's order.
     sources, targets = (sorted(each, key=_number_in) for each in (sources, targets))
+    if loose:
+        dataset.warn(
+            f"The rows are read as editing samples that make {', '.join(map(repr, targets))} from "
+            f"{', '.join(map(repr, sources))}. For plain samples, pass their column as `path_column`."
+        )
     return dict.fromkeys(sources, False) | dict.fromkeys(targets, True)
+
+
+def _loose_keys(rows: Rows, keys: list[str], plain_keys: list[str]) -> list[str]:
+    """The loosely named columns that count. A target among them needs a source, and displaces no column."""
+    loose = [
+        key
+        for key in rows.table.column_names
+        if _LOOSE_KEY.fullmatch(key) and key not in keys and _names_media(rows, key)
+    ]
+    sources = [key for key in loose if not _TARGET_KEY.fullmatch(key)]
+    if any(map(_TARGET_KEY.fullmatch, keys)):
+        return sources
+    if plain_keys:
+        return [key for key in sources if not _ORIGIN_KEY.fullmatch(key)]
+    return loose if sources or any(map(_SOURCE_KEY.fullmatch, keys)) else []
 
 
 def _names_media(rows: Rows, key: str) -> bool:
@@ -307,6 +324,11 @@ def _number_in(key: str) -> int:
 
 def _column_parser(dataset: RawDataset, roles: dict[str, bool]) -> _Parse:
     pairing = {key: False if _REFERENCE_KEY.fullmatch(key) else None for key in roles}
+    # Loose columns only add sources to rows that are samples without them.
+    may_be_plain = all(
+        is_target == (not _LOOSE_KEY.fullmatch(key) or bool(_MEDIA_KEY.fullmatch(key)))
+        for key, is_target in roles.items()
+    )
 
     def parse(row: dict[str, Any]) -> Sample:
         media = [
@@ -317,7 +339,7 @@ def _column_parser(dataset: RawDataset, roles: dict[str, bool]) -> _Parse:
         num_sources = sum(not each.is_target for each in media)
         if num_sources == len(media):
             raise BadMessages(f"the sample has no target. Name one in the column {list(roles)[-1]!r}.", media)
-        if not (num_sources or all(roles.values()) or (_task(row) or "").startswith("t2")):
+        if not (num_sources or may_be_plain or (_task(row) or "").startswith("t2")):
             raise BadMessages(
                 f"its source is missing. Name a source in the column {next(iter(roles))!r}, or give the row "
                 "the task t2i or t2v.",
