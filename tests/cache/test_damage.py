@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import filelock
 import fsspec
 import pytest
 import torch
@@ -273,3 +274,19 @@ def test_damaged_local_copies_are_fetched_again(encoded, in_store, tmp_path, mon
     monkeypatch.setenv("REELFEED_HOME", str(copies[0] / "under-a-file"))
     assert read(in_store[0]) == encoded[2][None]
     assert "Set REELFEED_HOME" in caplog.text
+
+
+def test_damage_that_was_copied_unchecked_is_not_trusted_later(encoded, cache, in_store, tmp_path):
+    store, shard = fsspec.filesystem("memory"), latent_shard(cache)
+    sound, url = shard.read_bytes(), f"{in_store[0]}/shards/{shard.name}"
+    flip(shard)
+    store.pipe_file(url, shard.read_bytes())
+    assert read(in_store[0], local_copy=tmp_path / "copy", checksums=False) != encoded[2][None]
+    store.pipe_file(url, sound)
+    assert read(in_store[0], local_copy=tmp_path / "copy") == encoded[2][None]
+
+
+def test_a_writer_of_version_1_holds_off_gc(cache):
+    with filelock.FileLock(cache / "leases/old.writer"):
+        assert upkeep.collect_garbage(str(cache), None, [], dry_run=True)["writer_running"]
+    assert not upkeep.collect_garbage(str(cache), None, [], dry_run=True)["writer_running"]

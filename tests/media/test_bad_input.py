@@ -13,7 +13,7 @@ import av
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin, TiffImagePlugin
 
 import reelfeed as rf
 from reelfeed.errors import SettingsError
@@ -348,3 +348,17 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
     write_image(tmp_path / "frame1.png")
     write_video(tmp_path / "real.ts", 5).rename(tmp_path / name)
     assert rf.probe(name).num_frames == 5
+
+
+def test_tags_of_the_wrong_type_stop_no_scan(tmp_path):
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags[34675], tags.tagtype[34675] = 7, 3  # The colour profile, as a number
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.tif", tiffinfo=tags)
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("default_image", "x")
+    first, second = (Image.new("RGB", (32, 32), colour) for colour in ("red", "blue"))
+    first.save(tmp_path / "b.png", save_all=True, append_images=[second], pnginfo=texts)
+    write_image(tmp_path / "c.png")
+    catalog = rf.scan(tmp_path, verify=True)
+    assert len(catalog) == 3
+    assert "a.tif" not in catalog.skipped["path"].to_pylist()

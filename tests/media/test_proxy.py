@@ -124,6 +124,16 @@ def test_no_stale_copy_stays_in_silence(tmp_path, capsys, dataset):
     assert "kept.txt: It is in the output, but has no original" in capsys.readouterr().out
 
 
+def test_copies_stay_while_their_originals_are_only_away(tmp_path, capsys):
+    write_video(tmp_path / "data/here.mp4", 3)
+    (tmp_path / "data/linked.mp4").symlink_to(write_video(tmp_path / "disk/a.mp4", 3))
+    proxy(capsys, tmp_path / "data", "--output", tmp_path / "small")
+    (tmp_path / "disk").rename(tmp_path / "unplugged")
+    [failed] = proxy(capsys, tmp_path / "data", "--output", tmp_path / "small")["failed"]
+    assert "earlier copy is kept" in failed["reason"]
+    assert rf.probe(tmp_path / "small/linked.mp4").num_frames == 3
+
+
 def test_pipes_and_devices_are_listed(tmp_path, capsys):
     write_video(tmp_path / "data/a.mp4", 3)
     for name in ("a.txt", "b.jpg"):

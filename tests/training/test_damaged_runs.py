@@ -82,6 +82,7 @@ def test_a_lora_may_be_taken_out_of_a_checkpoint(root, output):
 
 @pytest.mark.parametrize("suffix", ["json", "safetensors", "checksums.safetensors"])
 def test_a_run_mends_its_own_manifest(root, output, suffix, caplog):
+    caplog.set_level("INFO", "reelfeed")
     os.truncate(output / f"cache/manifests/{rf.Cache(output / 'cache').name}.{suffix}", 50)
     go_on(root, output)
     assert losses(output) == losses(root / "unbroken")
@@ -96,6 +97,31 @@ def test_a_run_goes_on_with_a_twin_of_a_manifest_that_cannot_be_mended(root, out
     assert losses(output) == pytest.approx(losses(root / "unbroken"), rel=1e-3)
     state = json.loads((output / "checkpoints/step-000000006/state.json").read_text())
     assert state["data"]["manifest"] == rf.Cache(output / "cache").name != name
+
+
+def test_a_run_on_a_cache_finds_the_twin_of_its_manifest(root, output, tmp_path):
+    cache, name = output / "cache", rf.Cache(output / "cache").name
+    run(tmp_path / "on-cache", cache, root / "model", steps=1)
+    os.truncate(cache / f"manifests/{name}.json", 50)
+    shutil.rmtree(cache / "shards")
+    with pytest.raises(rf.ReelfeedError, match="cache verify"):
+        run(tmp_path / "on-cache", cache, root / "model", steps=2)
+    plan = rf.plan(rf.scan(root / "footage"), root / "model", resolution=32, frames=(1, 5))
+    assert rf.encode(plan, cache, decode_workers=1).name != name
+    assert run(tmp_path / "on-cache", cache, root / "model", steps=2).step == 2
+
+
+def test_a_cache_that_changed_footage_cannot_repair_offers_new_data(root, tmp_path):
+    footage, output = shutil.copytree(root / "footage", tmp_path / "footage"), tmp_path / "run"
+    run(output, footage, root / "model", steps=1, **OPTIONS, **LAUNCH)
+    (footage / "still_0.png").unlink()
+    shutil.rmtree(output / "cache/shards")
+    with pytest.raises(rf.ReelfeedError) as refusal:
+        run(output, footage, root / "model", steps=2)
+    follow_remedy(refusal.value, output)
+    with pytest.raises(rf.ReelfeedError, match=r"cannot be repaired.*`new_data=True`"):
+        run(output, footage, root / "model", steps=2, **LAUNCH)
+    assert run(output, footage, root / "model", steps=2, new_data=True).step == 2
 
 
 def test_damaged_final_weights_are_refused_and_written_again(root, output, tmp_path):

@@ -9,13 +9,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reelfeed.cache import Cache, is_cache
+from reelfeed.cache.dataset import find_twin
 from reelfeed.editing.cache import EditingIndex
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
 from reelfeed.synthetic.latent_samples import TEXT_TOKENS, SyntheticLatents
 
-__all__ = ["BaseDataset", "LargestBatch", "Outlook", "is_cache"]
+__all__ = ["BaseDataset", "LargestBatch", "Outlook", "find_twin", "is_cache"]
 
 _BYTES_PER_TOKEN = 3  # Few tokenizers do worse, in any language.
 _MOST_TEXT_TOKENS = 512

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
@@ -24,6 +23,7 @@ from reelfeed.planning import BaseDataset
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
 # Version 1 has only a checksum for each whole shard. Up to so many, every rank can afford to read them all.
 _MOST_SHARDS_CHECKED_WHOLE = 64
+_MOST_BYTES_FETCHED = 16 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -140,11 +140,15 @@ class Cache(BaseDataset):
             For each sample, the dict that `Plan.describe` gave when it was encoded.
         """
         groups, rows = np.divmod(self.checked_ids(sample_ids), manifest.ROWS_PER_GROUP)
+        location = manifest.manifest_path(self._folder, self.name, "parquet")
         try:
-            parquet = pq.ParquetFile(pa.BufferReader(self._descriptions), page_checksum_verification=True)
-            tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
+            if not self._has_sound_descriptions:
+                raise self._folder.damaged(location)
+            with storage.open_file(location) as file:
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
         except (OSError, ValueError) as error:
-            raise self._folder.damaged(manifest.manifest_path(self._folder, self.name, "parquet")) from error
+            raise self._folder.damaged(location) from error
         return [tables[group].slice(row, 1).to_pylist()[0] for group, row in zip(groups, rows, strict=True)]
 
     def fields(self, entry: int) -> tuple[Field, ...]:
@@ -194,8 +198,14 @@ class Cache(BaseDataset):
         return bool(self._unreadable and self.shards_in_use(self._unreadable))
 
     @functools.cached_property
-    def _descriptions(self) -> pa.Buffer:
-        return manifest.read_descriptions(self._folder, self.name, self._file_checksums.get("parquet"))
+    def _has_sound_descriptions(self) -> bool:
+        """A large file in a store is not fetched whole. It has only Parquet's checksums of its pages."""
+        location = manifest.manifest_path(self._folder, self.name, "parquet")
+        if not self._file_checksums or (
+            self.is_remote and storage.size_bytes(location) > _MOST_BYTES_FETCHED
+        ):
+            return True
+        return storage.file_checksum(location) == self._file_checksums["parquet"]
 
     def _place(self, entry: int, field: Field) -> int:
         """Of a tensor's checksum. A row is too short only if none of its checksums is known."""
@@ -219,6 +229,11 @@ class Cache(BaseDataset):
         self._entry_shard[entries] = located["entry_shard"] + len(self.shards)
         self._entry_offset[entries] = located["entry_offset"]
         self.shards = self.shards + lists["shards"]
+
+
+def find_twin(location: str, fingerprint: str) -> str | None:
+    """The name of a sound manifest with these samples, if the cache has one."""
+    return manifest.find_manifest(CacheFolder(storage.absolute(location)), fingerprint)
 
 
 def _choose_manifest(folder: CacheFolder, name: str | None) -> str:

@@ -23,7 +23,7 @@ class CacheFolder:
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "CacheFolder":
         folder = cls(storage.absolute(location))
-        if not is_cache(folder.root) and not any(map(_SHARD_NAME.match, folder.names("shards"))):
+        if not is_cache(folder.root) and not _has_shards(folder.root):
             raise ReelfeedError(f"There is no cache at {location}. Make one with `reelfeed encode`.")
         folder.read_json(_MARKER)
         return folder
@@ -100,4 +100,11 @@ class CacheFolder:
 
 
 def is_cache(location: str) -> bool:
-    return storage.exists(storage.join(location, _MARKER))
+    """On a disk, one that has lost its marker counts too. Not every URL can be listed."""
+    return storage.exists(storage.join(location, _MARKER)) or (
+        os.path.isdir(location) and _has_shards(location)
+    )
+
+
+def _has_shards(location: str) -> bool:
+    return any(map(_SHARD_NAME.fullmatch, CacheFolder(location).names("shards", suffix=".safetensors")))

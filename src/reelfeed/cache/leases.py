@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import filelock
+
 from reelfeed import storage
 from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder
 from reelfeed.errors import ReelfeedError, StorageError
@@ -69,13 +71,20 @@ def is_active(folder: CacheFolder, role: Role) -> bool:
 
 def _is_held(location: str) -> bool:
     try:
-        holder = json.loads(storage.read_bytes(location))
-        if isinstance(holder, float):  # Version 1 stored only the time.
+        if not (
+            content := storage.read_bytes(location)
+        ):  # On a disk, version 1 held a lock on an empty file.
+            with filelock.FileLock(location, blocking=False):
+                return False
+        holder = json.loads(content)
+        if isinstance(holder, float):  # In a store, it wrote only the time.
             holder = {"host": None, "time": holder}
         # On its own host, a killed run need not be waited for.
         if holder["host"] and holder["host"] == _host():
             return bool(_began(holder["pid"]) == holder["began"])
         return bool(time.time() - holder["time"] < _EXPIRY_SECONDS)
+    except filelock.Timeout:
+        return True
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
 
@@ -92,6 +101,7 @@ def _host() -> str | None:
 def _began(pid: int) -> str | None:
     """When the process began, which tells it from a later one with its id. None if it is gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
+    return None if fields[0] == "Z" else fields[19]

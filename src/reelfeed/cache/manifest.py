@@ -98,6 +98,8 @@ def write_manifest(index: Index, contents: Contents) -> str:
     files["json"] = [json.dumps(header).encode()]
 
     names = manifest_names(folder)
+    if names and _is_version_1_of(folder, names[-1], header):
+        return names[-1]
     due = [name for name in names if name.endswith(digest) and damaged_files(folder, name)]
     if not (names and names[-1].endswith(digest)):
         names.append(f"{_number(names[-1]) + 1 if names else 1:06d}-{digest}")
@@ -110,14 +112,17 @@ def write_manifest(index: Index, contents: Contents) -> str:
     return names[-1]
 
 
-def find_manifest(folder: CacheFolder, contents: Contents) -> str | None:
+def find_manifest(folder: CacheFolder, fingerprint: str) -> str | None:
     """The newest sound manifest that has these samples."""
-    fingerprint = _list_samples(contents)[1]["fingerprint"]
     for name in reversed(manifest_names(folder)):
         with contextlib.suppress(DamagedError):
             if read_manifest(folder, name)["fingerprint"] == fingerprint and not damaged_files(folder, name):
                 return name
     return None
+
+
+def fingerprint_of(contents: Contents) -> str:
+    return str(_list_samples(contents)[1]["fingerprint"])
 
 
 def remove_manifests_except(folder: CacheFolder, kept: Container[str]) -> None:
@@ -181,11 +186,6 @@ def read_arrays(folder: CacheFolder, name: str, expected: str | None) -> dict[st
         return bool(tensorfile.view_arrays(content)) and _matches(content, expected)
 
     return tensorfile.view_arrays(_map(folder, name, "safetensors", is_sound))[0]
-
-
-def read_descriptions(folder: CacheFolder, name: str, expected: str | None) -> pa.Buffer:
-    """The bytes of the Parquet file."""
-    return pa.py_buffer(_map(folder, name, "parquet", lambda content: _matches(content, expected)))
 
 
 def damaged_files(folder: CacheFolder, name: str) -> list[str]:
@@ -269,6 +269,19 @@ def _matches(content: Content, expected: str | None) -> bool:
     if expected and isinstance(content, np.memmap):  # Hashing the map would hold all its pages in memory.
         return storage.file_checksum(str(content.filename)) == expected
     return not expected or storage.checksum([content.data]) == expected
+
+
+def _is_version_1_of(folder: CacheFolder, name: str, header: Mapping[str, Any]) -> bool:
+    """Whether an earlier release wrote this very manifest, which a training run may remember by its name."""
+
+    def essence(header: Mapping[str, Any]) -> str:
+        own = [header["fingerprint"], header["shards"], ModelSpec.from_dict(header["spec"]).to_dict()]
+        return json.dumps([*own, header["checksums"]["parquet"], header["provenance"].get("failed")])
+
+    with contextlib.suppress(DamagedError):
+        old = read_manifest(folder, name)
+        return old["version"] == 1 and essence(old) == essence(header) and not damaged_files(folder, name)
+    return False
 
 
 def _digest(header: Mapping[str, Any]) -> str:

@@ -61,7 +61,7 @@ class StoreShards:
         self._copy = copy
 
     def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
-        if self._copy and self._copy.read_into(shard, offset, buffer):
+        if self._copy and self._copy.read_into(shard, offset, buffer, is_sound):
             return True
         data = storage.read_range(self._folder.shard_path(shard), offset, len(buffer))
         buffer[: len(data)] = data
@@ -89,18 +89,20 @@ class LocalCopy:
         with self._lock:
             self._make_room(is_full=False)
 
-    def read_into(self, shard: str, offset: int, buffer: memoryview) -> bool:
-        """A tensor that is damaged here is dropped, and so fetched again."""
+    def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
+        """A tensor that is damaged, here or where it came from, is dropped and so fetched again."""
         path = self._path / shard / str(offset)
         with contextlib.suppress(OSError):
             with open(path, "rb") as file:
-                is_whole = file.readinto(buffer) == len(buffer)
-                is_sound = is_whole and file.read() == self._checksum(shard, offset, buffer)
-            if is_sound:
+                is_whole, own_checksum = file.readinto(buffer) == len(buffer), file.read()
+            # Its own checksum serves a cache that has none. Earlier releases wrote none.
+            if is_whole and own_checksum in (b"", self._checksum(shard, offset, buffer)) and is_sound(buffer):
                 os.utime(path.parent)
                 return True
             with self._lock:  # Another process may be writing it.
+                used_bytes = max(0, self._used_bytes() - path.stat().st_size)
                 path.unlink()
+                self._usage.write_bytes(used_bytes.to_bytes(8))
         return False
 
     def offer(self, shard: str, offset: int, data: bytes) -> None:

@@ -29,7 +29,7 @@ def summarize(location: str) -> dict[str, Any]:
     folder = CacheFolder.open(location)
     sizes = folder.shard_sizes()
     headers, damaged = {}, []
-    for name in manifest_names(folder):
+    for name in manifest_names(folder, manifest.SUFFIXES):
         try:
             headers[name] = read_manifest(folder, name)
         except DamagedError:
@@ -68,19 +68,21 @@ def verify(location: str) -> dict[str, Any]:
     shards = sorted(folder.shard_sizes().keys() | used)
     was_marked, reasons = folder.damaged_shards(), _check_shards(folder, shards)
 
-    needed: set[str] = set()
+    needed: dict[str, str] = {}  # a manifest for each damaged shard that is in use
     for name in sound:
         with _if_writable():
             _complete_checksums(folder, name)
             faults[name] = []
         cache = Cache(location, name, checksums=False)
-        needed.update(cache.shards_in_use(reasons))
+        needed |= dict.fromkeys(cache.shards_in_use(reasons), name)
     damaged = {
         f"manifests/{file}": "It is damaged or missing." for files in faults.values() for file in files
     }
     # One whose entries have all been encoded again is no longer a fault.
-    for shard in sorted(reasons.keys() & (needed | reasons.keys() - was_marked)):
-        damaged[f"shards/{shard}.safetensors"] = reasons[shard]
+    for shard in sorted(reasons.keys() & (needed.keys() | reasons.keys() - was_marked)):
+        damaged[f"shards/{shard}.safetensors"] = reasons[shard] + (
+            f" The manifest {needed[shard]} needs it." if shard in needed else ""
+        )
     return {
         "shards_checked": len(shards),
         "damaged": [{"path": path, "reason": reason} for path, reason in damaged.items()],
@@ -157,7 +159,8 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
             for file in damaged_files(folder, name):
                 raise DamagedError(
                     f"{folder.path('manifests', file)} is damaged or missing, so `gc` cannot tell "
-                    "what is in use, and has removed nothing. Encode that data again, or give it up with "
+                    "what is in use, and has removed nothing. Encode that data again. If it is still named "
+                    "then, give it up with "
                     f"`drop={name}`."
                 )
         used = {shard for name in kept for shard in Cache(location, name, checksums=False).shards}

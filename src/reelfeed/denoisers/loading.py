@@ -40,7 +40,8 @@ def require_sound(folder: Path, weights: Path) -> Path:
     if weights.exists() and (damage := storage.find_damage(folder, files)):
         raise DamagedError(
             f"The weights in {folder} are damaged: {damage}. Running the same `train` again rewrites a run's "
-            f"final weights. If you changed them yourself, delete {folder / storage.CHECKSUMS_FILE}."
+            "final weights, but not a checkpoint's, so there name another. If you changed them yourself, "
+            f"delete {folder / storage.CHECKSUMS_FILE}."
         )
     return weights
 

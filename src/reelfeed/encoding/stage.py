@@ -17,7 +17,7 @@ from reelfeed.cache import Cache, Stored, leases
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index
 from reelfeed.cache.keys import Keys, distinct_keys, make_keys
-from reelfeed.cache.manifest import Contents, find_manifest, write_manifest
+from reelfeed.cache.manifest import Contents, find_manifest, fingerprint_of, write_manifest
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
 from reelfeed.encoding.settings import EncodeSettings
@@ -140,7 +140,7 @@ class Session:
             name = ""
         elif not self._write_error:
             name = write_manifest(Index(self.folder), contents)
-        elif not (name := find_manifest(self.folder, contents) or ""):
+        elif not (name := find_manifest(self.folder, fingerprint_of(contents)) or ""):
             raise self._write_error
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
 

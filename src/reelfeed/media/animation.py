@@ -41,7 +41,7 @@ class Animation(Still):
                 f"It exceeds the limit for an animation, of {_MAX_FRAMES:,} frames and "
                 f"{_MAX_TOTAL_PIXELS:,} pixels in all. Shorten it, or convert it to MP4."
             )
-        self._first = int(self._image.info.get("default_image", False))  # An APNG's poster is no frame.
+        self._first = int(self._image.info.get("default_image") is True)  # An APNG's poster is no frame.
         self.timeline = _timeline([delay if delay > _TOO_SHORT else _INSTEAD for delay in delays])
 
     def check_complete(self) -> None:

@@ -107,6 +107,6 @@ def _to_8_bits(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     grey = Image.fromarray(
         np.rint(np.clip(np.nan_to_num(levels * np.float32(255 / white)), 0, 255)).astype(np.uint8)
     )
-    if "transparency" not in image.info:
+    if not isinstance(image.info.get("transparency"), int):
         return grey, None
     return grey, Image.fromarray((levels != image.info["transparency"]).astype(np.uint8) * 255)

@@ -77,6 +77,7 @@ class Still(Media):
     def _decode(self, allowed_reduction: int) -> tuple[Pixels, int, ImageCmsTransform | None]:
         """The picture (h, w, 3), how far it is reduced, and what still has to bring it to sRGB."""
         image, profile = self._image, self._image.info.get("icc_profile")
+        profile = profile if isinstance(profile, bytes) else None  # A file's tags may hold any type.
         if self._format_name == "jpeg" and (image.mode == "RGB" or (image.mode == "L" and not profile)):
             picture = jpeg.decode(self._file.read_at(0, self._file.size_bytes), image.size, allowed_reduction)
             if picture is not None:

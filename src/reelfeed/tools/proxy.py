@@ -159,8 +159,6 @@ def _mirror(tree: _Tree, output: str, settings: ProxySettings) -> tuple[Counter[
         except (MediaError, OSError) as error:
             if not isinstance(blamed := blame(source, error), MediaError):
                 raise blamed from error
-            if os.path.isfile(target):  # A copy of what the file once held would train.
-                storage.remove(target)
             return blamed
 
     counts: Counter[str] = Counter()
@@ -175,7 +173,23 @@ def _mirror(tree: _Tree, output: str, settings: ProxySettings) -> tuple[Counter[
             else:
                 counts[outcome] += 1
             advance(1)
+    # A copy of what a file once held would train. But if the originals are only away, it may be the last.
+    has_videos = counts["videos_written"] + counts["videos_reused"] > 0
+    for file in failed:
+        if os.path.isfile(target := os.path.join(output, file["path"])):
+            if _is_away(storage.join(tree.root, file["path"]), has_videos):
+                file["reason"] += " Its earlier copy is kept, and trains unless you remove it."
+            else:
+                storage.remove(target)
     return counts, failed
+
+
+def _is_away(source: str, are_others_there: bool) -> bool:
+    if storage.is_remote(source):
+        return not are_others_there
+    if os.path.exists(source):
+        return not os.access(source, os.R_OK)
+    return not (are_others_there and os.path.isdir(os.path.dirname(os.path.realpath(source))))
 
 
 def _chunks(location: str) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api.encode import warn_of_long_captions
-from reelfeed.api.outlook import BaseDataset, is_cache
+from reelfeed.api.outlook import BaseDataset, find_twin, is_cache
 from reelfeed.api.plan import warn_of_stills
 from reelfeed.editing.sampling import require_editable
 from reelfeed.encoding.settings import CACHE
@@ -26,7 +26,8 @@ from reelfeed.training.shapes import SYNTHETIC_PREFIX, synthetic_shapes
 from reelfeed.workers import Ranks
 
 DataRef = dict[str, Any]
-"""`source` is DATA and `fingerprint` its samples', or its plan's. With a cache: `cache` and `manifest`."""
+"""`source` is DATA and `fingerprint` its samples', or its plan's. With a cache, it also has
+`cache`, `manifest` and, from version 2, `manifest_fingerprint`."""
 
 _MUST_MATCH = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "condition_shapes")
 _log = logging.getLogger(__name__)
@@ -83,17 +84,39 @@ class DataSource:
             storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
         elif isinstance(dataset, rf.Plan):
             encoded = rf.encode(dataset, ref["cache"], distributed=True, **self.options.encode.given)
-            try:  # A resumed run stays on its own manifest.
-                dataset = self._cache(encoded.location, ref.get("manifest", encoded.name))
-            except DamagedError:
-                if dataset.fingerprint != ref["fingerprint"]:
-                    raise self._other_data(ref) from None
+            if "manifest" in ref:
+                dataset = self._repaired(encoded, ref, is_same_plan=dataset.fingerprint == ref["fingerprint"])
+            else:
                 dataset = self._cache(encoded.location, encoded.name)
         if isinstance(dataset, rf.Cache):
             # The default cache moves with its run.
             is_default = dataset.location == str(self.output / "cache")
             ref = ref | {"cache": None if is_default else dataset.location, "manifest": dataset.name}
+            ref["manifest_fingerprint"] = dataset.fingerprint
         return dataset, ref
+
+    def _repaired(self, encoded: rf.Cache, ref: DataRef, is_same_plan: bool) -> rf.Cache:
+        """The run's own samples, now that DATA has been encoded again."""
+        with contextlib.suppress(DamagedError):
+            if not (cache := self._own_cache(encoded.location, ref)).needs_repair:
+                return cache
+        if is_same_plan:
+            return self._cache(encoded.location, encoded.name)
+        raise DamagedError(
+            f"The cache {encoded.location} cannot be repaired for this run, because files of {self.data} "
+            "have changed since it began. Restore them, or add `new_data=True` to go on with the data as it "
+            "is now."
+        )
+
+    def _own_cache(self, location: str, ref: DataRef) -> rf.Cache:
+        """The run's manifest, or if that is damaged or dropped, another with the same samples."""
+        try:
+            return self._cache(location, ref["manifest"])
+        except (DamagedError, SettingsError):
+            if not (twin := find_twin(location, ref.get("manifest_fingerprint") or ref["fingerprint"])):
+                raise
+        ref["manifest"] = twin
+        return self._cache(location, twin)
 
     def reopen(self, ref: Mapping[str, Any]) -> tuple[BaseDataset, DataRef]:
         """The samples of a checkpoint. DATA is read only if they need it, or if it is another than before.
@@ -140,7 +163,7 @@ class DataSource:
             return self._source != location and not is_cache(self._source) and storage.exists(self._source)
 
         try:
-            cache = self._cache(location, ref["manifest"])
+            cache = self._own_cache(location, ref)
         except ReelfeedError as error:
             if not (isinstance(error, DamagedError) and can_encode()):
                 raise ReelfeedError(
@@ -150,7 +173,7 @@ class DataSource:
                 ) from error
             cache = None
         if cache is None or (cache.needs_repair and can_encode()):
-            _log.warning("Warning: the cache %s is damaged, so that part is encoded again.", location)
+            _log.info("The cache %s is damaged, so that part is encoded again.", location)
             ref["cache"] = location
             return self._plan(self._scan())
         _log.info(

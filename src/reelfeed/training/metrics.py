@@ -36,6 +36,7 @@ _SHOWN = {
     "fixed_noise_loss": "loss on fixed noise {:.4f}",
 }
 _SHOWN_IN_BAR = ("loss", "samples_per_second", "mfu")
+_WANDB_FILE = "wandb-run.json"
 
 _log = logging.getLogger(__name__)
 
@@ -152,18 +153,17 @@ def _tensorboard(output: Path, steps_done: int) -> Iterator[Sink]:
 def _wandb(output: Path, steps_done: int, config: Row) -> Iterator[Sink]:
     wandb = import_extra("wandb", "The wandb tracker")
     run_id = os.environ.get("WANDB_RUN_ID") or _wandb_id(output, steps_done)
+    storage.write_bytes(str(output / _WANDB_FILE), [json.dumps({"version": 1, "id": run_id}).encode()])
     with wandb.init(dir=output, name=output.name, id=run_id, resume="allow", config=dict(config)) as run:
         yield lambda row: run.log(_scalars(row), step=row["step"])
 
 
 def _wandb_id(output: Path, steps_done: int) -> str:
     """W&B drops the steps that a run has seen, so only a run that resumes may keep its id."""
-    path = output / "wandb-run.json"
+    path = output / _WANDB_FILE
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if steps_done:
             return str(json.loads(path.read_bytes())["id"])
-    run_id = secrets.token_hex(8)
     if steps_done and not path.exists() and (output / "wandb").is_dir():  # It began in an earlier release.
-        run_id = xxhash.xxh3_64_hexdigest(os.fsencode(output))
-    storage.write_bytes(str(path), [json.dumps({"version": 1, "id": run_id}).encode()])
-    return run_id
+        return xxhash.xxh3_64_hexdigest(os.fsencode(output))
+    return secrets.token_hex(8)
