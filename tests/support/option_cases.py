@@ -195,7 +195,7 @@ WARNINGS = [
     row(PLANNING, "fixed `height`", FOOTAGE | {"resolution": None, "height": 32, "width": 32}, buckets="nemo",
         pixel_multiple=32),
     row(PLANNING, "have no sources", FOOTAGE, reference_resolution=32),
-    row(PLANNING, "several lengths", FOOTAGE | {"frames": 5}, every_length=True),
+    row(PLANNING, "several lengths", FOOTAGE | {"frames": "1,5"}, every_length=True),
     row(PLANNING, "'even' or 'stills'", FOOTAGE, clips_per_video=2),
     row(PLANNING, "`clips='sliding'`", FOOTAGE, clip_stride=2),
     row(PLANNING, "`num_clips` is above 1", FOOTAGE, clip_overlap=True),

@@ -120,8 +120,8 @@ class PlanSettings(Settings):
             _VIDEOS,
             _CLIPS,
             Need(
-                lambda s: len(set(s.resolved.frames)) > 1 or s.resolved.clips == "full",
-                "unless `frames` has several lengths",
+                lambda s: len(set(s.resolved.frames) - {1}) > 1 or s.resolved.clips == "full",
+                "unless `frames` has several lengths above 1",
             ),
         ],
     )
