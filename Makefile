@@ -5,7 +5,7 @@ SURFACE := tests/golden/public-surface.txt
 # The fast tests cover the way from files to batches, and the public names.
 QUICK := $(addprefix tests/,datasets catalog media planning scheduling cache loading released/test_surface.py cli/test_help.py)
 
-.PHONY: demo quick test lint generated
+.PHONY: demo quick test test-cpu test-gpu lint generated
 
 demo: .venv/.train
 	$(BIN)/reelfeed demo
@@ -13,9 +13,15 @@ demo: .venv/.train
 quick: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile $(QUICK)
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
-	$(BIN)/pytest -n 2 --dist loadfile tests/gpu
+# Side by side, so that no core idles while a test waits for its processes.
+test: .venv/.dev
+	$(MAKE) --jobs 3 --keep-going lint test-cpu test-gpu
+
+test-cpu: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -q tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

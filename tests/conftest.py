@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,3 +17,10 @@ os.environ.update(
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     os.environ["REELFEED_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """reelfeed collects garbage whenever it frees a model, which would walk all of torch every time."""
+    gc.collect()
+    gc.freeze()
