@@ -14,4 +14,4 @@ __version__ = "0.1.0"
 
 hide_import_warnings()
 keep_messages_printable()
-del hide_import_warnings
+del hide_import_warnings, keep_messages_printable

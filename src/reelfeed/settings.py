@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import dataclasses
 import difflib
+import functools
 import inspect
 import logging
 import numbers
@@ -36,6 +37,7 @@ _MOST_CHOICES_LISTED = 30
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
 _unreported = contextvars.ContextVar[set[str] | None]("unreported", default=None)
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _log = logging.getLogger(__name__)
 
 Resume = Literal["free", "launch", "data", "fixed"]
@@ -95,7 +97,7 @@ class Settings:
         return settings
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
+        hints = _type_hints(type(self))
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _check(getattr(self, field.name), hints[field.name], field))
 
@@ -110,6 +112,17 @@ class Settings:
         """Builds the settings from those of the options that are its fields."""
         return cls(**{name: options[name] for name in names_of(cls) if name in options})
 
+    @classmethod
+    def faults(cls, options: Mapping[str, Any]) -> dict[str, str]:
+        """By name: why each of the options that is a field would be refused, taken alone."""
+        found = {}
+        for field in dataclasses.fields(cls):
+            try:
+                _check(options.get(field.name, field.default), _type_hints(cls)[field.name], field)
+            except SettingsError as error:
+                found[field.name] = str(error)
+        return found
+
     @property
     def given(self) -> dict[str, Any]:
         """The fields that were passed, even at their default. They win over a dataset's or a checkpoint's."""
@@ -122,6 +135,16 @@ class Settings:
 
 def names_of(*classes: type[Settings]) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
+
+
+def names_in_use(*given: Settings) -> set[str]:
+    """The fields that the other fields of their class do not leave without effect."""
+    return {
+        field.name
+        for settings in given
+        for field in dataclasses.fields(settings)
+        if not _unmet((*settings.needs, *field.metadata["needs"]), _Facts(**vars(settings)))
+    }
 
 
 def warn_of_unused(given: Sequence[Settings], *situations: Mapping[str, Any]) -> None:
@@ -150,16 +173,22 @@ def warn_of_unused(given: Sequence[Settings], *situations: Mapping[str, Any]) ->
 def warn_of_no_effect(names: Sequence[str], reason: str) -> None:
     if (unreported := _unreported.get()) is not None:
         unreported.difference_update(names)
-    if names and find_rank()[0] == 0:
+    if names:
         *most, last = (f"`{name}`" for name in names)
         subject = f"{', '.join(most)} and {last} have" if most else f"{last} has"
-        _log.warning("Warning: %s no effect %s.", subject, reason)
+        warn_on_rank0(f"{subject} no effect {reason}.")
+
+
+def warn_on_rank0(message: str) -> None:
+    if find_rank()[0] == 0:
+        _log.warning("Warning: %s", message)
 
 
 @contextlib.contextmanager
 def warning_only_of(names: Iterable[str]) -> Iterator[None]:
     """Around a call that hands options on, some of them not the user's. Each is warned of once at most."""
-    token = _unreported.set(set(names))
+    outer = _unreported.get()
+    token = _unreported.set(set(names) if outer is None else outer.intersection(names))
     try:
         yield
     finally:

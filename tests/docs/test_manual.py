@@ -49,7 +49,7 @@ def reference():
     return runpy.run_path(str(ROOT / "scripts" / "reference.py"))
 
 
-def test_the_lora_tutorial(footage, capsys):
+def test_the_lora_tutorial(footage, capsys, caplog):
     page = DOCS / "first-lora.md"
     real_recipe, tiny_recipe = blocks(page, "yaml")
     real, tiny = yaml.safe_load(real_recipe), yaml.safe_load(tiny_recipe)
@@ -62,7 +62,8 @@ def test_the_lora_tutorial(footage, capsys):
     for command in commands(page):
         assert cli.main(command) == 0, command
 
-    printed = capsys.readouterr().out
+    printed, errors = capsys.readouterr()
+    assert "Warning" not in printed + errors + caplog.text
     assert blocks(page, "text")[-1].removesuffix("...\n") in printed
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before

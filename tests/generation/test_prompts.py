@@ -57,6 +57,8 @@ def test_training_samples_each_line_at_its_own_size(caplog):
         (MODEL, "--w 500", "sample_width", 496, "in place of 500"),
         (MODEL, "--d 1 --d 2", "sample_seed", 1, "--d has no effect"),
         (MODEL, "--g 3 --l 4", "sample_guidance", 4, "--g has no effect"),
+        (MODEL, "--i a.png", "sample_image", None, "line 1: --i has no effect"),
+        ("sdxl", "--i a.png", "sample_image", None, "line 1: --i has no effect"),
         ("flux-dev", "--l 4 --g 3", "sample_guidance", 3, "--l has no effect"),
         ("flux-dev", "--n dark", "negative_prompt", "dark", "--n has no effect"),
     ],
@@ -81,3 +83,22 @@ def test_the_flag_may_be_given_twice_and_taken_back():
     assert main([*train, "--steps=3", "--prompt="]) == 0
     names = sorted(path.stem[-3:] for path in Path("run/samples").iterdir())
     assert names == ["1-0", "1-1", "2-0", "2-1"]
+
+
+def test_only_a_model_that_can_start_from_an_image_takes_one():
+    assert read("a kite --i a.png", "wan2.2-ti2v")[0].settings.sample_image == "a.png"
+    with pytest.raises(rf.SettingsError, match="Leave `sample_image` out"):
+        run("run", steps=1, prompt="a kite", sample_image=write_image(Path("a.png")))
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_an_option_without_its_space_or_its_prompt_is_named(caplog):
+    assert [each.text for each in read("a --w=48\nb --h48\n--d 3")] == ["a --w=48", "b --h48", ""]
+    for words in ("1: --w is read as text", "2: --h is read as text", "3: the prompt is empty"):
+        assert f"line {words}" in caplog.text
+
+
+def test_the_most_prompts():
+    assert len(read("a kite\n\n# a comment\n" * 10_000)) == 10_000
+    with pytest.raises(rf.SettingsError, match="10,001 prompts"):
+        read("a kite\n" * 10_001)

@@ -149,6 +149,11 @@ def of_plan(plan):
     return plan.fingerprint, plan.buckets.tolist(), plan.repeats.tolist(), plan.held_out.tolist()
 
 
+def of_pixels(plan):
+    """A fingerprint holds the options of timing themselves, so it changes even if they do nothing."""
+    return [batch["pixels"].numpy().tobytes() for batch in rf.Loader(plan)]
+
+
 @contextlib.contextmanager
 def watching(owner, name, seen, describe, is_enough=False):
     """Notes something of each call, and may end the command there."""
@@ -181,6 +186,8 @@ def watchers(look, seen):
         )
     if look == "plan":
         yield watching(plan, "_warn_of_unused", seen, lambda _, made, given: of_plan(made), True)
+    if look == "pixels":
+        yield watching(plan, "_warn_of_unused", seen, lambda _, made, given: of_pixels(made), True)
     if look == "cache":
         yield watching(Session, "publish", seen, lambda cache, *_: cache.fingerprint, True)
     if look == "latents":

@@ -122,8 +122,73 @@ def test_a_lone_denoiser_file_is_the_trained_experts(caplog):
     assert losses("lone") == losses("second")
 
     options = {"model": EXPERTS, "prompt": "a kite", "weights": "lone", **SMALL, "sample_steps": 4}
-    Path("low.yaml").write_text(json.dumps(options | {"experts": "low", "denoiser_file": "low.safetensors"}))
-    assert main(["sample", "--config=low.yaml", "--output=kite.png"]) == 0
+    Path("low.yaml").write_text(json.dumps(options))
+    assert main(["sample", "--config=low.yaml", "--denoiser-file=low.safetensors", "--output=kite.png"]) == 0
+    assert "give it as `second_denoiser_file`" in caplog.text
     [expected] = rf.sample(**options, second_denoiser_file="low.safetensors")
     assert Path("kite.png").read_bytes() == expected.read_bytes()
     assert warnings(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [(["plan"], "--seed=42"), (["train", "--output=run", "--dry-run"], "--sample-seed=42")],
+)
+def test_a_recipe_key_for_another_command_is_warned_of_only_as_a_flag(command, flag, stills, caplog):
+    recipe = {"data": str(stills), "model": MODEL, "resolution": 32, "seed": 42, "sample_seed": 42}
+    Path("lora.yaml").write_text(json.dumps(recipe | {"clip_stride": 2}))  # No command can use the stride.
+    assert main([*command, "--config=lora.yaml"]) == 0
+    assert ["`clip_stride`" in line for line in warnings(caplog)] == [True]
+    assert main([*command, "--config=lora.yaml", flag]) == 0
+    assert "seed` has no effect" in warnings(caplog)[1]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_sampling_recipe_with_the_seed_of_training(rank, monkeypatch, caplog):
+    monkeypatch.setattr("reelfeed.settings.find_rank", lambda: (rank, 2))
+    monkeypatch.setattr(rf, "sample", lambda *_, **__: [])
+    Path("kite.yaml").write_text(json.dumps({"model": MODEL, "prompt": "a kite", "seed": 42}))
+    assert main(["sample", "--config=kite.yaml"]) == 0
+    assert ["set `sample_seed`" in line for line in warnings(caplog)] == [True] * (rank == 0)
+
+
+def test_a_remembered_value_that_is_now_out_of_range(monkeypatch, caplog):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("reelfeed.settings._BOUNDS", ())
+        run("run", steps=1, sample_steps=20_000)
+    with pytest.raises(
+        rf.SettingsError, match=r"from the run's checkpoint\. Give another with `sample_steps`"
+    ):
+        run("run", steps=2)
+    with caplog.at_level("INFO", "reelfeed"):
+        assert run("run", steps=2, sample_steps=20).step == 2
+    assert "`sample_steps` was 20000 and is now 20" in caplog.text
+
+
+def test_options_that_have_part_of_their_effect(stills, caplog):
+    caplog.set_level("INFO", "reelfeed")
+    run("run", steps=1, lr_scaling="linear", batch_tokens=64, batches_per_step=2)
+    assert "counts only `batches_per_step`, which is 2" in caplog.text
+    for _ in range(2):
+        rf.encode(rf.plan(rf.scan(stills), MODEL, resolution=32), "cache", vae_dtype="float32")
+    assert caplog.text.count("Clips reused from the cache: 1.") == 1
+    assert warnings(caplog) == []
+    run("held", write_folder(Path("data"), num_videos=0, num_images=8), steps=1, resolution=32, holdout=0.5)
+    assert ["no loss is measured" in line for line in warnings(caplog)] == [True]
+
+
+def test_an_option_without_effect_keeps_the_first_loss():
+    first = run("run", steps=1, eval_samples=1)
+    assert run("run", steps=2, eval_samples=1, logit_mean=1).loss_before == first.loss_before
+
+
+def test_mistyped_new_data_is_not_blamed_on_the_options(stills):
+    run("run", stills, epochs=1, resolution=32)
+    with pytest.raises(rf.ReelfeedError, match="mistyped") as caught:
+        run("run", "mistyped", epochs=2, new_data=True)
+    assert "the run's options" not in str(caught.value)
+
+
+def test_a_lora_target_that_is_no_single_layer():
+    with pytest.raises(rf.SettingsError, match=r"to_q, attn1: [\w ]+\. Name single layers"):
+        run("run", steps=1, lora_targets="to_q,attn1")

@@ -37,6 +37,7 @@ USUAL = {
 }
 SCANNING, PLANNING, ENCODING = "scan plan encode train", "plan encode train", "encode train"
 FOOTAGE = {"data": "../footage", "resolution": 32, "frames": "1,5"}
+VIDEO = {"data": "../videos", "resolution": 32, "frames": 5}
 STILL = {"data": "../still", "resolution": 32}
 EDITS = {"data": "../edits/edits.jsonl", "resolution": 32, "frames": "1,9"}
 PLANNER = EDITS | {"planner": "../planner", "vit_resolution": 56, "cache": "../shared-cache"}
@@ -61,8 +62,10 @@ EFFECTS = [
     row("scan", "printed", {}, json=True),
 
     row(PLANNING, "plan", FOOTAGE, model="tiny:hunyuan-video", resolution=48,
-        background="0,0,0", frames="1,9", fps=8, frame_step=2, duration_seconds=0.5, clips="middle",
-        num_clips=2, spacing="vjepa2", repeats=2, holdout=0.9, max_file_bytes=1500),
+        background="0,0,0", frames="1,9", clips="middle",
+        num_clips=2, repeats=2, holdout=0.9, max_file_bytes=1500),
+    row(PLANNING, "pixels", VIDEO, fps=8, frame_step=2, duration_seconds=0.5),
+    row(PLANNING, "pixels", VIDEO | {"frame_step": 2}, spacing="vjepa2"),
     row(PLANNING, "plan", {"data": "../footage", "frames": "1,5"}, max_pixels=1024, upscale=True),
     row(PLANNING, "plan", {"data": "../wide", "resolution": 640, "upscale": True}, buckets="nemo",
         pixel_multiple=128),
@@ -72,7 +75,7 @@ EFFECTS = [
     row(PLANNING, "plan", FOOTAGE | {"clips": "even"}, clips_per_video=2),
     row(PLANNING, "plan", FOOTAGE | {"clips": "sliding"}, clip_stride=1),
     row(PLANNING, "plan", FOOTAGE | {"clips": "random"}, keyframe_starts=True),
-    row(PLANNING, "plan", FOOTAGE | {"num_clips": 4}, clip_overlap=True),
+    row(PLANNING, "pixels", VIDEO | {"num_clips": 4, "short": "pad"}, clip_overlap=True),
     row(PLANNING, "plan", EDITS, reference_resolution=16),
     row("plan", "plan", FOOTAGE | {"model": None}, stills_as_clips=True),
     row("plan", "printed", FOOTAGE | {"repeats": 3}, json=True, world_size=2, batch_size=2, batch_tokens=16,
@@ -203,8 +206,6 @@ WARNINGS = [
     row("plan", "the same in any order", FOOTAGE, seed=1, shuffle=False),
     row("plan train", "a step has one batch", FOOTAGE, balance_ranks=2),
     row(ENCODING, "without `planner`", STILL, vit_resolution=84, vit_fps=1, vit_frames=2),
-    row(ENCODING, "holds already", {"data": "../still", "resolution": 32, "cache": "copy-of-cache"},
-        vae_dtype="float32"),
     row("train", "uses no cache", PIXELS, cache="a", cache_dtype="float32", decode_workers=1, checksums=False),
     row("train", "synthetic data is not stored", {}, checksums=False),
     row("train", "packs nothing", PIXELS, pad_multiple=8),

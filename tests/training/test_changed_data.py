@@ -22,9 +22,11 @@ def test_epochs_end_with_that_epoch_whatever_the_length_of_those_before(first, t
         run(tmp_path, synthetic_samples=then, epochs=2)
 
 
-def test_new_data_that_no_step_is_left_for_is_warned_of(tmp_path, caplog):
+def test_new_data_that_no_step_is_left_for_is_refused_unless_it_is_the_same(tmp_path, caplog):
     run(tmp_path, synthetic_samples=2, epochs=1)
-    assert run(tmp_path, synthetic_samples=5, new_data=True).step == 2
+    with pytest.raises(rf.SettingsError, match="Raise `epochs` above 1"):
+        run(tmp_path, synthetic_samples=5, new_data=True)
+    assert run(tmp_path, synthetic_samples=2, new_data=True).step == 2
     assert "`new_data` has no effect because no step is left" in caplog.text
 
 

@@ -76,7 +76,6 @@ def encode_with_report(
             else:
                 contents = encode_plan(session, plan)
             result = session.publish(contents)
-    warn_of_unused(
-        [EncodeSettings(vae_dtype=settings.vae_dtype)], {"reuses_latents": session.report.latents_reused}
-    )
+    if settings.vae_dtype and (num_reused := session.report.latents_reused):
+        _log.info("`vae_dtype` applies only to new clips. Clips reused from the cache: %d.", num_reused)
     return result, session.report

@@ -8,13 +8,14 @@ import itertools
 import logging
 import typing
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn
 
-from reelfeed.cli.printing import as_flags, is_first_rank
+from reelfeed.cli.printing import as_flags
 from reelfeed.cli.recipes import read_texts
 from reelfeed.cli.suggestions import answer
 from reelfeed.errors import SettingsError
-from reelfeed.settings import Settings, names_of, without_none
+from reelfeed.settings import Settings, names_of, warn_on_rank0, warning_only_of, without_none
 
 _HELP_COLUMNS = 100
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -64,6 +65,7 @@ class Parser(argparse.ArgumentParser):
         arguments = self._close_switches(arguments)
         args, unknown = self.parse_known_args(arguments)
         texts = read_texts(args.config) if args.config else {}
+        only_in_recipe = texts.keys() - vars(args).keys()
         if args.config:
             from_recipe = argparse.Namespace(**self.convert(args.config, texts))
             args = self.parse_known_args(arguments, argparse.Namespace(**vars(from_recipe)))[0]
@@ -83,6 +85,7 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
         self._warn_of_repeats(arguments)
         args.passed_over = self.name_passed_over(args.config, texts)
+        args.only_in_recipe = only_in_recipe
         return args
 
     def name_passed_over(self, path: str, texts: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,8 +121,8 @@ class Parser(argparse.ArgumentParser):
             each for each in actions if each and not isinstance(each, _Repeated | argparse._AppendAction)
         )
         for name, count in collections.Counter(action.dest for action in single).items():
-            if count > 1 and is_first_rank():
-                _log.warning("Warning: `%s` is given %d times, and only the last counts.", name, count)
+            if count > 1:
+                warn_on_rank0(f"`{name}` is given {count} times, and only the last counts.")
 
     def _close_switches(self, arguments: Sequence[str]) -> list[str]:
         """In `--verify footage/`, the switch must not take DATA for its optional value."""
@@ -169,6 +172,11 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
 def given(args: argparse.Namespace, *classes: type[Settings]) -> dict[str, Any]:
     """The options of these classes that a flag or the recipe set."""
     return {name: getattr(args, name) for name in names_of(*classes) if name in args}
+
+
+def sharing_recipe(args: argparse.Namespace, *classes: type[Settings]) -> AbstractContextManager[None]:
+    """A recipe's keys of these classes may be there for another command, so they are not warned of."""
+    return warning_only_of(vars(args).keys() - args.only_in_recipe.intersection(names_of(*classes)))
 
 
 class _FullHelp(argparse.Action):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from reelfeed import families, storage
 from reelfeed.api.plan import plan
 from reelfeed.cli import scan
-from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.flags import add_settings, given, sharing_recipe
 from reelfeed.cli.printing import (
     as_flags,
     count_of,
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
     # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
     order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
     facts = {"world_size": args.world_size, "order_matters": order_matters or result.is_editing}
-    warn_of_unused([schedule], facts)
+    with sharing_recipe(args, ScheduleSettings):
+        warn_of_unused([schedule], facts)
     outlook = forecast_plan(result, schedule, args.world_size)
     if args.report and is_first_rank():
         from reelfeed.report import write_report

@@ -1,18 +1,16 @@
 """`reelfeed sample`."""
 
 import argparse
-import logging
 
 import reelfeed as rf
-from reelfeed.cli.flags import add_settings, given
+from reelfeed.cli.flags import add_settings, given, sharing_recipe
 from reelfeed.cli.plan import MODEL_HELP
 from reelfeed.cli.printing import print_on_rank0
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.generation.settings import SampleSettings
+from reelfeed.settings import names_of, warn_on_rank0
 
 DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
-
-_log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +32,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = given(args, SampleSettings, DenoiserSettings)
     if args.passed_over and not args.weights:
-        _log.warning(
-            "Warning: %s is a training recipe, but without `weights` this samples the model as it was before "
-            "training. Name the run's folder there.",
-            args.config,
+        _warn_of_training_keys(args.config, list(args.passed_over))
+    with sharing_recipe(args, DenoiserSettings):
+        paths = rf.sample(args.model, weights=args.weights, output=args.output, device=args.device, **options)
+    print_on_rank0(*map(str, paths))
+
+
+def _warn_of_training_keys(recipe: str, keys: list[str]) -> None:
+    if {f"sample_{key}" for key in keys} <= {*names_of(SampleSettings)}:
+        meant = ", ".join(f"`sample_{key}`" for key in keys)
+        warn_on_rank0(
+            f"{recipe} sets {', '.join(keys)}, which only training reads. For a sample, set {meant}, and "
+            "name in `weights` what you have trained, if anything."
         )
-    if args.passed_over.get("experts") == "low":
-        options |= DenoiserSettings.pick(options).for_low_expert().given
-    for path in rf.sample(
-        args.model, weights=args.weights, output=args.output, device=args.device, **options
-    ):
-        print_on_rank0(str(path))
+    else:
+        warn_on_rank0(
+            f"{recipe} is a training recipe, but without `weights` this samples the model as it was before "
+            "training. Name the run's folder there."
+        )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import reelfeed as rf
 from reelfeed.cli import plan, scan
-from reelfeed.cli.flags import Parser, add_settings, given
+from reelfeed.cli.flags import Parser, add_settings, given, sharing_recipe
 from reelfeed.cli.printing import (
     as_flags,
     count_of,
@@ -18,6 +18,7 @@ from reelfeed.cli.printing import (
 )
 from reelfeed.cli.recipes import read_texts
 from reelfeed.errors import SettingsError
+from reelfeed.generation.settings import SampleSettings
 from reelfeed.planning import Plan
 from reelfeed.training.options import SETTINGS_CLASSES
 from reelfeed.workers import find_rank
@@ -120,6 +121,12 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
+    for_sampling = [] if SampleSettings.pick(vars(args)).has_prompts else [SampleSettings]
+    with sharing_recipe(args, *for_sampling):
+        _run(args)
+
+
+def _run(args: argparse.Namespace) -> None:
     options = given(args, *SETTINGS_CLASSES)
     options |= {name: getattr(args, name) for name in ("data", "model", "output", "cache")}
     planning = {name: getattr(args, name) for name in _OF_A_DRY_RUN if getattr(args, name) is not None}

@@ -10,7 +10,6 @@ from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 Precision = Literal["bfloat16", "float16", "float32"]
 
 CACHE = Need(lambda s: not s.from_pixels, "because `from_pixels` uses no cache")
-_NEW_LATENTS = Need(lambda s: not s.reuses_latents, "on the latents that the cache holds already")
 _OF_PLANNER = (FOOTAGE, CACHE, Need(lambda s: s.planner, "without `planner`"))
 
 
@@ -38,7 +37,7 @@ class EncodeSettings(Settings):
         None,
         "The type in which the VAE runs. Default: the one that suits the model's family.",
         resume="data",
-        needs=[FOOTAGE, _NEW_LATENTS],
+        needs=[FOOTAGE],
     )
     decode_workers: int | None = setting(
         None,

@@ -22,7 +22,7 @@ from reelfeed.editing.sampling import Size, Sources, own_size, require_editable
 from reelfeed.encoding.long_captions import warn_of_long_prompts
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.generation.prompts import is_guided, read_prompts
+from reelfeed.generation.prompts import is_guided, read_prompts, takes_image
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.settings import warn_of_unused
 
@@ -111,6 +111,11 @@ class _Autocast(nn.Module):
 
 def read_requests(model: Model, settings: SampleSettings, default_size: Size) -> list[Request]:
     """It checks all that needs no weights."""
+    if settings.sample_image and not takes_image(model):
+        raise SettingsError(
+            f"{model.family} cannot start from an image. Leave `sample_image` out, or take it back with an "
+            "empty text if the run remembers it."
+        )
     prompts = read_prompts(model, settings)
     facts = ({"own_options": own, "is_guided": is_guided(model, each)} for _, each, own in prompts)
     warn_of_unused([settings], *facts)

@@ -1,6 +1,5 @@
 """The prompts to sample. A line of a prompt file may have options, as in sd-scripts and musubi-tuner."""
 
-import logging
 import os
 import re
 from typing import Any, NamedTuple
@@ -8,9 +7,10 @@ from typing import Any, NamedTuple
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.generation.settings import SampleSettings
-from reelfeed.settings import read_text
+from reelfeed.settings import read_text, warn_on_rank0
 
 _OPTION = re.compile(r"(?<!\S)--([a-zA-Z][a-zA-Z_]*)(?!\S)")
+_JOINED_OPTION = re.compile(r"(?<!\S)--([a-zA-Z])[=\d]")
 _LETTERS: dict[str, tuple[str, type]] = {
     "w": ("sample_width", int),
     "h": ("sample_height", int),
@@ -23,8 +23,7 @@ _LETTERS: dict[str, tuple[str, type]] = {
     "i": ("sample_image", str),
 }
 _MOST_NOTES = 10
-
-_log = logging.getLogger(__name__)
+_MOST_PROMPTS = 10_000
 
 
 class Prompt(NamedTuple):
@@ -41,18 +40,22 @@ def read_prompts(model: Model, settings: SampleSettings) -> list[Prompt]:
         if path.endswith((".toml", ".json")):
             notes["the file is read as one prompt on each line, whatever its extension"] = 1
         lines = re.split(r"\r\n?|\n", read_text(path, "prompt_file", most_mb=64))
-        for number, line in enumerate(lines, 1):
-            if line.strip() and not line.lstrip().startswith("#"):
-                try:
-                    prompt, remarks = parse_line(line, model, settings)
-                except SettingsError as error:
-                    raise SettingsError(f"{path}, line {number}: {error}") from error
-                prompts.append(prompt)
-                notes |= {remark: number for remark in remarks if remark not in notes}
+        numbers = [number for number, line in enumerate(lines, 1) if line.lstrip()[:1] not in ("", "#")]
+        if len(numbers) > _MOST_PROMPTS:
+            raise SettingsError(
+                f"{path} has {len(numbers):,} prompts, over the limit of {_MOST_PROMPTS:,}. Split it."
+            )
+        for number in numbers:
+            try:
+                prompt, remarks = parse_line(lines[number - 1], model, settings)
+            except SettingsError as error:
+                raise SettingsError(f"{path}, line {number}: {error}") from error
+            prompts.append(prompt)
+            notes |= {remark: number for remark in remarks if remark not in notes}
         for note, number in list(notes.items())[:_MOST_NOTES]:
-            _log.warning("Warning: %s, line %d: %s.", path, number, note)
+            warn_on_rank0(f"{path}, line {number}: {note}.")
         if len(notes) > _MOST_NOTES:
-            _log.warning("Warning: %s has %d more such faults.", path, len(notes) - _MOST_NOTES)
+            warn_on_rank0(f"{path} has {len(notes) - _MOST_NOTES} more such faults.")
     if not prompts:
         raise SettingsError("There is no prompt. Give a `prompt`, or a `prompt_file` with one on each line.")
     return prompts
@@ -65,12 +68,23 @@ def parse_line(line: str, model: Model, settings: SampleSettings) -> tuple[Promp
     # musubi-tuner's --g is the guidance that a model takes as an input, and its --l the other kind.
     options.sort(key=lambda option: option[0] == "lg"[model.has_embedded_guidance], reverse=True)
     own: dict[str, Any] = {}
-    remarks = []
+    remarks = [
+        f"--{letter} is read as text, because no space follows it"
+        for letter in _JOINED_OPTION.findall(line)
+        if letter.lower() in _LETTERS
+    ]
+    if not text:
+        remarks.append(
+            "the prompt is empty, because options hold only for the text before them on their line"
+        )
     for letter, value in options:
         name, kind = _LETTERS.get(letter, ("", str))
         if not name or name in own:
             cause = f"the line sets `{name}` already" if name else "reelfeed has no such option"
             remarks.append(f"--{letter} has no effect, because {cause}")
+            continue
+        if letter == "i" and not takes_image(model):
+            remarks.append(f"--i has no effect, because {model.family} cannot start from an image")
             continue
         try:
             own[name] = kind(value)
@@ -100,6 +114,12 @@ def is_guided(model: Model, settings: SampleSettings) -> bool:
     """Whether the denoiser runs on the negative prompt too."""
     guidance = model.sampling_guidance if settings.sample_guidance is None else settings.sample_guidance
     return guidance != 1 and not model.has_embedded_guidance
+
+
+def takes_image(model: Model) -> bool:
+    """A video model that may go without a first frame takes one through `sampling_conditions` of its own."""
+    has_conditions = type(model).sampling_conditions is not Model.sampling_conditions
+    return model.needs_image or (has_conditions and bool(model.spec.fps))
 
 
 def _rounded_down(model: Model, name: str, size: int) -> int:

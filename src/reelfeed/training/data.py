@@ -250,6 +250,8 @@ class DataSource:
         except ReelfeedError as error:
             if ref.get("source", self._source) == self._source or isinstance(error, StorageError):
                 raise
+            if not storage.exists(self._source):
+                raise
             if not self.options.launch.new_data:
                 raise self._other_data({**ref}) from error
             if not (kept := self.options.scan.given | self.options.plan.given):

@@ -28,15 +28,13 @@ from reelfeed.devices import (
     release_memory,
 )
 from reelfeed.diffusion.objective import Denoising, Objective
-from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.objective import EditDenoising
-from reelfeed.editing.settings import EditingSettings
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size, load_again, pinned_name
 from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.progress import showing_messages
-from reelfeed.settings import names_of, takes_options, warning_only_of
+from reelfeed.settings import names_in_use, takes_options, warn_on_rank0, warning_only_of
 from reelfeed.training import preflight
 from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.cards import parse_card
@@ -260,12 +258,19 @@ class _Run:
         if options.sample.has_prompts or isinstance(dataset, rf.Plan):
             preflight.check_encoders(model)
         options = options.for_data(dataset.is_editing)
-        steps_done, position = 0, (0, 0)
+        steps_done, position, is_changed = 0, (0, 0), False
         if before:
             steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
-            if ref["fingerprint"] != before.data["fingerprint"] or options.changes(before.options, "data"):
+            is_changed = ref["fingerprint"] != before.data["fingerprint"]
+            if is_changed := is_changed or bool(options.changes(before.options, "data")):
                 position = next_epoch(before.loader), 0
         forecaster = Forecaster(model, dataset, options, target, self.checkpoint, steps_done, position)
+        if is_changed and options.launch.new_data and forecaster.steps == steps_done:
+            option, least = ("epochs", position[0]) if options.train.epochs else ("steps", steps_done)
+            raise SettingsError(
+                f"`new_data` starts a new epoch, but no step is left for it. Raise `{option}` above {least}."
+            )
+        self._explain_half_used(dataset)
         preflight.warn_of_unused_options(
             options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
             model,
@@ -280,6 +285,20 @@ class _Run:
             num_steps=forecaster.steps,
         )
         return dataset, ref, forecaster, requests
+
+    def _explain_half_used(self, dataset: BaseDataset) -> None:
+        options = self.source.options
+        count = options.schedule.batches_per_step or 1
+        if options.optimizer.lr_scaling != "none" and options.schedule.batch_tokens and count > 1:
+            _log.info(
+                "Under `batch_tokens`, `lr_scaling` counts only `batches_per_step`, which is %d.", count
+            )
+        is_asked = self.asked.keys() & {"holdout", "eval_samples"}
+        if is_asked and options.plan.holdout and not options.output.eval_samples and dataset.held_out.any():
+            warn_on_rank0(
+                "`holdout` keeps samples out of training, but with `eval_samples=0` no loss is measured on "
+                "them."
+            )
 
     def check_steps(self, num_steps: int) -> None:
         if self.before and num_steps < self.before.step:
@@ -408,7 +427,7 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
 
 def _measures_alike(before: RunState, now: RunState, options: Options) -> bool:
     """Whether the loss on fixed noise still has the same samples, noise and objective."""
-    decisive = {"eval_samples", *names_of(NoiseSettings, EditingSettings)}
+    decisive = {"eval_samples", *names_in_use(options.noise, options.editing)}
     is_same = (before.objective, before.loader["data"]) == (now.objective, now.loader["data"])
     return is_same and decisive.isdisjoint(options.changes(before.options, "free", "data"))
 

@@ -67,7 +67,18 @@ class Options:
             others = [side for side in sides if not any(map(given.get, side))]
             for name in set().union(*others) if len(others) < len(sides) else ():
                 kept.pop(name, None)
-        now = cls.of(kept | {name: value for name, value in given.items() if value is not None}).for_world(1)
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, fault in _faults(kept).items():
+            if name not in given:
+                remedy = {
+                    "fixed": "Choose another output folder",
+                    "data": f"Give `{name}` and `new_data=True`",
+                }
+                raise SettingsError(
+                    f"{fault} That value comes from the run's checkpoint. "
+                    f"{remedy.get(RESUME_RULES[name], f'Give another with `{name}`')}."
+                )
+        now = cls.of(kept | given).for_world(1)
 
         def changes(*rules: Resume) -> str:
             found = now.changes(remembered, *rules).items()
@@ -138,7 +149,10 @@ class Options:
 
     def changes(self, remembered: Mapping[str, Any], *rules: Resume) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each option under these rules that differs from a checkpoint's."""
-        before, after = self.of(remembered)._values(), self._values()
+        after = self._values()
+        # An earlier release may have stored a value that is now out of range.
+        refused = {name: remembered[name] for name in _faults(remembered)}
+        before = self.of({**remembered, **{name: after[name] for name in refused}})._values() | refused
         names = (name for name in before if RESUME_RULES[name] in rules and before[name] != after[name])
         return {name: (before[name], after[name]) for name in names}
 
@@ -185,6 +199,10 @@ def with_trained_experts_file(given: Mapping[str, Any], remembered: Mapping[str,
     if {**remembered, **given}.get("experts") != "low" or remembered.get("denoiser_file"):
         return given
     return {**given, **DenoiserSettings.pick(given).for_low_expert().given}
+
+
+def _faults(options: Mapping[str, Any]) -> dict[str, str]:
+    return {name: fault for cls in SETTINGS_CLASSES for name, fault in cls.faults(options).items()}
 
 
 _GROUPS: dict[str, type[Settings]] = typing.get_type_hints(Options)

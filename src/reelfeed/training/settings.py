@@ -127,8 +127,8 @@ class OptimizerSettings(Settings):
         resume="free",
         needs=[
             Need(
-                lambda s: not s.batch_tokens,
-                "from the size of a batch under `batch_tokens`. It counts only `batches_per_step`",
+                lambda s: not s.batch_tokens or (s.batches_per_step or s.world_size) > 1,
+                "under `batch_tokens`, where it counts only `batches_per_step`, which is 1",
             ),
             Need(
                 lambda s: (s.batches_per_step or s.world_size) * (s.batch_size or 1) > 1,

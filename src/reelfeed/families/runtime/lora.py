@@ -46,7 +46,10 @@ def add_lora(
         try:
             denoiser.add_adapter(config, _ADAPTER)
         except ValueError as error:
-            raise SettingsError(f"A LoRA cannot be added to {', '.join(targets)}: {error}") from error
+            cause = str(error).partition("\n")[0].removesuffix("(")  # The rest prints the whole module.
+            raise SettingsError(
+                f"A LoRA cannot be added to {', '.join(targets)}: {cause}. Name single layers, such as to_q."
+            ) from error
     _train_only_lora(denoiser)
 
 
