@@ -36,7 +36,12 @@ def test_a_lines_options_give_what_the_flags_do(caplog):
     own = {"sample_width": 64, "sample_height": 48, "sample_frames": 5, "sample_seed": 7, "sample_steps": 2}
     own |= {"sample_guidance": 2.5, "negative_prompt": "blurry, dark", "sample_image": frame}
     assert (first.name, second.name) == ("sample-000.mp4", "sample-001.png")
-    assert first.read_bytes() == rf.sample(model, prompt="a red kite", **own)[0].read_bytes()
+    # x264 does not always give the same bytes for the same frames.
+    from_file, from_flags = (
+        rf.read_frames(path, range(5)).astype(int)
+        for path in (first, *rf.sample(model, prompt="a red kite", **own))
+    )
+    assert abs(from_file - from_flags).mean() < 3
     [plain] = rf.sample(model, prompt="gull #2 -- well-fed", sample_image=other, **SMALL)
     assert second.read_bytes() == plain.read_bytes()
     assert "Warning" not in caplog.text
