@@ -120,3 +120,17 @@ def test_a_lone_source_is_skipped_if_another_tar_has_pairs(tmp_path):
     assert usable(read(write(tmp_path, {"0.tar": make_tar({"0.source.jpg": b"x"})})))
     listing = read(write(tmp_path, {"1.tar": make_tar({"1.source.jpg": b"x", "1.jpg": b"x"})}))
     assert "lacks a source or a target" in skipped(listing)["0.tar/0.source.jpg"]
+
+
+def test_pictures_that_only_look_like_pairs_stay_samples_of_their_own(tmp_path):
+    captioned = {"cat.jpg": b"x", "cat.txt": b"a", "cat.original.jpg": b"x", "cat.original.txt": b"b"}
+    numbered = {f"img.{name}.jpg": b"x" for name in [*range(150), "ref"]}
+    listing = read(write(tmp_path, {"0.tar": make_tar(captioned | numbered)}))
+    assert len(usable(listing)) == 153
+    assert listing.messages is None
+
+
+def test_a_stray_picture_in_the_training_folder_shifts_no_split_alone(tmp_path):
+    names = [f"{split}/{name}/a.jpg" for split in ("train", "val") for name in ("cat", "truck")]
+    write(tmp_path, dict.fromkeys([*names, "train/preview.jpg"], b"x"))
+    assert read(tmp_path, split="train").label_names == read(tmp_path, split="val").label_names

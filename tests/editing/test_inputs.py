@@ -245,3 +245,11 @@ def test_musubi_lines_with_numbered_controls_and_targets(tmp_path):
     write(tmp_path, [f"{name}.png" for name in "bcxy"])
     write(tmp_path, {"list.jsonl": jsonl(row), "data.toml": "[[datasets]]\nimage_jsonl_file='list.jsonl'"})
     assert samples(read(tmp_path / "data.toml")) == [["b.png", "c.png", "edit", ">x.png", ">y.png"]]
+
+
+def test_an_edit_is_never_taken_for_a_plain_sample_in_silence(tmp_path):
+    rows = [{"input_image": "a.png", "edited_file_name": "b.png"}, {"edited_file_name": "c.png"}]
+    assert len(samples(read_lines(tmp_path, *(row | {"text": "blue"} for row in rows)))) == 1
+    listing = read_lines(tmp_path, {"image": "a.png", "edited_image": "b.png", "text": "red"})
+    assert "rename the first column to 'source_file_name'" in " ".join(listing.warnings)
+    assert len(samples(read_lines(tmp_path, {"source_file_name": "a.png", "edited_image": "b.png"}))) == 1

@@ -24,7 +24,7 @@ SMALL = {"sample_frames": 1, "sample_height": 32, "sample_width": 32, "sample_st
 USUAL = {
     "scan": {"data": "../footage"},
     "plan": {"data": "../footage", "model": WAN},
-    "encode": {"data": "../footage", "model": WAN, "cache": "../shared-cache"},
+    "encode": {"data": "../footage", "model": WAN, "cache": "../common-cache"},
     "train": {"data": "synthetic:1x32x32,1x32x48", "model": WAN, "output": "run", "steps": 1}
     | {"eval_samples": 0},
     "sample": {"model": WAN, "prompt": "a kite", **SMALL},
@@ -40,7 +40,7 @@ FOOTAGE = {"data": "../footage", "resolution": 32, "frames": "1,5"}
 VIDEO = {"data": "../videos", "resolution": 32, "frames": 5}
 STILL = {"data": "../still", "resolution": 32}
 EDITS = {"data": "../edits/edits.jsonl", "resolution": 32, "frames": "1,9"}
-PLANNER = EDITS | {"planner": "../planner", "vit_resolution": 56, "cache": "../shared-cache"}
+PLANNER = EDITS | {"planner": "../planner", "vit_resolution": 56, "cache": "../common-cache"}
 PIXELS = STILL | {"from_pixels": True}
 PROMPTED = {"prompt": "a kite", **SMALL}
 FEW = {"synthetic_samples": 5, "batch_size": 2, "steps": 4}
@@ -88,13 +88,13 @@ EFFECTS = [
         shuffle=False),
     row("plan", "files", STILL, report="report.html"),
 
-    row(ENCODING, "cache", STILL | {"cache": "../shared-cache"}, posterior="sample", cache_dtype="float32"),
+    row(ENCODING, "cache", STILL | {"cache": "../common-cache"}, posterior="sample", cache_dtype="float32"),
     row(ENCODING, "latents", STILL | {"cache": "cache"}, vae_dtype="bfloat16"),
     row(ENCODING, "cache", PLANNER | {"planner": None, "vit_resolution": None}, planner="../planner"),
     row(ENCODING, "cache", PLANNER | {"vit_fps": 16}, system_prompts="../system.json", vit_resolution=84,
         vit_fps=2, vit_frames=2),
     row(ENCODING, "workers", STILL | {"cache": "cache", "decode_workers": 1}, decode_workers=2),
-    row(ENCODING, "files", STILL | {"cache": "../shared-cache"}, cache="elsewhere"),
+    row(ENCODING, "files", STILL | {"cache": "../common-cache"}, cache="elsewhere"),
     row("encode", "printed", STILL, json=True),
 
     row("train", "files", {}, output="elsewhere", model="tiny:hunyuan-video", method="full", lora_rank=2,

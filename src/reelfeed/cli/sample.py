@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
     options = given(args, SampleSettings, DenoiserSettings)
     if args.passed_over and not args.weights:
         _warn_of_training_keys(args.config, list(args.passed_over))
+        if args.passed_over.get("experts") == "low":  # With weights, those say so.
+            options |= DenoiserSettings.pick(options).for_low_expert().given
     with sharing_recipe(args, DenoiserSettings):
         paths = rf.sample(args.model, weights=args.weights, output=args.output, device=args.device, **options)
     print_on_rank0(*map(str, paths))

@@ -117,9 +117,11 @@ def is_guided(model: Model, settings: SampleSettings) -> bool:
 
 
 def takes_image(model: Model) -> bool:
-    """A video model that may go without a first frame takes one through `sampling_conditions` of its own."""
-    has_conditions = type(model).sampling_conditions is not Model.sampling_conditions
-    return model.needs_image or (has_conditions and bool(model.spec.fps))
+    """A model that may go without one takes it through `sampling_conditions` of its own."""
+    conditions = type(model).sampling_conditions
+    if model.needs_image or not conditions.__module__.startswith("reelfeed."):
+        return True
+    return conditions is not Model.sampling_conditions and bool(model.spec.fps)  # SDXL's are its sizes.
 
 
 def _rounded_down(model: Model, name: str, size: int) -> int:

@@ -81,11 +81,12 @@ def _generate(
     spec, device = model.spec, choose_device(device_name, needs_gpu=is_full_size(model))
     _log.info("Device: %s.", describe_device(device))
     trained = _find_weights(model, Path(weights).expanduser()) if weights else {}
-    if trained and next(iter(model.experts)) not in trained and settings.for_low_expert() != settings:
+    has_only_low_lora = next(iter(model.experts)) not in trained and any(map(Path.is_file, trained.values()))
+    if has_only_low_lora and settings.for_low_expert() != settings:
         settings = settings.for_low_expert()
         _log.info(
             "Only the low-noise expert is trained, so `denoiser_file` is taken as that expert's. "
-            "To be explicit, give it as `second_denoiser_file`."
+            "If it is the other's, give the low-noise expert's as `second_denoiser_file` too."
         )
     side = spec.default_resolution // spec.pixel_multiple * spec.pixel_multiple
     frames = 1 if output.suffix == ".png" else max(spec.default_frames)

@@ -50,10 +50,11 @@ def _labels(
     """
     own = {item.folder.location for item in items}
     homes = set(own)
+    others = [each for each in splits if split_of(dataset.show(each)) != "train"]
     for folder in dataset.folders if splits else []:
-        homes.update({item.folder.location for item in list_items(dataset, [folder])[:1]} - set(splits))
+        homes.update({item.folder.location for item in list_items(dataset, [folder])[:1]} - set(others))
     names = _name_classes(dataset, [home for home in homes if len(home) > len(dataset.root)])
-    held_out = tuple(f"{each}/" for each in splits if split_of(dataset.show(each)) != "train")
+    held_out = tuple(f"{each}/" for each in others)
     label_names = sorted({name for home, name in names.items() if not f"{home}/".startswith(held_out)})
     if not {names[home] for home in own & names.keys()} <= set(label_names):
         label_names += sorted(

@@ -48,6 +48,7 @@ _CAPTION_ENDINGS = (*CAPTION_EXTENSIONS, ".text", *(f".{key}.txt" for key in CAP
 _TEXT_EXTENSIONS = (".txt", ".caption", ".text", ".json", ".cls")
 # What the words between a member's key and its extension may say.
 _TARGET = re.compile(rf"(.+[._-])?({TARGET_WORDS})(?![a-z]).*")
+_MOST_IN_KEY = 100  # More than this share a prefix, and not a key.
 _SOURCE = re.compile(rf"(.+[._-])?({PAIRED_SOURCE_WORDS})(?![a-z]).*")
 _REFERENCE = re.compile(rf"(.+[._-])?({REFERENCE_WORDS})(?![a-z]).*")
 _WORD = re.compile(r"[a-z][a-z_]*\d?")
@@ -218,14 +219,15 @@ class _Tar:
         groups = defaultdict(list)
         for key, alike in by_key.items():
             roles = {each.role for each in alike}
-            has_source = any(map(_SOURCE.fullmatch, roles))
+            has_source = len(alike) <= _MOST_IN_KEY and any(map(_SOURCE.fullmatch, roles))
             is_shared = has_source or self._find([key], (*self._caption_endings, ".json", ".cls"))
             # With no text to join them, `0.depth.png` still belongs to `0.jpg`.
             has_parts = not roles.isdisjoint(_MAIN_ROLES) and any(map(_WORD.fullmatch, roles))
             for each in alike:
                 is_part = is_shared or (has_parts and (not each.role or _WORD.fullmatch(each.role)))
                 if each.role and self._find([stem(fold(each.name))], self._caption_endings):
-                    is_part = has_source and _is_for_editing(each.role)
+                    is_pair = has_source and any(map(_TARGET.fullmatch, roles))
+                    is_part = is_pair and _is_for_editing(each.role)
                 groups[key if is_part else each].append(each)
         places = {each.name: place for place, each in enumerate(media)}
         return sorted(groups.values(), key=lambda group: places[group[0].name])

@@ -271,7 +271,7 @@ class EditingRows(RowParser):
 def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) -> dict[str, bool]:
     """Whether each column of media holds targets, sources first. Empty for a table of plain samples."""
     keys = [key for key in rows.table.column_names if _MEDIA_KEY.fullmatch(key) and key not in plain_keys]
-    loose = [] if dataset.settings.path_column else _loose_keys(rows, keys, plain_keys)
+    loose = [] if dataset.settings.path_column else _loose_keys(dataset, rows, keys, plain_keys)
     keys = [key for key in rows.table.column_names if key in keys or key in loose]
     targets = [] if dataset.settings.path_column else list(filter(_TARGET_KEY.fullmatch, keys))
     if targets:
@@ -297,7 +297,7 @@ def _roles_of_columns(dataset: RawDataset, rows: Rows, plain_keys: list[str]) ->
     return dict.fromkeys(sources, False) | dict.fromkeys(targets, True)
 
 
-def _loose_keys(rows: Rows, keys: list[str], plain_keys: list[str]) -> list[str]:
+def _loose_keys(dataset: RawDataset, rows: Rows, keys: list[str], plain_keys: list[str]) -> list[str]:
     """The loosely named columns that count. A target among them needs a source, and displaces no column."""
     loose = [
         key
@@ -308,6 +308,12 @@ def _loose_keys(rows: Rows, keys: list[str], plain_keys: list[str]) -> list[str]
     if any(map(_TARGET_KEY.fullmatch, keys)):
         return sources
     if plain_keys:
+        if targets := [key for key in loose if key not in sources]:
+            rows.used.add(targets[0])  # This warning names it.
+            dataset.warn(
+                f"The rows are read as samples of {plain_keys[0]!r}, and not of {targets[0]!r}. If they are "
+                "edits of the one into the other, rename the first column to 'source_file_name'."
+            )
         return [key for key in sources if not _ORIGIN_KEY.fullmatch(key)]
     return loose if sources or any(map(_SOURCE_KEY.fullmatch, keys)) else []
 
@@ -328,7 +334,7 @@ def _column_parser(dataset: RawDataset, roles: dict[str, bool]) -> _Parse:
     may_be_plain = all(
         is_target == (not _LOOSE_KEY.fullmatch(key) or bool(_MEDIA_KEY.fullmatch(key)))
         for key, is_target in roles.items()
-    )
+    ) and (all(roles.values()) or not any(map(_TARGET_KEY.fullmatch, roles)))
 
     def parse(row: dict[str, Any]) -> Sample:
         media = [
