@@ -21,7 +21,7 @@ test-cpu: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -q tests/gpu
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
