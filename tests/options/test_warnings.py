@@ -124,7 +124,7 @@ def test_a_lone_denoiser_file_is_the_trained_experts(caplog):
     options = {"model": EXPERTS, "prompt": "a kite", "weights": "lone", **SMALL, "sample_steps": 4}
     Path("low.yaml").write_text(json.dumps(options))
     assert main(["sample", "--config=low.yaml", "--denoiser-file=low.safetensors", "--output=kite.png"]) == 0
-    assert "give it as `second_denoiser_file`" in caplog.text
+    assert "as `second_denoiser_file` too" in caplog.text
     [expected] = rf.sample(**options, second_denoiser_file="low.safetensors")
     assert Path("kite.png").read_bytes() == expected.read_bytes()
     assert warnings(caplog) == []
