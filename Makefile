@@ -3,7 +3,7 @@ BIN := .venv/bin
 SURFACE := tests/golden/public-surface.txt
 
 # The fast tests cover the way from files to batches, and the public names.
-QUICK := $(addprefix tests/,datasets catalog media planning scheduling cache loading released/test_surface.py cli/test_help.py)
+QUICK := $(addprefix tests/,datasets catalog media planning scheduling loading released/test_surface.py cli/test_help.py)
 
 .PHONY: demo quick test test-cpu test-gpu lint generated
 
