@@ -23,6 +23,11 @@ def act(location, outputs=()):
     return os.getpid()
 
 
+def weigh(location, data):
+    act(location)
+    return [len(data), sum(data[::1000])]
+
+
 def probe(location, *arguments):
     from reelfeed.catalog.probing import _probe
 

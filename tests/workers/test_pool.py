@@ -9,7 +9,7 @@ import pytest
 
 from reelfeed import MediaError, ReelfeedError
 from reelfeed.workers import SupervisedPool, map_ahead
-from support.faults import act
+from support.faults import act, weigh
 
 
 def test_outputs_arrive_in_the_callers_arrays():
@@ -18,6 +18,15 @@ def test_outputs_arrive_in_the_callers_arrays():
         pool.call(act, "fine", outputs=[large, small])
     assert (large == 1).all()
     assert (small == 2).all()
+
+
+def test_data_arrives_whole_even_after_a_crash():
+    data = b"\n" * 5_000_000
+    with SupervisedPool(1, 30) as pool:
+        with pytest.raises(MediaError, match="crashed"):
+            pool.call(weigh, "crash", data=data)
+        assert pool.call(weigh, "fine", data=data) == [5_000_000, 50_000]
+        assert pool.call(weigh, "fine", data=b"") == [0, 0]
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("crash", "crashed"), ("hang", "did not finish")])

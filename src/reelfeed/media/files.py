@@ -4,6 +4,7 @@ The extension selects candidates, and the first bytes decide the format.
 """
 
 import errno
+import io
 import mmap
 import os
 import re
@@ -120,10 +121,10 @@ def _is_short_of_memory(error: Exception) -> bool:
 class MediaFile:
     """A seekable file that counts the bytes read. It has no name, so FFmpeg cannot interpret one."""
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, data: bytes | None = None) -> None:
+        self.location, self.is_in_memory = location, data is not None
         self.bytes_read = 0
-        self._file = storage.open_file(location)
+        self._file = storage.open_file(location) if data is None else io.BytesIO(data)
         self.size_bytes = self._file.seek(0, os.SEEK_END)
 
     def read(self, num_bytes: int = -1) -> bytes:

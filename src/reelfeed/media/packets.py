@@ -58,7 +58,7 @@ def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream
         packets = _from_sample_table(file, container, stream)
         if packets is not None:
             return packets
-    if file.size_bytes < _REMEMBER_FROM_BYTES:
+    if file.is_in_memory or file.size_bytes < _REMEMBER_FROM_BYTES:
         return _from_demuxing(file, container, stream)
 
     key = (

@@ -43,15 +43,18 @@ class Clip:
     """(T,): False where the video had ended, and its last frame was repeated."""
 
 
-def open_media(location: Location, *, background: Colour = WHITE) -> Media:
-    """Opens a video, an animation, a folder of numbered frames or a still. Use it in a `with` block."""
+def open_media(location: Location, *, background: Colour = WHITE, data: bytes | None = None) -> Media:
+    """Opens a video, an animation, a folder of numbered frames or a still. Use it in a `with` block.
+
+    `data` is the file's content, if the caller has fetched it. The location then only names it in errors.
+    """
     location, background = os.fspath(location), _checked_colour(background)
     with as_media_error(location), ExitStack() as on_failure:
-        if _is_folder(location):
+        if data is None and _is_folder(location):
             from reelfeed.media.folder import FrameFolder
 
             return FrameFolder(location, background)
-        file = MediaFile(location)
+        file = MediaFile(location, data)
         on_failure.callback(file.close)
         media = _open_file(file, background)
         on_failure.pop_all()

@@ -1,8 +1,8 @@
 """The inside of a supervised process.
 
-A request is one line of JSON on stdin. Its reply is one line of JSON on stdout, followed by the bytes
-of the arrays that the call filled. Pipes need no shared memory, which containers keep small and
-crashes leave behind.
+A request is one line of JSON on stdin, followed by the bytes of its `data`. Its reply is one line of JSON on
+stdout, followed by the bytes of the arrays that the call filled. Pipes need no shared memory, which
+containers keep small and crashes leave behind.
 """
 
 import contextlib
@@ -31,7 +31,10 @@ def serve(num_threads: int) -> None:
     replies.write(READY)
     replies.flush()
     for line in sys.stdin.buffer:
-        executor.submit(_answer, json.loads(line), replies, lock)
+        request = json.loads(line)
+        if request["data"] is not None:
+            request["data"] = sys.stdin.buffer.read(request["data"])
+        executor.submit(_answer, request, replies, lock)
     os._exit(0)  # The parent is gone: do not wait for a decoder that may hang.
 
 
@@ -49,6 +52,7 @@ def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) ->
         function = getattr(importlib.import_module(request["module"]), request["function"])
         filled, outputs = _allocate(request["shapes"])
         keywords = {"outputs": outputs} if outputs else {}
+        keywords |= {} if request["data"] is None else {"data": request["data"]}
         line = json.dumps({**reply, "result": function(*request["arguments"], **keywords)})
         payload = filled
     except Exception as error:

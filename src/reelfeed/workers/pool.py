@@ -49,6 +49,7 @@ class SupervisedPool:
         function: Callable[..., Any],
         location: str,
         *arguments: Any,
+        data: bytes | None = None,
         outputs: Outputs = (),
         extra_seconds: float = 0,
     ) -> Any:
@@ -56,9 +57,10 @@ class SupervisedPool:
 
         Arguments and result travel as JSON. With `outputs`, C-contiguous arrays, the function also
         gets `outputs=`, arrays of the same shapes, and what it writes there arrives in the caller's.
+        With `data`, it gets those bytes as `data=`.
         A decoder's error, hang or crash is a `MediaError`. Any other fault is another `ReelfeedError`.
         """
-        request = _request(function, [location, *arguments], outputs)
+        request = _request(function, [location, *arguments], outputs) | {"data": data}
         limit_seconds = min(self._time_limit_seconds + extra_seconds, threading.TIMEOUT_MAX)
         with self._free:
             reply = self._ask(request, outputs, limit_seconds, self._threads_per_process)
@@ -180,6 +182,9 @@ class _Child:
         self._requests = cast(io.BufferedWriter, self._process.stdin)
         self._replies = cast(io.BufferedReader, self._process.stdout)
         _grow_pipe(self._replies.fileno())
+        _grow_pipe(self._requests.fileno())
+        # A process that hangs stops reading, and a caller that wrote to it would never see its time run out.
+        self._sender = ThreadPoolExecutor(1, "reelfeed-requests")
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, tuple[Future[Any], Outputs]] = {}
@@ -195,9 +200,9 @@ class _Child:
                 return self._crash()
             request_id = next(self._ids)
             self._waiting[request_id] = future, outputs
-            with contextlib.suppress(OSError):  # The receiver reports a death.
-                self._requests.write(json.dumps({**request, "id": request_id}).encode() + b"\n")
-                self._requests.flush()
+            data = request.get("data")
+            line = json.dumps({**request, "id": request_id, "data": None if data is None else len(data)})
+            self._sender.submit(self._send, line.encode() + b"\n", data)
         try:
             return future.result(limit_seconds)
         except TimeoutError:
@@ -208,6 +213,12 @@ class _Child:
         """Once this returns, nothing writes to a caller's arrays any more."""
         self._process.kill()
         self._receiver.join()
+
+    def _send(self, line: bytes, data: bytes | None) -> None:
+        with contextlib.suppress(OSError):  # The receiver reports a death.
+            self._requests.write(line)
+            self._requests.write(data or b"")
+            self._requests.flush()
 
     def _receive(self) -> None:
         # What a library prints while Python starts comes first.
@@ -224,6 +235,7 @@ class _Child:
         self._process.wait()
         with self._lock:
             self.is_alive = False
+            self._sender.shutdown()
             self._replies.close()
             with contextlib.suppress(OSError):
                 self._requests.close()
