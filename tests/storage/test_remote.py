@@ -19,18 +19,13 @@ from reelfeed.storage import files, remote
 from reelfeed.workers import SupervisedPool
 from support.footage import FLAGS, contents, encode_counts, plan_of, run_json, write_folder
 from support.media import write_video
-from support.s3 import S3
+from support.s3 import running_s3
 
 
 @pytest.fixture(scope="module")
 def s3():
-    server = S3()
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in server.environment.items():
-            patch.setenv(name, value)
-        server.start()
+    with running_s3() as server:
         yield server
-        server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -94,12 +89,14 @@ def test_a_remote_file_is_keyed_by_its_etag(s3, tmp_path, capsys):
     assert encode_counts(capsys, s3.upload(tmp_path / "data", data), tmp_path / "cache") == (1, 0)
 
 
-def test_a_clip_is_read_by_range(s3, tmp_path, fetched):
+def test_a_clip_is_read_by_range(s3, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (300, 96, 128, 3), np.uint8)
     path = write_video(tmp_path / "long.mp4", frames=list(noise), gop=10)
     url = s3.upload(tmp_path, "s3://bucket/long")
-    assert np.array_equal(rf.read_frames(f"{url}/long.mp4", [150, 153]), rf.read_frames(path, [150, 153]))
-    assert 0 < sum(fetched) < path.stat().st_size / 4
+    with s3.counting() as traffic:
+        frames = rf.read_frames(f"{url}/long.mp4", [150, 153])
+    assert np.array_equal(frames, rf.read_frames(path, [150, 153]))
+    assert 0 < traffic.num_bytes < path.stat().st_size / 4
 
 
 @pytest.mark.parametrize("limit_bytes", [10**9, 3000])

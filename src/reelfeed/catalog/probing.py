@@ -26,6 +26,7 @@ PROBE_SCHEMA = pa.schema(
         "duration_den": pa.int64(),
         "size_bytes": pa.int64(),
         "content_hash": pa.binary(16),
+        "checksum": pa.uint64(),  # xxh3_64 of a remote file's bytes, if the scan read them whole
         "is_verified": pa.bool_(),  # every frame was decoded, or tried
         "reason": pa.string(),
     }

@@ -23,7 +23,7 @@ _REMEMBER_EVERY_SECONDS = 30
 _MASK_ASPECT_TOLERANCE = 0.01
 
 # Part of the folder's name, so that no release reads what another remembered in another form.
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 _MOST_PARTS = 8
 
 
