@@ -100,7 +100,7 @@ def test_verify_finds_damage_and_later_scans_remember_it(tmp_path):
 def test_a_decoder_that_hangs_or_crashes_costs_one_file(tmp_path, monkeypatch):
     for name in ("crash", "fine", "hang", "later"):
         write_image(tmp_path / f"{name}.png")
-    monkeypatch.setattr(probing, "_probe", faults.probe)
+    monkeypatch.setattr(probing, "measure", faults.probe)
     found = reasons(rf.scan(tmp_path, time_limit_seconds=6))
     assert found.keys() == {"crash.png", "hang.png"}
     assert "crashed" in found["crash.png"]

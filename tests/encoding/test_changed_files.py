@@ -1,11 +1,13 @@
 """Files and masks that do not fit, or that change after the scan."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
 import reelfeed as rf
+from reelfeed import storage
 from support.footage import MODEL, PLAN, contents, write_folder
 from support.media import write_image
 
@@ -46,3 +48,12 @@ def test_a_mask_of_another_aspect_is_listed(tmp_path):
     skipped = masked_plan(tmp_path, (128, 96), (21, 16), (48, 64), (64, 64), (640, 500)).skipped.to_pydict()
     assert skipped["path"] == ["2.png", "3.png", "4.png"]
     assert "At 48x64, it has another aspect than the picture's 64x48" in skipped["reason"][0]
+
+
+def test_the_pixel_loader_hashes_a_touched_file_once(tmp_path, monkeypatch):
+    write_image(tmp_path / "data/0.png", 64, 48)
+    plan = rf.plan(rf.scan(tmp_path / "data"), height=16, width=16)
+    (tmp_path / "data/0.png").chmod(0o400)
+    monkeypatch.setattr(storage, "content_hash", hashing := Mock(wraps=storage.content_hash))
+    assert [bool(batch["weight"]) for batch in rf.Loader(plan, epochs=3)] == [True] * 3
+    assert hashing.call_count == 1

@@ -113,7 +113,7 @@ def test_files_that_fail_are_listed_and_tried_again(data, cache, monkeypatch, ca
     plan = plan_of(data)
     write_video(data / "video0.mp4", 12, 48, 48, 16, tint=9)
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "_read_clips", faults.read_clips)
+        patch.setattr(decoding, "read_clips", faults.read_clips)
         result = rf.encode(plan, cache)
     reasons = {failure["path"]: failure["reason"] for failure in result.failed}
     assert "crashed" in reasons.pop("crash.png")

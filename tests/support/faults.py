@@ -29,17 +29,17 @@ def weigh(location, data):
 
 
 def probe(location, *arguments):
-    from reelfeed.catalog.probing import _probe
+    from reelfeed.media.scanned import measure
 
     act(Path(location).stem)
-    return _probe(location, *arguments)
+    return measure(location, *arguments)
 
 
 def read_clips(location, *arguments, outputs):
-    from reelfeed.encoding.decoding import _read_clips
+    from reelfeed.encoding.worker import read_clips
 
     act(Path(location).stem)
-    return _read_clips(location, *arguments, outputs=outputs)
+    return read_clips(location, *arguments, outputs=outputs)
 
 
 def decode_sample(location, task, outputs):

@@ -94,3 +94,10 @@ def test_map_ahead_keeps_order_and_reads_only_so_far_ahead():
     assert [next(results) for _ in range(4)] == [0, 1, 4, 9]
     assert len(taken) == 9
     results.close()
+
+
+def test_what_runs_in_workers_imports_neither_torch_nor_pyarrow():
+    modules = ["workers.child", "media.scanned", "media.video", "encoding.worker", "loading.pixels.decode"]
+    script = "".join(f"import reelfeed.{name}\n" for name in modules) + "import sys; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"torch", "pyarrow", "reelfeed.settings"} & set(imported.stdout.split())

@@ -7,9 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reelfeed import media, storage
+from reelfeed import storage
 from reelfeed.datasets import ScanSettings
 from reelfeed.errors import MediaError, blame
+from reelfeed.media.scanned import find_damage, measure, require_unchanged, slow_seconds
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 PROBE_SCHEMA = pa.schema(
@@ -32,26 +33,8 @@ PROBE_SCHEMA = pa.schema(
     }
 )
 
-# Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
-_SLOW_BYTES_PER_SECOND = 5e6
-_SLOW_PIXELS_PER_SECOND = 1e7
 _REMOTE_THREADS = 8
 _FILES_AHEAD = 4096
-
-
-def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
-    """The time to add to the limit for reading so many bytes and decoding so many pixels."""
-    return size_bytes / _SLOW_BYTES_PER_SECOND + num_pixels / _SLOW_PIXELS_PER_SECOND
-
-
-def require_unchanged(location: str, version: str | None, content_hash: str) -> None:
-    """Raises if a file no longer holds what was scanned. A new version alone, as on a copy, is no change."""
-    try:
-        new_version = storage.file_version(location)
-        if new_version != version and storage.content_hash(location, new_version).hex() != content_hash:
-            raise MediaError(location, "It changed after it was scanned. Scan it again.")
-    except OSError as error:
-        raise blame(location, error) from error
 
 
 def read_any_copy(files: pa.Table, row: int, read: Callable[[str], object], is_mask: bool = False) -> None:
@@ -97,11 +80,11 @@ def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, A
         # Taken first: if the file changes from here on, the next look at its version shows it.
         row["stamp"] = _version(location)
         row["size_bytes"] = storage.version_size(row["stamp"])
-        row |= pool.call(_probe, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
+        row |= pool.call(measure, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
         row["content_hash"] = bytes.fromhex(row["content_hash"])
         if verify:
             seconds = slow_seconds(row["size_bytes"], row["num_frames"] * row["height"] * row["width"])
-            row |= {"reason": pool.call(_find_damage, location, extra_seconds=seconds), "is_verified": True}
+            row |= {"reason": pool.call(find_damage, location, extra_seconds=seconds), "is_verified": True}
     except MediaError as error:
         row["reason"] = error.reason
     return row
@@ -118,28 +101,3 @@ def _version(location: str) -> str:
         raise blame(location, error) from error
     except ValueError as error:  # A listed path may hold a character that no path can.
         raise MediaError(location, f"It cannot be opened ({error}). Check its path.") from error
-
-
-def _probe(location: str, version: str) -> dict[str, Any]:
-    info = media.probe(location)
-    return {
-        "kind": info.kind,
-        "width": info.width,
-        "height": info.height,
-        "num_frames": info.num_frames,
-        "rate_num": info.rate.numerator,
-        "rate_den": info.rate.denominator,
-        "duration_num": info.duration.numerator,
-        "duration_den": info.duration.denominator,
-        "content_hash": storage.content_hash(location, version).hex(),
-    }
-
-
-def _find_damage(location: str) -> str | None:
-    try:
-        media.verify(location)
-    except MediaError as error:
-        if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # No damage, so not remembered.
-            raise
-        return error.reason
-    return None

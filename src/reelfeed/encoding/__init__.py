@@ -1,6 +1,5 @@
 """From a plan to a cache, with decoding, encoding and writing overlapped."""
 
-from reelfeed.encoding.settings import EncodeSettings
-from reelfeed.encoding.stage import EncodeReport
+import lazy_loader
 
-__all__ = ["EncodeReport", "EncodeSettings"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

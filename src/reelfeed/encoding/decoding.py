@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Generator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed import media
-from reelfeed.catalog.probing import read_any_copy, require_unchanged, slow_seconds
+from reelfeed.catalog.probing import read_any_copy
 from reelfeed.encoding.stage import Places, SampleField
+from reelfeed.encoding.worker import read_clips
 from reelfeed.errors import MediaError
+from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import ClipTable
-from reelfeed.planning.clock import Clock
 from reelfeed.scheduling.batching import join_ranges
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
@@ -107,7 +107,7 @@ def _decode_group(
 
     def read(location: str) -> None:
         pool.call(
-            _read_clips,
+            read_clips,
             location,
             file["stamp"],
             file["content_hash"].hex(),
@@ -125,26 +125,3 @@ def _decode_group(
     except MediaError as error:
         return [Decoded(clip_id, None, error.reason) for clip_id in clip_ids.tolist()]
     return list(map(Decoded, clip_ids.tolist(), buffers))
-
-
-def _read_clips(
-    location: str,
-    stamp: str,
-    content_hash: str,
-    background: list[int],
-    clock: list[Any],
-    clips: list[tuple[int, int, int]],
-    outputs: Sequence[NDArray[np.uint8]],
-) -> None:
-    """Runs in a worker process."""
-    red, green, blue = background
-    try:
-        with media.open_media(location, background=(red, green, blue)) as opened:
-            opened.read(
-                [
-                    media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)
-                    for clip, out in zip(clips, outputs, strict=True)
-                ]
-            )
-    finally:  # The pixels are stored under the key of what was scanned. A change also explains any error.
-        require_unchanged(location, stamp, content_hash)

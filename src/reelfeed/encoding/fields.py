@@ -8,7 +8,7 @@ CONTRIBUTING.md shows how to add one. `plan` imports this module, so torch is im
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from reelfeed import media
 from reelfeed.cache import Stored
 from reelfeed.cache.keys import Keys, make_keys
-from reelfeed.catalog.probing import read_any_copy, require_unchanged
+from reelfeed.catalog.probing import read_any_copy
 from reelfeed.devices import release_memory
+from reelfeed.encoding import worker
 from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.long_captions import libraries_quiet
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
@@ -145,7 +146,7 @@ class Masks(SampleField):
             mask = np.full((1, 3, *self._sizes(self.table.bucket_ids[place])), 255, np.uint8)
 
             def read_mask(location: str) -> None:
-                pool.call(_read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
+                pool.call(worker.read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
 
             try:
                 if files["mask_location"][row].is_valid:
@@ -164,13 +165,6 @@ class Masks(SampleField):
 
     def _sizes(self, bucket_ids: NDArray[np.int32]) -> NDArray[np.int64]:
         return self.table.buckets[bucket_ids, 1:] // self.session.model.spec.space_ratio
-
-
-def _read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
-    """Runs in a worker process. What is transparent does not train."""
-    with media.open_media(location, background=(0, 0, 0)) as opened:
-        opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
-    require_unchanged(location, None, content_hash)
 
 
 # Stages run in this order. Texts come first, as they are quick and a fault in one stops the run.

@@ -1,7 +1,5 @@
 """Buckets and clips: from a catalog to a table of samples."""
 
-from reelfeed.planning.dataset import BaseDataset
-from reelfeed.planning.plan import ClipTable, Plan
-from reelfeed.planning.settings import PlanSettings
+import lazy_loader
 
-__all__ = ["BaseDataset", "ClipTable", "Plan", "PlanSettings"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

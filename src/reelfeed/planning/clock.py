@@ -6,13 +6,13 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from reelfeed.planning.settings import PlanSettings
-
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from reelfeed.media import Timeline
+    from reelfeed.planning.settings import PlanSettings
 
 Ints = NDArray[np.int64]
 
@@ -29,7 +29,7 @@ class Clock:
     """Between two frames of a clip."""
 
     @classmethod
-    def of(cls, settings: PlanSettings) -> "Clock":
+    def of(cls, settings: "PlanSettings") -> "Clock":
         if settings.frame_step or settings.spacing == "vjepa2":
             return cls(True, _FINEST_TICKS, (settings.frame_step or 1) * _FINEST_TICKS)
         if settings.duration_seconds:
@@ -44,7 +44,7 @@ class Clock:
         """Clips start on multiples of this."""
         return self.ticks_per_unit if self.counts_frames else 1
 
-    def windows(self, videos: pa.Table) -> tuple[Ints, Ints, NDArray[np.float64]]:
+    def windows(self, videos: "pa.Table") -> tuple[Ints, Ints, NDArray[np.float64]]:
         """For catalog rows: the ticks at which the usable part starts and ends, and those of one frame."""
         if self.counts_frames:
             totals = videos["num_frames"].to_numpy() * self.ticks_per_unit
@@ -66,7 +66,7 @@ class Clock:
             totals / videos["num_frames"].to_numpy(),
         )
 
-    def ticks_per_second(self, videos: pa.Table) -> NDArray[np.float64]:
+    def ticks_per_second(self, videos: "pa.Table") -> NDArray[np.float64]:
         """For each catalog row. Counted in frames, this goes by a video's mean rate."""
         if not self.counts_frames:
             return np.full(len(videos), float(self.ticks_per_unit))

@@ -8,10 +8,27 @@ from numpy.typing import NDArray
 
 from reelfeed.planning import vjepa2
 from reelfeed.planning.clock import Clock, Ints
-from reelfeed.planning.settings import PlanSettings
 
 if TYPE_CHECKING:
     from reelfeed.media import Timeline
+    from reelfeed.planning.settings import PlanSettings
+
+
+class FrameChoice(NamedTuple):
+    """The plan's settings that choose a visit's frames."""
+
+    is_drawn_per_visit: bool
+    clips: str
+    spacing: str
+    clip_overlap: bool
+    keyframe_starts: bool
+    fps: float | None
+    frame_step: int | None
+    duration_seconds: float | None
+
+    @classmethod
+    def of(cls, settings: "PlanSettings") -> "FrameChoice":
+        return cls(*(getattr(settings, name) for name in cls._fields))
 
 
 class Visit(NamedTuple):
@@ -26,7 +43,7 @@ class Visit(NamedTuple):
 
 
 def choose_frames(
-    visit: Visit, settings: PlanSettings, clock: Clock, timeline: "Timeline"
+    visit: Visit, settings: "FrameChoice | PlanSettings", clock: Clock, timeline: "Timeline"
 ) -> tuple[Ints, NDArray[np.bool_]]:
     """Frame indices (K, T), and which of them are not padding."""
     if visit.end_ticks == 0:  # an image
@@ -53,7 +70,7 @@ def choose_frames(
 
 
 def _even_clip(
-    visit: Visit, number: int, settings: PlanSettings, clock: Clock, timeline: "Timeline"
+    visit: Visit, number: int, settings: "FrameChoice | PlanSettings", clock: Clock, timeline: "Timeline"
 ) -> tuple[Ints, int]:
     """Each clip has its own equal part of the video. If that is too short, clips overlap or are padded."""
     # In grains: whole source frames, or single ticks.

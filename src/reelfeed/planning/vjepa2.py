@@ -1,14 +1,22 @@
 """V-JEPA 2's frame indices, for runs that must match its own: whole strides, and uneven spacing."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.planning.settings import PlanSettings
+
+class Pace(Protocol):
+    @property
+    def fps(self) -> float | None: ...
+    @property
+    def duration_seconds(self) -> float | None: ...
+    @property
+    def frame_step(self) -> int | None: ...
 
 
-def strides(settings: PlanSettings, rates: NDArray[np.float64], frames: int) -> NDArray[np.int64]:
+def strides(settings: Pace, rates: NDArray[np.float64], frames: int) -> NDArray[np.int64]:
     """Source frames per clip frame, for videos of these rates. Never 0, where V-JEPA 2 would stop."""
     whole_rates = np.ceil(rates)
     if settings.fps:

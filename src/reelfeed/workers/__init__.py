@@ -1,7 +1,5 @@
 """Running work beside the main thread: on threads, in supervised processes, and on other ranks."""
 
-from reelfeed.workers.groups import find_rank
-from reelfeed.workers.pool import SupervisedPool, map_ahead, usable_cores
-from reelfeed.workers.ranks import Ranks
+import lazy_loader
 
-__all__ = ["Ranks", "SupervisedPool", "find_rank", "map_ahead", "usable_cores"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,33 +1,36 @@
 """Decoding one sample, on a thread or in a worker process. Arguments and results suit JSON."""
 
+import dataclasses
 import functools
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import media
-from reelfeed.catalog.probing import require_unchanged
 from reelfeed.errors import MediaError
-from reelfeed.planning import PlanSettings
+from reelfeed.media.base import Colour
+from reelfeed.media.scanned import require_unchanged
 from reelfeed.planning.clock import Clock
-from reelfeed.planning.visits import Visit, choose_frames
+from reelfeed.planning.visits import FrameChoice, Visit, choose_frames
+
+if TYPE_CHECKING:
+    from reelfeed.planning import PlanSettings
 
 
 def decode_sample(
     location: str, task: dict[str, Any], outputs: Sequence[NDArray[np.uint8]]
 ) -> dict[str, Any]:
     """Fills pixels (K, T, 3, H, W) and, if the sample has a mask, its pixels (K, 1, 3, h, w)."""
-    settings, clock = _parse_settings(task["settings"])
+    choice, clock, background = _parse_settings(task["settings"])
     cpu_start, start = time.thread_time(), time.perf_counter()
-    red, green, blue = settings.background
-    with media.open_media(location, background=(red, green, blue)) as opened:
+    with media.open_media(location, background=background) as opened:
         require_unchanged(location, task["stamp"], task["content_hash"])
         open_seconds = time.perf_counter() - start
-        indices, valid = choose_frames(Visit(*task["visit"]), settings, clock, opened.timeline)
+        indices, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
         boxes = [box and tuple(box) for box in task["boxes"]]
         opened.read(list(map(media.FrameRequest, indices, outputs[0], boxes, task["flips"])))
         info, bytes_read = opened.info, opened.bytes_read
@@ -50,7 +53,14 @@ def decode_sample(
     }
 
 
+def settings_text(settings: "PlanSettings") -> str:
+    """What decoding needs of a plan's settings, whose own class would double a worker's time to start."""
+    return json.dumps(
+        [FrameChoice.of(settings), dataclasses.astuple(Clock.of(settings)), settings.background]
+    )
+
+
 @functools.lru_cache(maxsize=64)
-def _parse_settings(text: str) -> tuple[PlanSettings, Clock]:
-    settings = PlanSettings(**json.loads(text))
-    return settings, Clock.of(settings)
+def _parse_settings(text: str) -> tuple[FrameChoice, Clock, Colour]:
+    choice, clock, background = json.loads(text)
+    return FrameChoice(*choice), Clock(*clock), tuple(background)

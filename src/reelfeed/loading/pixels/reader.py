@@ -1,7 +1,5 @@
 """The reader behind a loader over plans."""
 
-import dataclasses
-import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reelfeed.catalog.probing import slow_seconds
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.loading.pixels.decode import decode_sample
+from reelfeed.loading.pixels.decode import decode_sample, settings_text
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.reader import Batch, Reader, Request, Split, choose_captions
+from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import Plan
 from reelfeed.scheduling import count_seeds, derive_seeds, uniform
 from reelfeed.workers import SupervisedPool, usable_cores
@@ -68,7 +66,7 @@ class PixelReader(Reader):
         self._settings, self._caption_dropout = settings, caption_dropout
         self._shared_transform, self._transform = shared_transform, transform
         self._num_clips = stacks.pop()
-        self._plan_settings = [json.dumps(dataclasses.asdict(plan.settings)) for plan in datasets]
+        self._plan_settings = [settings_text(plan.settings) for plan in datasets]
         self._files = [plan.catalog.table.select(_FILE_COLUMNS) for plan in datasets]
         self._has = {
             column: any(pc.count(files[column]).as_py() for files in self._files)

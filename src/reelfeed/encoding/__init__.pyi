@@ -1,0 +1,2 @@
+from .settings import EncodeSettings as EncodeSettings
+from .stage import EncodeReport as EncodeReport

@@ -1,0 +1,40 @@
+"""What runs in the worker processes of `encode`. They start sooner for not importing the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed import media
+from reelfeed.media.scanned import require_unchanged
+from reelfeed.planning.clock import Clock
+
+
+def read_clips(
+    location: str,
+    stamp: str,
+    content_hash: str,
+    background: list[int],
+    clock: list[Any],
+    clips: list[tuple[int, int, int]],
+    outputs: Sequence[NDArray[np.uint8]],
+) -> None:
+    red, green, blue = background
+    try:
+        with media.open_media(location, background=(red, green, blue)) as opened:
+            opened.read(
+                [
+                    media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)
+                    for clip, out in zip(clips, outputs, strict=True)
+                ]
+            )
+    finally:  # The pixels are stored under the key of what was scanned. A change also explains any error.
+        require_unchanged(location, stamp, content_hash)
+
+
+def read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
+    """What is transparent does not train."""
+    with media.open_media(location, background=(0, 0, 0)) as opened:
+        opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
+    require_unchanged(location, None, content_hash)

@@ -1,0 +1,61 @@
+"""What a scan learns about a file, and the check that the file has not changed since.
+
+Worker processes import this module as they start, so it must not import pyarrow.
+"""
+
+import functools
+from typing import Any
+
+from reelfeed import storage
+from reelfeed.errors import MediaError, blame
+from reelfeed.media.reading import probe, verify
+
+# Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
+_SLOW_BYTES_PER_SECOND = 5e6
+_SLOW_PIXELS_PER_SECOND = 1e7
+_REMEMBERED_HASHES = 2**18
+
+
+def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
+    """The time to add to the limit for reading so many bytes and decoding so many pixels."""
+    return size_bytes / _SLOW_BYTES_PER_SECOND + num_pixels / _SLOW_PIXELS_PER_SECOND
+
+
+def require_unchanged(location: str, version: str | None, content_hash: str) -> None:
+    """Raises if a file no longer holds what was scanned. A new version alone, as on a copy, is no change."""
+    try:
+        new_version = storage.file_version(location)
+        if new_version != version and _hash_once(location, new_version).hex() != content_hash:
+            raise MediaError(location, "It changed after it was scanned. Scan it again.")
+    except OSError as error:
+        raise blame(location, error) from error
+
+
+@functools.lru_cache(_REMEMBERED_HASHES)
+def _hash_once(location: str, version: str) -> bytes:
+    return storage.content_hash(location, version)
+
+
+def measure(location: str, version: str) -> dict[str, Any]:
+    info = probe(location)
+    return {
+        "kind": info.kind,
+        "width": info.width,
+        "height": info.height,
+        "num_frames": info.num_frames,
+        "rate_num": info.rate.numerator,
+        "rate_den": info.rate.denominator,
+        "duration_num": info.duration.numerator,
+        "duration_den": info.duration.denominator,
+        "content_hash": storage.content_hash(location, version).hex(),
+    }
+
+
+def find_damage(location: str) -> str | None:
+    try:
+        verify(location)
+    except MediaError as error:
+        if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # No damage, so not remembered.
+            raise
+        return error.reason
+    return None
