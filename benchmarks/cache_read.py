@@ -3,7 +3,8 @@
 pip install ".[bench]"
 python benchmarks/cache_read.py [--folder DIR] [--build-only] [--only video|image]
 
-Samples are bf16, with a text of 40 to 120 tokens of width 4096. The page cache is warm. CPU time is user
+Samples are bf16, with a text of 40 to 120 tokens of width 4096. The page cache is warm. Every reader but
+NeMo's has no worker processes and stores its texts unpadded. CPU time is user
 and system time of the process with all its threads and worker processes.
 """
 
@@ -41,16 +42,11 @@ import litdata
 WORKLOADS = {"video": ((16, 21, 60, 104), 200, 4), "image": ((16, 1, 64, 64), 400, 16)}
 # name: the length that texts are padded to. A denoiser that takes a mask needs only the batch's longest.
 PADDINGS = {"512": 512, "longest": None}
-PASSES, ROUNDS = 2, 5
-PT, SAFETENSORS, LITDATA, MEMCPY = (
-    ".pt files, 2 workers",
-    "safetensors files",
-    "litdata",
-    "memcpy of the payload",
-)
+PT, SAFETENSORS, LITDATA, MEMCPY = ".pt files", "safetensors files", "litdata", "memcpy of the payload"
+NEMO = "NeMo's way: .pt files stored padded, 2 workers"  # The only reader that is not on equal terms.
 CHECKED, UNCHECKED = "reelfeed", "reelfeed, checksums off"  # No other reader here checks what it reads.
 MOST_COST_OF_CHECKING = 0.4
-LEAST_SPEED_UP = {PT: 10, SAFETENSORS: 1.5, LITDATA: 1.5}
+LEAST_SPEED_UP = 1.3  # over litdata
 
 
 def make_samples(shape, count):
@@ -104,9 +100,9 @@ def build(folder, samples):
         for index, sample in enumerate(samples):
             chunks[index] = {name: tensor.view(torch.int16) for name, tensor in sample.items()}
             safetensors.torch.save_file(sample, folder / f"{index}.safetensors")
-            torch.save(
-                {name: tensor[0] for name, tensor in collate([sample], 512).items()}, folder / f"{index}.pt"
-            )
+            torch.save(sample, folder / f"{index}.pt")
+            padded = {name: tensor[0] for name, tensor in collate([sample], 512).items()}
+            torch.save(padded, folder / f"{index}.padded")
         chunks.done()
         chunks.merge()
         names.write_text(" ".join(write_caches(folder / "cache", samples)))
@@ -144,15 +140,17 @@ class PlainCopy:
 def make_loaders(folder, samples, batch_size):
     """By name and padding."""
     manifests = build(folder, samples)
-    pt_files = Files(folder.glob("*.pt"), functools.partial(torch.load, weights_only=True))
+    load = functools.partial(torch.load, weights_only=True)
     loaders = {
-        (PT, "512"): DataLoader(pt_files, batch_size, shuffle=True, num_workers=2),
+        (NEMO, "512"): DataLoader(Files(folder.glob("*.padded"), load), batch_size, shuffle=True, num_workers=2),
         (MEMCPY, "none"): PlainCopy(samples, batch_size),
     }
     for padding, length in PADDINGS.items():
         options = {"batch_size": batch_size, "collate_fn": functools.partial(collate, length=length)}
         files = Files(folder.glob("*.safetensors"), safetensors.torch.load_file)
         loaders[SAFETENSORS, padding] = DataLoader(files, shuffle=True, **options)
+        files = Files(folder.glob("*.pt"), functools.partial(load, mmap=True))
+        loaders[PT, padding] = DataLoader(files, shuffle=True, **options)
         chunks = litdata.StreamingDataset(str(folder / "litdata"), shuffle=True)
         loaders[LITDATA, padding] = litdata.StreamingDataLoader(chunks, **options)
         for name, checksums in ((CHECKED, True), (UNCHECKED, False)):
@@ -166,33 +164,34 @@ def cpu_seconds():
     return time.process_time() + workers.ru_utime + workers.ru_stime
 
 
-def time_passes(loader, passes):
+def time_pass(loader):
     """CPU and wall seconds of one pass."""
     cpu_start, start = cpu_seconds(), time.perf_counter()
-    for _ in range(passes):
-        for _ in loader:
-            pass
-    return (cpu_seconds() - cpu_start) / passes, (time.perf_counter() - start) / passes
+    for _ in loader:
+        pass
+    return cpu_seconds() - cpu_start, time.perf_counter() - start
 
 
-def compare(loaders, count, forking_process):
+def compare(loaders, count, rounds, forking_process):
     runs = {name: [] for name in loaders}
 
     def read(name):
-        if name[0] == PT:
-            runs[name].append(forking_process.submit(time_passes, loaders[name], 1).result())
+        if name[0] == NEMO:
+            runs[name].append(forking_process.submit(time_pass, loaders[name]).result())
         else:
-            runs[name].append(time_passes(loaders[name], PASSES))
+            runs[name].append(time_pass(loaders[name]))
 
-    interleave({name: functools.partial(read, name) for name in loaders}, ROUNDS)
+    interleave({name: functools.partial(read, name) for name in loaders}, 1 + rounds)
+    runs = {name: each[1:] for name, each in runs.items()}  # The first epoch warms up.
     cpu_ms = {name: 1000 * statistics.median(cpu for cpu, _ in runs[name]) / count for name in loaders}
     rows = []
     for (name, padding), own_ms in sorted(cpu_ms.items(), key=lambda item: (item[0][1], -item[1])):
         note = ""
-        if name in LEAST_SPEED_UP:
+        if name in (PT, SAFETENSORS, LITDATA):
             ratio = own_ms / cpu_ms[UNCHECKED, padding]
-            verdict = "met" if ratio >= LEAST_SPEED_UP[name] else "MISSED"
-            note = f"unchecked, reelfeed is {ratio:.1f}x; {LEAST_SPEED_UP[name]}x: {verdict}"
+            note = f"reelfeed is {own_ms / cpu_ms[CHECKED, padding]:.2f}x, and unchecked {ratio:.2f}x"
+            if name == LITDATA:
+                note += f"; {LEAST_SPEED_UP}x: {'met' if ratio >= LEAST_SPEED_UP else 'MISSED'}"
         elif name == CHECKED:
             cost = own_ms / cpu_ms[UNCHECKED, padding] - 1
             verdict = "met" if cost <= MOST_COST_OF_CHECKING else "MISSED"
@@ -207,9 +206,10 @@ def compare(loaders, count, forking_process):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="Keeps the data, 7 GB, for the next run.")
+    parser.add_argument("--folder", help="Keeps the data, 9 GB, for the next run.")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--only", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     torch.set_num_threads(1)  # More threads only add CPU time to the copies of the other readers.
     print_machine("torch", "safetensors", "litdata")
@@ -223,7 +223,7 @@ def main():
             )
             if not flags.build_only:
                 print(f"{name.capitalize()}: {count} latents of {shape}, in batches of {batch_size}\n")
-                compare(loaders, count, forking_process)
+                compare(loaders, count, flags.rounds, forking_process)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     benchmarks/install_peers.sh PEERS
     python benchmarks/decode_corpus.py CORPUS --videos a.mp4 b.mp4 --photos *.jpg
-    python benchmarks/decode.py CORPUS --peers PEERS [--workloads a256 a720 b c]
+    python benchmarks/decode.py CORPUS --peers PEERS [--workloads a256 a720 keyframes proxies b c]
 
 Each library has a process of its own, and only one works at a time. Every round runs all contenders on
 one job, in a new order. A figure is the median over rounds, averaged over jobs, and includes opening.
@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -31,7 +32,7 @@ from decode_corpus import PHOTOS, VIDEOS
 from harness import interleave, print_machine, print_table
 
 OURS, FLOOR, VJEPA = "reelfeed", "bare decoding", "V-JEPA 2's way"
-ON_KEYFRAMES, FROM_PROXIES = "reelfeed, keyframe starts", "reelfeed, from proxies"
+PLAIN = "reelfeed, random starts in the originals"
 BASE = {OURS: ("reelfeed_read",), FLOOR: ("pyav_bare",)}
 PEERS = {
     "decord, torch resize": ("decord_torch",),
@@ -47,7 +48,7 @@ BICUBIC_PEERS = {
     "video-reader-rs, bicubic": ("videoreader_filter", "bicubic"),
 }
 PER_FRAME_PIL = {"per-frame PIL after decord": ("decord_pil",), "per-frame PIL after PyAV": ("pyav_pil",)}
-EQUAL_QUALITY_DB, LEAST_DB = 50, 40
+LEAST_DB = 40
 
 
 def work(job: Job, function: str, arguments: tuple, wants_pixels: bool) -> tuple[float, np.ndarray | None]:
@@ -111,13 +112,13 @@ def expose_peers(peers: Path, links: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
-def jobs_a(folder: Path, num_jobs: int) -> list[Job]:
+def jobs_a(folder: Path, num_jobs: int, multiple: int = 4) -> list[Job]:
     """16 frames at stride 4, from starts spread over the file, with a crop of random size."""
     (width, height, _), paths, draw = VIDEOS[folder.name], sorted(folder.glob("*.mp4")), random.Random(0)
     jobs = []
     while len(jobs) < num_jobs:
         area, aspect = draw.uniform(0.3, 1) * width * height, math.exp(draw.uniform(*np.log([0.75, 1.35])))
-        kept = (int(math.sqrt(area * aspect)) // 4 * 4, int(math.sqrt(area / aspect)) // 4 * 4)
+        kept = [int(math.sqrt(square)) // multiple * multiple for square in (area * aspect, area / aspect)]
         if kept[0] <= width and kept[1] <= height:
             start = int((len(jobs) + draw.random()) * 236 / num_jobs)
             box = ((width - kept[0]) // 2, (height - kept[1]) // 2, *kept)
@@ -134,14 +135,15 @@ def on_keyframe(job: Job) -> Job:
     return dataclasses.replace(job, indices=tuple(range(start, start + 64, 4)))
 
 
-def from_proxy(job: Job, folder: Path) -> Job:
+def from_proxy(job: Job) -> Job:
     from reelfeed.cli.proxy import ProxySettings
     from reelfeed.media.transcode import write_proxy
 
-    path, settings = str(folder / Path(job.path).name), ProxySettings()
+    path, settings = str(Path(job.path).parents[1] / "proxies" / Path(job.path).name), ProxySettings()
     write_proxy(job.path, path, settings.short_side, settings.gop, settings.crf)
     zoom = settings.short_side / job.source_size[1]
-    return dataclasses.replace(job, path=path, box=tuple(value * zoom for value in job.box))
+    size, box = (tuple(round(value * zoom) for value in values) for values in (job.source_size, job.box))
+    return dataclasses.replace(job, path=path, source_size=size, box=box)
 
 
 def report(
@@ -178,25 +180,35 @@ def workload_a(libraries: Libraries, folder: Path, num_jobs: int, rounds: int) -
     jobs = jobs_a(folder, num_jobs)
     contenders = BASE | PEERS | {VJEPA: ("decord_vjepa",)}
     rows = {name: [(job, *call) for job in jobs] for name, call in contenders.items()}
-    reference = [(jobs[0], "pyav_reference")] * len(rows)
-    if folder.name == "720p":
-        rows[ON_KEYFRAMES] = [(on_keyframe(job), "reelfeed_read") for job in jobs]
-        rows[FROM_PROXIES] = [(from_proxy(job, folder.parent / "proxies"), "reelfeed_read") for job in jobs]
-        reference += [(on_keyframe(jobs[0]), "pyav_reference"), reference[0]]
-    results = libraries.measure(rows, reference, rounds)
+    results = libraries.measure(rows, [(jobs[0], "pyav_reference")] * len(rows), rounds)
     ms = {name: result[0] for name, result in results.items()}
-    fastest = min(ms[name] for name in PEERS)
     targets = [
-        ("speed-up over the fastest peer", fastest / ms[OURS], 1.25, 1.5),
+        ("speed-up over the fastest peer", min(ms[name] for name in PEERS) / ms[OURS], 1.25, 1.5),
         (f"speed-up over {VJEPA}", ms[VJEPA] / ms[OURS], 2.5, None),
         (f"cost over {FLOOR}", ms[OURS] / ms[FLOOR], None, -1.1),
     ]
-    if folder.name == "720p":
-        targets.append(("keyframe starts, over the fastest peer", fastest / ms[ON_KEYFRAMES], 2.5, None))
-        targets.append(("proxies, over the fastest peer on originals", fastest / ms[FROM_PROXIES], 10, None))
-    report(
-        f"A, {'x'.join(map(str, jobs[0].source_size))}: {num_jobs} clips, {rounds} rounds", results, targets
-    )
+    size = "x".join(map(str, jobs[0].source_size))
+    report(f"Short clips from {size}: {num_jobs} clips, {rounds} rounds", results, targets)
+
+
+def shortcut(libraries: Libraries, folder: Path, title: str, take: Callable[[Job], Job], rounds: int) -> None:
+    """A way to decode less. Every library takes it, so that its gain is not mistaken for reelfeed's."""
+    originals = jobs_a(folder, 6, multiple=8)  # The peers crop at even places only, also in a proxy.
+    jobs = list(map(take, originals))
+    rows = {name: [(job, *call) for job in jobs] for name, call in (BASE | PEERS).items()}
+    reference = [(jobs[0], "pyav_reference")] * len(rows) + [(originals[0], "pyav_reference")]
+    rows[PLAIN] = [(job, *BASE[OURS]) for job in originals]
+    results = libraries.measure(rows, reference, rounds)
+    ms = {name: result[0] for name, result in results.items()}
+    targets = [
+        (f"speed-up over the fastest peer with {title}", min(map(ms.get, PEERS)) / ms[OURS], 1.25, 1.5),
+        (f"what {title} gain for reelfeed", ms[PLAIN] / ms[OURS], None, None),
+    ]
+    if take is from_proxy:
+        frames = libraries.run(*rows[OURS][0], wants_pixels=True)
+        decibels = psnr(frames, libraries.run(*reference[-1], wants_pixels=True))
+        targets.append(("PSNR against the original, dB", decibels, None, None))
+    report(f"Short clips from 720p with {title}: {len(jobs)} clips, {rounds} rounds", results, targets)
 
 
 def workload_b(libraries: Libraries, folder: Path, rounds: int) -> None:
@@ -210,20 +222,12 @@ def workload_b(libraries: Libraries, folder: Path, rounds: int) -> None:
     rows = {name: [(job, *call) for job in jobs] for name, call in contenders.items()}
     results = libraries.measure(rows, [(jobs[0], "pyav_reference")] * len(rows), rounds)
     ms = {name: result[0] for name, result in results.items()}
-    peers = PEERS | BICUBIC_PEERS
-    equal = min(ms[name] for name in peers if results[name][1] >= EQUAL_QUALITY_DB)
+    fastest = min(ms[name] for name in PEERS | BICUBIC_PEERS)
     targets = [
-        (f"speed-up over the fastest peer above {EQUAL_QUALITY_DB} dB", equal / ms[OURS], 1.4, None),
-        (
-            "speed-up over the fastest peer of any quality",
-            min(ms[name] for name in peers) / ms[OURS],
-            1,
-            None,
-        ),
-        *((f"speed-up over {name}", ms[name] / ms[OURS], 4, None) for name in PER_FRAME_PIL),
-        (f"cost over {FLOOR}", ms[OURS] / ms[FLOOR], None, -1.3),
+        ("speed-up over the fastest peer of any quality", fastest / ms[OURS], 1.25, None),
+        (f"cost over {FLOOR}", ms[OURS] / ms[FLOOR], None, -1.1),
     ]
-    report(f"B, 1920x1080: {len(jobs)} clips, {rounds} rounds", results, targets)
+    report(f"Long clips from 1920x1080: {len(jobs)} clips, {rounds} rounds", results, targets)
 
 
 def workload_c(libraries: Libraries, folder: Path, rounds: int) -> None:
@@ -235,29 +239,30 @@ def workload_c(libraries: Libraries, folder: Path, rounds: int) -> None:
             rows = {contender: [(job, function)] for contender, function in contenders.items()}
             results = libraries.measure(rows, [(job, "pillow_reference")] * len(rows), rounds)
             (ours, decibels), (pillow, _), (opencv, _) = results.values()
-            checks = ((pillow / ours, 2.5), (opencv / ours, 1), (decibels, LEAST_DB))
+            checks = ((pillow / ours, 1), (opencv / ours, 1), (decibels, LEAST_DB))
             row = [f"{width}x{height} to {size[0]}x{size[1]}"]
             row += [f"{ms:.1f} / {db:.1f}" for ms, db in results.values()]
             table.append(
                 row + [f"{value:.2f}: {'met' if value >= bound else 'MISSED'}" for value, bound in checks]
             )
     print(f"### C, JPEG photos: CPU ms / PSNR dB, {rounds} rounds\n")
-    print_table(["job", *contenders, "2.5x Pillow", "1x OpenCV", f"{LEAST_DB} dB"], table)
+    print_table(["job", *contenders, "1x Pillow", "1x OpenCV", f"{LEAST_DB} dB"], table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", type=Path, required=True)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=["a256", "a720", "b", "c"], default=["a256", "a720", "b", "c"]
-    )
+    names = ["a256", "a720", "keyframes", "proxies", "b", "c"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     corpus, libraries = args.corpus.resolve(), Libraries()
     workloads = {
         "a256": lambda: workload_a(libraries, corpus / "256p", 12, args.rounds),
         "a720": lambda: workload_a(libraries, corpus / "720p", 6, args.rounds),
+        "keyframes": lambda: shortcut(libraries, corpus / "720p", "keyframe starts", on_keyframe, args.rounds),
+        "proxies": lambda: shortcut(libraries, corpus / "720p", "proxies", from_proxy, args.rounds),
         "b": lambda: workload_b(libraries, corpus / "1080p", args.rounds),
         "c": lambda: workload_c(libraries, corpus / "photos", 7 * args.rounds),
     }

@@ -227,6 +227,7 @@ def pillow_photo(job: Job) -> np.ndarray:
     from PIL import Image
 
     with Image.open(io.BytesIO(Path(job.path).read_bytes())) as image:
+        image.draft("RGB", job.size)
         return np.asarray(image.resize(job.size, Image.Resampling.BICUBIC)).transpose(2, 0, 1)[None]
 
 
