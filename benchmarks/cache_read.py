@@ -142,7 +142,9 @@ def make_loaders(folder, samples, batch_size):
     manifests = build(folder, samples)
     load = functools.partial(torch.load, weights_only=True)
     loaders = {
-        (NEMO, "512"): DataLoader(Files(folder.glob("*.padded"), load), batch_size, shuffle=True, num_workers=2),
+        (NEMO, "512"): DataLoader(
+            Files(folder.glob("*.padded"), load), batch_size, shuffle=True, num_workers=2
+        ),
         (MEMCPY, "none"): PlainCopy(samples, batch_size),
     }
     for padding, length in PADDINGS.items():

@@ -261,7 +261,9 @@ def main() -> None:
     workloads = {
         "a256": lambda: workload_a(libraries, corpus / "256p", 12, args.rounds),
         "a720": lambda: workload_a(libraries, corpus / "720p", 6, args.rounds),
-        "keyframes": lambda: shortcut(libraries, corpus / "720p", "keyframe starts", on_keyframe, args.rounds),
+        "keyframes": lambda: shortcut(
+            libraries, corpus / "720p", "keyframe starts", on_keyframe, args.rounds
+        ),
         "proxies": lambda: shortcut(libraries, corpus / "720p", "proxies", from_proxy, args.rounds),
         "b": lambda: workload_b(libraries, corpus / "1080p", args.rounds),
         "c": lambda: workload_c(libraries, corpus / "photos", 7 * args.rounds),
