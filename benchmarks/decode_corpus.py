@@ -17,6 +17,8 @@ from PIL import Image, ImageOps
 VIDEOS = {"256p": (340, 256, 300), "720p": (1280, 720, 300), "1080p": (1920, 1080, 160)}
 # name: width, height, JPEG quality
 PHOTOS = {"12mp": (4000, 3000, 92), "2mp": (1632, 1224, 90)}
+# As in ImageNet: width, height, JPEG quality
+SMALL_PHOTO, NUM_SMALL_PHOTOS = (500, 375, 95), 256
 _BT709 = 1
 
 
@@ -64,6 +66,20 @@ def write_mosaic(sources: list[Path], path: Path, width: int, height: int, quali
     Image.fromarray(np.clip(np.asarray(mosaic) + grain, 0, 255).astype(np.uint8)).save(path, quality=quality)
 
 
+def write_small_photo(source: Path, path: Path, number: int, width: int, height: int, quality: int) -> None:
+    """A random part of a photograph, with light grain."""
+    random = np.random.default_rng(number)
+    with Image.open(source) as photo:
+        photo.draft("RGB", (2 * width, 2 * height))
+        zoom = random.uniform(1, 1.5)
+        larger = ImageOps.fit(photo.convert("RGB"), (round(zoom * width), round(zoom * height)))
+    left, top = random.integers(0, np.subtract(larger.size, (width, height)), endpoint=True)
+    part = np.asarray(larger)[top : top + height, left : left + width] + random.normal(
+        0, 2, (height, width, 1)
+    )
+    Image.fromarray(np.clip(part, 0, 255).astype(np.uint8)).save(path, quality=quality)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path, help="folder to fill; files that it has are kept")
@@ -74,6 +90,8 @@ def main() -> None:
     jobs = [(f"photos/{name}.jpg", write_mosaic, args.photos, shape) for name, shape in PHOTOS.items()]
     for (name, shape), source in itertools.product(VIDEOS.items(), args.videos):
         jobs.append((f"{name}/{source.stem}.mp4", write_video, source, shape))
+    for number, source in zip(range(NUM_SMALL_PHOTOS), itertools.cycle(args.photos)):
+        jobs.append((f"small/{number:03}.jpg", write_small_photo, source, (number, *SMALL_PHOTO)))
     for name, write, source, shape in jobs:
         path = args.corpus / name
         if not path.exists():
@@ -81,7 +99,7 @@ def main() -> None:
             partial = args.corpus / f"partial{path.suffix}"
             write(source, partial, *shape)
             partial.replace(path)
-        print(f"{path}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
+        print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
 
 
 if __name__ == "__main__":
