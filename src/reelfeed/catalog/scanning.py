@@ -12,8 +12,8 @@ import xxhash
 from reelfeed import media, storage
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
-from reelfeed.datasets import Listing, ScanSettings
-from reelfeed.datasets.records import EncodedMedia
+from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
+from reelfeed.datasets.records import EncodedMedia, with_columns
 from reelfeed.errors import NoSamplesError
 from reelfeed.progress import progress_bar
 from reelfeed.tables import concat, parquet_bytes, parse_parquet
@@ -31,11 +31,11 @@ def build_catalog(
     data: str, listing: Listing, settings: ScanSettings, ranks: Ranks, messages: pa.Table | None
 ) -> Catalog:
     """Probes the files of a listing. The ranks share the work, and each gets the whole catalog."""
-    records = listing.records
-    wanted = records.select(["location", "mask_location"]).filter(pc.is_null(records["reason"]))
-    locations = pc.unique(pa.chunked_array([*wanted[0].chunks, *wanted[1].chunks], pa.string())).drop_null()
-    known = concat(PROBE_SCHEMA, []) if listing.encoded is None else _decoded_sizes(listing.encoded)
-    locations = locations.filter(pc.invert(pc.is_in(locations, known["location"])))
+    records = listing.records if listing.encoded is None else _with_sizes(listing.records, listing.encoded)
+    is_usable = records["reason"].is_null()
+    own = records["location"].filter(pc.and_not(is_usable, _is_probed(records, settings.verify)))
+    masks = records["mask_location"].filter(is_usable)
+    locations = pc.unique(pa.chunked_array([*own.chunks, *masks.chunks], pa.string())).drop_null()
 
     ranks.require_same(str(len(locations)), "numbers of files")
     probes = _recall_or_probe(locations[ranks.rank :: ranks.world_size], ProbeMemory(listing.root), settings)
@@ -44,7 +44,7 @@ def build_catalog(
 
     catalog = Catalog(
         data=data,
-        table=_join(records, pa.concat_tables([probes, known], promote_options="default")),
+        table=_join(records, probes, settings.verify),
         layout=listing.layout,
         warnings=listing.warnings,
         label_names=tuple(listing.label_names),
@@ -58,19 +58,32 @@ def build_catalog(
     return catalog
 
 
-def _decoded_sizes(encoded: EncodedMedia) -> pa.Table:
-    """The catalog's columns for media that come encoded."""
+def _is_probed(records: pa.Table, verify: bool) -> pa.Array:
+    """Which records bring their own columns of PROBE_SCHEMA: those with a `kind`.
+
+    `verify` has a file probed again if its `is_verified` is false. Null says that nothing can be decoded.
+    """
+    if "kind" not in records.column_names:
+        return pa.repeat(False, len(records))
+    if verify and "is_verified" in records.column_names:
+        return pc.and_(records["kind"].is_valid(), records["is_verified"].fill_null(True))
+    return records["kind"].is_valid()
+
+
+def _with_sizes(records: pa.Table, encoded: EncodedMedia) -> pa.Table:
+    """Records of media that come encoded, with the sizes that they decode to."""
     frames, height, width = (
         encoded.items[f"latent_{axis}"].to_numpy() for axis in ("frames", "height", "width")
     )
     frames = (frames.astype(np.int64) - 1) * encoded.time_ratio + 1
     is_video, ones = pc.equal(encoded.items["kind"], "video").to_numpy(), np.ones_like(frames)
-    return pa.table(
-        {name: encoded.items[name] for name in ("location", "kind", "size_bytes", "content_hash")}
+    sizes = pa.table(
+        {name: encoded.items[name] for name in ("kind", "size_bytes", "content_hash")}
         | {"height": height * encoded.space_ratio, "width": width * encoded.space_ratio, "num_frames": frames}
         | {"rate_num": ones * encoded.fps * is_video, "rate_den": ones}
         | {"duration_num": frames * is_video, "duration_den": ones * encoded.fps}
-    )
+    ).take(pc.index_in(records["location"], encoded.items["location"]))
+    return with_columns(records, **{name: sizes[name] for name in sizes.column_names})
 
 
 def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanSettings) -> pa.Table:
@@ -97,8 +110,14 @@ def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanS
     return concat(PROBE_SCHEMA, tables)
 
 
-def _join(records: pa.Table, probes: pa.Table) -> pa.Table:
+def _join(records: pa.Table, probes: pa.Table, verify: bool) -> pa.Table:
     own = probes.take(pc.index_in(records["location"], probes["location"]))
+    if "kind" in records.column_names:
+        is_probed = _is_probed(records, verify)
+        for place, field in enumerate(PROBE_SCHEMA):
+            if field.name in records.column_names and field.name not in RECORD_SCHEMA.names:
+                given, records = records[field.name].cast(field.type), records.drop_columns(field.name)
+                own = own.set_column(place, field, pc.if_else(is_probed, given, own[field.name]))
     masks = probes.select(["kind", "reason", "content_hash", "width", "height"]).take(
         pc.index_in(records["mask_location"], probes["location"])
     )

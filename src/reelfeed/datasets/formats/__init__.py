@@ -40,7 +40,8 @@ A format's file defines these six names:
 `RECORD_SCHEMA` in `records.py` lists the columns of a record, such as `label`, `repeats` and `start_seconds`.
 Any other column that you give reaches `Catalog.table` as it is. Afterwards reelfeed probes the media, reports
 those that are missing, lists the files that were not used, and applies `trigger`, `caption_prefix`,
-`masks`, `subset_file` and `control`.
+`masks`, `subset_file` and `control`. A format that knows its media already may give the columns of
+`catalog.probing.PROBE_SCHEMA` too, and a record that has a `kind` is then not probed.
 
 Larger formats can build on `sidecars.read_sidecars`, for caption files beside the media, and on
 `columns.TableReader`, for tables. If you read through `tables.read_table`, `dataset.read_json` or
