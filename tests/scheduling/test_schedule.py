@@ -14,6 +14,7 @@ from reelfeed.scheduling import (
     Mixture,
     Schedule,
     ScheduleSettings,
+    Visits,
     Workload,
     forecast,
     uniform,
@@ -35,10 +36,7 @@ def schedule(data, world_size=1, **settings):
 
 def steps_of(epoch):
     """For each step, the visits of each batch."""
-    return [
-        [epoch.visits(*bounds) for bounds in itertools.pairwise(epoch.step_bounds(step))]
-        for step in range(epoch.num_steps)
-    ]
+    return [[epoch.batch(number)[1] for number in epoch.batches_of(step)] for step in range(epoch.num_steps)]
 
 
 def ids_of(epoch):
@@ -46,7 +44,7 @@ def ids_of(epoch):
 
 
 def flat(epoch):
-    return epoch.visits(0, epoch.num_visits)
+    return Visits.join([visits for _, visits in epoch.cells()])
 
 
 def idle_and_fill(data, steps, num_ranks):
@@ -243,7 +241,7 @@ def test_batch_size_scales_by_area_as_in_nemo_automodel():
         for (width, height), size in zip(config["buckets"], config["dynamic_batch_size"], strict=True):
             shapes, ones = np.array([[1, height, width]]), np.ones(1, int)
             data = Workload(np.zeros(size * (size + 1), int), ones, ones, None, shapes)
-            assert set(schedule(data, batch_size=8, base_resolution=512).epoch(0).batches.sizes) == {size}
+            assert set(schedule(data, batch_size=8, base_resolution=512).epoch(0).table.sizes) == {size}
 
 
 def test_the_forecast_shows_what_a_mean_over_steps_does_to_the_shares():
@@ -309,7 +307,10 @@ PINNED = {
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_orders_and_seeds_are_pinned(name):
+@pytest.mark.parametrize("in_small_blocks", [False, True])
+def test_orders_and_seeds_are_pinned(name, in_small_blocks, monkeypatch):
+    for constant in ("blocks.BLOCK", "stream.BLOCK", "schedule._WINDOW_SLOTS") if in_small_blocks else ():
+        monkeypatch.setattr(f"reelfeed.scheduling.{constant}", 37)
     planned = pinned_case(name)
     epochs = [planned.epoch(number) for number in (0, 3)]
     content = [

@@ -1,6 +1,7 @@
 """The loader."""
 
 import dataclasses
+import functools
 import inspect
 import logging
 import math
@@ -238,8 +239,12 @@ class Loader:
 
         It leaves out fillers, reads no data, and does not move the loader.
         """
-        steps = remaining_steps(self._schedule, self._position, self._epochs)
-        return (step.epoch.sample_ids(step.position.step_in_epoch) for step in steps)
+        return remaining_steps(
+            self._schedule,
+            self._position,
+            self._epochs,
+            lambda epoch, step: [epoch.sample_ids(step.position.step_in_epoch)],
+        )
 
     def describe(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         """For each row: `path`, `start_seconds`, `end_seconds` and `captions`. A filler's path is None."""
@@ -326,8 +331,8 @@ class Loader:
             stats.log()
 
     def _tasks(self) -> Iterator[BatchTask]:
-        for step in remaining_steps(self._schedule, self._position, self._epochs):
-            yield from assign_batches(step, self._replica)
+        assign = functools.partial(assign_batches, replica=self._replica)
+        return remaining_steps(self._schedule, self._position, self._epochs, assign)
 
     def _concurrency(self) -> tuple[int, int]:
         """Threads for samples, and batches read at once: by default, two samples for every thread."""
@@ -335,7 +340,7 @@ class Loader:
         num_threads = self._reader.num_threads if num_threads is None else num_threads
         with self._stats.counting_cpu(), self._stats.stage("schedule"):
             epoch = self._schedule.epoch(self._position.epoch)
-        enough = math.ceil(2 * num_threads * len(epoch.batches) / epoch.num_visits)
+        enough = math.ceil(2 * num_threads * len(epoch.kinds) / epoch.num_visits)
         # Copies from memory share its bandwidth, so a second thread mostly adds CPU time.
         return num_threads, self._settings.prefetch or (max(2, enough) if num_threads else 1)
 

@@ -63,8 +63,11 @@ class Outlook:
 
     def sum_by_batch(self, cost: Callable[[NDArray[np.int64]], NDArray[Any]]) -> NDArray[Any]:
         """For each batch of the first epoch. `cost` takes samples' numbers of tokens."""
-        batches = self._schedule.epoch(0).batches
-        return batches.reduce(np.add, cost(self._schedule.mixture.tokens)[batches.slots])
+        return self._sum_by_kind(cost)[self._schedule.epoch(0).kinds]
+
+    def _sum_by_kind(self, cost: Callable[[NDArray[np.int64]], NDArray[Any]]) -> NDArray[Any]:
+        table = self._schedule.epoch(0).table
+        return table.reduce(np.add, cost(self._schedule.mixture.tokens)[table.slots])
 
     def largest_batch(self, spec: ModelSpec) -> LargestBatch:
         mixture, settings = self._schedule.mixture, self._schedule.settings
@@ -75,9 +78,10 @@ class Outlook:
             counts = np.minimum(mixture.count_samples()[order], settings.batch_size)
             buckets = np.repeat(order, counts)[: settings.batch_size]
         else:
-            batches = self._schedule.epoch(0).batches
-            largest = self.sum_by_batch(lambda tokens: tokens + text_weight).argmax()
-            buckets = batches.slots[batches.bounds[largest] : batches.bounds[largest + 1]]
+            epoch = self._schedule.epoch(0)
+            sums = self._sum_by_kind(lambda tokens: tokens + text_weight)
+            by_size = np.unique(sums, return_inverse=True)[1].astype(epoch.kinds.dtype)
+            buckets = epoch.table.take(epoch.kinds[[by_size[epoch.kinds].argmax()]]).slots
 
         shapes, tokens = mixture.shapes[buckets, :3].tolist(), mixture.tokens[buckets].tolist()
         side = spec.pixel_multiple

@@ -13,7 +13,7 @@ from reelfeed.planning.clock import Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.plan import Plan
 from reelfeed.scheduling import Workload
-from reelfeed.scheduling.batching import join_ranges
+from reelfeed.scheduling.blocks import join_ranges
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)

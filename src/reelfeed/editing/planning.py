@@ -19,7 +19,7 @@ from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.plan import ClipTable
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
-from reelfeed.scheduling.batching import join_ranges
+from reelfeed.scheduling.blocks import join_ranges
 
 _UNUSED = "Every sample that it belongs to is skipped. Mend those, and it is used."
 _OPTIONS_OF_ENCODED = ("repeats", "holdout", "max_file_bytes")

@@ -16,7 +16,7 @@ from reelfeed.encoding.worker import read_clips
 from reelfeed.errors import MediaError
 from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import ClipTable
-from reelfeed.scheduling.batching import join_ranges
+from reelfeed.scheduling.blocks import join_ranges
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 if TYPE_CHECKING:

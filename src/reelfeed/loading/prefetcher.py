@@ -48,9 +48,13 @@ class Prefetcher:
         self, tasks: Iterable[BatchTask], window: int
     ) -> Iterator[tuple[BatchTask, Any, list[MediaError]]]:
         """Each task with its batch and its failures. `window` more are on their way meanwhile."""
+        is_starting = True
         for task in tasks:
             self._pending.append((task, self._batch_threads.submit(self._prepare, task)))
-            if len(self._pending) > window:
+            # A huge epoch takes seconds to lay out, and the first batches should not wait for a second one.
+            ahead = 0 if is_starting and task.ends_epoch else window
+            while len(self._pending) > ahead:
+                is_starting = False
                 yield self._next()
                 self._require_open()
         while self._pending:

@@ -1,9 +1,9 @@
 """One rank's part of the schedule, and the account of what it delivered, dropped or lost."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from reelfeed.loading.stats import Stats
 from reelfeed.scheduling import Epoch, Schedule, Visits
 
 _logger = logging.getLogger("reelfeed")
+
+Item = TypeVar("Item")
 
 _FAILURES_FORGIVEN = 10
 _FAILURE_SHARE = 0.01
@@ -32,9 +34,13 @@ class Replica(NamedTuple):
 
 
 class Step(NamedTuple):
-    epoch: Epoch
+    """It does not refer to its `Epoch`, whose memory must be free before the next is laid out."""
+
     position: Position
     next_position: Position
+    ends_window: bool
+    visits_in_epoch: int
+    dropped_in_epoch: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +51,10 @@ class BatchTask:
     visits: Visits
     weights: NDArray[np.float64] | None  # None for a filler
     is_last_in_step: bool
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.is_last_in_step and self.step.next_position.epoch != self.step.position.epoch
 
 
 def choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -57,39 +67,43 @@ def choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def remaining_steps(schedule: Schedule, position: Position, epochs: int | None) -> Iterator[Step]:
-    """The steps from `position` to the end of its pass of `epochs` epochs."""
+def remaining_steps(
+    schedule: Schedule,
+    position: Position,
+    epochs: int | None,
+    expand: Callable[[Epoch, Step], Iterable[Item]],
+) -> Iterator[Item]:
+    """What `expand` gives for each step from `position` to the end of its pass of `epochs` epochs."""
     while True:
-        epoch = schedule.epoch(position.epoch)
-        for _ in range(position.step_in_epoch + 1, epoch.num_steps):
-            following = position._replace(step=position.step + 1, step_in_epoch=position.step_in_epoch + 1)
-            yield Step(epoch, position, following)
+        epoch, ends_pass = schedule.epoch(position.epoch), position.epoch_in_pass + 1 == epochs
+        for done in range(position.step_in_epoch + 1, epoch.num_steps + 1):
+            following = position._replace(step=position.step + 1, step_in_epoch=done)
+            if ends_epoch := done == epoch.num_steps:
+                in_pass = 0 if ends_pass else position.epoch_in_pass + 1
+                following = Position(position.step + 1, epoch.number + 1, 0, in_pass)
+            ends_window = ends_epoch or done % epoch.steps_per_window == 0
+            yield from expand(
+                epoch, Step(position, following, ends_window, epoch.num_visits, epoch.num_dropped)
+            )
             position = following
-        ends_pass = position.epoch_in_pass + 1 == epochs
-        following = Position(
-            position.step + 1, epoch.number + 1, 0, 0 if ends_pass else position.epoch_in_pass + 1
-        )
-        yield Step(epoch, position, following)
         if ends_pass:
             return
-        position = following
+        del epoch
 
 
-def assign_batches(step: Step, replica: Replica) -> Iterator[BatchTask]:
+def assign_batches(epoch: Epoch, step: Step, replica: Replica) -> Iterator[BatchTask]:
     """A replica's batches of a step. They are assigned in turn, so those of one group run side by side."""
-    epoch = step.epoch
-    bounds = epoch.step_bounds(step.position.step_in_epoch).tolist()
+    number = step.position.step_in_epoch
+    own, step_size = epoch.batches_of(number)[replica.number :: replica.total], epoch.count_visits(number)
     num_turns = replica.batches_in_step(epoch.batches_per_step)
     for turn in range(num_turns):
-        index, is_last = turn * replica.total + replica.number, turn == num_turns - 1
-        if index + 1 < len(bounds):
-            start, stop = bounds[index : index + 2]
+        is_last = turn == num_turns - 1
+        if turn < len(own):
+            slots, visits = epoch.batch(own[turn])
             # Gradients are averaged over replicas, which divides by their number.
-            weights = epoch.weights(start, stop, bounds[-1] - bounds[0]) * replica.total
-            yield BatchTask(step, epoch.visits(start, stop), weights, is_last)
+            yield BatchTask(step, visits, epoch.weights(slots, step_size) * replica.total, is_last)
         else:
-            slot = epoch.cheapest_slot(bounds[0], bounds[-1])
-            yield BatchTask(step, epoch.visits(slot, slot + 1), None, is_last)
+            yield BatchTask(step, epoch.cheapest_visit(number), None, is_last)
 
 
 class FailureBudget:
@@ -102,15 +116,13 @@ class FailureBudget:
         self._failures: list[MediaError] = []
 
     def record(self, task: BatchTask, failures: Sequence[MediaError]) -> None:
-        epoch = task.step.epoch
-        position = task.step.position
-        if epoch.number != self._epoch or position.step < self._step:
-            self._epoch, self._num_read, self._failures = epoch.number, 0, []
-            self._stats.add(dropped=epoch.num_dropped)
-            if epoch.num_dropped and self._replica.number == 0:
-                total = epoch.num_visits + epoch.num_dropped
+        position, _, _, num_visits, num_dropped = task.step
+        if position.epoch != self._epoch or position.step < self._step:
+            self._epoch, self._num_read, self._failures = position.epoch, 0, []
+            self._stats.add(dropped=num_dropped)
+            if num_dropped and self._replica.number == 0:
                 message = "`drop_last` leaves %d of %d samples out of epoch %d; loader.dropped() lists them."
-                _logger.warning(message, epoch.num_dropped, total, epoch.number)
+                _logger.warning(message, num_dropped, num_visits + num_dropped, position.epoch)
 
         self._step = position.step
         num_real = 0 if task.weights is None else len(task.visits)
@@ -121,11 +133,11 @@ class FailureBudget:
         for failure in failures:
             _logger.warning("A filler stands in for a sample of step %d: %s", position.step, failure)
         self._failures += failures
-        if failures and len(self._failures) > (budget := self._budget(epoch.num_visits)):
+        if failures and len(self._failures) > (budget := self._budget(num_visits)):
             latest = "; ".join(map(str, self._failures[-_FAILURES_NAMED:]))
             raise ReelfeedError(
                 f"{len(self._failures)} of the {self._num_read} samples that this rank read in epoch "
-                f"{epoch.number} failed to load, and the budget is {budget}. The latest: {latest}. "
+                f"{position.epoch} failed to load, and the budget is {budget}. The latest: {latest}. "
                 "Find the damaged files with `reelfeed scan --verify`, or raise `max_failures`."
             )
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.scheduling import Workload
+from reelfeed.scheduling.blocks import Integers
 
 _PATCH_PIXELS = 16  # Without a model, a token is a square of this side in one frame.
 
@@ -58,10 +59,14 @@ class BaseDataset(abc.ABC):
             tokens = frames * -(-height // _PATCH_PIXELS) * -(-width // _PATCH_PIXELS)
         else:
             tokens = self.spec.num_tokens(frames, height, width)
+        repeats: Integers = self.held_out.view(np.uint8)
+        if split == "train":  # In as few bytes as will do, since there may be 100 million.
+            repeats = self.repeats.astype(np.min_scalar_type(self.repeats.max(initial=0)))
+            repeats[self.held_out] = 0
         return Workload(
             bucket_ids=self.bucket_ids,
             tokens=tokens,
             cost=self.spec.flops(tokens) if self.spec else tokens.astype(np.float64),
-            repeats=self.repeats * ~self.held_out if split == "train" else self.held_out.astype(np.int32),
+            repeats=repeats,
             shapes=self.buckets,
         )

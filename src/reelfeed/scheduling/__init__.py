@@ -5,16 +5,18 @@ from reelfeed.scheduling.hashing import count_seeds, derive_seeds, uniform
 from reelfeed.scheduling.schedule import SCHEDULE_VERSION, Epoch, Schedule
 from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.scheduling.stream import Visits
-from reelfeed.scheduling.workload import Mixture, Workload
+from reelfeed.scheduling.workload import Mixture, Runs, Storage, Workload
 
 __all__ = [
     "SCHEDULE_VERSION",
     "Epoch",
     "Forecast",
     "Mixture",
+    "Runs",
     "Schedule",
     "ScheduleSettings",
     "Shares",
+    "Storage",
     "Visits",
     "Workload",
     "count_seeds",

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.scheduling.batching import join_ranges
+from reelfeed.scheduling.blocks import Integers
 from reelfeed.scheduling.hashing import count_seeds, derive_seeds, random_bits, uniform
-from reelfeed.scheduling.workload import Integers
 
 
 def arrange(
@@ -23,7 +22,7 @@ def arrange(
     `group_size` does not divide it, one short group. What fills no group comes last in the epoch: these
     batches run beside fillers, so they are the cheapest.
 
-    `order_groups` takes groups of one size, as (G, size) batch numbers, and returns their order.
+    `order_groups` takes groups of one size, as (G, size) items of `by_cost`, and returns their order.
     `phase`, in [0, 1), shifts where the short groups are cut.
     """
     num_whole_steps, left_over = divmod(len(by_cost), batches_per_step)
@@ -34,10 +33,9 @@ def arrange(
     is_short = np.zeros(num_groups, bool)
     is_short[(np.arange(num_short) * num_groups + int(phase * num_groups)) // max(num_short, 1)] = True
     sizes = np.where(is_short, np.int32(short_size), np.int32(group_size))
-    starts = np.cumsum(sizes, dtype=np.int32) - sizes
 
     def ordered(chosen: NDArray[np.bool_], size: int) -> Integers:
-        groups = by_cost[join_ranges(starts[chosen], sizes[chosen])].reshape(chosen.sum(), size)
+        groups = by_cost[: sizes.sum()][np.repeat(chosen, sizes)].reshape(chosen.sum(), size)
         return groups[order_groups(groups)].reshape(-1) if groups.size else groups.reshape(-1)
 
     whole, short = ordered(~is_short, group_size), ordered(is_short, short_size)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from reelfeed.scheduling.blocks import Integers, count_values, join_ranges
 from reelfeed.scheduling.hashing import count_seeds, uniform
 from reelfeed.scheduling.settings import ScheduleSettings
-from reelfeed.scheduling.workload import Integers, Mixture
+from reelfeed.scheduling.workload import Mixture
 
 # What one pack holds, as (bucket id, samples) pairs.
 _Pattern = tuple[tuple[int, int], ...]
@@ -18,7 +19,7 @@ _Pattern = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """M batches as rows of slots, each slot reserved for a sample of one bucket."""
+    """Batches as rows of slots, each slot reserved for a sample of one bucket."""
 
     sizes: NDArray[np.int32]  # (M,)
     slots: Integers  # (sum of sizes,) bucket ids, batch after batch
@@ -36,35 +37,33 @@ class Batches:
         return operation.reduceat(per_slot, self.bounds[:-1])
 
     def take(self, rows: Integers) -> "Batches":
-        if len(self.slots) == len(self):  # One slot each: a third of the random reads will do.
-            return Batches(self.sizes[: len(rows)], self.slots[rows])
         sizes = self.sizes[rows]
         return Batches(sizes, self.slots[join_ranges(self.bounds[rows], sizes)])
 
 
-def join_ranges(starts: NDArray[np.int32], sizes: NDArray[np.int32]) -> NDArray[np.int32]:
-    """`range(start, start + size)` for each pair, end to end."""
-    numbers = np.repeat(starts - np.cumsum(sizes, dtype=np.int32) + sizes, sizes)
-    numbers += np.arange(len(numbers), dtype=np.int32)
-    return numbers
-
-
 def cut_batches(
     queue: Integers, mixture: Mixture, settings: ScheduleSettings, seed: NDArray[np.int64]
-) -> Batches:
-    """Batches for the visits whose bucket ids are `queue`. Only `drop_last` leaves any without a slot."""
+) -> tuple[Batches, Integers]:
+    """Batches for the visits whose bucket ids are `queue`. Only `drop_last` leaves any without a slot.
+
+    Most batches are alike, so this gives a table of the kinds of batch, and (M,) each batch's row in it.
+    """
     if settings.pack and settings.batch_size:
         counts, capacities = np.array([len(queue)]), np.array([settings.batch_size])
-        sizes, _ = _even_sizes(counts, capacities, settings.drop_last)
-        return Batches(sizes, queue[: sizes.sum()])
+        each = np.repeat(*_even_sizes(counts, capacities, settings.drop_last)).astype(np.int32)
+        return Batches(each, queue[: each.sum()]), np.arange(len(each), dtype=np.int32)
 
-    counts = np.bincount(queue, minlength=len(mixture.tokens))
+    counts = count_values(queue, len(mixture.tokens))
     if settings.pack and settings.batch_tokens:
         packs = _pack(counts, mixture.tokens, settings.batch_tokens, seed if settings.shuffle else None)
-        return _from_patterns(packs, queue.dtype)
-    only_full = settings.drop_last and settings.batch_size is not None
-    sizes, placed = _even_sizes(counts, _capacities(mixture, settings), only_full)
-    return Batches(sizes, np.repeat(np.arange(len(counts), dtype=queue.dtype), placed))
+    else:
+        only_full = settings.drop_last and settings.batch_size is not None
+        sizes, copies = _even_sizes(counts, _capacities(mixture, settings), only_full)
+        packs = [(((row // 2, sizes[row]),), copies[row]) for row in np.flatnonzero(copies).tolist()]
+    rows = [np.repeat(*np.transpose(pattern)).astype(queue.dtype) for pattern, _ in packs]
+    kinds = np.arange(len(packs), dtype=np.min_scalar_type(len(packs)))
+    table = Batches(np.array(list(map(len, rows)), np.int32), np.concatenate(rows))
+    return table, np.repeat(kinds, [copies for _, copies in packs])
 
 
 def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
@@ -80,15 +79,15 @@ def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int6
 
 def _even_sizes(
     counts: NDArray[np.int64], capacities: NDArray[np.int64], only_full: bool
-) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """Sizes of the fewest batches, which within a bucket differ by at most 1, and each bucket's slots."""
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The fewest batches for each bucket: (2K,) its two sizes, which differ by 1, and how many have each."""
     if only_full:
         # A bucket smaller than one batch stays: dropped, it would be dropped in every epoch.
         counts = np.where(counts < capacities, counts, counts - counts % capacities)
     num_batches = -(-counts // capacities)
     small, num_large = np.divmod(counts, np.maximum(num_batches, 1))
     copies = np.column_stack([num_large, num_batches - num_large]).reshape(-1)
-    return np.repeat(np.column_stack([small + 1, small]).astype(np.int32), copies), counts
+    return np.column_stack([small + 1, small]).reshape(-1), copies
 
 
 def _pack(
@@ -122,10 +121,3 @@ def _best_fit(
                 bisect.insort(packs, (room, pattern, copies - filled))
             waiting -= each * filled
     return [(pattern, copies) for _, pattern, copies in packs if pattern]
-
-
-def _from_patterns(packs: list[tuple[_Pattern, int]], dtype: np.dtype[Any]) -> Batches:
-    rows = [np.repeat(*np.transpose(pattern)).astype(dtype) for pattern, _ in packs]
-    copies = [copies for _, copies in packs]
-    slots = np.concatenate([np.tile(row, count) for row, count in zip(rows, copies, strict=True)])
-    return Batches(np.repeat(np.array([len(row) for row in rows], np.int32), copies), slots)

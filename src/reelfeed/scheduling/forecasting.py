@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from reelfeed.scheduling.blocks import Integers
 from reelfeed.scheduling.schedule import Schedule
 from reelfeed.scheduling.settings import ScheduleSettings
-from reelfeed.scheduling.workload import Integers, Mixture, Workload
+from reelfeed.scheduling.workload import Mixture, Workload
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,29 +37,32 @@ def forecast(
     """`dataset_ids`, (N,), says which dataset each sample counts towards. Without it there is one."""
     mixture = Mixture([workload])
     epoch = Schedule(mixture, settings, world_size).epoch(0)
-    batches, num_slots = epoch.batches, epoch.num_steps * epoch.batches_per_step
-
-    costs = np.zeros(num_slots)
-    costs[: len(batches)] = batches.reduce(np.add, mixture.cost[batches.slots])
-    rounds = np.arange(0, epoch.batches_per_step, world_size)
-    costliest = np.maximum.reduceat(costs.reshape(epoch.num_steps, -1), rounds, axis=1)
-
-    step_sizes = np.add.reduceat(batches.sizes, np.arange(0, len(batches), epoch.batches_per_step))
-    weights = epoch.weights(0, epoch.num_visits, np.repeat(step_sizes, step_sizes))
-    sample_ids = epoch.visits(0, epoch.num_visits).sample_ids
     distinct: dict[tuple[int, ...], int] = {}
     shape_ids = np.array([distinct.setdefault(tuple(row), len(distinct)) for row in workload.shapes.tolist()])
-    if dataset_ids is None:
-        dataset_ids = np.zeros(len(workload.bucket_ids), np.int8)
+    num_datasets = 1 if dataset_ids is None else int(dataset_ids.max()) + 1
+    by_shape, by_dataset = np.zeros((2, len(distinct))), np.zeros((2, num_datasets))  # samples and weight
+    busy = taken = 0.0
+    for batches, visits in epoch.cells():
+        step_starts = np.arange(0, len(batches), epoch.batches_per_step)
+        costs = np.zeros((len(step_starts), epoch.batches_per_step))
+        costs.flat[: len(batches)] = batches.reduce(np.add, mixture.cost[batches.slots])
+        rounds = np.arange(0, epoch.batches_per_step, world_size)
+        busy += costs.sum()
+        taken += world_size * np.maximum.reduceat(costs, rounds, axis=1).sum()
+
+        step_sizes = np.add.reduceat(batches.sizes, step_starts)
+        weights, ids = epoch.weights(batches.slots, np.repeat(step_sizes, step_sizes)), visits.sample_ids
+        for sums, owners in (
+            (by_shape, shape_ids[workload.bucket_ids[ids]]),
+            (by_dataset, 0 * ids if dataset_ids is None else dataset_ids[ids]),
+        ):
+            sums += [np.bincount(owners, each, sums.shape[1]) for each in (None, weights)]
+    budget = epoch.num_steps * epoch.batches_per_step * (settings.batch_tokens or 0)
     return Forecast(
         steps_per_epoch=epoch.num_steps,
-        idle_share=max(0.0, float(1 - costs.sum() / (world_size * costliest.sum()))),
-        fill=epoch.num_tokens / (num_slots * settings.batch_tokens) if settings.batch_tokens else None,
+        idle_share=max(0.0, float(1 - busy / taken)),
+        fill=epoch.num_tokens / budget if budget else None,
         num_dropped=epoch.num_dropped,
-        buckets=_shares(shape_ids[workload.bucket_ids[sample_ids]], len(distinct), weights),
-        datasets=_shares(dataset_ids[sample_ids], int(dataset_ids.max()) + 1, weights),
+        buckets=Shares(*(by_shape / by_shape.sum(axis=1, keepdims=True))),
+        datasets=Shares(*(by_dataset / by_dataset.sum(axis=1, keepdims=True))),
     )
-
-
-def _shares(ids: Integers, count: int, weights: NDArray[np.float64]) -> Shares:
-    return Shares(np.bincount(ids, None, count) / len(ids), np.bincount(ids, weights, count) / weights.sum())

@@ -8,9 +8,10 @@ import hashlib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from reelfeed.scheduling.blocks import blocks, order_by
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111EB)))
-_BLOCK = 1 << 15  # Small enough that every round works in the CPU's cache.
 
 
 def random_bits(seeds: ArrayLike, counters: ArrayLike) -> NDArray[np.uint64]:
@@ -20,8 +21,8 @@ def random_bits(seeds: ArrayLike, counters: ArrayLike) -> NDArray[np.uint64]:
     bits *= _GOLDEN
     np.add(bits, np.asarray(seeds), out=bits, dtype=np.uint64, casting="unsafe")
     flat = bits.reshape(-1)
-    for start in range(0, len(flat), _BLOCK):
-        block = flat[start : start + _BLOCK]
+    for part in blocks(len(flat)):
+        block = flat[part]
         for shift, factor in _ROUNDS:
             block ^= block >> shift
             block *= factor
@@ -47,20 +48,6 @@ def uniform(seeds: ArrayLike, stream: str) -> NDArray[np.float64]:
     return np.asarray((derive_seeds(seeds, stream) >> 10) * 2.0**-53)
 
 
-def permutation(seed: ArrayLike, count: int) -> NDArray[np.int64]:
+def permutation(seed: ArrayLike, count: int) -> NDArray[np.int32]:
     """A random order of `range(count)`."""
-    return order_by(random_bits(seed, np.arange(count)))
-
-
-def order_by(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """An argsort along the last axis that ignores the keys' lowest bits, and uses up `keys`.
-
-    With the index in those bits, a plain sort does the job, several times as fast and in place.
-    """
-    count = keys.shape[-1]
-    low_bits = np.uint64((1 << count.bit_length()) - 1)
-    keys &= ~low_bits
-    keys |= np.arange(count, dtype=np.min_scalar_type(count))
-    keys.sort()
-    keys &= low_bits
-    return keys.view(np.int64)
+    return order_by((random_bits(seed, np.arange(part.start, part.stop)) for part in blocks(count)), 1, count)

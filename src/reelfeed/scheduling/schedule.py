@@ -1,27 +1,41 @@
 """The schedule: which visits each batch of each step holds. The number of ranks plays no part in it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
 from reelfeed.scheduling.balance import arrange, interleave
 from reelfeed.scheduling.batching import Batches, cut_batches
+from reelfeed.scheduling.blocks import Integers, blocks, count_values, group_by, look_up
 from reelfeed.scheduling.hashing import count_seeds, derive_seeds, permutation, uniform
+from reelfeed.scheduling.seating import Seating
 from reelfeed.scheduling.settings import ScheduleSettings
-from reelfeed.scheduling.stream import EpochVisits, Visits
-from reelfeed.scheduling.workload import Integers, Mixture
+from reelfeed.scheduling.stream import EpochVisits, Stream, Visits
+from reelfeed.scheduling.workload import Mixture, Runs
 
 # Raised whenever the same data and settings would give another order, other seeds or other weights.
 SCHEDULE_VERSION = 1
 
+_WINDOW_SLOTS = 1 << 17
+# Of a cell that is read in runs. A larger one has fewer strays, but its buckets drift further apart.
+_LEAST_CELL_SLOTS, _CELL_MIXINGS, _CELL_BATCHES_PER_BUCKET = 4096, 4, 32
+
 
 class Schedule:
-    """Every epoch of a mixture. `world_size` only fills in the defaults of `settings`."""
+    """Every epoch of a mixture. `world_size` only fills in the defaults of `settings`.
 
-    def __init__(self, mixture: Mixture, settings: ScheduleSettings, world_size: int) -> None:
-        self.mixture = mixture
+    `runs` changes which samples fill the batches, and nothing else, so a forecast can do without it.
+    """
+
+    def __init__(
+        self, mixture: Mixture, settings: ScheduleSettings, world_size: int, runs: Runs | None = None
+    ) -> None:
+        self.mixture, self.runs = mixture, runs
         self.settings = settings.for_world(world_size)
         self.batches_per_step = settings.batches_per_step or world_size
+        self.streams = [Stream(mixture, i, self.settings, runs) for i in range(len(mixture.workloads))]
         self._latest: Epoch | None = None
         self._num_steps: dict[int, int] = {}
         if settings.batch_tokens is not None:
@@ -30,7 +44,7 @@ class Schedule:
     def epoch(self, number: int) -> "Epoch":
         if self._latest is None or self._latest.number != number:
             self._latest = None  # Frees its memory first.
-            self._latest = Epoch(self.mixture, self.settings, number)
+            self._latest = Epoch(self, number)
             self._num_steps[number] = self._latest.num_steps
         return self._latest
 
@@ -41,73 +55,131 @@ class Schedule:
 
 
 class Epoch:
-    """One epoch, as a row of batches in the order in which they run. Each step takes the next few."""
+    """One epoch, as a row of numbered batches in the order in which they run. Each step takes the next few.
 
-    def __init__(self, mixture: Mixture, settings: ScheduleSettings, number: int) -> None:
-        assert settings.batches_per_step is not None
-        self.number, self.batches_per_step = number, settings.batches_per_step
+    The steps are divided into windows. A lane is one place in every step, such as its third batch, and always
+    belongs to one rank. With runs, each lane has a cell in each window. Otherwise a window is one cell.
+    """
+
+    def __init__(self, schedule: Schedule, number: int) -> None:
+        mixture, settings, runs = schedule.mixture, schedule.settings, schedule.runs
+        self.number, self.batches_per_step = number, schedule.batches_per_step
         self._mixture, self._loss_mean = mixture, settings.loss_mean
-        self._visits = EpochVisits(mixture, settings, number)
+        self._seed = seed = count_seeds(derive_seeds(settings.seed, "epoch"), number)
+        self._visits = visits = EpochVisits(mixture, schedule.streams, number)
 
-        queue = self._visits.queue()
-        queued_buckets = self._visits.bucket_ids[queue]
-        seed = count_seeds(derive_seeds(settings.seed, "epoch"), number)
-        batches = cut_batches(queued_buckets, mixture, settings, seed)
-        batches = batches.take(_order_batches(batches, queued_buckets, mixture, settings, seed))
-        self.batches = batches
-        self._placed = queue[_fill_slots(self.batches.slots, queued_buckets)]
-
-        self.num_steps = -(-len(self.batches) // self.batches_per_step)
-        self.num_visits = len(self.batches.slots)
+        queue = np.concatenate(list(map(visits.find_buckets().take, visits.queue())))
+        self.table, self.kinds = _order_batches(queue, mixture, settings, seed)  # as `cut_batches` gives them
+        self.num_steps = -(-len(self.kinds) // self.batches_per_step)
+        num_buckets = len(mixture.tokens)
+        counts = self._count_slots(np.arange(len(self.table)), count_values(self.kinds, len(self.table)))
+        self.num_visits, self.num_tokens = int(counts.sum()), int(counts @ mixture.tokens)
         self.num_dropped = len(queue) - self.num_visits
-        self.num_tokens = int(np.bincount(self.batches.slots, minlength=len(mixture.tokens)) @ mixture.tokens)
 
-    def step_bounds(self, step: int) -> Integers:
-        """The slots at which a step's batches start and end. The last step may have fewer batches."""
-        first = step * self.batches_per_step
-        return self.batches.bounds[first : first + self.batches_per_step + 1]
+        self._num_lanes, self._mixing, window_slots = 1, 0.0, float(_WINDOW_SLOTS)
+        if runs:
+            sample_bytes = [storage.sample_bytes for storage in runs.storages]
+            self._num_lanes = self.batches_per_step
+            self._mixing = runs.mixing_bytes / float(
+                np.average(sample_bytes, weights=mixture.visits_per_epoch)
+            )
+            for_buckets = _CELL_BATCHES_PER_BUCKET * np.count_nonzero(counts) * len(queue) / len(self.kinds)
+            cell_slots = max(_LEAST_CELL_SLOTS, _CELL_MIXINGS * self._mixing, for_buckets)
+            window_slots = self._num_lanes * min(cell_slots, _WINDOW_SLOTS)
+        self.steps_per_window = -(-self.num_steps // max(1, round(self.num_visits / window_slots)))
 
-    def visits(self, start: int, stop: int) -> Visits:
-        """The visits in a range of slots."""
-        return self._visits.take(self._placed[start:stop])
+        # One more cell holds what is dropped.
+        self._num_cells = -(-self.num_steps // self.steps_per_window) * self._num_lanes
+        cells = map(self._kinds_in, range(self._num_cells))
+        wanted = [
+            self._count_slots(*np.unique(kinds.astype(np.int32), return_counts=True)) for kinds in cells
+        ]
+        self._left_over = count_values(queue, num_buckets) - counts
+        buckets = queue.take if len(schedule.streams) == 1 else visits.find_buckets().take
+        by_bucket = group_by(visits.queue(), buckets, counts + self._left_over)
+        self._seating = Seating(by_bucket, np.stack([*wanted, self._left_over]), queue if runs else None)
+        self._window, self._cells = -1, dict[int, tuple[Batches, Visits]]()
+
+    def batches_of(self, step: int) -> range:
+        """The last step may have fewer."""
+        return range(len(self.kinds))[step * self.batches_per_step :][: self.batches_per_step]
+
+    def count_visits(self, step: int) -> int:
+        batches = self.batches_of(step)
+        return int(self.table.sizes[self.kinds[batches.start : batches.stop]].sum())
+
+    def batch(self, number: int) -> tuple[Integers, Visits]:
+        """The buckets of a batch's slots, and the visits in them."""
+        window, place = divmod(number, self.steps_per_window * self.batches_per_step)
+        row, lane = divmod(place, self._num_lanes)
+        if window != self._window:
+            self._window, self._cells = window, {}
+        if lane not in self._cells:
+            self._cells[lane] = self._fill(window * self._num_lanes + lane)
+        batches, visits = self._cells[lane]
+        start, stop = batches.bounds[row : row + 2]
+        return batches.slots[start:stop], visits[np.arange(start, stop)]
+
+    def cells(self) -> Iterator[tuple[Batches, Visits]]:
+        """The whole epoch, a part at a time. Without runs, these are whole steps in their order."""
+        return map(self._fill, range(self._num_cells))
 
     def sample_ids(self, step: int) -> list[NDArray[np.int64]]:
         """Those of each batch of a step."""
-        bounds = self.step_bounds(step)
-        return np.split(self.visits(bounds[0], bounds[-1]).sample_ids, bounds[1:-1] - bounds[0])
+        return [self.batch(number)[1].sample_ids for number in self.batches_of(step)]
 
     def dropped(self) -> Visits:
-        return self._visits.take(self._placed[self.num_visits :])
+        slots = np.arange(len(self._left_over)).repeat(self._left_over)
+        return self._visits.take(self._seating.fill(self._num_cells, slots, 0, self._seed))
 
-    def weights(self, start: int, stop: int, step_sizes: int | Integers) -> NDArray[np.float64]:
-        """Loss weights of a range of slots, in steps of so many samples. A step's sum is 1 on average."""
+    def weights(self, slots: Integers, step_sizes: int | Integers) -> NDArray[np.float64]:
+        """Loss weights of slots of these buckets, in steps of so many samples. A step's sum averages 1."""
         if self._loss_mean == "token":
-            return self._mixture.tokens[self.batches.slots[start:stop]].astype(np.float64) * (
-                self.num_steps / self.num_tokens
-            )
+            return self._mixture.tokens[slots].astype(np.float64) * (self.num_steps / self.num_tokens)
         if self._loss_mean == "sample":
-            return np.full(stop - start, self.num_steps / self.num_visits)
-        return np.ones(stop - start) / step_sizes
+            return np.full(len(slots), self.num_steps / self.num_visits)
+        return np.ones(len(slots)) / step_sizes
 
-    def cheapest_slot(self, start: int, stop: int) -> int:
-        return start + int(self._mixture.cost[self.batches.slots[start:stop]].argmin())
+    def cheapest_visit(self, step: int) -> Visits:
+        numbers = self.batches_of(step)
+        batches = self.table.take(self.kinds[numbers.start : numbers.stop])
+        slot = self._mixture.cost[batches.slots].argmin()
+        row = int(batches.bounds.searchsorted(slot, side="right")) - 1
+        return self.batch(numbers[row])[1][np.array([slot - batches.bounds[row]])]
+
+    def _kinds_in(self, cell: int) -> Integers:
+        window, lane = divmod(cell, self._num_lanes)
+        size = self.steps_per_window * self.batches_per_step
+        return self.kinds[window * size + lane : (window + 1) * size : self._num_lanes]
+
+    def _count_slots(self, kinds: Integers, copies: Integers) -> NDArray[np.int64]:
+        """(K,) in so many copies of these kinds of batch."""
+        batches, num_buckets = self.table.take(kinds), len(self._mixture.tokens)
+        return np.bincount(batches.slots, copies.repeat(batches.sizes), num_buckets).astype(np.int64)
+
+    def _fill(self, cell: int) -> tuple[Batches, Visits]:
+        batches = self.table.take(self._kinds_in(cell))
+        seed = count_seeds(derive_seeds(self._seed, "cell"), cell)
+        return batches, self._visits.take(self._seating.fill(cell, batches.slots, self._mixing, seed))
 
 
 def _order_batches(
-    batches: Batches, queue: Integers, mixture: Mixture, settings: ScheduleSettings, seed: NDArray[np.int64]
-) -> Integers:
-    """The batches that run, in their order."""
+    queue: Integers, mixture: Mixture, settings: ScheduleSettings, seed: NDArray[np.int64]
+) -> tuple[Batches, Integers]:
+    """The table of kinds, and the kind of each batch that runs, in their order."""
     assert settings.batches_per_step is not None and settings.balance_ranks is not None
+    batches, kinds = cut_batches(queue, mixture, settings, seed)
     if settings.shuffle:
-        kept = permutation(derive_seeds(seed, "ties"), len(batches)).astype(np.int32)
+        kept = look_up(kinds, permutation(derive_seeds(seed, "ties"), len(kinds)))
         frames = np.unique(mixture.shapes[:, 0], return_inverse=True)[1].astype(queue.dtype)
         fewest_frames = batches.reduce(np.minimum, frames[batches.slots])
 
         def order_groups(groups: Integers) -> Integers:
             return interleave(fewest_frames[groups].min(axis=1), count_seeds(seed, groups.shape[1]))
 
-    else:
-        due = batches.reduce(np.minimum, _fill_slots(batches.slots, queue)[: len(batches.slots)])
+    else:  # Batches go by their first visits, so no two are alike.
+        batches = batches.take(kinds)
+        due = batches.reduce(np.minimum, _find_due(batches.slots, queue))
         kept = np.argsort(due).astype(np.int32)
 
         def order_groups(groups: Integers) -> Integers:
@@ -117,12 +189,14 @@ def _order_batches(
         kept = kept[: len(kept) - len(kept) % settings.batches_per_step]
         if not len(kept):
             raise SettingsError(
-                f"`drop_last` leaves nothing: {len(queue)} samples make {len(batches)} batches, and a step "
+                f"`drop_last` leaves nothing: {len(queue)} samples make {len(kinds)} batches, and a step "
                 f"takes {settings.batches_per_step}. Turn it off, or make batches or steps smaller."
             )
-    by_cost = kept[np.argsort(_cost_ranks(batches, mixture)[kept], kind="stable")]
+    ranks = _cost_ranks(batches, mixture)
+    counts = count_values(look_up(ranks, kept), int(ranks.max()) + 1)
+    by_cost = group_by((kept[block] for block in blocks(len(kept))), ranks.take, counts)
     phase = float(uniform(seed, "phase")) if settings.shuffle else 0.99
-    return arrange(by_cost, settings.batches_per_step, settings.balance_ranks, order_groups, phase)
+    return batches, arrange(by_cost, settings.batches_per_step, settings.balance_ranks, order_groups, phase)
 
 
 def _cost_ranks(batches: Batches, mixture: Mixture) -> Integers:
@@ -135,16 +209,12 @@ def _cost_ranks(batches: Batches, mixture: Mixture) -> Integers:
     return np.repeat(ranks.astype(np.min_scalar_type(len(distinct))), np.diff(run_starts, append=len(costs)))
 
 
-def _fill_slots(slots: Integers, queue: Integers) -> NDArray[np.int32]:
-    """For each slot, the place in the queue of the next visit to its bucket; then those that are dropped."""
-    if len(slots) < len(queue):
-        queued = np.bincount(queue)
-        dropped = np.repeat(np.arange(len(queued)), queued - np.bincount(slots, minlength=len(queued)))
-        slots = np.concatenate([slots, dropped.astype(slots.dtype)])
-    by_bucket = np.argsort(queue, kind="stable").astype(np.int32)
-    places = np.empty(len(queue), np.int32)
-    places[np.argsort(slots, kind="stable")] = by_bucket
-    return places
+def _find_due(slots: Integers, queue: Integers) -> Integers:
+    """For each slot, the place in the queue of the next visit to its bucket."""
+    queued = np.bincount(queue)
+    wanted = np.bincount(slots, minlength=len(queued))
+    seating = Seating(np.argsort(queue, kind="stable").astype(np.int32), np.stack([wanted, queued - wanted]))
+    return seating.fill(0, slots, 0, np.zeros((), np.int64))
 
 
 def _require_fit(mixture: Mixture, batch_tokens: int) -> None:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
-
-Integers = NDArray[np.integer[Any]]
+from reelfeed.scheduling.blocks import Integers, blocks
 
 MAX_VISITS_PER_EPOCH = 2**31 - 1
 
@@ -33,6 +32,21 @@ class Workload:
     @cached_property
     def cycle_length(self) -> int:
         return len(self.bucket_ids) if self.repeats is None else int(self.repeats.sum(dtype=np.int64))
+
+
+class Storage(NamedTuple):
+    """How a dataset's samples lie in its files."""
+
+    sample_bytes: float  # the mean; samples that share a file share its bytes
+    order: Integers | None = None  # (N,) the samples as they lie; None if that is by their numbers
+
+
+class Runs(NamedTuple):
+    """What `shuffle="shards"` goes by. A run is a stretch of samples that lie side by side."""
+
+    run_bytes: int
+    mixing_bytes: int  # a sample is swapped with others that lie up to so far on
+    storages: Sequence[Storage]  # one for each dataset
 
 
 class Mixture:
@@ -72,9 +86,10 @@ class Mixture:
             self.workloads, self.merged_ids, self.visits_per_epoch, strict=True
         ):
             if due:
-                ids = workload.bucket_ids
-                ids = ids if workload.repeats is None else ids[workload.repeats > 0]
-                np.add.at(counts, merged_ids, np.bincount(ids, minlength=len(merged_ids)))
+                for block in blocks(len(workload.bucket_ids)):
+                    ids = workload.bucket_ids[block]
+                    ids = ids if workload.repeats is None else ids[workload.repeats[block] > 0]
+                    np.add.at(counts, merged_ids, np.bincount(ids, minlength=len(merged_ids)))
         return counts
 
 
