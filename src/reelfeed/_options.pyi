@@ -22,6 +22,7 @@ class ScanOptions(TypedDict, total=False):
     frame_folders: bool
     masks: str | PathLike[str] | None
     control: str | PathLike[str] | None
+    trust_table: bool
     verify: bool
     scan_workers: int | None
     time_limit_seconds: float
@@ -188,6 +189,7 @@ class TrainOptions(TypedDict, total=False):
     frame_folders: bool
     masks: str | PathLike[str] | None
     control: str | PathLike[str] | None
+    trust_table: bool
     verify: bool
     scan_workers: int | None
     time_limit_seconds: float

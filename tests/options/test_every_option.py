@@ -74,6 +74,7 @@ def root(tmp_path_factory):
         "splits/test/metadata.csv": "file_name,text\nb.png,b",
         "table.csv": "path,twin,caption,notes,score\nstill/a.png,damaged/a.png,a,b,2\n"
         "masks/a.png,masks/a.png,c,d,1",
+        "sizes.csv": "path,caption,width,height\nstill/a.png,a,640,480",
         "prompts.txt": "a gull --d 5",
         "system.json": '{"default": "Be brief."}',
         "sweep.yaml": f"data: synthetic:1x32x32\nmodel: {WAN}",

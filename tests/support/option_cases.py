@@ -54,6 +54,7 @@ EFFECTS = [
         masks="../masks", control="../masks"),
     row(SCANNING, "catalog", {"data": "../table.csv"}, caption_column="notes", path_column="twin",
         where="score > 1", media_root="../mirror"),
+    row(SCANNING, "catalog", {"data": "../sizes.csv"}, trust_table=True),
     row(SCANNING, "catalog", {"data": "../splits"}, split="test", layout="folder"),
     row(SCANNING, "catalog", {"data": "../frames"}, frame_folders=True),
     row(SCANNING, "catalog", {"data": "copy-of-damaged"}, verify=True),

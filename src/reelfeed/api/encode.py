@@ -1,12 +1,15 @@
 """`reelfeed.encode`."""
 
+import dataclasses
 import logging
 import os
 from typing import TYPE_CHECKING, Unpack
 
 from reelfeed import storage
 from reelfeed.cache import Cache
+from reelfeed.catalog import Catalog
 from reelfeed.editing.plan import EditingPlan
+from reelfeed.encoding.files import identify_files
 from reelfeed.encoding.long_captions import warn_of_long_captions as warn_of_long_captions
 from reelfeed.encoding.manifest import encode_plan
 from reelfeed.encoding.settings import EncodeSettings
@@ -69,6 +72,7 @@ def encode_with_report(
                 plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
             )
         with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
+            plan = _with_catalog(plan, identify_files(plan, ranks))
             if isinstance(plan, EditingPlan):
                 from reelfeed.editing.encoding import encode_editing  # It imports torch.
 
@@ -79,3 +83,9 @@ def encode_with_report(
     if settings.vae_dtype and (num_reused := session.report.latents_reused):
         _log.info("`vae_dtype` applies only to new clips. Clips reused from the cache: %d.", num_reused)
     return result, session.report
+
+
+def _with_catalog(plan: Plan, catalog: Catalog) -> Plan:
+    if isinstance(plan, EditingPlan):
+        plan = dataclasses.replace(plan, media=dataclasses.replace(plan.media, catalog=catalog))
+    return dataclasses.replace(plan, catalog=catalog)

@@ -36,6 +36,11 @@ def plan(
     if not isinstance(catalog, Catalog):
         raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
     settings = PlanSettings.from_options(options)
+    if settings.max_file_bytes and catalog.settings.trust_table:
+        raise SettingsError(
+            "With `trust_table`, no file's bytes are known, so `max_file_bytes` cannot apply. If the table "
+            "gives them, filter it with `where`."
+        )
     loaded = None if model is None else families.load(os.fspath(model))
     result = (cut_files if catalog.messages is None else plan_editing)(catalog, loaded, settings)
     if len(result) == 0:

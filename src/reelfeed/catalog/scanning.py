@@ -14,7 +14,9 @@ from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
 from reelfeed.datasets.records import EncodedMedia, with_columns
+from reelfeed.datasets.trusting import find_disagreements
 from reelfeed.errors import NoSamplesError
+from reelfeed.media.claims import CLAIM
 from reelfeed.progress import progress_bar
 from reelfeed.tables import concat, parquet_bytes, parse_parquet
 from reelfeed.workers import Ranks
@@ -114,6 +116,10 @@ def _join(records: pa.Table, probes: pa.Table, verify: bool) -> pa.Table:
     own = probes.take(pc.index_in(records["location"], probes["location"]))
     if "kind" in records.column_names:
         is_probed = _is_probed(records, verify)
+        if verify and "stamp" in records.column_names:  # A table's row stands, so that no plan changes.
+            reasons = pc.coalesce(own["reason"], find_disagreements(records["stamp"], own))
+            own = own.set_column(PROBE_SCHEMA.get_field_index("reason"), "reason", reasons)
+            is_probed = pc.or_(is_probed, pc.starts_with(records["stamp"], CLAIM).fill_null(False))
         for place, field in enumerate(PROBE_SCHEMA):
             if field.name in records.column_names and field.name not in RECORD_SCHEMA.names:
                 given, records = records[field.name].cast(field.type), records.drop_columns(field.name)

@@ -35,6 +35,7 @@ from reelfeed.datasets.splits import (
     split_of,
 )
 from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_columns
+from reelfeed.datasets.trusting import trusted_columns
 from reelfeed.datasets.usage import MOST_NAMED, list_some
 from reelfeed.errors import SettingsError
 
@@ -162,9 +163,12 @@ class TableReader:
             dataset, rows, parsed.paths if parsed else _paths(dataset, rows), folder, columns
         )
         labels, bad_labels = _label_texts(rows)
-        captions = _captions(dataset, rows, parsed)
         columns |= given | (parsed.columns if parsed else {})
         columns["reason"] = pc.coalesce(*reasons, *unreadable, found.reason, bad_labels)
+        if dataset.settings.trust_table:
+            sizes, absurd = trusted_columns(dataset, rows, found.location)
+            columns |= sizes | {"reason": pc.coalesce(columns["reason"], absurd)}
+        captions = _captions(dataset, rows, parsed)
         self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))
         self._labels.append((rows.name, combine_chunks(labels)))
 

@@ -89,7 +89,8 @@ def _search(dataset: RawDataset, paths: pa.Array, start: str) -> _Search:
     homes = [resolve(start, parent) for parent in parents.dictionary.to_pylist()]
     allowed = [dataset.may_read(home) or f"{home}/".startswith(f"{start}/") for home in homes]
     # A web server need not list its folders: the probe tells whether the file is there.
-    on_web = [ok and home.startswith(_WEB) for home, ok in zip(homes, allowed, strict=True)]
+    is_trusted = dataset.settings.trust_table  # Listing would take longer than all the rest.
+    on_web = [ok and (is_trusted or home.startswith(_WEB)) for home, ok in zip(homes, allowed, strict=True)]
     listable = [home for home, ok, web in zip(homes, allowed, on_web, strict=True) if ok and not web]
     folders = dict(zip(listable, dataset.tree.folders(listable), strict=True))
     folders |= {home: _respell(dataset, home) for home, listed in folders.items() if listed.error}

@@ -34,12 +34,13 @@ from reelfeed.datasets.sidecars import (
 )
 from reelfeed.datasets.splits import warn_of_own_classes
 from reelfeed.datasets.tables import TABLE_EXTENSIONS, column_keys, path_keys
+from reelfeed.datasets.trusting import warn_if_absent
 from reelfeed.datasets.usage import list_some
 from reelfeed.errors import ReelfeedError, SettingsError
 
 _log = logging.getLogger(__name__)
 
-_FORMAT_OPTIONS = ("where", "path_column", "caption_column", "split", "frame_folders")
+_FORMAT_OPTIONS = ("where", "path_column", "caption_column", "split", "frame_folders", "trust_table")
 # These have an effect, or are refused, whatever the dataset holds.
 _GENERAL_OPTIONS = (
     *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
@@ -90,6 +91,8 @@ def read_dataset(dataset: RawDataset) -> Listing:
         records = skip_where(records, pc.is_in(records["location"], pa.array(special)), SPECIAL_FILE)
     records = skip_masks_beside(join_records([records, unlisted_masks(dataset, records)]))
     warn_of_own_classes(dataset, contents.label_names)
+    if settings.trust_table:
+        warn_if_absent(dataset, records)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
     records = attach_all_masks(dataset, records)

@@ -120,6 +120,12 @@ class ScanSettings(Settings):
         resume="data",
         is_path=True,
     )
+    trust_table: bool = setting(
+        False,
+        "Take each file's size, rate and length from the table's columns width, height, fps, num_frames and "
+        "duration, and open no file. A file that turns out to disagree with its row fails when it is read.",
+        resume="data",
+    )
     verify: bool = setting(
         False,
         "Decode every frame, to find damage that a file's header does not show. This is slow.",
@@ -142,7 +148,7 @@ class ScanSettings(Settings):
 
     @property
     def asks_for_columns(self) -> bool:
-        return bool(self.where or self.path_column or self.caption_column)
+        return bool(self.where or self.path_column or self.caption_column or self.trust_table)
 
     def __post_init__(self) -> None:
         super().__post_init__()

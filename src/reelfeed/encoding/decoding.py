@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.catalog.probing import read_any_copy
+from reelfeed.encoding.files import CLAIM_COLUMN
 from reelfeed.encoding.stage import Places, SampleField
 from reelfeed.encoding.worker import read_clips
 from reelfeed.errors import MediaError
@@ -111,6 +112,7 @@ def _decode_group(
             location,
             file["stamp"],
             file["content_hash"].hex(),
+            file.get(CLAIM_COLUMN),
             table.settings.background,
             dataclasses.astuple(table.clock),
             np.stack([clips.start_ticks, clips.step_ticks, clips.valid_frames], axis=1).tolist(),

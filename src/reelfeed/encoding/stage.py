@@ -20,13 +20,13 @@ from reelfeed.cache.keys import Keys, distinct_keys, make_keys
 from reelfeed.cache.manifest import Contents, find_manifest, fingerprint_of, write_manifest
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
+from reelfeed.encoding.files import file_identities
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import StorageError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.planning import ClipTable, Plan
 from reelfeed.progress import progress_bar
-from reelfeed.tables import byte_rows
 from reelfeed.workers import Ranks
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ class SampleField(abc.ABC):
 
     def file_keys(self, shared: dict[str, Any], *numbers: ArrayLike, column: str = "content_hash") -> Keys:
         """Keys from the settings that all clips share, each one's file, and whole numbers (N,) or (N, k)."""
-        rows = [byte_rows(self.table.catalog.table[column])[self.table.clips.row]]
+        rows = [file_identities(self.table.catalog.table, column)[self.table.clips.row]]
         if numbers:
             rows.append(np.column_stack(numbers).astype("<i8", order="C").view(np.uint8))
         return make_keys(shared | {"dtype": self.session.settings.cache_dtype}, map(bytes, np.hstack(rows)))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import media
+from reelfeed.media.claims import held_to_claim
 from reelfeed.media.scanned import require_unchanged
 from reelfeed.planning.clock import Clock
 
@@ -15,6 +16,7 @@ def read_clips(
     location: str,
     stamp: str,
     content_hash: str,
+    claim: str | None,
     background: list[int],
     clock: list[Any],
     clips: list[tuple[int, int, int]],
@@ -22,7 +24,10 @@ def read_clips(
 ) -> None:
     red, green, blue = background
     try:
-        with media.open_media(location, background=(red, green, blue)) as opened:
+        with (
+            media.open_media(location, background=(red, green, blue)) as opened,
+            held_to_claim(opened, claim),
+        ):
             opened.read(
                 [
                     media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)

@@ -8,6 +8,7 @@ from typing import Any
 
 from reelfeed import storage
 from reelfeed.errors import MediaError, blame
+from reelfeed.media.claims import is_claim
 from reelfeed.media.reading import probe, verify
 
 # Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
@@ -23,6 +24,8 @@ def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
 
 def require_unchanged(location: str, version: str | None, content_hash: str) -> None:
     """Raises if a file no longer holds what was scanned. A new version alone, as on a copy, is no change."""
+    if is_claim(version):  # Nothing was scanned. `held_to_claim` checks it.
+        return
     try:
         new_version = storage.file_version(location)
         if new_version != version and _hash_once(location, new_version).hex() != content_hash:

@@ -30,8 +30,8 @@ A format's file defines these six names:
 - `ORDER` is its place in the queue. Formats are asked from the lowest number up, and the first that
   recognises a dataset reads it. Stay below 100 to come before the general formats, which take any table
   (100), tar files (110), class folders (120) and at last any folder (1000).
-- `OPTIONS` names those that it honours of `split`, `where`, `path_column`, `caption_column` and
-  `frame_folders`, whose values are in `dataset.settings`. A user who passes another of these is refused.
+- `OPTIONS` names those that it honours of `split`, `where`, `path_column`, `caption_column`,
+  `frame_folders` and `trust_table`, whose values are in `dataset.settings`. Any other of these is refused.
   Call `dataset.honour` for an option once it has something to act on, or the user is told that it had none.
 - `recognise` says whether a dataset is in this format. It should be quick, as it is asked about every one.
 - `read` returns one record for each image or video, and opens none of them. It raises `BadFile` if the

@@ -29,7 +29,7 @@ from reelfeed.progress import progress_bar
 NAME = "huggingface"
 SUMMARY = "a metadata.jsonl, .csv or .parquet beside the media, or Parquet files with media in them"
 ORDER = 30
-OPTIONS = ("split", "where", "path_column", "caption_column", "frame_folders")
+OPTIONS = ("split", "where", "path_column", "caption_column", "frame_folders", "trust_table")
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from reelfeed import media
 from reelfeed.errors import MediaError
 from reelfeed.media.base import Colour
+from reelfeed.media.claims import held_to_claim
 from reelfeed.media.scanned import require_unchanged
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.visits import FrameChoice, Visit, choose_frames
@@ -27,7 +28,7 @@ def decode_sample(
     """Fills pixels (K, T, 3, H, W) and, if the sample has a mask, its pixels (K, 1, 3, h, w)."""
     choice, clock, background = _parse_settings(task["settings"])
     cpu_start, start = time.thread_time(), time.perf_counter()
-    with media.open_media(location, background=background) as opened:
+    with media.open_media(location, background=background) as opened, held_to_claim(opened, task["stamp"]):
         require_unchanged(location, task["stamp"], task["content_hash"])
         open_seconds = time.perf_counter() - start
         indices, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)

@@ -1,0 +1,185 @@
+"""`trust_table`: taking each file's size and timing from its row, in place of a probe.
+
+Such a file's `stamp` is the row's claim (see `media.claims`). Its `content_hash` comes from its path alone,
+so that the hold-out does not move when a row is corrected. `encoding.files` finds the real ones.
+"""
+
+import contextlib
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from reelfeed import media, storage
+from reelfeed.datasets.dataset import RawDataset, absolute
+from reelfeed.datasets.rows import Rows, combine_chunks, read_numbers, read_seconds
+from reelfeed.errors import SettingsError
+from reelfeed.media.claims import CLAIM, ROUNDING, find_disagreement, is_claim
+
+# Each in order of preference.
+_KEYS = {
+    "width": ("width", "video_width", "image_width", "img_width", "frame_width", "w"),
+    "height": ("height", "video_height", "image_height", "img_height", "frame_height", "h"),
+    "fps": ("fps", "frame_rate", "framerate", "video_fps", "avg_frame_rate", "r_frame_rate"),
+    "num_frames": (
+        *("num_frames", "n_frames", "nb_frames", "frame_count", "total_frames", "frame_num", "nframes"),
+        *("frames", "frame"),
+    ),
+    "duration": ("duration", "duration_seconds", "duration_sec", "duration_s", "video_duration", "seconds"),
+}
+_SOUND_SECONDS = 0.1  # A container's duration includes its sound, which may run on for so long.
+_RATE_DEN = 1001_000
+_MOST_FRAMES, _MOST_FPS = 10**9, 10**4
+_ROWS_AT_ONCE = 65536
+
+Floats = NDArray[np.float64]
+
+
+def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tuple[dict[str, Any], pa.Array]:
+    """What a probe would give, null where a row says too little, and why a row cannot be right."""
+    dataset.honour("trust_table")
+    keys = {name: found[0] for name, usual in _KEYS.items() if (found := rows.flat(usual))}
+    named_video = _ends_in(locations, media.VIDEO_EXTENSIONS)
+    _require_columns(rows, keys, has_only_videos=bool(named_video.all()))
+    width, height, fps, frames, seconds = (_read(rows, keys.get(name), name) for name in _KEYS)
+
+    with np.errstate(all="ignore"):
+        is_video = named_video | (frames > 1) | (fps * seconds > 1.5)
+        is_still = ~is_video & _ends_in(locations, media.IMAGE_EXTENSIONS - {".gif", ".apng"})
+        num_frames, rate, is_sure = _timing(fps, frames, seconds)
+        slack = np.where(seconds % 1 == 0, 1, _SOUND_SECONDS + 1 / fps) + ROUNDING * seconds / fps
+        is_absurd = is_video & (np.abs(frames / fps - seconds) > slack)
+        has_size = (width % 1 == 0) & (height % 1 == 0) & (width * height <= media.MAX_FRAME_PIXELS)
+    is_trusted = has_size & (is_still | (is_video & is_sure))
+
+    def column(of_video: Any, of_still: Any) -> pa.Array:
+        values = np.where(is_trusted, np.where(is_video, of_video, of_still), 0)
+        return pa.array(np.rint(values).astype(np.int64), mask=~is_trusted)
+
+    columns = {
+        "width": column(width, width).cast(pa.int32()),
+        "height": column(height, height).cast(pa.int32()),
+        "num_frames": column(num_frames, 1),
+        "rate_num": column(rate * _RATE_DEN, 0),
+        "rate_den": column(_RATE_DEN, 1),
+    }
+    common = np.gcd(*(columns[name].fill_null(1).to_numpy() for name in ("rate_num", "rate_den")))
+    columns |= {name: pc.divide(columns[name], common) for name in ("rate_num", "rate_den")}
+    claims = pc.binary_join_element_wise(
+        CLAIM[:-1], *(each.cast(pa.string()) for each in columns.values()), ":"
+    )
+    columns |= {
+        "stamp": claims,
+        "kind": pa.array(["image", "video"]).take(column(1, 0)),
+        "duration_num": pc.multiply(column(num_frames, 0), columns["rate_den"]),
+        "duration_den": pc.max_element_wise(columns["rate_num"], 1, skip_nulls=False),
+        "size_bytes": column(0, 0),
+        "is_verified": False,
+        "content_hash": pc.if_else(is_trusted, _path_hashes(dataset, locations), None),
+    }
+    if not is_absurd.any():
+        return columns, pa.nulls(len(rows), pa.string())
+    counts, rates, lengths = (rows.text(keys[name]) for name in ("num_frames", "fps", "duration"))
+    words = counts, " frames at ", rates, " fps do not last ", lengths, " seconds. Correct the row."
+    return columns, rows.row_errors(pa.array(is_absurd), *words)
+
+
+def warn_if_absent(dataset: RawDataset, records: pa.Table) -> None:
+    """No folder was listed, so one look must tell a user whose paths all start from somewhere else."""
+    first = pc.index(records["reason"].is_null(), True).as_py()
+    with contextlib.suppress(ValueError):
+        if first >= 0 and not storage.exists(location := records["location"][first].as_py()):
+            dataset.warn(
+                f"There is no file {location}. With `trust_table`, paths are taken as they are written. "
+                "Check them, or set `media_root`."
+            )
+
+
+def find_disagreements(claims: pa.Array, probes: pa.Table) -> pa.Array:
+    """For `verify`: why each file is not as its row claims, or null."""
+
+    def compare(claim: str | None, probe: dict[str, Any]) -> str | None:
+        if not (is_claim(claim) and probe["kind"]):
+            return None
+        times = (Fraction(probe[f"{name}_num"], probe[f"{name}_den"]) for name in ("rate", "duration"))
+        sizes = (probe[name] for name in ("kind", "width", "height", "num_frames"))
+        return find_disagreement(media.MediaInfo(*sizes, *times), claim)
+
+    rows = (row for batch in probes.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    return pa.array(
+        (compare(claim.as_py(), row) for claim, row in zip(claims, rows, strict=True)), pa.string()
+    )
+
+
+def _timing(fps: Floats, frames: Floats, seconds: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+    """Frames and rates from any two of the three, and whether rounding leaves them sure to half a frame.
+
+    A rate that is in doubt is taken at its highest, so that no clip is planned past the end of its file.
+    """
+    has_fps = np.isfinite(fps)
+    given = np.where(has_fps, fps, frames / seconds)
+    doubt = np.where(np.abs(fps - fps.round(2)) < 1e-5, ROUNDING, fps * 1e-6)
+    doubt = np.where(has_fps, doubt, frames / (seconds - ROUNDING) - given)
+    rate, is_usual = given + doubt, np.zeros(len(fps), bool)
+    for usual in (np.rint(given * 1.001) / 1.001, np.rint(given * 2) / 2, np.rint(given)):
+        fits = np.abs(given - usual) <= np.where(has_fps, np.clip(doubt, 5e-5, None), doubt)
+        fits |= np.abs(fps - usual.round(3)) < 1e-5
+        rate, is_usual = np.where(fits, usual, rate), is_usual | fits
+    has_frames = np.isfinite(frames)
+    frames = np.where(has_frames, frames, np.rint(seconds * rate))
+    frames_in_doubt = 2 * doubt * frames / rate * ~is_usual + ROUNDING * rate * ~has_frames
+    is_sane = (
+        (frames % 1 == 0) & (frames >= 1) & (frames <= _MOST_FRAMES) & (rate >= 0.01) & (rate <= _MOST_FPS)
+    )
+    return frames, rate, is_sane & (frames_in_doubt < 0.5)
+
+
+def _read(rows: Rows, key: str | None, name: str) -> Floats:
+    """NaN where a value is not a positive number. Tools write 0 or -1 for what they could not find."""
+    if key is None:
+        return np.full(len(rows), np.nan)
+    column = rows.column(key)
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        numbers = column.cast(pa.float64(), safe=False)
+    else:
+        numbers = (read_seconds if name == "duration" else read_numbers)(rows, key)[0]
+        if name == "fps" and numbers.null_count:  # ffprobe writes 30000/1001.
+            ratios = pc.extract_regex(rows.text(key), r"^(?P<over>\d{1,9})/(?P<under>\d{1,9})$")
+            over, under = (pc.struct_field(ratios, side).cast(pa.float64()) for side in range(2))
+            numbers = pc.coalesce(numbers, pc.divide(over, under))
+    values = combine_chunks(numbers).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values) & (values > 0), values, np.nan)
+
+
+def _require_columns(rows: Rows, keys: dict[str, str], has_only_videos: bool) -> None:
+    lacks_timing = has_only_videos and len(keys.keys() & {"fps", "num_frames", "duration"}) < 2
+    if lacks_timing or not {"width", "height"} <= keys.keys():
+        raise SettingsError(
+            "`trust_table` needs the columns width and height, and for videos two of fps, num_frames and "
+            f"duration. {rows.name} has: {', '.join(rows.table.column_names)}. Add the others, or leave "
+            "the option out."
+        )
+
+
+def _ends_in(locations: pa.Array, extensions: frozenset[str]) -> NDArray[np.bool_]:
+    pattern = rf"\.({'|'.join(sorted(each[1:] for each in extensions))})$"
+    matches = pc.match_substring_regex(pc.utf8_slice_codeunits(locations, -5), pattern, ignore_case=True)
+    return np.asarray(combine_chunks(matches.fill_null(False)).to_numpy(zero_copy_only=False))
+
+
+def _path_hashes(dataset: RawDataset, locations: pa.Array) -> pa.Array:
+    """Of the paths below the media's root, which stay the same when the dataset moves."""
+    root = absolute(dataset.settings.media_root or dataset.root) + "/"
+    paths = pc.if_else(
+        pc.starts_with(locations, root), pc.utf8_slice_codeunits(locations, len(root)), locations
+    )
+    paths = combine_chunks(paths.fill_null("").cast(pa.binary()))
+    digests = b"".join(
+        b"".join(map(xxhash.xxh3_128_digest, paths[start : start + _ROWS_AT_ONCE].to_numpy(False)))
+        for start in range(0, len(paths), _ROWS_AT_ONCE)
+    )
+    return pa.Array.from_buffers(pa.binary(16), len(paths), [None, pa.py_buffer(digests)])
