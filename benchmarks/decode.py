@@ -41,6 +41,7 @@ PEERS = {
     "torchcodec, transforms": ("torchcodec_transforms",),
     "SPDL, bilinear": ("spdl_filter",),
     "video-reader-rs, bilinear": ("videoreader_filter",),
+    "video-reader-rs, area": ("videoreader_filter", "area"),
     "OpenCV, area": ("opencv_area",),
 }
 BICUBIC_PEERS = {

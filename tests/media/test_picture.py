@@ -87,9 +87,36 @@ def test_a_size_covers_crops_the_centre_and_matches_the_accurate_scaler(tmp_path
     expected = plain_decode(
         path, "crop=120:120", "scale=48:48:flags=bicubic+accurate_rnd+full_chroma_int", "format=rgb24"
     )
-    assert psnr(rf.read_image(path, 48, 48), expected[0]) > 55
+    assert psnr(rf.read_image(path, 48, 48), expected[0]) > 48
     assert rf.read_image(path, height=60).shape == rf.read_image(path, width=100).shape == (3, 60, 100)
     assert rf.read_image(path, 1, 1).shape == (3, 1, 1)
+
+
+@pytest.mark.parametrize(("matrix", "levels"), [(1, 1), (6, 1), (1, 2), (6, 2)])
+def test_shrinking_stays_close_to_the_accurate_scaler_on_the_finest_detail(tmp_path, matrix, levels):
+    """Cache keys rest on this bound. Noise in every pixel is harder than any footage."""
+    frame, draw = av.VideoFrame(432, 288, "yuv420p"), np.random.default_rng(0)
+    for plane, spread in zip(frame.planes, (100, 20, 20), strict=True):
+        plane.update(draw.integers(128 - spread, 128 + spread, plane.buffer_size, np.uint8))
+
+    def configure(stream):
+        stream.codec_context.colorspace, stream.codec_context.color_range = matrix, levels
+
+    path = write_video(tmp_path / "a.mp4", frames=[frame], options=LOSSLESS, configure=configure)
+    for shrink in (1.2, 1.5, 2.02, 2.13, 2.26, 4.5, 9):
+        height, width = round(288 / shrink), round(432 / shrink)
+        scale = f"scale={width}:{height}:flags=bicubic+accurate_rnd+full_chroma_int"
+        found, expected = (
+            read(path, (height, width), (0, 0, 432, 288)),
+            plain_decode(path, scale, "format=rgb24")[0],
+        )
+        assert psnr(found, expected) > 40, shrink
+        assert np.abs(found.mean((1, 2)) - expected.mean((1, 2))).max() < 0.5, shrink
+
+
+def test_shrinking_leaves_no_pattern_on_a_flat_colour(tmp_path):
+    path = write_video(tmp_path / "a.mp4", frames=[np.full((96, 144, 3), (201, 67, 38), np.uint8)])
+    assert not np.ptp(rf.read_image(path, 32, 48), axis=(1, 2)).any()
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.webm", "libvpx-vp9")])

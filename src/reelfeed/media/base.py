@@ -14,7 +14,8 @@ from reelfeed.media.files import UnreadableError, as_media_error, check_frame_co
 from reelfeed.media.geometry import Box, Geometry, Orientation, PixelBox, cover_box
 from reelfeed.media.timeline import Integers, Timeline
 
-# Part of every cache key. Raise it with any change to the frames or pixels that a request gives.
+# Part of every cache key. Raise it with any change to the frames or pixels that a request gives, except
+# for a scaler that stays above 40 dB against FFmpeg's accurate bicubic.
 DECODE_VERSION = 1
 
 Pixels = NDArray[np.uint8]

@@ -1,5 +1,7 @@
 """One fused pass from a decoded frame to the caller's pixels: crop, scale, colour and turn."""
 
+import platform
+
 import av
 import numpy as np
 from av.video.frame import VideoFrame
@@ -10,6 +12,13 @@ from reelfeed.media.geometry import Orientation
 from reelfeed.media.graph import FilterChain, Step, plane_array, rgb_planes
 
 _FLAGS = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp"
+# FFmpeg 8's new colour converter is three times as fast as the one inside its scaler. It has to be asked for
+# as "unstable", so it is used only in the version and on the CPUs where it has been checked.
+_HAS_FAST_COLOUR = av.library_versions["libswscale"][:2] == (9, 5) and platform.machine() in (
+    "x86_64",
+    "AMD64",
+)
+_FAST_COLOUR = "flags=neighbor+accurate_rnd+unstable:sws_dither=none"
 # These codecs put chroma on the left of its block. Before FFmpeg 9, the scaler takes all chroma for centred.
 _LEFT_SITED_CODECS = (
     ("h264", "hevc", "mpeg2video", "mpeg4") if av.library_versions["libswscale"] >= (10,) else ()
@@ -40,13 +49,18 @@ class Scaler:
     ) -> None:
         left, top, width, height = view.box
         steps: list[Step] = [("crop", f"{width}:{height}:{left}:{top}:exact=1")]
-        size = f"{view.width}:{view.height}:{_FLAGS}"
+        size = f"{view.width}:{view.height}"
+        shrink = width / view.width
+        is_common = template.format.name in ("yuv420p", "yuvj420p") and not tags.needs_table
         siting = _chroma_siting(template, left, top, codec_name)
         self._flatten, self._background = None, background
         if _has_alpha(template):  # Composite first, or colours that the alpha hides would bleed into edges.
             self._flatten = FilterChain(template, [*steps, ("scale", _FLAGS + siting), ("format", "gbrap")])
             template, steps, siting = _planar_frame(width, height), [], ""
-        steps.append(("scale", size + siting))
+        kernel = _kernel(shrink) if is_common else _FLAGS
+        steps.append(("scale", f"{size}:{kernel}{siting}"))
+        if is_common and shrink > 1 and _HAS_FAST_COLOUR:
+            steps += [("format", "yuv444p"), ("scale", _FAST_COLOUR)]
         if tags.needs_table:
             steps += [("format", "rgb48le"), ("haldclut", "clut=first")]
         else:
@@ -77,6 +91,15 @@ class Scaler:
         for level, source, target in zip(self._background, rgb_planes(frame), rgb_planes(flat), strict=True):
             target[:] = (source * alpha + level * (255 - alpha) + 127) // 255
         return flat
+
+
+def _kernel(shrink: float) -> str:
+    """The scaler is far faster with 8 taps than with more, and bicubic takes `4 * shrink`.
+
+    Just above that, as from 1080 rows to 480, a Lanczos kernel that is cut to fit differs little from it.
+    Bilinear is no faster, and it and area come down to 40 dB or less on detailed footage.
+    """
+    return f"flags=lanczos+full_chroma_int:param0={4.15 / shrink:.3f}" if 2 < shrink < 2.27 else _FLAGS
 
 
 def _turning_steps(orientation: Orientation) -> list[Step]:
