@@ -1,16 +1,18 @@
 """Arrow tables to and from Parquet bytes and NumPy, and tables that are too large for memory."""
 
+import abc
 import contextlib
 import itertools
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from reelfeed import storage
 from reelfeed.errors import StorageError
@@ -46,6 +48,12 @@ def byte_rows(column: pa.ChunkedArray) -> NDArray[np.uint8]:
     return np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width).reshape(
         -1, width
     )
+
+
+def join_texts(texts: pa.Array, separator: str) -> pa.Buffer:
+    """All texts of a large_string array, as one."""
+    as_list = pa.LargeListArray.from_arrays([0, len(texts)], texts)
+    return pc.binary_join(as_list, pa.scalar(separator, pa.large_string()))[0].as_buffer()
 
 
 def spill(tables: Iterable[pa.Table]) -> pa.Table:
@@ -109,3 +117,84 @@ def _needing_room(folder: object) -> Iterator[None]:
             f"Cannot write a temporary file in {folder}: {error.strerror or error}. A large dataset needs "
             "room there for its listing. Set REELFEED_HOME to a folder that has more."
         ) from error
+
+
+class Chunks(abc.ABC):
+    """A table in chunks, of which a reader touches only the columns and the chunks that it needs."""
+
+    def __init__(self, names: Sequence[str], lengths: ArrayLike) -> None:
+        self.names = list(names)
+        self._starts = np.append(0, np.cumsum(lengths))
+        self._selections: dict[tuple[str, ...], dict[int, pa.RecordBatch]] = {}
+
+    @abc.abstractmethod
+    def batch(self, number: int, names: Sequence[str]) -> pa.RecordBatch:
+        """These columns of one chunk."""
+
+    @abc.abstractmethod
+    def count(self, name: str) -> int:
+        """How many values of a column are not null."""
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        for number in range(len(self._starts) - 1):
+            yield self.batch(number, self.names)
+            release_pages()
+
+    def select(self, *names: str) -> pa.Table:
+        """These columns, or all, without a copy."""
+        numbers = range(len(self._starts) - 1)
+        return pa.Table.from_batches([self.batch(number, names or self.names) for number in numbers])
+
+    def take(self, rows: ArrayLike, *names: str) -> pa.Table:
+        """These rows of these columns, or of all. Arrow's own `take` would first join all the chunks."""
+        rows, names = np.asarray(rows, np.int64).reshape(-1), names or tuple(self.names)
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"The table has {len(self)} rows.")
+        if not len(rows):
+            return pa.table(self.batch(0, names)[:0])
+        starts = range(0, len(rows), CHUNK_ROWS)
+        return pa.Table.from_batches([self._take(rows[at : at + CHUNK_ROWS], names) for at in starts])
+
+    def walk(self, rows: NDArray[np.int64], *names: str) -> Iterator[pa.Table]:
+        """As `take`, CHUNK_ROWS at a time. If the rows ascend, only so many are in memory."""
+        for start in range(0, len(rows), CHUNK_ROWS):
+            yield self.take(rows[start : start + CHUNK_ROWS], *names)
+            release_pages()
+
+    def _take(self, rows: NDArray[np.int64], names: tuple[str, ...]) -> pa.RecordBatch:
+        numbers = self._starts.searchsorted(rows, "right") - 1
+        order = np.argsort(numbers, kind="stable")
+        numbers, places = numbers[order], (rows - self._starts[numbers])[order]
+        firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        batches, parts = self._selections.setdefault(names, {}), []
+        runs = itertools.pairwise([*firsts.tolist(), len(rows)])
+        for number, place, (first, end) in zip(
+            numbers[firsts].tolist(), places[firsts].tolist(), runs, strict=True
+        ):
+            if number not in batches:
+                batches[number] = self.batch(number, names)
+            batch = batches[number]
+            if end - first == 1 or (np.diff(places[first:end]) == 1).all():
+                parts.append(batch.slice(place, end - first))
+            else:
+                parts.append(batch.take(places[first:end]))
+        joined = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+        return joined if (np.diff(order) == 1).all() else joined.take(np.argsort(order))
+
+
+class TableChunks(Chunks):
+    """Those of a table in memory, or of a spilled one."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        self._batches = table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]
+        super().__init__(table.column_names, [len(batch) for batch in self._batches])
+
+    def batch(self, number: int, names: Sequence[str]) -> pa.RecordBatch:
+        return self._batches[number].select(names)
+
+    def count(self, name: str) -> int:
+        return len(self) - int(self._table[name].null_count)

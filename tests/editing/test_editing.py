@@ -7,7 +7,7 @@ from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.editing.objective import EditDenoising
 from reelfeed.editing.sampling import Sources
-from support.edits import MODEL, PLAN, encode_and_train
+from support.edits import ENCODE, MODEL, PLAN, encode_and_train
 from support.media import write_image, write_video
 from support.training import losses, on_ranks, run, trained_weights
 
@@ -124,3 +124,12 @@ def test_a_family_that_cannot_take_sources_is_refused_before_encoding(pairs, tmp
     with pytest.raises(rf.ReelfeedError, match="cannot take sources"):
         train_pairs(pairs, tmp_path, model="tiny:wan2.1-i2v", control=pairs / "control", cache=None)
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_saved_plan_encodes_to_the_same_cache(edit_plan, edit_cache, planner, tmp_path):
+    edit_plan.save(tmp_path / "plan")
+    opened, ids = rf.Plan.open(tmp_path / "plan"), range(len(edit_plan))
+    assert opened.describe(ids) == edit_plan.describe(ids)
+    assert opened.expected_cache_bytes() == edit_plan.expected_cache_bytes()
+    assert opened.workload().tokens.tolist() == edit_plan.workload().tokens.tolist()
+    assert rf.encode(opened, edit_cache.location, planner=planner, **ENCODE).name == edit_cache.name

@@ -13,7 +13,7 @@ from reelfeed.cli.main import _COMMANDS
 # Users get these from reelfeed, and call only the members that the manual names.
 _DOCUMENTED = {
     "Catalog": "data table layout warnings label_names skipped",
-    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe",
+    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe save open",
     "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe",
     "FrameRule": "__init__ step first first_latents step_latents",
 }

@@ -96,7 +96,8 @@ class Outlook:
 
 def _longest_text_tokens(dataset: BaseDataset) -> int:
     if isinstance(dataset, Plan):
-        longest_bytes = pc.max(pc.binary_length(pc.list_flatten(dataset.catalog.table["captions"]))).as_py()
+        captions = pc.list_flatten(dataset.catalog.chunks.select("captions")[0])
+        longest_bytes = pc.max(pc.binary_length(captions)).as_py()
         return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS)
     if isinstance(dataset, Cache):
         texts = [field for field in dataset.distinct_fields() if field.name in dataset.spec.text_padding]

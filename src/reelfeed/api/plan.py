@@ -45,7 +45,7 @@ def plan(
     result = (cut_files if catalog.messages is None else plan_editing)(catalog, loaded, settings)
     if len(result) == 0:
         raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
-    result.fields = fields_of(result)
+    result.fields, result.options = fields_of(result), settings.given
     _warn_of_unused(result, settings)
     if loaded:
         warn_of_stills(result, loaded)

@@ -22,9 +22,8 @@ from reelfeed.cache.keys import Keys, distinct_keys
 from reelfeed.cache.tensorfile import Stored
 from reelfeed.errors import DamagedError, ReelfeedError
 from reelfeed.families import ModelSpec
+from reelfeed.storage.mapping import Content, map_file
 from reelfeed.tables import parquet_bytes
-
-Content = NDArray[np.uint8]  # a whole file
 
 ROWS_PER_GROUP = 16384
 CHECKSUMS = "checksums.safetensors"
@@ -249,20 +248,10 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
 
 
 def _map(folder: CacheFolder, name: str, suffix: str, is_sound: Callable[[Content], bool]) -> Content:
-    """A manifest's file, which all ranks of a node share. One in a store is fetched once, and kept."""
-    location = path = manifest_path(folder, name, suffix)
-    if storage.is_remote(location):
-        version = storage.file_versions([location])[0]
-        path = str(
-            storage.user_cache_dir() / "manifests" / storage.checksum([f"{location} {version}".encode()])
-        )
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError):
-        if is_sound(mapped := np.memmap(path, np.uint8, "r")):
-            return mapped
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
-        if path != location and is_sound(content := np.frombuffer(storage.read_bytes(location), np.uint8)):
-            return np.memmap(path, np.uint8, "r") if storage.try_to_keep(path, [content.data]) else content
-    raise folder.damaged(location)
+    location = manifest_path(folder, name, suffix)
+    if (content := map_file(location, "manifests", is_sound)) is None:
+        raise folder.damaged(location)
+    return content
 
 
 def _matches(content: Content, expected: str | None) -> bool:

@@ -11,6 +11,7 @@ from reelfeed import storage
 from reelfeed.datasets import ScanSettings
 from reelfeed.errors import MediaError, blame
 from reelfeed.media.scanned import find_damage, measure, require_unchanged, slow_seconds
+from reelfeed.tables import Chunks
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
 PROBE_SCHEMA = pa.schema(
@@ -37,25 +38,25 @@ _REMOTE_THREADS = 8
 _FILES_AHEAD = 4096
 
 
-def read_any_copy(files: pa.Table, row: int, read: Callable[[str], object], is_mask: bool = False) -> None:
+def read_any_copy(files: Chunks, row: int, read: Callable[[str], object], is_mask: bool = False) -> None:
     """Calls `read` with a row's location or, if that file has gone or changed, with an equal file's.
 
     Equal files share a cache entry, so the loss of the one that was to be read would cost them all.
     """
-    locations, hashes = files.select(
-        ["mask_location", "mask_hash"] if is_mask else ["location", "content_hash"]
-    ).columns
+    names = ("mask_location", "mask_hash") if is_mask else ("location", "content_hash")
+    location, content_hash = (column[0] for column in files.take([row], *names).columns)
     try:
-        read(locations[row].as_py())
+        read(location.as_py())
     except MediaError:
-        copies = pc.unique(locations.filter(pc.equal(hashes, hashes[row]))).to_pylist()
+        locations, hashes = files.select(*names).columns
+        copies = pc.unique(locations.filter(pc.equal(hashes, content_hash))).to_pylist()
         for copy in copies if len(copies) > 1 else ():
             with contextlib.suppress(MediaError):
-                require_unchanged(copy, None, hashes[row].as_py().hex())
+                require_unchanged(copy, None, content_hash.as_py().hex())
                 break
         else:
             raise
-        if copy == locations[row].as_py():  # The fault lies in the content, which they all have.
+        if copy == location.as_py():  # The fault lies in the content, which they all have.
             raise
         read(copy)
 

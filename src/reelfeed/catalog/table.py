@@ -1,17 +1,38 @@
 """The result of a scan."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.records import EncodedMedia
+from reelfeed.tables import Chunks, TableChunks
+
+
+class Deferring:
+    """For a dataclass that is opened from storage, and reads some of its fields only if they are used."""
+
+    @classmethod
+    def deferring(cls, readers: Mapping[str, Callable[[], Any]], **values: Any) -> Self:
+        """A field that has a reader must have no default in the class, which would be found first."""
+        self = cls.__new__(cls)
+        vars(self).update(values, _readers=readers)
+        return self
+
+    if not TYPE_CHECKING:  # Editors would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in vars(self).get("_readers", ()):
+                return object.__getattribute__(self, name)
+            return vars(self).setdefault(name, self._readers[name]())
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Catalog:
+class Catalog(Deferring):
     """The result of `scan`: every file of a dataset, each either usable or skipped with a reason."""
 
     data: str
@@ -29,18 +50,29 @@ class Catalog:
     """The options of the scan."""
     groups: tuple[dict[str, Any], ...]
     """Options of `plan` that the dataset itself gives, by the `group` column."""
-    messages: pa.Table | None = None
+    messages: pa.Table | None = field(default_factory=lambda: None)
     """For an editing dataset, a row for each message of each sample."""
     encoded: EncodedMedia | None = None
     """For a dataset of latents, how to read them. Sizes in `table` are then those that they decode to."""
 
+    @functools.cached_property
+    def chunks(self) -> Chunks:
+        """The way to a few rows or columns. In a saved plan, the first use of `table` reads all of it."""
+        return TableChunks(self.table)
+
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.chunks)
 
     def __repr__(self) -> str:
-        return f"Catalog({self.data!r}: {len(self) - len(self.skipped)} usable, {len(self.skipped)} skipped)"
+        num_skipped = self.chunks.count("reason")
+        return f"Catalog({self.data!r}: {len(self) - num_skipped} usable, {num_skipped} skipped)"
 
     @property
     def skipped(self) -> pa.Table:
         """`path` and `reason` of each file that cannot be used."""
-        return self.table.select(["path", "reason"]).filter(pc.is_valid(self.table["reason"]))
+        return self.skipped_for(self.chunks.select("reason")[0])
+
+    def skipped_for(self, reasons: pa.ChunkedArray) -> pa.Table:
+        """`path` and `reason` of each row that has one of these reasons."""
+        rows = np.flatnonzero(reasons.is_valid().to_numpy())
+        return pa.table({"path": self.chunks.take(rows, "path")[0], "reason": reasons.drop_null()})

@@ -6,11 +6,13 @@ import dataclasses
 import pyarrow as pa
 
 from reelfeed.api.encode import encode_with_report
+from reelfeed.api.saved import is_saved_plan
 from reelfeed.cache import Cache
 from reelfeed.cli import plan, scan
 from reelfeed.cli.flags import add_settings
 from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, print_reasons
 from reelfeed.encoding import EncodeReport, EncodeSettings
+from reelfeed.errors import SettingsError
 from reelfeed.planning import PlanSettings
 from reelfeed.workers import Ranks
 
@@ -19,7 +21,7 @@ _LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "writ
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     scan.add_flags(parser)
-    parser.add_argument("--model", required=True, metavar="M", help=plan.MODEL_HELP)
+    parser.add_argument("--model", metavar="M", help=f"{plan.MODEL_HELP} A saved plan knows its own.")
     parser.add_argument("--cache", required=True, metavar="DIR", help="The cache's folder or URL.")
     add_settings(parser, PlanSettings)
     add_settings(parser, EncodeSettings)
@@ -28,6 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 @Ranks.together(distributed=True)  # One call, so that the ranks are also watched while they plan.
 def run(args: argparse.Namespace) -> None:
     settings = EncodeSettings.pick(vars(args))
+    if args.model is None and not is_saved_plan(args.data):
+        raise SettingsError("--model is required, unless DATA is a saved plan.")
     planned = plan.plan_from(args)
     if not args.json:
         scan.print_catalog(planned.catalog)

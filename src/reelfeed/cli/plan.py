@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from reelfeed import families, storage
 from reelfeed.api.plan import plan
+from reelfeed.api.saved import is_saved_plan, open_as_data
 from reelfeed.cli import scan
 from reelfeed.cli.flags import add_settings, given, sharing_recipe
 from reelfeed.cli.printing import (
@@ -21,6 +22,7 @@ from reelfeed.cli.printing import (
     print_table,
     size_of,
 )
+from reelfeed.datasets import ScanSettings
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
@@ -35,6 +37,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="M", help=f"{MODEL_HELP} Without one, the plan is for pixels.")
     parser.add_argument("--report", metavar="FILE", help="Write a page that shows what will train.")
     parser.add_argument(
+        "--save", metavar="DIR", help="Save the plan in this folder or URL, which can then be given as DATA."
+    )
+    parser.add_argument(
         "--world-size", type=int, default=1, metavar="N", help="The GPUs to forecast for. Default: 1."
     )
     add_settings(parser, PlanSettings)
@@ -47,7 +52,11 @@ def run(args: argparse.Namespace) -> None:
         raise SettingsError(f"--world-size must be at least 1 and at most a million, not {args.world_size}.")
     if args.report:
         storage.refuse_inside(args.report, args.data, "report")
+    if args.save:
+        storage.refuse_inside(args.save, args.data, "plan")
     result = plan_from(args)
+    if args.save and is_first_rank():
+        result.save(args.save)
     # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
     order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
     facts = {"world_size": args.world_size, "order_matters": order_matters or result.is_editing}
@@ -62,14 +71,18 @@ def run(args: argparse.Namespace) -> None:
         print_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
         return
     print_plan(result, outlook)
+    if args.save:
+        print_on_rank0(f"Saved plan: {args.save}")
     if args.report:
         print_on_rank0(f"Report: {args.report}")
 
 
 def plan_from(args: argparse.Namespace) -> Plan:
-    options = given(args, PlanSettings)
+    options, model = given(args, PlanSettings), None if args.model is None else families.load(args.model)
+    if is_saved_plan(args.data):
+        return open_as_data(args.data, model, given(args, ScanSettings, PlanSettings))
     # A mistake in these should not have to wait for a long scan.
-    resolve_settings(options, {}, None if args.model is None else families.load(args.model).spec)
+    resolve_settings(options, {}, model.spec if model else None)
     return plan(scan.scan_from(args), args.model, **options)
 
 

@@ -58,7 +58,8 @@ def scan_from(args: argparse.Namespace) -> Catalog:
 
 
 def print_catalog(catalog: Catalog) -> None:
-    usable = catalog.table.select(["kind", "has_caption"]).filter(pc.is_null(catalog.table["reason"]))
+    files = catalog.chunks.select("kind", "has_caption", "reason")
+    usable = files.filter(files["reason"].is_null())
     num_videos = _count(pc.equal(usable["kind"], "video"))
     where = "in" if catalog.messages is None else "as the targets and sources of"
     print_on_rank0(

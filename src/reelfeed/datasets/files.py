@@ -53,6 +53,7 @@ _REMOTE_READERS = 32
 _TABLE_VERSION = 1  # Part of a cached table's key, so that no release reads what another has stored.
 _look_up = functools.cache(webencodings.lookup)
 
+PLAN_MARKER = "reelfeed-plan.json"
 _CACHE_MARKER = "reelfeed-cache.json"
 _SYSTEM_FILE = "A hidden or system file. Nothing needs doing; if it is media, rename it."
 
@@ -314,6 +315,11 @@ def _list(location: str) -> Folder:
         return folder
     if (_CACHE_MARKER, False) in entries:
         folder.error = "A cache that reelfeed wrote. It is not data, so keep it outside the dataset."
+        return folder
+    if (PLAN_MARKER, False) in entries:
+        folder.error = (
+            "A saved plan, and no data. Give it to the commands plan, encode or train, or to rf.Plan.open."
+        )
         return folder
     for name, is_folder in entries:
         if not name.isascii() and (shown := name.encode(errors="backslashreplace").decode()) != name:

@@ -21,6 +21,7 @@ from reelfeed.datasets.files import BadFile, fold
 from reelfeed.datasets.records import as_lists
 from reelfeed.errors import SettingsError
 from reelfeed.settings import suggest
+from reelfeed.tables import join_texts
 
 NO_TEXT = pa.scalar(None, pa.string())
 
@@ -132,8 +133,7 @@ def split_lines(text: str) -> tuple[pa.Array, NDArray[np.bool_]]:
 
 
 def join_lines(lines: pa.Array) -> pa.BufferReader:
-    as_list = pa.LargeListArray.from_arrays([0, len(lines)], lines)
-    return pa.BufferReader(pc.binary_join(as_list, pa.scalar("\n", pa.large_string()))[0].as_buffer())
+    return pa.BufferReader(join_texts(lines, "\n"))
 
 
 def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:

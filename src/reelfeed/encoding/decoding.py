@@ -98,7 +98,7 @@ def _decode_group(
     import torch
 
     row = int(table.clips.row[clip_ids[0]])
-    file = table.catalog.table.slice(row, 1).to_pylist()[0]
+    file = table.catalog.chunks.take([row]).to_pylist()[0]
     clips = table.clips.take(clip_ids)
     buffers = [
         torch.empty((frames, 3, height, width), dtype=torch.uint8, pin_memory=pin_memory)
@@ -123,7 +123,7 @@ def _decode_group(
         )
 
     try:
-        read_any_copy(table.catalog.table, row, read)
+        read_any_copy(table.catalog.chunks, row, read)
     except MediaError as error:
         return [Decoded(clip_id, None, error.reason) for clip_id in clip_ids.tolist()]
     return list(map(Decoded, clip_ids.tolist(), buffers))

@@ -124,7 +124,9 @@ class Masks(SampleField):
 
     @classmethod
     def applies_to(cls, plan: Plan) -> bool:
-        return bool(pc.is_valid(plan.catalog.table["mask_location"]).to_numpy()[plan.clips.row].any())
+        return bool(
+            plan.catalog.chunks.count("mask_location") and pc.count(plan.column("mask_location")).as_py()
+        )
 
     @classmethod
     def count_values(cls, plan: Plan) -> int:
@@ -139,18 +141,20 @@ class Masks(SampleField):
     def read(self, places: Places) -> Results:
         import torch
 
-        files = self.table.catalog.table
-
         def decode(place: int) -> NDArray[np.uint8] | str:
-            row = self.table.clips.row[place]
+            location, content_hash = (
+                self.table.files(place, "mask_location", "mask_hash").to_pylist()[0].values()
+            )
             mask = np.full((1, 3, *self._sizes(self.table.bucket_ids[place])), 255, np.uint8)
 
             def read_mask(location: str) -> None:
-                pool.call(worker.read_mask, location, files["mask_hash"][row].as_py().hex(), outputs=[mask])
+                pool.call(worker.read_mask, location, content_hash.hex(), outputs=[mask])
 
             try:
-                if files["mask_location"][row].is_valid:
-                    read_any_copy(files, row, read_mask, is_mask=True)
+                if location is not None:
+                    read_any_copy(
+                        self.table.catalog.chunks, self.table.clips.row[place], read_mask, is_mask=True
+                    )
             except MediaError as error:
                 return f"Its mask {error.path} is unusable. {error.reason}"
             return mask

@@ -75,8 +75,6 @@ class Latents(PixelField):
 
         vae = _VaeRunner(self.session, int(self.groups.pixels.sum()))
         self.precision, self.seconds = vae.dtype, {"decode": 0.0, "vae": 0.0, "write": 0.0}
-        files = self.table.catalog.table
-        source_sizes = np.stack([files[side].fill_null(0).to_numpy() for side in ("height", "width")], axis=1)
         with self.decoded(pin_memory=self.session.device.type == "cuda") as decoded:
             asked_at = time.perf_counter()
             for batch in _batches(decoded, vae.batch_size):
@@ -85,7 +83,8 @@ class Latents(PixelField):
                 if isinstance(batch, Decoded):
                     yield batch.clip_id, batch.reason
                 else:
-                    sizes = torch.tensor(source_sizes[self.table.clips.row[list(batch)]], dtype=torch.int64)
+                    sides = self.table.files(list(batch), "height", "width").columns
+                    sizes = torch.tensor(np.stack(sides, axis=1), dtype=torch.int64)
                     entries = vae.encode(list(batch.values()), sizes)
                     self.seconds["vae"] += time.perf_counter() - began
                     yield from zip(batch, (entry or self.not_finite for entry in entries), strict=True)

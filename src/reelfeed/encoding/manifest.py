@@ -34,7 +34,9 @@ def encode_fields(
     warn_of_long_captions(session.model, plan, session.ranks)
     stages = sorted(map(run_stage, fields), key=lambda stage: _SLOT_ORDER.index(stage.field.per))
     num_captions = (
-        pc.list_value_length(plan.catalog.table["captions"]).fill_null(0).to_numpy()[plan.clips.row]
+        pc.list_value_length(plan.catalog.chunks.select("captions")[0])
+        .fill_null(0)
+        .to_numpy()[plan.clips.row]
     )
     offsets = {
         "media": plan.media_items()[1],

@@ -87,7 +87,7 @@ def assemble(table: ClipTable, model: Model | None, reasons: pa.ChunkedArray) ->
 
 def fields_as_dict(table: ClipTable) -> dict[str, Any]:
     """For building a subclass. `dataclasses.asdict` would copy every array."""
-    return {field.name: getattr(table, field.name) for field in dataclasses.fields(table)}
+    return {field.name: getattr(table, field.name) for field in dataclasses.fields(table) if field.init}
 
 
 def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+import os
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.catalog import Catalog
+from reelfeed.catalog.table import Deferring
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.clips import Clips
@@ -20,7 +23,7 @@ from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
 from reelfeed.scheduling import Workload
-from reelfeed.tables import byte_rows
+from reelfeed.tables import byte_rows, join_texts, release_pages
 
 # What changes a visit's pixels without showing in the plan's columns.
 _VISIT_OPTIONS = (
@@ -34,11 +37,13 @@ _VISIT_OPTIONS = (
     "background",
 )
 _BYTES_PER_VALUE = 2
-_CAPTIONS_AT_ONCE = 65536
+_CAPTIONS = pa.list_(pa.large_string())
+_CAPTIONS_AT_ONCE = 65536  # The fingerprint depends on it.
+_SAVED = "reelfeed.api.saved"  # It lies above this package, as it also knows plans for editing.
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class ClipTable:
+class ClipTable(Deferring):
     """Clips of a catalog's files, each with its size. It is all that decoding and encoding need to know."""
 
     catalog: Catalog
@@ -78,11 +83,11 @@ class ClipTable:
         places = np.asarray(clip_ids, np.int64).reshape(-1)
         if (places < 0).any():
             raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
-        return self.catalog.table.select(columns).take(self.clips.row[places])
+        return self.catalog.chunks.take(self.clips.row[places], *columns)
 
     def column(self, name: str) -> pa.ChunkedArray:
         """One column of the catalog, with a row for every clip."""
-        return self.catalog.table[name].take(self.clips.row)
+        return self.catalog.chunks.take(self.clips.row, name)[0]
 
 
 class SizedField(Protocol):
@@ -109,33 +114,73 @@ class Plan(ClipTable, BaseDataset):
     """(N,): whether `holdout` keeps each sample out of training."""
     reasons: pa.ChunkedArray
     """For each row of the catalog: why it is in no sample, or null."""
-    fields: Sequence[SizedField] = ()
+    fields: Sequence[SizedField] = dataclasses.field(default_factory=tuple)
     """What a cache will hold for each sample."""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Those that `plan` was given."""
+    location: str | None = dataclasses.field(default=None, init=False)
+    """Where it was opened from, if it is a saved plan."""
 
     def __repr__(self) -> str:
-        return f"Plan({len(self)} samples in {len(self.buckets)} buckets, {len(self.skipped)} files skipped)"
+        return f"Plan({len(self)} samples in {len(self.buckets)} buckets, {self.num_skipped} files skipped)"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A process that is sent a saved plan maps the same files."""
+        return (Plan.open, (self.location,)) if self.location else super().__reduce_ex__(protocol)
+
+    def save(self, location: str | os.PathLike[str]) -> None:
+        """Stores the plan with its catalog, so that no later job has to scan or plan. Call it on one rank.
+
+        Args:
+            location: A new or empty folder, or its URL. The plan appears there whole or not at all.
+        """
+        pkgutil.resolve_name(f"{_SAVED}:save_plan")(self, os.fspath(location))
+
+    @staticmethod
+    def open(location: str | os.PathLike[str]) -> "Plan":
+        """Opens a plan that `save` stored. It is memory-mapped, and each piece is checked when first used.
+
+        Args:
+            location: Its folder or URL. A remote plan is copied once for each machine.
+
+        Returns:
+            A plan with the same samples and fingerprint. It needs the model's files only to be encoded.
+        """
+        opened: Plan = pkgutil.resolve_name(f"{_SAVED}:open_plan")(os.fspath(location))
+        return opened
 
     @property
     def skipped(self) -> pa.Table:
         """An Arrow table with the `path` and `reason` of each file that is in no sample."""
-        return pa.table({"path": self.catalog.table["path"], "reason": self.reasons}).drop_null()
+        return self.catalog.skipped_for(self.reasons)
+
+    @functools.cached_property
+    def num_skipped(self) -> int:
+        return len(self.reasons) - int(self.reasons.null_count)
 
     @property
     def group_ids(self) -> NDArray[np.int32]:
         """Each sample's dataset, where one configuration file lists several."""
-        return np.asarray(self.catalog.table["group"].to_numpy()[self.clips.row])
+        if len(self.catalog.groups) == 1:
+            return np.zeros(len(self), np.int32)
+        return np.asarray(self.column("group").to_numpy())
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that changes whenever the samples, their order or their captions do."""
         shared = [dataclasses.astuple(self.clock), *(getattr(self.settings, name) for name in _VISIT_OPTIONS)]
         digest = xxhash.xxh3_64(json.dumps(shared).encode())
-        arrays = [byte_rows(self.column(name)) for name in ("content_hash", "mask_hash")]
-        arrays.append(self.column("label").fill_null(-1).to_numpy())
-        for array in (*arrays, *self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
+        for name in ("content_hash", "mask_hash", "label"):
+            for files in self.catalog.chunks.walk(self.clips.row, name):
+                array = files[0].fill_null(-1).to_numpy() if name == "label" else byte_rows(files[0])
+                digest.update(np.ascontiguousarray(array).data)
+        for array in (*self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
             digest.update(np.ascontiguousarray(array).data)
         for captions in self.used_captions():
-            digest.update("\1".join(map("\0".join, captions.to_pylist())).encode())
+            texts = pc.binary_join(
+                captions.combine_chunks().cast(_CAPTIONS), pa.scalar("\0", pa.large_string())
+            )
+            digest.update(join_texts(texts, "\1"))
         return digest.hexdigest()
 
     def workload(self, split: str = "train") -> Workload:
@@ -192,5 +237,5 @@ class Plan(ClipTable, BaseDataset):
         """Those of the files that give samples, some at a time: all at once would double the catalog."""
         rows = np.flatnonzero(pc.is_null(self.reasons).to_numpy())
         for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
-            some = rows[start : start + _CAPTIONS_AT_ONCE]
-            yield self.catalog.table["captions"][some[0] : some[-1] + 1].take(some - some[0])
+            yield self.catalog.chunks.take(rows[start : start + _CAPTIONS_AT_ONCE], "captions")[0]
+            release_pages()

@@ -15,6 +15,7 @@ from reelfeed import storage
 from reelfeed.api.encode import warn_of_long_captions
 from reelfeed.api.outlook import BaseDataset, find_twin, is_cache
 from reelfeed.api.plan import warn_of_stills
+from reelfeed.api.saved import is_saved_plan, open_as_data
 from reelfeed.editing.sampling import require_editable
 from reelfeed.encoding.settings import CACHE
 from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
@@ -60,7 +61,7 @@ class DataSource:
             dataset = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
         else:
             with self._blaming_other_data(earlier):
-                dataset = plan = self._plan(self._scan())
+                dataset = plan = self._plan()
             self.on_plan(plan)
             if self.options.train.from_pixels:
                 warn_of_no_effect(["cache"] * bool(self.cache), CACHE.otherwise)
@@ -80,8 +81,9 @@ class DataSource:
             self._compare_vaes(dataset)
         elif isinstance(dataset, rf.Plan) and self.options.train.from_pixels:
             warn_of_long_captions(self.model, dataset, Ranks.join(distributed=True))
-            paths = parquet_bytes(dataset.catalog.table.select(["path"]))
-            storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
+            if dataset.location is None:  # A saved plan gains no files.
+                paths = parquet_bytes(dataset.catalog.table.select(["path"]))
+                storage.write_bytes(self._paths_file(dataset.fingerprint), [paths])
         elif isinstance(dataset, rf.Plan):
             encoded = rf.encode(dataset, ref["cache"], distributed=True, **self.options.encode.given)
             if "manifest" in ref:
@@ -131,13 +133,7 @@ class DataSource:
             dataset = self._synthetic()
         elif self.options.train.from_pixels:
             with self._blaming_other_data(ref):
-                catalog = self._scan()
-                # The fingerprint is what counts. This list only helps to reach it, so it may be lost.
-                with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
-                    paths = read_parquet(self._paths_file(ref["fingerprint"]))["path"]
-                    if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
-                        catalog = dataclasses.replace(catalog, table=known)
-                dataset = self._plan(catalog)
+                dataset = self._plan(ref["fingerprint"])
         else:
             raise self._other_data(ref)
         if dataset.fingerprint != ref["fingerprint"]:
@@ -154,7 +150,7 @@ class DataSource:
                 ref["cache"] = self._source
             elif storage.exists(self._source):
                 with self._blaming_other_data(ref):
-                    fingerprint = self._plan(self._scan()).fingerprint
+                    fingerprint = self._plan().fingerprint
                 if fingerprint != ref["fingerprint"]:
                     raise self._other_data(ref)
         location = ref["cache"] or str(self.output / "cache")
@@ -175,7 +171,7 @@ class DataSource:
         if cache is None or (cache.needs_repair and can_encode()):
             _log.info("The cache %s is damaged, so that part is encoded again.", location)
             ref["cache"] = location
-            return self._plan(self._scan())
+            return self._plan()
         _log.info(
             "The samples are those of manifest %s. `new_data=True` takes up changes to the data.", cache.name
         )
@@ -189,10 +185,19 @@ class DataSource:
     def _source(self) -> str:
         return self.data if self._is_synthetic else storage.absolute(self.data)
 
-    def _scan(self) -> rf.Catalog:
-        return rf.scan(self.data, distributed=True, **self.options.scan.given)
-
-    def _plan(self, catalog: rf.Catalog) -> rf.Plan:
+    def _plan(self, fingerprint: str | None = None) -> rf.Plan:
+        """With the `fingerprint` of an earlier plan, files that were added since are left out."""
+        if is_saved_plan(self.data):
+            saved = open_as_data(self.data, self.model, self.options.scan.given | self.options.plan.given)
+            storage.refuse_inside(str(self.output), saved.catalog.data, "output")
+            return saved
+        catalog = rf.scan(self.data, distributed=True, **self.options.scan.given)
+        if fingerprint:
+            # The fingerprint is what counts. This list only helps to reach it, so it may be lost.
+            with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
+                paths = read_parquet(self._paths_file(fingerprint))["path"]
+                if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
+                    catalog = dataclasses.replace(catalog, table=known)
         plan = rf.plan(catalog, self.model.name, **self.options.plan.given)
         plan.model = self.model  # Its encoders then come from the same commit as the denoiser.
         return plan

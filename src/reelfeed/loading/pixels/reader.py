@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -67,9 +66,8 @@ class PixelReader(Reader):
         self._shared_transform, self._transform = shared_transform, transform
         self._num_clips = stacks.pop()
         self._plan_settings = [settings_text(plan.settings) for plan in datasets]
-        self._files = [plan.catalog.table.select(_FILE_COLUMNS) for plan in datasets]
         self._has = {
-            column: any(pc.count(files[column]).as_py() for files in self._files)
+            column: any(plan.catalog.chunks.count(column) for plan in datasets)
             for column in ("label", "mask_location")
         }
         self._pool: SupervisedPool | None = None
@@ -95,7 +93,13 @@ class PixelReader(Reader):
         samples = list(zip(visits.dataset_ids.tolist(), visits.sample_ids.tolist(), strict=True))
         plan = self._plans[samples[0][0]]
         frames, height, width = plan.buckets[plan.bucket_ids[samples[0][1]]].tolist()
-        files = [self._files[d].slice(self._plans[d].clips.row[i], 1).to_pylist()[0] for d, i in samples]
+        by_plan = {
+            d: iter(
+                self._plans[d].files(visits.sample_ids[visits.dataset_ids == d], *_FILE_COLUMNS).to_pylist()
+            )
+            for d in {d for d, _ in samples}
+        }
+        files = [next(by_plan[d]) for d, _ in samples]
         tasks = self._tasks(samples, files, visits.seeds, width / height)
 
         stack = (len(samples), self._num_clips or 1)  # (B, K)

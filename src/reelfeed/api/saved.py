@@ -1,0 +1,158 @@
+"""What `Plan.save` stores, and how `Plan.open` and the commands get it back."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from reelfeed import families, storage
+from reelfeed.catalog import Catalog
+from reelfeed.datasets import ScanSettings
+from reelfeed.editing.plan import EditingPlan
+from reelfeed.encoding.fields import fields_of
+from reelfeed.errors import SettingsError
+from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning.clips import Clips
+from reelfeed.planning.stored import Entry, Reader, StoredArray, StoredTable, Writer
+from reelfeed.planning.stored import is_saved_plan as is_saved_plan
+from reelfeed.settings import Settings
+from reelfeed.tables import TableChunks
+
+_ARRAYS = ("bucket_ids", "repeats", "held_out")
+_EDITING_ARRAYS = ("media_offsets", "is_target", "is_video", "task_ids")
+
+
+def save_plan(plan: Plan, location: str) -> None:
+    catalog = plan.catalog
+    if catalog.encoded:
+        raise SettingsError(
+            f"A plan of {catalog.data} cannot be saved, as that holds latents in place of media. Encode the "
+            "plan, and keep its cache."
+        )
+    storage.refuse_inside(location, catalog.data, "plan")
+    writer, messages = Writer(storage.absolute(location)), catalog.messages
+    about = {
+        "data": storage.absolute(catalog.data) if os.path.exists(catalog.data) else catalog.data,
+        **{name: getattr(catalog, name) for name in ("layout", "warnings", "label_names", "groups")},
+        "settings": _unusual(catalog.settings),
+        "table": writer.table(catalog.chunks),
+        "messages": None if messages is None else writer.table(TableChunks(messages)),
+    }
+    writer.finish(
+        {
+            "model": plan.model and plan.model.name,
+            "spec": plan.spec and plan.spec.to_dict(),
+            "catalog": about,
+            "plan": _write_samples(writer, plan),
+        }
+    )
+
+
+def open_plan(location: str) -> Plan:
+    root = storage.absolute(location)
+    reader = Reader(root)
+    about = reader.header["catalog"]
+    chunks = StoredTable(reader, about["table"])
+    catalog = Catalog.deferring(
+        {
+            "table": chunks.select,
+            "messages": lambda: about["messages"] and StoredTable(reader, about["messages"]).select(),
+        },
+        chunks=chunks,
+        data=about["data"],
+        layout=about["layout"],
+        warnings=tuple(about["warnings"]),
+        label_names=tuple(about["label_names"]),
+        settings=ScanSettings.from_options(about["settings"]),
+        groups=tuple(map(_with_tuples, about["groups"])),
+    )
+    plan = _read_samples(reader, reader.header["plan"], catalog)
+    plan.location = root
+    return plan
+
+
+def open_as_data(location: str, model: families.Model | None, options: Mapping[str, Any]) -> Plan:
+    """A saved plan as a command's DATA. `options` of scan and plan must be those that it was made with."""
+    plan = open_plan(location)
+    # What the dataset's own settings may have overruled was not asked for.
+    made_with = ({} if any(plan.catalog.groups) else vars(plan.settings)) | dict(plan.options)
+    made_with |= vars(plan.catalog.settings)
+    asked = ScanSettings.pick(options).given | PlanSettings.pick(options).given
+    if others := [f"`{name}`" for name, value in asked.items() if made_with.get(name, ...) != value]:
+        raise SettingsError(
+            f"{location} is a saved plan, so {', '.join(others)} cannot change it. Leave that out, or plan "
+            f"{plan.catalog.data} again."
+        )
+    if model:
+        plan.model = _fitting(model, plan)
+    return plan
+
+
+def _write_samples(writer: Writer, plan: Plan) -> Entry:
+    entry = {
+        "fingerprint": plan.fingerprint,
+        "options": dict(plan.options),
+        "settings": _unusual(plan.settings),
+        "buckets": plan.buckets.tolist(),
+        "clips": {name: writer.array(column, narrow=True) for name, column in plan.clips._asdict().items()},
+        "reasons": writer.table(TableChunks(pa.table({"reason": plan.reasons}))),
+        "arrays": {
+            name: writer.array(getattr(plan, name)) for name in _ARRAYS + _EDITING_ARRAYS * plan.is_editing
+        },
+    }
+    if isinstance(plan, EditingPlan):
+        entry |= {"media": _write_samples(writer, plan.media), "tasks": plan.tasks}
+    return entry
+
+
+def _read_samples(reader: Reader, entry: Entry, catalog: Catalog) -> Plan:
+    name, spec = reader.header["model"], reader.header["spec"]
+    clips: dict[str, Any] = {key: StoredArray(reader, column) for key, column in entry["clips"].items()}
+    values = {key: reader.array(array) for key, array in entry["arrays"].items()}
+    editing = {}
+    if "media" in entry:
+        media = _read_samples(reader, entry["media"], catalog)
+        editing = {"media": media, "tasks": tuple(entry["tasks"]), "messages": catalog.messages}
+    plan: Plan = (EditingPlan if editing else Plan).deferring(
+        {
+            "model": lambda: name and _fitting(families.load(name), plan),
+            "reasons": lambda: StoredTable(reader, entry["reasons"]).select()[0],
+            "fields": lambda: fields_of(plan),
+        },
+        catalog=catalog,
+        fingerprint=entry["fingerprint"],
+        num_skipped=entry["reasons"]["counts"]["reason"],
+        options=_with_tuples(entry["options"]),
+        settings=PlanSettings.from_options(entry["settings"]),
+        spec=spec and families.ModelSpec.from_dict(spec),
+        buckets=np.array(entry["buckets"], np.int64),
+        clips=Clips(**clips),
+        **values,
+        **editing,
+    )
+    return plan
+
+
+def _fitting(model: families.Model, plan: Plan) -> families.Model:
+    if model.spec != plan.spec:
+        made_for = f"a {plan.spec.family} of other sizes" if plan.spec else "loading pixels, with no model"
+        if plan.spec and plan.spec.family != model.spec.family:
+            made_for = plan.spec.family
+        raise SettingsError(
+            f"The saved plan was made for {made_for}, so it does not fit {model.name}. Plan "
+            f"{plan.catalog.data} again with this model."
+        )
+    return model
+
+
+def _unusual(settings: Settings) -> dict[str, Any]:
+    """Without the defaults, so that a plan needs no release that knows an option which it does not use."""
+    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    return {name: getattr(settings, name) for name in defaults if getattr(settings, name) != defaults[name]}
+
+
+def _with_tuples(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
