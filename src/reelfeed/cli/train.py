@@ -63,8 +63,8 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
-        help="Your images and videos: a folder, a table or another trainer's TOML file. Or a cache, or "
-        "synthetic:FRAMESxHEIGHTxWIDTH.",
+        help="Your images and videos: a folder, a table or another trainer's TOML file. Or a saved plan, "
+        "a cache, or synthetic:FRAMESxHEIGHTxWIDTH.",
     )
     parser.add_argument(
         "--model",
