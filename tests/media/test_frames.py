@@ -12,7 +12,14 @@ from reelfeed.media import FrameRequest, open_media, verify
 from reelfeed.media.container import skips_exactly
 from reelfeed.media.decoder import Decoder
 from support.media import frame_indices, make_frame, write_video
-from support.streams import plain_decode, remux, replace_box, with_bytes, write_field_pictures
+from support.streams import (
+    plain_decode,
+    remux,
+    replace_box,
+    treat_videos_as_long,
+    with_bytes,
+    write_field_pictures,
+)
 
 N = 50
 ALL = list(range(N))
@@ -182,7 +189,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_any_indices_equal_a_plain_decode(name, tmp_path):
+def test_any_indices_equal_a_plain_decode(name, tmp_path, monkeypatch):
     path, expected = FILES[name](tmp_path / name)
     plain = plain_decode(path)
     assert frame_indices(plain) == expected
@@ -199,6 +206,12 @@ def test_any_indices_equal_a_plain_decode(name, tmp_path):
             assert frame_indices(out) == [expected[index] for index in indices]
             np.testing.assert_array_equal(out, plain[indices])
     for indices in draws[-3:]:
+        np.testing.assert_array_equal(rf.read_frames(path, indices), plain[indices])
+
+    info = rf.probe(path)
+    treat_videos_as_long(monkeypatch)
+    assert rf.probe(path) == info
+    for indices in draws[-2:]:
         np.testing.assert_array_equal(rf.read_frames(path, indices), plain[indices])
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.cli import main
-from reelfeed.media import packets
+from reelfeed.media import track
 from support.footage import MODEL, plan_of
 from support.media import frame_indices, write_image, write_video
 
@@ -18,7 +18,7 @@ from support.media import frame_indices, write_image, write_video
 @pytest.fixture
 def results(tmp_path, monkeypatch):
     """A function that uses all that is kept in that folder."""
-    monkeypatch.setattr(packets, "_REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(track, "_REMEMBER_FROM_BYTES", 0)
     video, picture = write_video(tmp_path / "videos/a.mkv", 6), write_image(tmp_path / "a.bmp")
     with tarfile.open(tmp_path / "shard.tar", "w") as tar:
         tar.add(picture, "a.bmp")

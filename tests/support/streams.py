@@ -7,6 +7,13 @@ import av
 import av.filter
 import numpy as np
 
+from reelfeed.media import track
+
+
+def treat_videos_as_long(monkeypatch):
+    monkeypatch.setattr(track, "_REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(track, "_REMEMBER_FROM_FRAMES", 0)
+
 
 def remux(source, path, edit=None, container_options=None):
     """Copies the video stream. `edit` takes the list of packets and returns the ones to write."""

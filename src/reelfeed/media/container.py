@@ -41,7 +41,7 @@ _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
     file.require_bytes(_promised_bytes(file, format_name))
     if format_name == "mov":
-        mp4.check_sample_counts(file)
+        mp4.count_samples(file)
     file.seek(0)
     try:
         container: InputContainer = av.open(

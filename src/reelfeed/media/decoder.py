@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import cast
 
@@ -9,12 +10,26 @@ import av
 import numpy as np
 from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
+from reelfeed.media import mp4
 from reelfeed.media.container import choose_stream, make_decoder, open_container, skips_exactly
 from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
 from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
-from reelfeed.media.packets import AFTER_LOSS, HIDDEN, KEY, demux, list_packets, time_of
+from reelfeed.media.packets import (
+    AFTER_LOSS,
+    HIDDEN,
+    KEY,
+    Packets,
+    demux,
+    from_demuxing,
+    from_sample_table,
+    plain_positions,
+    read_plain,
+    time_of,
+)
 from reelfeed.media.timeline import Integers
+from reelfeed.media.track import Track, is_large, is_slow_to_open, remembered
 
 # Even where their times give no order, frames that were cut loose come with an earlier time, or none.
 _FORMATS_THAT_MARK_LEADING_FRAMES = ("matroska", "avi")
@@ -36,26 +51,27 @@ class Decoder:
 
     def __init__(self, file: MediaFile, format_name: str | None) -> None:
         self._file, self._format_name, self._is_thorough = file, format_name, False
-        self._open()
+        self._is_open = False
         try:
-            # The decoder overwrites these with the values of each frame.
-            self.first_size = (self.stream.codec_context.width, self.stream.codec_context.height)
-            self.first_pixel_aspect = self.stream.sample_aspect_ratio
-            self._packets = list_packets(file, self.container, self.stream)
-            # A palette comes with the first packet only, and only once for each opening.
-            picture_format = self.codec.format
-            self._can_seek = picture_format is None or not picture_format.has_palette
-            if not self._can_seek:
-                self._packets.flags[1:] &= ~KEY
-            self._losses = np.flatnonzero(self._packets.flags & AFTER_LOSS).tolist()
-            self.index = self._index()
-            self._hide_undecodable_start()
+            if is_slow_to_open(file, format_name):
+                self.track = remembered(file, self._survey_for_keeping)
+            else:
+                self._open()
+                packets = from_sample_table(file, self.container, self.stream)
+                if packets is None and is_large(file):
+                    self.track = remembered(file, self._survey_for_keeping)
+                else:
+                    self._survey(packets)
+            if not self._is_open:
+                self._open(self.track.header)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self.container.close()
+        if self._is_open:
+            self._is_open = False
+            self.container.close()
 
     def frames(self, wanted: Integers) -> Frames:
         """Yields the frames of rising, distinct indices.
@@ -63,7 +79,7 @@ class Decoder:
         A start that turns out to be bad is made again from further back, so a frame can come twice. The
         last one counts, and only once the iteration has ended. Decoding from frame 0 is never repeated.
         """
-        index = self.index
+        index = self.track.index
         keys = np.searchsorted(index.key_frames, wanted, side="right") - 1
         reached = np.maximum.accumulate(index.packet_of_frame[wanted])
         jumps = np.flatnonzero(index.key_packets[keys[1:]] > reached[:-1] + 1) + 1
@@ -71,15 +87,14 @@ class Decoder:
             yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
 
     def decode_all(self) -> None:
-        self.close()
         self._is_thorough = True
-        self._open()
-        for _ in self.frames(np.arange(len(self.index.packet_of_frame))):
+        self._open(self.track.header)
+        for _ in self.frames(np.arange(len(self.track.index.packet_of_frame))):
             pass
 
     def check_complete(self) -> None:
         """Finds the truncations that are too costly to look for at every opening."""
-        file, index, entries = self._file, self.index, self.stream.index_entries
+        file, track, index = self._file, self.track, self.track.index
         if self.container.format.name in BROADCAST_FORMATS:  # Nothing in them says where they should end.
             try:
                 for _ in self.frames(index.frame_of_packet[index.packet_of_frame.max(keepdims=True)]):
@@ -87,53 +102,84 @@ class Decoder:
             except UnreadableError as error:
                 raise truncated("its last frame does not decode") from error
         # A download may reserve the whole size before it fills it.
-        if self._format_name == "mov" and len(entries) and self.codec.name != "rawvideo":
-            is_blank = entries[-1].size > 0 and not any(
-                file.read_at(entries[-1].pos, min(entries[-1].size, 64))
-            )
+        if self._format_name == "mov" and self.codec.name != "rawvideo":
+            is_blank = not any(file.read_at(int(track.positions[-1]), min(int(track.sizes[-1]), 64)))
         else:
             is_short = index.timeline.duration < 0.99 * (self.container.duration or 0) / av.time_base
             is_blank = is_short and not any(file.read_tail(1024))
         if is_blank:
             raise truncated("zeros stand where its last frames should be")
 
-    def _open(self) -> None:
-        self.container = open_container(self._file, self._format_name)
-        try:
-            self.stream = choose_stream(self.container)
-            self.codec = make_decoder(self.stream, self._is_thorough)
-        except BaseException:
-            self.close()
-            raise
+    def _open(self, header: bytes = b"") -> None:
+        """Opens the file anew, or else a `Track.header` in its place."""
+        self.close()
+        file = MediaFile(self._file.location, header) if header else self._file
+        self.container, self._is_open = open_container(file, self._format_name), True
+        self.stream = choose_stream(self.container)
+        self.codec = make_decoder(self.stream, self._is_thorough)
 
-    def _index(self) -> FrameIndex:
+    def _survey(self, packets: Packets | None) -> Packets:
+        """Sets `track`, from the packets of the file's index or else by reading the file."""
+        stream, picture_format = self.stream, self.codec.format
+        size, aspect = (stream.codec_context.width, stream.codec_context.height), stream.sample_aspect_ratio
+        pixel_aspect = Fraction(aspect.numerator, aspect.denominator) if aspect else None
+        table = packets or from_demuxing(self.container, stream)
+        # A palette comes with the first packet only, and only once for each opening.
+        can_seek = picture_format is None or not picture_format.has_palette
+        if not can_seek:
+            table.flags[1:] &= ~KEY
+        losses = np.flatnonzero(table.flags & AFTER_LOSS).tolist()
+        self.track = Track(
+            self._index(table),
+            table.times,
+            table.positions,
+            table.sizes,
+            losses,
+            size,
+            pixel_aspect,
+            can_seek,
+        )
+        if (is_undecodable := self._undecodable_start()).any():
+            table.flags[is_undecodable] |= HIDDEN
+            self.track = replace(self.track, index=self._index(table))
+        return table
+
+    def _survey_for_keeping(self) -> Track:
+        """Also finds out whether later openings can do without FFmpeg's index, which it would parse whole."""
+        self._open()
+        packets = self._survey(from_sample_table(self._file, self.container, self.stream))
+        header = mp4.header_alone(self._file, self.stream.id) if self._format_name == "mov" else b""
+        self._open()
+        first = next(demux(self.container, self.stream))
+        positions = plain_positions(self._file, self._format_name, packets, first)
+        self.close()
+        if positions is None or (self._format_name == "mov" and not header):
+            return self.track
+        return replace(self.track, times=packets.times[:0], positions=positions, is_plain=True, header=header)
+
+    def _index(self, packets: Packets) -> FrameIndex:
         tick, rate = self.stream.time_base, self.stream.average_rate or self.stream.guessed_rate
         assert tick is not None
         return index_frames(
-            self._packets,
+            packets,
             Fraction(tick.numerator, tick.denominator),
             Fraction(rate.numerator, rate.denominator) if rate else None,
             self.container.format.name,
         )
 
-    def _hide_undecodable_start(self) -> None:
-        """A stream cut at an open GOP opens with frames whose references are gone."""
-        index, times = self.index, self._packets.times
-        first_key = index.key_packets[0]
+    def _undecodable_start(self) -> NDArray[np.bool_]:
+        """(packets,): a stream cut at an open GOP opens with frames whose references are gone."""
+        index, times = self.track.index, self.track.times
+        first_key, is_undecodable = index.key_packets[0], np.zeros(len(times), bool)
         if not index.is_reordered and self._format_name in _FORMATS_THAT_MARK_LEADING_FRAMES:
-            is_leading = np.logical_and.accumulate(times[first_key + 1 :] < times[first_key])
-            if is_leading.any():
-                self._packets.flags[first_key + 1 :][is_leading] |= HIDDEN
-                self.index = self._index()
+            is_undecodable[first_key + 1 :] = np.logical_and.accumulate(
+                times[first_key + 1 :] < times[first_key]
+            )
         elif index.is_reordered and times[index.packet_of_frame[0]] < times[first_key]:
-            self._hide_before_first_decoded()
-
-    def _hide_before_first_decoded(self) -> None:
-        for packet in self._seek(0):
-            for frame in self.codec.decode(packet):
-                self._packets.flags[self._packets.times < (frame.pts or 0)] |= HIDDEN
-                self.index = self._index()
-                return
+            for packet in self._seek(0):
+                for frame in self.codec.decode(packet):
+                    return times < (frame.pts or 0)
+        return is_undecodable
 
     def _decode_with_back_off(self, key: int, wanted: Integers) -> Frames:
         for start in dict.fromkeys((key, max(key - 1, 0), 0)):
@@ -146,7 +192,7 @@ class Decoder:
 
     def _decode(self, key: int, wanted: Integers) -> Frames:
         """Decodes from a keyframe to the last wanted frame, and checks every frame on the way."""
-        index, packets = self.index, self._seek(key)
+        index, packets = self.track.index, self._seek(key)
         codec, is_reordered = self.codec, index.is_reordered
         first_frame, first_packet = int(index.key_frames[key]), int(index.key_packets[key])
         last_packet, missing = int(index.packet_of_frame[wanted].max()), set(wanted.tolist())
@@ -204,13 +250,16 @@ class Decoder:
             if not batch:
                 break
             numbers = range(first, first + len(batch))
-            if list(map(time_of, batch)) != self._packets.times[first : numbers.stop].tolist():
+            if (
+                not self.track.is_plain
+                and list(map(time_of, batch)) != self.track.times[first : numbers.stop].tolist()
+            ):
                 raise _BadStartError(f"its packets from number {first} on do not match its index")
-            if lost := [number for number in self._losses if number in numbers]:
+            if lost := [number for number in self.track.losses if number in numbers]:
                 raise damaged(f"data is missing near frame {lost[0]}")
             if self.codec.name == "hevc" and any(map(_has_hole, batch)):
                 raise damaged(f"zeros stand in place of data near frame {first}")
-            positions = self.index.frame_of_packet[first : numbers.stop].tolist()
+            positions = self.track.index.frame_of_packet[first : numbers.stop].tolist()
             yield from zip(numbers, positions, list(map(_with_number, batch, numbers)), strict=True)
             first = numbers.stop
         yield first, -1, None
@@ -221,18 +270,17 @@ class Decoder:
 
     def _precedes(self, number: int | None, first_frame: int) -> bool:
         """Whether a packet holds a leading frame of an open GOP, which nothing later refers to."""
-        return number is not None and bool(0 <= self.index.frame_of_packet[number] < first_frame)
+        return number is not None and bool(0 <= self.track.index.frame_of_packet[number] < first_frame)
 
     def _seek(self, key: int) -> PacketStream:
         """The packets from a keyframe on. FFmpeg lands only near its target, so the landing is checked."""
-        table, target = self._packets, int(self.index.key_packets[key])
-        position, time = int(table.positions[target]), int(table.times[target])
+        table, keys = self.track, self.track.index.key_packets
+        target = int(keys[key])
         self.codec.flush_buffers()
-        aims = (
-            self.index.key_packets[max(key - 2, 0) : key + 1][::-1]
-            if self._can_seek and position >= 0
-            else ()
-        )
+        if table.is_plain:
+            return self._read_plain(key)
+        position, time = int(table.positions[target]), int(table.times[target])
+        aims = keys[max(key - 2, 0) : key + 1][::-1] if table.can_seek and position >= 0 else ()
         for aim in aims:
             try:
                 if self.container.format.name in BROADCAST_FORMATS:
@@ -247,9 +295,18 @@ class Decoder:
                     return itertools.chain([packet], packets)
                 if packet.pos is not None and packet.pos > position:
                     break
-        self.close()
         self._open()
         return itertools.islice(demux(self.container, self.stream), target, None)
+
+    def _read_plain(self, key: int) -> PacketStream:
+        track = self.track
+        for start, stop in itertools.pairwise(
+            itertools.chain(track.index.key_packets[key:], [len(track.sizes)])
+        ):
+            for number in range(start, stop):
+                yield read_plain(
+                    self._file, int(track.positions[number]), int(track.sizes[number]), number == start
+                )
 
 
 def _has_hole(packet: "av.Packet[VideoStream]") -> bool:

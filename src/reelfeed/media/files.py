@@ -157,6 +157,14 @@ class MediaFile:
     def tell(self) -> int:
         return self._file.tell()
 
+    def version(self) -> str:
+        """Of the file that is open, even if another has taken its name since."""
+        try:
+            status = os.fstat(self._file.fileno())
+        except io.UnsupportedOperation:
+            return storage.file_version(self.location)
+        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
     def require_bytes(self, promised_bytes: int) -> None:
         if promised_bytes > self.size_bytes:
             raise truncated(f"{self.size_bytes:,} of at least {promised_bytes:,} bytes are there")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
 
@@ -27,13 +26,8 @@ class FrameIndex:
     # Whether the timestamps tell the display order from the decoding order. If not, the two columns
     # above only count frames, and the decoder may still reorder them: AVI stores B-frames like that.
     is_reordered: bool
+    reorder_depth: int  # how many frames the decoder has to hold back
     timeline: Timeline
-
-    @cached_property
-    def reorder_depth(self) -> int:
-        """How many frames the decoder has to hold back."""
-        positions = self.frame_of_packet[self.frame_of_packet >= 0]
-        return int((np.arange(len(positions)) - positions).max())
 
 
 def index_frames(
@@ -75,4 +69,5 @@ def index_frames(
     else:
         last_length = int(packets.durations[packet_of_frame[-1]]) or int(np.median(np.diff(ticks)))
         timeline = Timeline(np.append(ticks, ticks[-1] + last_length) - ticks[0], tick, keyframes)
-    return FrameIndex(frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, timeline)
+    depth = int((np.arange(len(shown)) - frame_of_packet[shown]).max())
+    return FrameIndex(frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, depth, timeline)

@@ -29,8 +29,9 @@ def check_boxes(file: MediaFile) -> None:
         raise truncated("the index, which is written last, is missing")
 
 
-def check_sample_counts(file: MediaFile) -> None:
-    """A few bytes can claim millions of frames, for which FFmpeg would build an index of gigabytes."""
+def count_samples(file: MediaFile) -> int:
+    """In the longest track. A few bytes can claim millions, for which FFmpeg would fill gigabytes."""
+    most = 0
     for track in _tracks(file):
         handler = _find(file, track, b"mdia", b"hdlr")
         if handler and file.read_at(handler.start + 8, 4) == b"soun":  # It may count each sample of sound.
@@ -40,6 +41,34 @@ def check_sample_counts(file: MediaFile) -> None:
             if count > _MAX_FRAMES:
                 raise UnreadableError(f"Its {count:,} frames exceed the limit of {_MAX_FRAMES:,}. Split it.")
             file.require_bytes(count)
+            most = max(most, count)
+    return most
+
+
+def header_alone(file: MediaFile, track_id: int) -> bytes:
+    """A file that has this track and none of its samples. Empty if the track changes its description."""
+
+    def copy(parent: _Box) -> Iterator[bytes]:
+        for box in _boxes(file, parent.start, parent.end):
+            is_other_track = box.name == b"trak" and _track_id(file, box) != track_id
+            if is_other_track or box.name == b"edts" or (parent.name == b"stbl" and box.name != b"stsd"):
+                continue
+            yield pack(box)
+
+    def pack(box: _Box) -> bytes:
+        is_parent = box.name in (b"moov", b"trak", b"mdia", b"minf", b"stbl")
+        content = b"".join(copy(box)) if is_parent else file.read_at(box.start, box.end - box.start)
+        return struct.pack(">I4s", 8 + len(content), box.name) + content
+
+    whole = _Box(b"", 0, file.size_bytes)
+    track = next((track for track in _tracks(file) if _track_id(file, track) == track_id), None)
+    descriptions = track and _find(file, track, b"mdia", b"minf", b"stbl", b"stsd")
+    if not descriptions or int.from_bytes(file.read_at(descriptions.start + 4, 4)) != 1:
+        return b""
+    first = next(_boxes(file, 0, file.size_bytes))
+    return b"".join(
+        pack(box) for box in (first.name == b"ftyp" and first, _find(file, whole, b"moov")) if box
+    )
 
 
 def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Integers | None:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import operator
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -12,20 +11,19 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from reelfeed import storage
 from reelfeed.media import mp4
-from reelfeed.media.base import DECODE_VERSION
 from reelfeed.media.files import MediaFile, truncated
 from reelfeed.media.timeline import Integers
 
 NO_TIME = -(2**63)
-KEY, HIDDEN, AFTER_LOSS = 1, 2, 4  # The first two are as in FFmpeg's index entries.
+KEY, HIDDEN, AFTER_LOSS, HAS_SIDE_DATA = 1, 2, 4, 8  # The first two are as in FFmpeg's index entries.
 
 # These codecs have packets without a picture, which only their bytes give away.
 _EMPTY_PACKET_CODECS = ("mpeg4", "vp8")
 _MPEG4_PICTURE, _MPEG4_EMPTY_BYTES = b"\0\0\1\xb6", 7
 _PROGRESSIVE_OR_UNKNOWN = (0, 1)
-_REMEMBER_FROM_BYTES = 4 * 2**20
+_PLAIN_CODECS = ("h264", "hevc", "vp9", "libdav1d")
+_MATROSKA_BLOCK_BYTES = 4  # The track, the time and the flags come before the packet.
 
 
 class Packets(NamedTuple):
@@ -33,6 +31,7 @@ class Packets(NamedTuple):
 
     times: Integers  # see `time_of`
     positions: Integers  # in the file; -1 if unknown
+    sizes: Integers  # in bytes
     flags: Integers
     durations: Integers  # in ticks; 0 if unknown
 
@@ -50,31 +49,44 @@ def demux(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet
         yield from filter(operator.attrgetter("size"), packets)
 
 
-def list_packets(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
-    """From the index, if that is complete. Otherwise by reading the file; a large one once."""
-    if container.format.name.startswith("mov") and len(stream.index_entries):
-        last = stream.index_entries[-1]
-        file.require_bytes(last.pos + last.size)
-        packets = _from_sample_table(file, container, stream)
-        if packets is not None:
-            return packets
-    if file.is_in_memory or file.size_bytes < _REMEMBER_FROM_BYTES:
-        return _from_demuxing(file, container, stream)
+def read_plain(file: MediaFile, position: int, size: int, is_key: bool) -> "av.Packet[VideoStream]":
+    file.seek(position)
+    data = file.read(size)
+    if len(data) < size:
+        raise truncated("it ends inside a frame")
+    packet = cast(
+        "av.Packet[VideoStream]", av.Packet(size)
+    )  # Unlike `data`, it has the padding that decoders need.
+    packet.update(data)
+    packet.is_keyframe = is_key
+    return packet
 
-    key = (
-        DECODE_VERSION,
-        av.__version__,
-        storage.absolute(file.location),
-        storage.file_version(file.location),
+
+def plain_positions(
+    file: MediaFile, format_name: str | None, packets: Packets, first: "av.Packet[VideoStream]"
+) -> Integers | None:
+    """Where the packets lie in the file, or None unless the demuxer passes them on just as they are there.
+
+    Compression and encryption apply to a whole track, so its first packet tells.
+    """
+    if format_name not in ("mov", "matroska") or first.stream.codec_context.name not in _PLAIN_CODECS:
+        return None
+    positions = packets.positions + _MATROSKA_BLOCK_BYTES * (format_name == "matroska")
+    is_plain = (
+        packets.positions[0] >= 0
+        and np.all(np.diff(positions) >= packets.sizes[:-1])  # Packets that share a block do not pass.
+        and not (_has_side_data(first) or np.any(packets.flags & HAS_SIDE_DATA))
+        and file.read_at(int(positions[0]), int(packets.sizes[0])) == bytes(first)
     )
-    stored = storage.disk_cached(
-        "packets", key, lambda: zlib.compress(np.stack(_from_demuxing(file, container, stream)).tobytes())
-    )
-    return Packets(*np.frombuffer(bytearray(zlib.decompress(stored)), np.int64).reshape(4, -1))
+    return positions if is_plain else None
 
 
-def _from_sample_table(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets | None:
+def from_sample_table(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets | None:
+    """None unless the file has an index that is complete."""
     entries = stream.index_entries
+    if not container.format.name.startswith("mov") or not len(entries):
+        return None
+    file.require_bytes(entries[-1].pos + entries[-1].size)
     # The counts differ in a fragmented file, and where an edit list has dropped or repeated samples.
     if len(entries) != stream.frames or stream.codec_context.name in _EMPTY_PACKET_CODECS:
         return None
@@ -92,10 +104,10 @@ def _from_sample_table(file: MediaFile, container: InputContainer, stream: Video
     durations = np.zeros_like(times)
     if stream.duration and not flags[-1] & HIDDEN:
         durations[times.argmax()] = max(0, (stream.start_time or 0) + stream.duration - times.max())
-    return Packets(times, positions, flags & (KEY | HIDDEN), durations)
+    return Packets(times, positions, sizes, flags & (KEY | HIDDEN), durations)
 
 
-def _from_demuxing(file: MediaFile, container: InputContainer, stream: VideoStream) -> Packets:
+def from_demuxing(container: InputContainer, stream: VideoStream) -> Packets:
     rows, follows_loss = [], False
     is_empty = _EmptyPackets(stream)
     for packet in demux(container, stream):
@@ -103,15 +115,28 @@ def _from_demuxing(file: MediaFile, container: InputContainer, stream: VideoStre
             KEY * packet.is_keyframe
             + HIDDEN * (is_empty(packet) or packet.is_discard)
             + AFTER_LOSS * follows_loss
+            + HAS_SIDE_DATA * _has_side_data(packet)
         )
-        rows.append((time_of(packet), -1 if packet.pos is None else packet.pos, flags, packet.duration or 0))
+        rows.append(
+            (
+                time_of(packet),
+                -1 if packet.pos is None else packet.pos,
+                packet.size,
+                flags,
+                packet.duration or 0,
+            )
+        )
         follows_loss = packet.is_corrupt  # FFmpeg's parser reports a gap one packet early.
     if follows_loss:
         raise truncated("it ends inside a frame")
-    packets = Packets(*np.array(rows, np.int64).reshape(-1, 4).T)
+    packets = Packets(*np.array(rows, np.int64).reshape(-1, 5).T)
     # A gap just before a keyframe harms no other frame. It is what joining two recordings leaves.
     packets.flags[:-1][packets.flags[1:] & KEY > 0] &= ~AFTER_LOSS
     return packets
+
+
+def _has_side_data(packet: "av.Packet[VideoStream]") -> bool:
+    return bool(list(packet.iter_sidedata()))
 
 
 class _EmptyPackets:

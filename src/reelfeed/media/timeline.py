@@ -39,6 +39,11 @@ class Timeline:
         """Frames per second: the mean where the rate varies, and 0 for a still."""
         return self.num_frames / self.duration if self.tick else Fraction(0)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether every frame lasts one tick."""
+        return int(self.edges[-1]) == self.num_frames
+
     def time_of(self, index: int) -> Fraction:
         return int(self.edges[index]) * self.tick
 
@@ -59,10 +64,14 @@ class Timeline:
 
         # A frame takes over half a frame early. That picks the nearest one at a constant rate, and
         # otherwise the one on screen, without letting jitter in the timestamps repeat or drop frames.
+        if self.is_even:
+            return np.minimum((times + 1) // 2, self.num_frames - 1), times < end
         lengths = np.diff(self.edges)
         typical = np.partition(lengths, len(lengths) // 4)[len(lengths) // 4]
-        lead = np.minimum(np.minimum(lengths[:-1], lengths[1:]), typical)
-        return np.searchsorted(2 * self.edges[1:-1] - lead, times, side="right"), times < end
+        shown = np.minimum(np.searchsorted(self.edges, times // 2, side="right"), self.num_frames) - 1
+        following = np.minimum(shown + 1, self.num_frames - 1)
+        lead = np.minimum(np.minimum(lengths[shown], lengths[following]), typical)
+        return np.where(times >= 2 * self.edges[following] - lead, following, shown), times < end
 
 
 def constant_rate(ticks: Integers, tick: Fraction, declared: Fraction | None = None) -> Fraction | None:

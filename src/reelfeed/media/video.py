@@ -21,7 +21,7 @@ class Video(Media):
     def __init__(self, file: MediaFile, format_name: str | None, background: Colour) -> None:
         self.location, self._file, self._background = file.location, file, background
         self._decoder = Decoder(file, format_name)
-        self.timeline = self._decoder.index.timeline
+        self.timeline = self._decoder.track.index.timeline
         self._geometry: Geometry | None = None  # of the first frame
 
     @property
@@ -91,7 +91,7 @@ class Video(Media):
         for index, frame in self._decoder.frames(indices):
             if self._geometry is None:
                 # Any frame of the header's size tells the geometry, which saves decoding the first.
-                if index and (frame.width, frame.height) != self._decoder.first_size:
+                if index and (frame.width, frame.height) != self._decoder.track.first_size:
                     self._displayed_size()
                     yield from self._pictures(indices)
                     return
@@ -114,7 +114,10 @@ class Video(Media):
                     yield ready, _deinterlace(recent.get(ready - 1), recent[ready], recent.get(ready + 1))
 
     def _geometry_of(self, frame: VideoFrame, is_first: bool) -> Geometry:
-        in_container, in_stream = self._decoder.first_pixel_aspect, self._decoder.codec.sample_aspect_ratio
+        in_container, in_stream = (
+            self._decoder.track.first_pixel_aspect,
+            self._decoder.codec.sample_aspect_ratio,
+        )
         aspect = (in_container or in_stream) if is_first else (in_stream or in_container)
         pixel_aspect = Fraction(aspect.numerator, aspect.denominator) if aspect else Fraction(1)
         geometry = Geometry(frame.width, frame.height, _orientation(frame), pixel_aspect)
