@@ -11,7 +11,6 @@ import argparse
 import functools
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import av
@@ -90,7 +89,10 @@ def main() -> None:
     for name, (_, minutes, _) in CASES.items():
         ratios = [seconds[name, mode] / seconds["MP4, 1 minute", mode] for mode in MODES]
         verdict = "aim met" if max(ratios) <= AIM_RATIO else "met" if max(ratios) <= MOST_RATIO else "MISSED"
-        cells = [f"{1000 * seconds[name, mode] / CLIPS:.1f} ({ratio:.2f}x)" for mode, ratio in zip(MODES, ratios, strict=True)]
+        cells = [
+            f"{1000 * seconds[name, mode] / CLIPS:.1f} ({ratio:.2f}x)"
+            for mode, ratio in zip(MODES, ratios, strict=True)
+        ]
         rows.append([name, *cells, f"{MOST_RATIO}x, aim {AIM_RATIO}x: {verdict}" if minutes == 120 else ""])
     print_table(["File", *(f"CPU ms {mode}" for mode in MODES), "Target"], rows)
 
