@@ -1,13 +1,15 @@
 """Files and masks that do not fit, or that change after the scan."""
 
 import shutil
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import pytest
 from PIL import Image
 
 import reelfeed as rf
 from reelfeed import storage
+from reelfeed.media import scanned
+from reelfeed.workers import SupervisedPool
 from support.footage import MODEL, PLAN, contents, write_folder
 from support.media import write_image
 
@@ -50,10 +52,37 @@ def test_a_mask_of_another_aspect_is_listed(tmp_path):
     assert "At 48x64, it has another aspect than the picture's 64x48" in skipped["reason"][0]
 
 
-def test_the_pixel_loader_hashes_a_touched_file_once(tmp_path, monkeypatch):
-    write_image(tmp_path / "data/0.png", 64, 48)
-    plan = rf.plan(rf.scan(tmp_path / "data"), height=16, width=16)
-    (tmp_path / "data/0.png").chmod(0o400)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_pixel_loader_hashes_a_touched_file_once(tmp_path, monkeypatch, is_large):
+    path = write_folder(tmp_path / "data", 1, 0) / "video0.mp4"
+    plan = rf.plan(rf.scan(path.parent), height=16, width=16, frames=2, clips="head")
+    path.chmod(0o400)
     monkeypatch.setattr(storage, "content_hash", hashing := Mock(wraps=storage.content_hash))
-    assert [bool(batch["weight"]) for batch in rf.Loader(plan, epochs=3)] == [True] * 3
+    monkeypatch.setattr(scanned, "_SMALL_BYTES", 0 if is_large else 2**30)
+    for _ in range(3):
+        assert [bool(batch["weight"]) for batch in rf.Loader(plan)] == [True]
+        if is_large:  # A new worker process starts with nothing in memory.
+            scanned._hash_once.cache_clear()
     assert hashing.call_count == 1
+
+
+@pytest.mark.parametrize("decode_processes", [0, 1])
+def test_bad_pictures_do_not_cost_those_that_are_decoded_with_them(
+    tmp_path, monkeypatch, caplog, decode_processes
+):
+    paths = [write_image(tmp_path / f"{number}.bmp", 64, 48, tint=number) for number in range(8)]
+    plan = rf.plan(rf.scan(tmp_path), height=48, width=64)
+    paths[1].unlink()
+    paths[2].touch()
+    write_image(paths[4], 64, 48, tint=9)
+    paths[6].write_bytes(paths[6].read_bytes() + b"more")
+    monkeypatch.setattr(
+        SupervisedPool, "call", calls := create_autospec(SupervisedPool.call, side_effect=SupervisedPool.call)
+    )
+    options = {"num_threads": 1, "decode_processes": decode_processes, "max_failures": 3}
+    [batch] = rf.Loader(plan, batch_size=8, shuffle=False, **options)
+    assert batch["sample_id"].tolist() == [0, -1, 2, 3, -1, 5, -1, 7]
+    for row in (0, 2, 3, 5, 7):
+        assert batch["pixels"][row, 0].permute(1, 2, 0).numpy().tobytes() == Image.open(paths[row]).tobytes()
+    assert caplog.text.count("changed after it was scanned") == 2
+    assert calls.call_count == decode_processes

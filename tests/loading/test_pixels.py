@@ -142,9 +142,9 @@ def test_a_file_that_fails_in_mid_run_becomes_a_filler_until_the_budget_is_spent
 def test_a_crash_in_a_worker_costs_one_file(tmp_path, monkeypatch):
     for name in ("a", "crash", "z"):
         write_video(tmp_path / f"{name}.mp4")
-    monkeypatch.setattr(reader, "decode_sample", faults.decode_sample)
+    monkeypatch.setattr(reader, "decode_samples", faults.decode_samples)
     plan = rf.plan(rf.scan(tmp_path), **SIZE, frames=4)
-    [batch] = rf.Loader(plan, batch_size=3, shuffle=False, num_threads=3, decode_processes=1)
+    [batch] = rf.Loader(plan, batch_size=3, shuffle=False, num_threads=2, decode_processes=1)
     assert batch["sample_id"].tolist() == [0, -1, 2]
     assert frame_indices(batch["pixels"][::2]) == [[0, 1, 2, 3]] * 2
 

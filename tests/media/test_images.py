@@ -97,13 +97,33 @@ def test_a_size_matches_pillow_whatever_the_reduction(tmp_path, size, extension)
     assert psnr(rf.read_image(path, *size), planes(expected)) > 40
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"format": "PNG"}], ids=str
+)
+def test_small_and_odd_crops_of_fine_detail_match_pillow(tmp_path, options):
+    random, path = np.random.default_rng(0), tmp_path / "a.jpg"
+    layers = [
+        Image.fromarray(random.integers(0, 256, (375 // grain, 501 // grain, 3), np.uint8)).resize((501, 375))
+        for grain in (1, 3, 9)
+    ]
+    Image.fromarray(np.mean(layers, axis=0).astype(np.uint8)).save(path, quality=95, **options)
+    boxes = [(0, 0, 501, 375), (1, 1, 223, 225), (333, 207, 168, 168), (7, 3, 17, 13), (500, 374, 1, 1)]
+    boxes += [(101, 33, 399, 91), (3, 5, 224, 301), (277, 151, 224, 224)]
+    out = np.empty((1, 3, 224, 224), np.uint8)
+    with Image.open(path) as image, open_media(path) as media:
+        for left, top, width, height in boxes:
+            media.read([FrameRequest([0], out, (left, top, width, height))])
+            crop = image.crop((left, top, left + width, top + height))
+            assert psnr(out[0], planes(crop.resize((224, 224), Image.Resampling.BICUBIC))) > 45
+
+
 def test_a_large_jpeg_is_not_decoded_at_full_size(tmp_path, monkeypatch):
     shapes, decode = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(
         simplejpeg, "decode_jpeg", lambda *a, **k: shapes.append((p := decode(*a, **k)).shape) or p
     )
     rf.read_image(write_image(tmp_path / "a.jpg", 800, 600), 100, 100)
-    assert shapes == [(150, 200, 3)]
+    assert shapes == [(150, 200, 4)]
 
 
 @pytest.mark.parametrize("extension", ["jpg", "png", "webp", "tiff"])

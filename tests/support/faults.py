@@ -42,8 +42,9 @@ def read_clips(location, *arguments, outputs):
     return read_clips(location, *arguments, outputs=outputs)
 
 
-def decode_sample(location, task, outputs):
-    from reelfeed.loading.pixels.decode import decode_sample
+def decode_samples(location, tasks, outputs):
+    from reelfeed.loading.pixels.decode import decode_samples
 
-    act(Path(location).stem)
-    return decode_sample(location, task, outputs)
+    for task in tasks:
+        act(Path(task["location"]).stem)
+    return decode_samples(location, tasks, outputs)

@@ -335,12 +335,13 @@ class Loader:
         return remaining_steps(self._schedule, self._position, self._epochs, assign)
 
     def _concurrency(self) -> tuple[int, int]:
-        """Threads for samples, and batches read at once: by default, two samples for every thread."""
+        """Threads for samples, and batches read at once: by default, two tasks for every thread."""
         num_threads = self._settings.num_threads
         num_threads = self._reader.num_threads if num_threads is None else num_threads
         with self._stats.counting_cpu(), self._stats.stage("schedule"):
             epoch = self._schedule.epoch(self._position.epoch)
-        enough = math.ceil(2 * num_threads * len(epoch.kinds) / epoch.num_visits)
+        share = min(1, self._reader.samples_per_task * len(epoch.kinds) / epoch.num_visits)
+        enough = math.ceil(2 * num_threads * share)
         # Copies from memory share its bandwidth, so a second thread mostly adds CPU time.
         return num_threads, self._settings.prefetch or (max(2, enough) if num_threads else 1)
 

@@ -40,6 +40,7 @@ class Prefetcher:
         self._sample_threads = None
         if num_threads:
             self._sample_threads = ThreadPoolExecutor(num_threads, "reelfeed-sample", self._enter_thread)
+        self._num_tasks = max(1, -(-2 * num_threads // prefetch))
         self._pending: deque[tuple[BatchTask, Future[_Result]]] = deque()
         self._is_closed = False
         reader.start(num_threads)
@@ -95,7 +96,7 @@ class Prefetcher:
         self._transfer.enter_thread()
 
     def _prepare(self, task: BatchTask) -> _Result:
-        request = Request(task.visits, self._buffers, self._stats, self._sample_threads)
+        request = Request(task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks)
         with self._stats.counting_cpu():
             with self._stats.stage("read"):
                 batch = self._reader.read(request) | _visit_keys(task, request)

@@ -28,10 +28,17 @@ class Request:
     buffers: BufferPool
     stats: Stats
     sample_threads: Executor | None
+    num_tasks: int = 1  # how many parts of this batch keep the threads busy
     # Filled in by the reader. A failed row becomes a filler, so leave finite values in it.
     failures: dict[int, MediaError] = field(default_factory=dict)
     # Set by the reader: rows that it added after the visits' own, as padding. They become fillers too.
     num_padding_rows: int = 0
+
+    def split_rows(self, most_rows: int) -> list[range]:
+        """The batch's rows, in runs for `map`."""
+        count = len(self.visits)
+        length = min(most_rows, -(-count // self.num_tasks))
+        return [range(start, min(start + length, count)) for start in range(0, count, length)]
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Runs `function` on every item: side by side, if the loader has threads for samples."""
@@ -57,6 +64,7 @@ class Reader(abc.ABC):
     workloads: Sequence[Workload]  # one for each dataset
     pack: bool  # whether a batch may hold several buckets
     num_threads: int = 0  # the default number of threads behind `Request.map`
+    samples_per_task: int = 1  # the most that it gives one of them at a time
     order_options: Mapping[str, Any] = {}  # those that change the schedule; a saved state must agree
 
     @abc.abstractmethod

@@ -15,7 +15,7 @@ class Orientation(NamedTuple):
     flip_y: bool = False
 
     def mirrored(self, flip: bool) -> "Orientation":
-        return self._replace(flip_x=self.flip_x != flip)
+        return self._replace(flip_x=not self.flip_x) if flip else self
 
 
 EXIF_ORIENTATIONS = {
@@ -35,7 +35,7 @@ class Geometry(NamedTuple):
     width: int
     height: int
     orientation: Orientation = Orientation()
-    pixel_aspect: Fraction = Fraction(1)
+    pixel_aspect: Fraction | int = 1
 
     @property
     def displayed_size(self) -> tuple[int, int]:

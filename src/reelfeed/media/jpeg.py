@@ -3,19 +3,24 @@
 import re
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
 from reelfeed.media.base import Pixels, View
 from reelfeed.media.files import damaged, truncated
+
+# Red, green and blue, each (h, w). The level is the lowest byte of each number.
+Planes = list[NDArray[np.unsignedinteger[Any]]]
 
 # The decoder reduces by averaging blocks, which aliases unless the real filter has some work left.
 _MARGIN = 4 / 3
 _DAMAGE = re.compile(r"premature end of data|bad (Huffman|arithmetic) code|instead of RST")
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _HARMLESS_LEFT_OVER_BYTES = 8
-_KEPT_BYTES = 16 * 2**20
+_KEPT_BYTES = 24 * 2**20
 _scratch = threading.local()
 
 
@@ -24,12 +29,13 @@ def largest_reduction(views: Iterable[View]) -> int:
     return next((reduction for reduction in (8, 4, 2) if reduction <= room), 1)
 
 
-def decode(data: bytes, size: tuple[int, int], reduction: int) -> Pixels | None:
-    """(h, w, 3), valid until this thread's next call. None for a JPEG that is sound but irregular."""
+def decode(data: bytes, size: tuple[int, int], reduction: int) -> Planes | None:
+    """The picture, valid until this thread's next call. None for a JPEG that is sound but irregular."""
     width, height = (-(-side // reduction) for side in size)
+    buffer = _buffer(4 * width * height + 4)
     try:
-        picture: Pixels = simplejpeg.decode_jpeg(
-            data, "RGB", min_width=width, min_height=height, buffer=_buffer(3 * width * height), strict=True
+        picture = simplejpeg.decode_jpeg(
+            data, "RGBX", min_width=width, min_height=height, buffer=buffer, strict=True
         )
     except ValueError as error:
         message = str(error)
@@ -38,13 +44,14 @@ def decode(data: bytes, size: tuple[int, int], reduction: int) -> Pixels | None:
         if _DAMAGE.search(message) or _has_lost_step(data, message):
             raise damaged(message) from error
         return None
-    return picture
+    # NumPy narrows adjacent 32-bit numbers several times as fast as it gathers every fourth byte.
+    return [np.ndarray(picture.shape[:2], "<u4", buffer, offset=channel) for channel in range(3)]
 
 
-def _buffer(num_bytes: int) -> Pixels | None:
+def _buffer(num_bytes: int) -> Pixels:
     """This thread's buffer. Fresh pages for each picture would cost a third as much as decoding it."""
     if num_bytes > _KEPT_BYTES:
-        return None
+        return np.empty(num_bytes, np.uint8)
     if not hasattr(_scratch, "buffer"):
         _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)
     buffer: Pixels = _scratch.buffer

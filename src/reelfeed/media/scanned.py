@@ -6,6 +6,8 @@ Worker processes import this module as they start, so it must not import pyarrow
 import functools
 from typing import Any
 
+import xxhash
+
 from reelfeed import storage
 from reelfeed.errors import MediaError, blame
 from reelfeed.media.claims import is_claim
@@ -14,7 +16,8 @@ from reelfeed.media.reading import probe, verify
 # Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
 _SLOW_BYTES_PER_SECOND = 5e6
 _SLOW_PIXELS_PER_SECOND = 1e7
-_REMEMBERED_HASHES = 2**18
+_REMEMBERED_HASHES = 2**14
+_SMALL_BYTES = 2**22  # Hashing so many takes about a millisecond.
 
 
 def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
@@ -29,14 +32,37 @@ def require_unchanged(location: str, version: str | None, content_hash: str) -> 
     try:
         new_version = storage.file_version(location)
         if new_version != version and _hash_once(location, new_version).hex() != content_hash:
-            raise MediaError(location, "It changed after it was scanned. Scan it again.")
+            raise changed(location)
     except OSError as error:
         raise blame(location, error) from error
 
 
 @functools.lru_cache(_REMEMBERED_HASHES)
 def _hash_once(location: str, version: str) -> bytes:
-    return storage.content_hash(location, version)
+    """The hash of a large file is also kept on disk, for other processes and later passes."""
+    build = functools.partial(storage.content_hash, location, version)
+    if storage.is_remote(location) or storage.version_size(version) <= _SMALL_BYTES:
+        return build()
+    return storage.disk_cached("hashes", (location, version), build)
+
+
+def read_unchanged(location: str, version: str, content_hash: str) -> bytes | None:
+    """The bytes of a small local file, which cost less to hash than its version does to ask for."""
+    size_bytes = storage.version_size(version)
+    if size_bytes > _SMALL_BYTES or is_claim(version) or storage.is_remote(location):
+        return None
+    try:
+        with storage.open_file(location) as file:
+            data = file.read(size_bytes + 1)
+    except OSError as error:
+        raise blame(location, error) from error
+    if xxhash.xxh3_128_hexdigest(data) != content_hash:
+        raise changed(location)
+    return data
+
+
+def changed(location: str) -> MediaError:
+    return MediaError(location, "It changed after it was scanned. Scan it again.")
 
 
 def measure(location: str, version: str) -> dict[str, Any]:

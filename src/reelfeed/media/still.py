@@ -1,6 +1,7 @@
 """A still image as a viewer shows it, written out with the scaler that videos go through."""
 
 import math
+import threading
 from fractions import Fraction
 from typing import IO, cast
 
@@ -14,7 +15,7 @@ from PIL.ImageFile import ImageFile
 from reelfeed.media import jpeg, mp4
 from reelfeed.media.base import Colour, FrameRequest, Media, Pixels, View, Wanted
 from reelfeed.media.files import MediaFile, truncated
-from reelfeed.media.graph import plane_array, rgb_planes
+from reelfeed.media.graph import plane_array
 from reelfeed.media.pillow import geometry_of, open_header, profile_transform, to_srgb
 from reelfeed.media.timeline import Timeline
 
@@ -22,6 +23,7 @@ _LAST_BYTES = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82", "gif": b"\0;"}
 
 _BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND
 _UNNOTICED_SHIFT_PIXELS = 0.03  # of the output
+_scratch = threading.local()
 
 
 class Still(Media):
@@ -74,8 +76,8 @@ class Still(Media):
             for row in rows[1:]:
                 request.out[row] = request.out[rows[0]]
 
-    def _decode(self, allowed_reduction: int) -> tuple[Pixels, int, ImageCmsTransform | None]:
-        """The picture (h, w, 3), how far it is reduced, and what still has to bring it to sRGB."""
+    def _decode(self, allowed_reduction: int) -> tuple[jpeg.Planes, int, ImageCmsTransform | None]:
+        """The picture, how far it is reduced, and what still has to bring it to sRGB."""
         image, profile = self._image, self._image.info.get("icc_profile")
         profile = profile if isinstance(profile, bytes) else None  # A file's tags may hold any type.
         if self._format_name == "jpeg" and (image.mode == "RGB" or (image.mode == "L" and not profile)):
@@ -88,20 +90,20 @@ class Still(Media):
             if "truncated" in str(error).lower():
                 raise truncated("it ends inside the picture") from error
             raise
-        return np.asarray(to_srgb(image, profile, self._background)), 1, None
+        return [np.asarray(band) for band in to_srgb(image, profile, self._background).split()], 1, None
 
 
 def _write_view(
-    picture: Pixels, reduction: int, view: View, transform: ImageCmsTransform | None, out: Pixels
+    picture: jpeg.Planes, reduction: int, view: View, transform: ImageCmsTransform | None, out: Pixels
 ) -> None:
-    """From `picture` (h, w, 3), which is the stored one divided by `reduction`, to `out` (3, H, W)."""
+    """From `picture`, which is the stored one divided by `reduction`, to `out` (3, H, W)."""
     left, top, width, height = (value / reduction for value in view.box)
     columns, inner_x = _enclose(left, width, view.width)
     rows, inner_y = _enclose(top, height, view.height)
-    crop = picture[rows, columns]
+    crop = [plane[rows, columns] for plane in picture]
 
     # FFmpeg is several times faster, but only Pillow can crop between the pixels of a reduced picture.
-    size = (crop.shape[1] if inner_x else view.width, crop.shape[0] if inner_y else view.height)
+    size = (crop[0].shape[1] if inner_x else view.width, crop[0].shape[0] if inner_y else view.height)
     planes = _scale_planes(crop, *size)
     if inner_x or inner_y:
         (x0, x1), (y0, y1) = inner_x or (0, view.width), inner_y or (0, view.height)
@@ -132,14 +134,12 @@ def _enclose(start: float, length: float, out_length: int) -> tuple[slice, tuple
     return slice(first, math.ceil(end)), (start - first, end - first)
 
 
-def _scale_planes(picture: Pixels, width: int, height: int) -> list[Pixels]:
-    """Scales each channel as a grey picture, which spares FFmpeg its lossy round trip through YUV."""
-    planes = rgb_planes(VideoFrame.from_numpy_buffer(picture, "rgb24").reformat(format="gbrp", threads=1))
-    if (height, width) == picture.shape[:2]:
-        return planes
-    scaler = VideoReformatter()
-    greys = (VideoFrame.from_numpy_buffer(plane, "gray") for plane in planes)
-    return [
-        plane_array(scaler.reformat(grey, width, height, interpolation=_BICUBIC, threads=1).planes[0])
-        for grey in greys
-    ]
+def _scale_planes(planes: jpeg.Planes, width: int, height: int) -> list[Pixels]:
+    """Passes red, green and blue off as YUV, which FFmpeg scales as it is. RGB it would convert twice."""
+    frame = VideoFrame(planes[0].shape[1], planes[0].shape[0], "yuv444p")
+    for plane, target in zip(planes, frame.planes, strict=True):
+        np.copyto(plane_array(target), plane, casting="unsafe")
+    if not hasattr(_scratch, "scaler"):
+        _scratch.scaler = VideoReformatter()
+    scaled = _scratch.scaler.reformat(frame, width, height, interpolation=_BICUBIC, threads=1)
+    return [plane_array(plane) for plane in scaled.planes]

@@ -7,7 +7,9 @@ containers keep small and crashes leave behind.
 
 import contextlib
 import importlib
+import itertools
 import json
+import math
 import os
 import sys
 import threading
@@ -66,7 +68,7 @@ def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) ->
 
 def _allocate(shapes: list[list[int]]) -> tuple[Any, list[Any]]:
     """Arrays side by side in this thread's buffer. Fresh pages would cost more than the pipe does."""
-    ends = np.cumsum([0, *map(np.prod, shapes)])
+    ends = [0, *itertools.accumulate(map(math.prod, shapes))]
     if len(getattr(_scratch, "buffer", ())) <= ends[-1]:
         _scratch.buffer = np.empty(ends[-1] + 1, np.uint8)
     whole = _scratch.buffer[: ends[-1]]

@@ -1,20 +1,20 @@
-"""Decoding one sample, on a thread or in a worker process. Arguments and results suit JSON."""
+"""Decoding samples, on a thread or in a worker process. Arguments and results suit JSON."""
 
 import dataclasses
 import functools
 import json
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.errors import MediaError
-from reelfeed.media.base import Colour
+from reelfeed.media.base import Colour, Pixels
 from reelfeed.media.claims import held_to_claim
-from reelfeed.media.scanned import require_unchanged
+from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.visits import FrameChoice, Visit, choose_frames
 
@@ -22,36 +22,69 @@ if TYPE_CHECKING:
     from reelfeed.planning import PlanSettings
 
 
-def decode_sample(
-    location: str, task: dict[str, Any], outputs: Sequence[NDArray[np.uint8]]
-) -> dict[str, Any]:
-    """Fills pixels (K, T, 3, H, W) and, if the sample has a mask, its pixels (K, 1, 3, h, w)."""
-    choice, clock, background = _parse_settings(task["settings"])
+def decode_samples(location: str, tasks: list[dict[str, Any]], outputs: Sequence[Pixels]) -> dict[str, Any]:
+    """Fills pixels (N, K, T, 3, H, W) and masks (N, K, 0 or 1, 3, h, w). `location` is the first task's."""
     cpu_start, start = time.thread_time(), time.perf_counter()
-    with media.open_media(location, background=background) as opened, held_to_claim(opened, task["stamp"]):
-        require_unchanged(location, task["stamp"], task["content_hash"])
+    samples: dict[int, dict[str, Any]] = {}
+    with ExitStack() as closing:
+        # All are opened first: Python runs twice as fast while no decoder evicts it from the CPU's cache.
+        files = {}
+        for row, task in enumerate(tasks):
+            try:
+                files[row] = _open_unchanged(task, closing)
+            except MediaError as error:
+                samples[row] = {"failure": [error.path, error.reason]}
         open_seconds = time.perf_counter() - start
-        indices, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
-        boxes = [box and tuple(box) for box in task["boxes"]]
-        opened.read(list(map(media.FrameRequest, indices, outputs[0], boxes, task["flips"])))
-        info, bytes_read = opened.info, opened.bytes_read
-
-    if task["mask_location"]:
-        try:
-            require_unchanged(task["mask_location"], None, task["mask_hash"])
-            with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:
-                scale = np.tile([mask.info.width / info.width, mask.info.height / info.height], 2)
-                boxes = [box and tuple(box * scale) for box in boxes]
-                mask.read(list(map(media.FrameRequest, 0 * indices[:, :1], outputs[1], boxes, task["flips"])))
-        except MediaError as error:
-            raise MediaError(location, f"Its mask {error.path} is unusable. {error.reason}") from error
+        for row, opened in files.items():
+            try:
+                with held_to_claim(opened, tasks[row]["stamp"]):
+                    samples[row] = _decode_sample(opened, tasks[row], outputs[0][row], outputs[1][row])
+            except MediaError as error:
+                samples[row] = {"failure": [error.path, error.reason]}
+        bytes_read = sum(opened.bytes_read for opened in files.values())
     return {
-        "indices": indices.tolist(),
-        "valid": valid.tolist(),
+        "samples": [samples[row] for row in range(len(tasks))],
         "bytes_read": bytes_read,
         "cpu_seconds": time.thread_time() - cpu_start,
         "stage_seconds": {"open": open_seconds, "decode": time.perf_counter() - start - open_seconds},
     }
+
+
+def _open_unchanged(task: dict[str, Any], closing: ExitStack) -> media.Media:
+    """Opens the sample's file, if it still holds what was scanned."""
+    location, background = task["location"], _parse_settings(task["settings"])[2]
+    data = read_unchanged(location, task["stamp"], task["content_hash"]) if task["is_image"] else None
+    opened = closing.enter_context(media.open_media(location, background=background, data=data))
+    if data is None:
+        require_unchanged(location, task["stamp"], task["content_hash"])
+    return opened
+
+
+def _decode_sample(
+    opened: media.Media, task: dict[str, Any], pixels: Pixels, masks: Pixels
+) -> dict[str, Any]:
+    result, indices = {}, [[0] * pixels.shape[1]] * len(pixels)
+    if not task["is_image"]:
+        choice, clock, _ = _parse_settings(task["settings"])
+        chosen, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
+        result = {"indices": (indices := chosen.tolist()), "valid": valid.tolist()}
+    opened.read(list(map(media.FrameRequest, indices, pixels, task["boxes"], task["flips"])))
+    if task["mask_location"]:
+        _decode_mask(task, opened.info, masks)
+    elif masks.size:
+        masks[:] = 255
+    return result
+
+
+def _decode_mask(task: dict[str, Any], picture: media.MediaInfo, masks: Pixels) -> None:
+    try:
+        require_unchanged(task["mask_location"], None, task["mask_hash"])
+        with media.open_media(task["mask_location"], background=(0, 0, 0)) as mask:
+            scale = np.tile([mask.info.width / picture.width, mask.info.height / picture.height], 2)
+            boxes = [box and tuple(box * scale) for box in task["boxes"]]
+            mask.read(list(map(media.FrameRequest, [[0]] * len(masks), masks, boxes, task["flips"])))
+    except MediaError as error:
+        raise MediaError(task["location"], f"Its mask {error.path} is unusable. {error.reason}") from error
 
 
 def settings_text(settings: "PlanSettings") -> str:

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.loading.pixels.decode import decode_sample, settings_text
+from reelfeed.loading.pixels.decode import decode_samples, settings_text
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.reader import Batch, Reader, Request, Split, choose_captions
 from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import Plan
-from reelfeed.scheduling import count_seeds, derive_seeds, uniform
+from reelfeed.scheduling import Visits, count_seeds, derive_seeds, uniform
 from reelfeed.workers import SupervisedPool, usable_cores
 
 Transform = Callable[[Tensor, torch.Generator], Tensor]
@@ -23,9 +23,12 @@ Transform = Callable[[Tensor, torch.Generator], Tensor]
 # Decoding holds Python's lock for about a tenth of its time, so more threads need more processes.
 _THREADS_PER_PROCESS = 8
 _MOST_DEFAULT_THREADS = 64
+# A small picture takes only ten times as long to decode as to hand to a thread or a process.
+_PIXELS_PER_TASK, _MOST_SAMPLES_PER_TASK = 2**20, 16
 _CROP_ATTEMPTS = 10
 _FILE_COLUMNS = (
     "location",
+    "kind",
     "mask_location",
     "captions",
     "label",
@@ -66,6 +69,9 @@ class PixelReader(Reader):
         self._shared_transform, self._transform = shared_transform, transform
         self._num_clips = stacks.pop()
         self._plan_settings = [settings_text(plan.settings) for plan in datasets]
+        most_pixels = max(int(plan.buckets.prod(1).max(initial=1)) for plan in datasets)
+        fitting = _PIXELS_PER_TASK // (most_pixels * (self._num_clips or 1))
+        self.samples_per_task = min(max(1, fitting), _MOST_SAMPLES_PER_TASK)
         self._has = {
             column: any(plan.catalog.chunks.count(column) for plan in datasets)
             for column in ("label", "mask_location")
@@ -90,41 +96,34 @@ class PixelReader(Reader):
 
     def read(self, request: Request) -> Batch:
         visits = request.visits
-        samples = list(zip(visits.dataset_ids.tolist(), visits.sample_ids.tolist(), strict=True))
-        plan = self._plans[samples[0][0]]
-        frames, height, width = plan.buckets[plan.bucket_ids[samples[0][1]]].tolist()
-        by_plan = {
-            d: iter(
-                self._plans[d].files(visits.sample_ids[visits.dataset_ids == d], *_FILE_COLUMNS).to_pylist()
-            )
-            for d in {d for d, _ in samples}
-        }
-        files = [next(by_plan[d]) for d, _ in samples]
-        tasks = self._tasks(samples, files, visits.seeds, width / height)
+        plan = self._plans[visits.dataset_ids[0]]
+        frames, height, width = plan.buckets[plan.bucket_ids[visits.sample_ids[0]]].tolist()
+        files = self._files(visits)
+        tasks = self._tasks(files, visits.seeds, width / height)
 
-        stack = (len(samples), self._num_clips or 1)  # (B, K)
+        stack = (len(visits), self._num_clips or 1)  # (B, K)
         pixels = request.buffers.empty("pixels", (*stack, frames, 3, height, width), torch.uint8)
         indices, valid = np.zeros((*stack, frames), np.int64), np.ones((*stack, frames), bool)
         cell = plan.spec.space_ratio if plan.spec else 1
-        masks = np.full(
-            (*stack, int(self._has["mask_location"]), 3, height // cell, width // cell), 255, np.uint8
+        masks = np.zeros(
+            (*stack, int(self._has["mask_location"]), 3, height // cell, width // cell), np.uint8
         )
+        outputs, has_hooks = [pixels.numpy(), masks], self._shared_transform or self._transform
 
-        def read_row(row: int) -> Tensor:
-            outputs = (
-                [pixels[row].numpy(), masks[row]] if files[row]["mask_location"] else [pixels[row].numpy()]
-            )
-            try:
-                result = self._decode(request, files[row], tasks[row], outputs)
-                indices[row], valid[row] = result["indices"], result["valid"]
-            except MediaError as error:
-                request.failures[row] = error
-                pixels[row] = 0
-            return self._apply_hooks(request, pixels[row], int(visits.seeds[row]))
+        def read_rows(rows: range) -> list[Tensor]:
+            for row, sample in zip(rows, self._decode(request, tasks, outputs, rows), strict=True):
+                if "failure" in sample:
+                    request.failures[row] = MediaError(*sample["failure"])
+                    pixels[row], masks[row] = 0, 255
+                elif "indices" in sample:
+                    indices[row], valid[row] = sample["indices"], sample["valid"]
+            return [
+                self._apply_hooks(request, pixels[row], int(visits.seeds[row])) for row in rows if has_hooks
+            ]
 
-        rows = request.map(read_row, range(len(samples)))
+        parts = request.map(read_rows, request.split_rows(self.samples_per_task))
         stacked = {
-            "pixels": torch.stack(rows) if self._shared_transform or self._transform else pixels,
+            "pixels": torch.stack([row for part in parts for row in part]) if has_hooks else pixels,
             "frame_indices": torch.from_numpy(indices),
             "frame_mask": torch.from_numpy(valid),
         }
@@ -139,57 +138,76 @@ class PixelReader(Reader):
             batch["label"] = torch.tensor([-1 if file["label"] is None else file["label"] for file in files])
         return batch
 
+    def _files(self, visits: Visits) -> list[dict[str, Any]]:
+        """For each visit, its row of the catalog, its row of `Clips` and its plan's settings."""
+        files: dict[int, dict[str, Any]] = {}
+        for dataset in np.unique(visits.dataset_ids).tolist():
+            plan, rows = self._plans[dataset], np.flatnonzero(visits.dataset_ids == dataset)
+            ids = visits.sample_ids[rows]
+            columns = [column.to_pylist() for column in plan.files(ids, *_FILE_COLUMNS).columns]
+            clips = np.stack([column[ids] for column in plan.clips[1:]], axis=1).tolist()
+            for row, clip, *values in zip(rows.tolist(), clips, *columns, strict=True):
+                files[row] = dict(
+                    zip(_FILE_COLUMNS, values, strict=True), clip=clip, settings=self._plan_settings[dataset]
+                )
+        return [files[row] for row in range(len(visits))]
+
     def _tasks(
-        self,
-        samples: list[tuple[int, int]],
-        files: list[dict[str, Any]],
-        seeds: NDArray[np.int64],
-        aspect: float,
+        self, files: list[dict[str, Any]], seeds: NDArray[np.int64], aspect: float
     ) -> list[dict[str, Any]]:
-        """All that is drawn for each visit, in the form that `decode_sample` takes."""
+        """All that is drawn for each visit, in the form that `decode_samples` takes."""
         clip_seeds = count_seeds(
             derive_seeds(seeds, "clips")[:, None], np.arange(self._num_clips or 1)
         )  # (B, K)
         sources = np.array([[file["height"], file["width"]] for file in files])
         boxes = draw_boxes(clip_seeds, sources, aspect, self._settings)
         flips, starts = uniform(clip_seeds, "flip") < self._settings.flip, uniform(clip_seeds, "clip start")
+        all_boxes = np.full(clip_seeds.shape, None) if boxes is None else boxes
+        draws = zip(files, starts.tolist(), all_boxes.tolist(), flips.tolist(), strict=True)
         return [
             {
-                "settings": self._plan_settings[dataset],
-                "stamp": files[row]["stamp"],
-                "content_hash": files[row]["content_hash"].hex(),
-                "visit": [
-                    *(int(column[sample]) for column in self._plans[dataset].clips[1:]),
-                    starts[row].tolist(),
-                ],
-                "boxes": [None] * clip_seeds.shape[1] if boxes is None else boxes[row].tolist(),
-                "flips": flips[row].tolist(),
-                "mask_location": files[row]["mask_location"],
-                "mask_hash": (files[row]["mask_hash"] or b"").hex(),
+                "location": file["location"],
+                "settings": file["settings"],
+                "stamp": file["stamp"],
+                "size_bytes": file["size_bytes"],
+                "content_hash": file["content_hash"].hex(),
+                "is_image": file["kind"] == "image",
+                "visit": [*file["clip"], own_starts],
+                "boxes": own_boxes,
+                "flips": own_flips,
+                "mask_location": file["mask_location"],
+                "mask_hash": (file["mask_hash"] or b"").hex(),
             }
-            for row, (dataset, sample) in enumerate(samples)
+            for file, own_starts, own_boxes, own_flips in draws
         ]
 
     def _decode(
-        self, request: Request, file: dict[str, Any], task: dict[str, Any], outputs: list[Any]
-    ) -> Any:
+        self, request: Request, tasks: list[dict[str, Any]], outputs: list[Any], rows: range
+    ) -> list[dict[str, Any]]:
+        """Decodes these rows of the batch in one call, and returns each one's result."""
+        part = slice(rows.start, rows.stop)
+        location, own_outputs = tasks[rows[0]]["location"], [output[part] for output in outputs]
         if self._pool:
-            seconds = slow_seconds(file["size_bytes"])
-            result = self._pool.call(
-                decode_sample, file["location"], task, outputs=outputs, extra_seconds=seconds
-            )
+            seconds = slow_seconds(sum(task["size_bytes"] for task in tasks[part]))
+            try:
+                result = self._pool.call(
+                    decode_samples, location, tasks[part], outputs=own_outputs, extra_seconds=seconds
+                )
+            except MediaError as error:  # A hang or a crash. Only a file that causes it alone is to blame.
+                if len(rows) == 1:
+                    return [{"failure": [error.path, error.reason]}]
+                return [self._decode(request, tasks, outputs, range(row, row + 1))[0] for row in rows]
             request.stats.add(cpu_seconds=result["cpu_seconds"])
         else:
-            result = decode_sample(file["location"], task, outputs)
+            result = decode_samples(location, tasks[part], own_outputs)
         request.stats.add(bytes_read=result["bytes_read"])
         for stage, seconds in result["stage_seconds"].items():
             request.stats.add_stage(stage, seconds)
-        return result
+        samples: list[dict[str, Any]] = result["samples"]
+        return samples
 
     def _apply_hooks(self, request: Request, clips: Tensor, seed: int) -> Tensor:
         """`clips` is (K, T, 3, H, W)."""
-        if not (self._shared_transform or self._transform):
-            return clips
         generator = torch.Generator().manual_seed(int(derive_seeds(seed, "transform")))
         with request.stats.stage("transform"):
             if self._shared_transform:
