@@ -5,6 +5,7 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.catalog import probing, scanning
+from reelfeed.datasets import probes
 from support import faults
 from support.footage import write_folder
 from support.media import write_image, write_video
@@ -100,7 +101,7 @@ def test_verify_finds_damage_and_later_scans_remember_it(tmp_path):
 def test_a_decoder_that_hangs_or_crashes_costs_one_file(tmp_path, monkeypatch):
     for name in ("crash", "fine", "hang", "later"):
         write_image(tmp_path / f"{name}.png")
-    monkeypatch.setattr(probing, "measure", faults.probe)
+    monkeypatch.setattr(probes, "measure_all", faults.measure_all)
     found = reasons(rf.scan(tmp_path, time_limit_seconds=6))
     assert found.keys() == {"crash.png", "hang.png"}
     assert "crashed" in found["crash.png"]

@@ -5,7 +5,6 @@ import fsspec
 import pytest
 
 from reelfeed import storage
-from reelfeed.datasets.formats import webdataset
 from support.datasets import make_tar, read, skipped, usable, write
 
 MEMBERS = {
@@ -35,7 +34,7 @@ def test_members_are_read_in_place(tmp_path, monkeypatch):
     ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(webdataset, "_index", None)
+        patch.setattr(storage, "open_in_order", None)
         assert usable(read(tmp_path / "0.tar")) == CAPTIONS
     write(tmp_path, {"0.tar": make_tar({"new.jpg": b""})})
     assert list(usable(read(tmp_path))) == ["0.tar/new.jpg"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import time
 from pathlib import Path
 
@@ -28,11 +29,15 @@ def weigh(location, data):
     return [len(data), sum(data[::1000])]
 
 
-def probe(location, *arguments):
-    from reelfeed.media.scanned import measure
+def measure_all(name, files, data=None):
+    """A member of a tar has no name here, so its bytes say what it does."""
+    from reelfeed.media.scanned import measure_all
 
-    act(Path(location).stem)
-    return measure(location, *arguments)
+    for location, _ in files:
+        act(Path(location).stem)
+    for fault in re.findall(b"please (crash|hang)", data or b""):
+        act(fault.decode())
+    return measure_all(name, files, data)
 
 
 def read_clips(location, *arguments, outputs):

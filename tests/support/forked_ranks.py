@@ -1,10 +1,12 @@
 """Real gloo ranks with torchrun's environment, forked from one process so that torch is imported once."""
 
+import json
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -47,6 +49,13 @@ def run_ranks(world_size, function, *arguments):
 def _run(environment, function, arguments):
     os.environ.update(environment)
     function(*arguments)
+
+
+def scan_on_a_rank(data, environment, folder):
+    os.environ.update(environment, REELFEED_HOME=f"{folder}/home{os.environ['RANK']}")
+    catalog = rf.scan(data, distributed=True, scan_workers=1)
+    result = {"rows": str(catalog.table.to_pylist()), "warnings": catalog.warnings}
+    Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(result))
 
 
 def run_script(path, *flags):

@@ -1,10 +1,10 @@
 """`reelfeed.scan`."""
 
-import os
 from typing import TYPE_CHECKING, Unpack
 
 import pyarrow as pa
 
+from reelfeed import storage
 from reelfeed.catalog import Catalog
 from reelfeed.catalog.scanning import build_catalog
 from reelfeed.datasets import Listing, ScanSettings
@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 
 @takes_options(ScanSettings)
-def scan(
-    data: str | os.PathLike[str], *, distributed: bool = False, **options: "Unpack[ScanOptions]"
-) -> Catalog:
+def scan(data: storage.Data, *, distributed: bool = False, **options: "Unpack[ScanOptions]") -> Catalog:
     """Lists and probes every file of a dataset. Each is either usable, or listed with a reason.
 
     Returns:
@@ -29,16 +27,22 @@ def scan(
 
     Args:
         data: A folder, a list, table, TOML or tar file, a URL of any of these, or a dataset on the hub.
+            Tars may also come as a pattern such as `shard-{000..099}.tar`, or as a list of tars and patterns.
         distributed: All ranks of a torchrun job make this call, share the probing, and get one catalog.
     """
-    settings = ScanSettings.from_options(options)
+    text, settings = storage.as_text(data), ScanSettings.from_options(options)
     with Ranks.together(distributed) as ranks:
-        listing, messages = list_dataset(os.fspath(data), settings)
-        return build_catalog(os.fspath(data), listing, settings, ranks, messages)
+        listing, messages = list_dataset(text, settings, ranks)
+        return build_catalog(text, listing, settings, ranks, messages)
 
 
-def list_dataset(data: str, settings: ScanSettings) -> tuple[Listing, pa.Table | None]:
-    """Every file of a dataset, source media included, and the messages of its editing samples."""
-    dataset = open_dataset(data, settings, EditingRows())
+def list_dataset(
+    data: str, settings: ScanSettings, ranks: Ranks | None = None
+) -> tuple[Listing, pa.Table | None]:
+    """Every file of a dataset, source media included, and the messages of its editing samples.
+
+    With `ranks`, these share the reading of tars, and probe the members on the way.
+    """
+    dataset = open_dataset(data, settings, EditingRows(), ranks)
     listing, messages = link_sources(dataset, read_dataset(dataset))
     return finish_listing(dataset, listing), messages

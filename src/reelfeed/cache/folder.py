@@ -101,6 +101,8 @@ class CacheFolder:
 
 def is_cache(location: str) -> bool:
     """On a disk, one that has lost its marker counts too. Not every URL can be listed."""
+    if storage.is_pattern(location):  # A list of tars may be longer than any store lets a name be.
+        return False
     return storage.exists(storage.join(location, _MARKER)) or (
         os.path.isdir(location) and _has_shards(location)
     )

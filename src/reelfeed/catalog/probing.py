@@ -1,41 +1,20 @@
-"""Probing files in supervised processes."""
+"""Probing the files that a listing names, and reading one whose copies are known."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets import ScanSettings
+from reelfeed.datasets.probes import BATCH_FILES, REMOTE_THREADS, File, Probe, Prober, in_batches
+from reelfeed.datasets.probes import PROBE_SCHEMA as PROBE_SCHEMA
 from reelfeed.errors import MediaError, blame
-from reelfeed.media.scanned import find_damage, measure, require_unchanged, slow_seconds
+from reelfeed.media.scanned import require_unchanged
 from reelfeed.tables import Chunks
-from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
+from reelfeed.workers import map_ahead
 
-PROBE_SCHEMA = pa.schema(
-    {
-        "location": pa.string(),
-        "stamp": pa.string(),  # the file's version, from `storage.file_version`
-        "kind": pa.string(),
-        "width": pa.int32(),
-        "height": pa.int32(),
-        "num_frames": pa.int64(),
-        "rate_num": pa.int64(),
-        "rate_den": pa.int64(),
-        "duration_num": pa.int64(),
-        "duration_den": pa.int64(),
-        "size_bytes": pa.int64(),
-        "content_hash": pa.binary(16),
-        "checksum": pa.uint64(),  # xxh3_64 of a remote file's bytes, if the scan read them whole
-        "is_verified": pa.bool_(),  # every frame was decoded, or tried
-        "reason": pa.string(),
-    }
-)
-
-_REMOTE_THREADS = 8
-_FILES_AHEAD = 4096
+_CALLS_AHEAD = 1024
 
 
 def read_any_copy(files: Chunks, row: int, read: Callable[[str], object], is_mask: bool = False) -> None:
@@ -61,34 +40,29 @@ def read_any_copy(files: Chunks, row: int, read: Callable[[str], object], is_mas
         read(copy)
 
 
-def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[dict[str, Any]]:
+def probe_files(locations: Sequence[str], settings: ScanSettings) -> Iterator[Probe]:
     """A row of PROBE_SCHEMA for each location, in order."""
-    num_threads = _REMOTE_THREADS if any(map(storage.is_remote, locations)) else 1
-    with SupervisedPool(
-        settings.scan_workers or usable_cores(), settings.time_limit_seconds, num_threads
-    ) as pool:
-        yield from map_ahead(
-            lambda location: _probe_row(pool, location, settings.verify),
-            locations,
-            pool.capacity,
-            _FILES_AHEAD,
-        )
+    listed = storage.listed_versions(locations)
+    is_remote = any(map(storage.is_remote, locations))
+    with Prober(settings) as prober:
 
+        def probe_some(start: int) -> list[Probe]:
+            some, files, probes = locations[start : start + step], [], {}
+            for location in some:
+                try:  # Taken first: if the file changes from here on, the next look at its version shows it.
+                    files.append(File(location, listed.get(location) or _version(location)))
+                except MediaError as error:
+                    probes[location] = {"location": location, "is_verified": False, "reason": error.reason}
+            for batch in in_batches(files):
+                probes |= {probe["location"]: probe for probe in prober.probe(batch)}
+            return [probes[location] for location in some]
 
-def _probe_row(pool: SupervisedPool, location: str, verify: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {"location": location, "is_verified": False}
-    try:
-        # Taken first: if the file changes from here on, the next look at its version shows it.
-        row["stamp"] = _version(location)
-        row["size_bytes"] = storage.version_size(row["stamp"])
-        row |= pool.call(measure, location, row["stamp"], extra_seconds=slow_seconds(row["size_bytes"]))
-        row["content_hash"] = bytes.fromhex(row["content_hash"])
-        if verify:
-            seconds = slow_seconds(row["size_bytes"], row["num_frames"] * row["height"] * row["width"])
-            row |= {"reason": pool.call(find_damage, location, extra_seconds=seconds), "is_verified": True}
-    except MediaError as error:
-        row["reason"] = error.reason
-    return row
+        # Slow files gain nothing from sharing a call, and every process should get several calls.
+        is_slow = is_remote or settings.verify
+        step = 1 if is_slow else min(BATCH_FILES, len(locations) // (4 * prober.num_processes) + 1)
+        num_threads = prober.num_processes * (REMOTE_THREADS if is_remote else 1)
+        for probes in map_ahead(probe_some, range(0, len(locations), step), num_threads, _CALLS_AHEAD):
+            yield from probes
 
 
 def _version(location: str) -> str:

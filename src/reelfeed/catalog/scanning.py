@@ -13,6 +13,7 @@ from reelfeed import media, storage
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
+from reelfeed.datasets.probes import MASK_PROBE
 from reelfeed.datasets.records import EncodedMedia, with_columns
 from reelfeed.datasets.trusting import find_disagreements
 from reelfeed.errors import NoSamplesError
@@ -36,7 +37,11 @@ def build_catalog(
     records = listing.records if listing.encoded is None else _with_sizes(listing.records, listing.encoded)
     is_usable = records["reason"].is_null()
     own = records["location"].filter(pc.and_not(is_usable, _is_probed(records, settings.verify)))
-    masks = records["mask_location"].filter(is_usable)
+    masks, given = records["mask_location"].filter(is_usable), []
+    if MASK_PROBE.name in records.column_names:
+        given = [pa.Table.from_struct_array(records[MASK_PROBE.name].drop_null())]
+        masks = masks.filter(pc.invert(pc.is_in(masks, given[0]["location"])))
+        records = records.drop_columns(MASK_PROBE.name)
     locations = pc.unique(pa.chunked_array([*own.chunks, *masks.chunks], pa.string())).drop_null()
 
     ranks.require_same(str(len(locations)), "numbers of files")
@@ -46,7 +51,7 @@ def build_catalog(
 
     catalog = Catalog(
         data=data,
-        table=_join(records, probes, settings.verify),
+        table=_join(records, pa.concat_tables([probes, *given]), settings.verify),
         layout=listing.layout,
         warnings=listing.warnings,
         label_names=tuple(listing.label_names),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
+from reelfeed import storage
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.records import EncodedMedia
 from reelfeed.tables import Chunks, TableChunks
@@ -36,7 +37,7 @@ class Catalog(Deferring):
     """The result of `scan`: every file of a dataset, each either usable or skipped with a reason."""
 
     data: str
-    """The dataset that was scanned, as it was given."""
+    """The dataset that was scanned, as it was given. The items of a list are joined by `::`."""
     table: pa.Table
     """A row for each media item or unusable file, with columns such as `path`, `captions`, `label`, `kind`,
     `width`, `height` and `num_frames`. A row is usable if its `reason` is null."""
@@ -64,8 +65,8 @@ class Catalog(Deferring):
         return len(self.chunks)
 
     def __repr__(self) -> str:
-        num_skipped = self.chunks.count("reason")
-        return f"Catalog({self.data!r}: {len(self) - num_skipped} usable, {num_skipped} skipped)"
+        data, num_skipped = storage.abridged(self.data), self.chunks.count("reason")
+        return f"Catalog({data!r}: {len(self) - num_skipped} usable, {num_skipped} skipped)"
 
     @property
     def skipped(self) -> pa.Table:

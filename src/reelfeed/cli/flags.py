@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn
 
+from reelfeed import storage
 from reelfeed.cli.printing import as_flags
 from reelfeed.cli.recipes import read_texts
 from reelfeed.cli.suggestions import answer
@@ -21,6 +22,10 @@ _HELP_COLUMNS = 100
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 _log = logging.getLogger(__name__)
+_QUOTE_IT = (
+    "If the shell expanded a pattern, put it in quotes, as in 'shard-{000..099}.tar'. You can also pass the "
+    "tars' folder, or a text file with a tar on each line."
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,6 +82,8 @@ class Parser(argparse.ArgumentParser):
             remedy = (
                 answer(word, self._option_string_actions)
                 if word.startswith("-")
+                else _QUOTE_IT
+                if storage.is_tar_name(word)
                 else "Join the items of a list with commas."
             )
             self.error(f"{word!r} is not understood. {remedy}")
@@ -108,7 +115,9 @@ class Parser(argparse.ArgumentParser):
                     continue
                 raise SettingsError(f"{path} has the unknown key {key!r}. {answer(key, actions)}".rstrip())
             try:
-                if text is not None:
+                if key == "data" and isinstance(text, list):
+                    values[key] = storage.as_text(text)
+                elif text is not None:
                     is_one_prompt = key == "prompt" and isinstance(text, str)  # Sweeps know their runs by it.
                     values[key] = text if is_one_prompt else _convert(actions[key], text)
             except (argparse.ArgumentTypeError, ValueError) as error:

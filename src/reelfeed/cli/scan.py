@@ -5,6 +5,7 @@ import argparse
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed import storage
 from reelfeed.api.scan import scan
 from reelfeed.catalog import Catalog
 from reelfeed.cli.flags import add_settings, given
@@ -22,7 +23,9 @@ from reelfeed.errors import NoSamplesError
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", metavar="DATA", help="A folder, list, table, TOML or tar file, URL or hub dataset."
+        "data",
+        metavar="DATA",
+        help="A folder, list, table, TOML or tar file, pattern of tars, URL or hub dataset.",
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
     add_settings(parser, ScanSettings)
@@ -64,7 +67,7 @@ def print_catalog(catalog: Catalog) -> None:
     where = "in" if catalog.messages is None else "as the targets and sources of"
     print_on_rank0(
         f"Found {count_of(num_videos, 'video')} and {count_of(len(usable) - num_videos, 'image')} "
-        f"{where} {catalog.data} (layout: {catalog.layout})."
+        f"{where} {storage.abridged(catalog.data)} (layout: {catalog.layout})."
     )
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")

@@ -24,7 +24,8 @@ from reelfeed.datasets.files import (
 from reelfeed.datasets.records import make_records
 from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.datasets.settings import ScanSettings
-from reelfeed.datasets.usage import Fields, Keys, Usage
+from reelfeed.datasets.usage import JSON_KEYS, Fields, Keys, Usage
+from reelfeed.workers import Ranks
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
 
@@ -80,6 +81,8 @@ class RawDataset:
     row_parser: RowParser
     is_confined: bool = False  # written by a stranger, so its paths must stay below the root
     companions: tuple[str, ...] = ()  # folders that hold no samples, such as that of the masks
+    tars: Sequence[str] = ()  # those of a pattern or a list. The root is then the folder that holds them all.
+    ranks: Ranks | None = None  # those that share a scan. None if the files are only listed, and not probed.
     notes: Notes = dataclasses.field(default_factory=Notes)
     # Each folder is listed once, and each table read once.
     tree: Tree = dataclasses.field(default_factory=Tree)
@@ -139,7 +142,7 @@ class RawDataset:
         if not isinstance(value, Mapping):
             raise BadFile(f'{name} holds no JSON object. Write it as {{"caption": "..."}}.')
         keyed = {column_key(key): item for key, item in value.items() if item is not None}
-        return Fields(keyed, self.notes.usage.track("These JSON keys are not read"))
+        return Fields(keyed, self.notes.usage.track(JSON_KEYS))
 
     def track_columns(self, keys: Iterable[str]) -> Keys:
         return self.notes.usage.track("These columns are not read", keys)

@@ -183,10 +183,11 @@ def cached_table(
     purpose: str,
     build: Callable[[], pa.Table],
     is_current: Callable[[pa.Table], bool] = lambda table: True,
+    version: str | None = None,
 ) -> pa.Table:
     """A table that is slow to work out from a large archive, kept until the archive changes."""
     try:
-        key = (_TABLE_VERSION, purpose, location, storage.file_version(location))
+        key = (_TABLE_VERSION, purpose, location, version or storage.file_version(location))
     except OSError as error:
         raise unopened(location, error) from error
     stored = storage.disk_cached(

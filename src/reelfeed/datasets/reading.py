@@ -34,9 +34,11 @@ from reelfeed.datasets.sidecars import (
 )
 from reelfeed.datasets.splits import warn_of_own_classes
 from reelfeed.datasets.tables import TABLE_EXTENSIONS, column_keys, path_keys
+from reelfeed.datasets.tar_lists import common_folder, expand_all, read_tar_list, without_repeats
 from reelfeed.datasets.trusting import warn_if_absent
 from reelfeed.datasets.usage import list_some
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.workers import Ranks
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ _GENERAL_OPTIONS = (
     *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
     *("verify", "scan_workers", "time_limit_seconds"),
 )
+_TARS = "webdataset"
+_NO_PATTERN = " A pattern can only name tars, and with braces, as shard-{000..099}.tar does."
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_EXTENSIONS = (*TABLE_EXTENSIONS, ".txt", ".toml", ".tar", ".npy")
 
@@ -54,27 +58,44 @@ _DATASET_FILES = (*_DESCRIPTIONS, ".npy", ".tar")
 _ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 
-def open_dataset(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDataset:
-    """Finds a folder, a list, table, TOML, tar or media file, a URL of any of these, or a hub dataset."""
+def open_dataset(
+    data: str, settings: ScanSettings, row_parser: RowParser, ranks: Ranks | None = None
+) -> RawDataset:
+    """Finds a folder, a file, a pattern of tars, a URL of any of these, or a hub dataset."""
+    if storage.is_pattern(data) and not os.path.isdir(data):
+        tars = expand_all([data] if os.path.exists(data) else storage.split_patterns(data))
+        dataset = RawDataset(storage.abridged(data), "", settings, row_parser)
+    else:
+        dataset = _find(data, settings, row_parser)
+        tars = read_tar_list(dataset) if settings.layout in (None, _TARS) else []
+    if tars:
+        dataset = dataclasses.replace(dataset, root=common_folder(tars))
+        dataset = dataclasses.replace(dataset, tars=without_repeats(dataset, tars))
+    companions = (find_mask_folder(dataset), settings.control and absolute(settings.control))
+    return dataclasses.replace(dataset, ranks=ranks, companions=tuple(filter(None, companions)))
+
+
+def _find(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDataset:
     # Where the folder `owner` exists, `owner/name` is more likely a mistyped path.
     is_hub_id = _may_be_hub_id(data) and not os.path.exists(data.partition("/")[0])
     location = absolute(_download(data) if is_hub_id else data)
     if not data or not storage.exists(location):
         hub = f" If it is a Hugging Face dataset, pass hf://datasets/{data}." if _may_be_hub_id(data) else ""
-        raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.{hub}")
+        pattern = _NO_PATTERN * any(mark in data for mark in ("{", "*", "pipe:"))
+        raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.{hub}{pattern}")
     if is_special(location):
         raise ReelfeedError(f"{data}: {SPECIAL_FILE}")
     root = location if storage.is_folder(location) else location.rpartition("/")[0]
-    dataset = RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
-    companions = (find_mask_folder(dataset), settings.control and absolute(settings.control))
-    return dataclasses.replace(dataset, companions=tuple(filter(None, companions)))
+    return RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
 
 
 def read_dataset(dataset: RawDataset) -> Listing:
     """The records that the dataset's format gives, with the subset and the masks applied."""
     settings = dataset.settings
+    if dataset.tars and settings.layout not in (None, _TARS):
+        raise SettingsError(f"{dataset.location} names tars, whose format is {_TARS}. Leave `layout` out.")
     try:
-        name = settings.layout or _recognise(dataset.peek)
+        name = _TARS if dataset.tars else settings.layout or _recognise(dataset.peek)
         _require_options(name, settings)
         contents: Contents = find_formats()[name].read(dataset)
     except BadFile as error:

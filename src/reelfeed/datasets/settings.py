@@ -87,7 +87,7 @@ class ScanSettings(Settings):
     where: str | None = setting(
         None,
         "Keep only the table rows that pass this test, such as 'score > 5 and seconds <= 10'. It may use "
-        "comparisons, in, and, or, not and brackets. Text needs quotes.",
+        "comparisons, in, and, or, not and brackets. Text needs quotes. In tars, it tests a sample's JSON.",
         resume="data",
     )
     media_root: str | None = setting(

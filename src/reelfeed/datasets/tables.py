@@ -275,7 +275,7 @@ def _parse_row(lines: pa.Array, header: Header) -> tuple[list[str], int]:
 def read_json_rows(dataset: RawDataset, text: str, name: str) -> Rows:
     """Goes by the content, for either form turns up under either extension."""
     if (entries := _entries(dataset, text, name)) is not None:
-        return _from_objects(name, "entry", list(enumerate(entries, 1)), [])
+        return from_objects(name, "entry", list(enumerate(entries, 1)), [])
 
     lines, blank, problems = _short_lines(text, name)
     lines, numbers = lines.filter(~blank), np.flatnonzero(~blank) + 1
@@ -295,7 +295,7 @@ def read_json_rows(dataset: RawDataset, text: str, name: str) -> Rows:
             objects.append((number, parse_json(line.strip().removesuffix(","), name, number)))
         except BadFile as error:
             problems.append(f"{error} Each line must hold one whole object.")
-    rows = _from_objects(name, "line", objects, problems)
+    rows = from_objects(name, "line", objects, problems)
     if problems and not len(rows):
         raise BadFile(problems[0])
     return rows
@@ -340,7 +340,7 @@ def _have_few_keys(texts: Iterable[str]) -> bool:
     return len(keys) <= _MAX_COLUMNS // 2
 
 
-def _from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], problems: list[str]) -> Rows:
+def from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], problems: list[str]) -> Rows:
     problems += [
         f'{name}, {unit} {number}: not a JSON object. Write it as {{"file_name": ..., "caption": ...}}.'
         for number, value in objects

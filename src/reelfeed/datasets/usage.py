@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MOST_NAMED = 100
+JSON_KEYS = "These JSON keys are not read"
 
 
 @dataclasses.dataclass
@@ -36,6 +37,10 @@ class Usage:
         keys.given.update(names)
         return keys
 
+    def as_lists(self) -> list[tuple[str, list[str], list[str]]]:
+        """Each heading, with the names that were given and those that were used."""
+        return [(heading, list(keys.given), list(keys.used)) for heading, keys in self._kinds.items()]
+
     def warnings(self) -> Iterator[str]:
         for heading, keys in self._kinds.items():
             if unused := sorted(keys.unused()):
@@ -48,6 +53,11 @@ class Fields(Mapping[str, Any]):
     def __init__(self, values: Mapping[str, Any], keys: Keys) -> None:
         self._values, self._keys = values, [keys]
         keys.given.update(values)
+
+    @property
+    def unnoted(self) -> Mapping[str, Any]:
+        """The values, for a look that does not count as using them."""
+        return self._values
 
     def under(self, others: Mapping[str, Any], entry: str) -> "Fields":
         """These fields, with those of one entry laid over them."""

@@ -75,9 +75,9 @@ def probe(path: Location) -> MediaInfo:
         return media.info
 
 
-def verify(location: Location) -> None:
+def verify(location: Location, data: bytes | None = None) -> None:
     """Decodes every frame, and raises a `MediaError` if one is damaged or missing."""
-    with open_media(location) as media, as_media_error(media.location):
+    with open_media(location, data=data) as media, as_media_error(media.location):
         media.check_complete()
         media.decode_all()
 

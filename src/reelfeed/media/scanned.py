@@ -4,6 +4,8 @@ Worker processes import this module as they start, so it must not import pyarrow
 """
 
 import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import xxhash
@@ -11,13 +13,17 @@ import xxhash
 from reelfeed import storage
 from reelfeed.errors import MediaError, blame
 from reelfeed.media.claims import is_claim
-from reelfeed.media.reading import probe, verify
+from reelfeed.media.files import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, as_media_error
+from reelfeed.media.reading import open_media, verify
+
+Files = Sequence[tuple[str, str]]  # each a location and its version
 
 # Honest work on a long file must not pass for a hang, so the time limit grows by these slow rates.
 _SLOW_BYTES_PER_SECOND = 5e6
 _SLOW_PIXELS_PER_SECOND = 1e7
 _REMEMBERED_HASHES = 2**14
 _SMALL_BYTES = 2**22  # Hashing so many takes about a millisecond.
+_PROBED_WHOLE_BYTES = 2**23  # By range, a probe takes about ten requests.
 
 
 def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
@@ -65,8 +71,48 @@ def changed(location: str) -> MediaError:
     return MediaError(location, "It changed after it was scanned. Scan it again.")
 
 
-def measure(location: str, version: str) -> dict[str, Any]:
-    info = probe(location)
+def measure_all(name: str, files: Files, data: bytes | None = None) -> list[dict[str, Any]]:
+    """Each file's columns of a catalog, or its `reason`. `data` holds all their bytes, one after another."""
+    return list(_for_each(_measure, files, data))
+
+
+def verify_all(name: str, files: Files, data: bytes | None = None) -> list[dict[str, Any]]:
+    """As `measure_all`, with what decoding every frame shows."""
+    return list(_for_each(_verify, files, data))
+
+
+def _for_each(
+    inspect: Callable[[str, str, bytes | None], dict[str, Any]], files: Files, data: bytes | None
+) -> Iterator[dict[str, Any]]:
+    end = 0
+    for location, version in files:
+        size = storage.version_size(version)
+        end += size
+        try:
+            yield inspect(
+                location, version, _read_small(location, size) if data is None else data[end - size : end]
+            )
+        except Exception as error:
+            if not isinstance(blamed := blame(location, error), MediaError):
+                raise blamed from error
+            yield {"reason": blamed.reason, "may_pass": data is None}
+
+
+def _read_small(location: str, size_bytes: int) -> bytes | None:
+    """One read then serves the decoder and the hash. None for a large file or a folder of frames."""
+    if size_bytes > _PROBED_WHOLE_BYTES:
+        return None
+    if not storage.is_remote(location):
+        return None if os.path.isdir(location) else storage.read_bytes(location)
+    whole, offset, size = storage.split_range(location)
+    is_file = size is not None or os.path.splitext(location)[1].lower() in IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
+    return storage.read_range(whole, offset, size_bytes) if is_file else None
+
+
+def _measure(location: str, version: str, data: bytes | None) -> dict[str, Any]:
+    with open_media(location, data=data) as media, as_media_error(location):
+        media.check_complete()
+        info = media.info
     return {
         "kind": info.kind,
         "width": info.width,
@@ -76,15 +122,16 @@ def measure(location: str, version: str) -> dict[str, Any]:
         "rate_den": info.rate.denominator,
         "duration_num": info.duration.numerator,
         "duration_den": info.duration.denominator,
-        "content_hash": storage.content_hash(location, version).hex(),
+        "content_hash": storage.content_hash(location, version, data).hex(),
+        "checksum": xxhash.xxh3_64_intdigest(data) if data and storage.is_remote(location) else None,
     }
 
 
-def find_damage(location: str) -> str | None:
+def _verify(location: str, version: str, data: bytes | None) -> dict[str, Any]:
     try:
-        verify(location)
+        verify(location, data)
     except MediaError as error:
         if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # No damage, so not remembered.
             raise
-        return error.reason
-    return None
+        return {"reason": error.reason, "is_verified": True}
+    return {"is_verified": True}

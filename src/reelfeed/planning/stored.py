@@ -33,7 +33,9 @@ Entry = dict[str, Any]  # what the header says of one array or table
 
 
 def is_saved_plan(location: str) -> bool:
-    return storage.exists(storage.join(storage.absolute(location), HEADER))
+    return not storage.is_pattern(location) and storage.exists(
+        storage.join(storage.absolute(location), HEADER)
+    )
 
 
 class Writer:

@@ -25,6 +25,8 @@ from reelfeed.storage.files import write_error as write_error
 from reelfeed.storage.identity import content_hash as content_hash
 from reelfeed.storage.identity import file_version as file_version
 from reelfeed.storage.identity import file_versions as file_versions
+from reelfeed.storage.identity import listed_versions as listed_versions
+from reelfeed.storage.identity import range_version as range_version
 from reelfeed.storage.identity import version_size as version_size
 from reelfeed.storage.locations import absolute as absolute
 from reelfeed.storage.locations import is_remote as is_remote
@@ -38,3 +40,12 @@ from reelfeed.storage.memo import disk_cached as disk_cached
 from reelfeed.storage.memo import try_to_keep as try_to_keep
 from reelfeed.storage.memo import user_cache_dir as user_cache_dir
 from reelfeed.storage.memo import writable_cache_dir as writable_cache_dir
+from reelfeed.storage.patterns import Data as Data
+from reelfeed.storage.patterns import abridged as abridged
+from reelfeed.storage.patterns import as_text as as_text
+from reelfeed.storage.patterns import expand_pattern as expand_pattern
+from reelfeed.storage.patterns import is_pattern as is_pattern
+from reelfeed.storage.patterns import is_tar_name as is_tar_name
+from reelfeed.storage.patterns import split_patterns as split_patterns
+from reelfeed.storage.streams import JUMP_BYTES as JUMP_BYTES
+from reelfeed.storage.streams import open_in_order as open_in_order

@@ -50,9 +50,12 @@ def read_range(location: str, offset: int, num_bytes: int) -> bytes:
     if num_bytes == 0:
         return b""
     if is_remote(location):
+        # The hub's backend reads through a file object, whose cache would fetch 5 MiB more.
+        options = {"cache_type": "none"} if location.startswith("hf://") else {}
+        end = offset + num_bytes
         return remote.call(
             location,
-            lambda filesystem, path: bytes(filesystem.cat_file(path, start=offset, end=offset + num_bytes)),
+            lambda filesystem, path: bytes(filesystem.cat_file(path, start=offset, end=end, **options)),
         )
     with _open_local(location) as file:
         file.seek(offset)

@@ -4,11 +4,14 @@ import contextlib
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xxhash
 
+from reelfeed.errors import StorageError
+from reelfeed.storage import remote
 from reelfeed.storage.files import list_folder, list_remote, open_file, remote_info
 from reelfeed.storage.locations import is_remote, join, split_range
 
@@ -20,7 +23,7 @@ def file_version(location: str) -> str:
     """`<size in bytes>:<version>`, which changes whenever the file does, or any file of a folder."""
     whole, offset, size = split_range(location)
     if size is not None:
-        return _range_version(file_version(whole), offset, size)
+        return range_version(file_version(whole), offset, size)
     if is_remote(location):
         return _remote_version(location, remote_info(location))
     status = os.stat(location)
@@ -37,7 +40,7 @@ def file_versions(locations: Sequence[str]) -> list[str | None]:
     def listed_version(location: str) -> str:
         whole, offset, size = split_range(location)
         if size is not None:
-            return _range_version(listed_version(whole), offset, size)
+            return range_version(listed_version(whole), offset, size)
         if not is_remote(whole):
             return file_version(whole)
         folder, _, name = whole.rpartition("/")
@@ -57,14 +60,50 @@ def file_versions(locations: Sequence[str]) -> list[str | None]:
     return found
 
 
+def listed_versions(locations: Sequence[str]) -> dict[str, str | None]:
+    """The versions that a few listings of S3 give in place of a request for each file. None if it is missing.
+
+    A location that is left out has to be asked for with `file_version`.
+    """
+    folders = defaultdict(list)
+    for location in filter(remote.is_s3, locations):
+        folder, _, name = location.rpartition("/")
+        folders[folder].append(name)
+    versions: dict[str, str | None] = {}
+    for folder, names in folders.items():
+        if len(names) > 1:
+            with contextlib.suppress(
+                OSError, StorageError
+            ):  # A bucket may let files be read, but not listed.
+                found = _list_from(folder, os.path.commonprefix(names))  # noqa: RUF071
+                for name in names:
+                    if (info := found.get(name)) and info["type"] == "file" and info["size"]:
+                        versions[f"{folder}/{name}"] = _remote_version(f"{folder}/{name}", info)
+                    elif not info and f"{name}/" not in found:
+                        versions[f"{folder}/{name}"] = None
+    return versions
+
+
+def _list_from(folder: str, prefix: str) -> dict[str, dict[str, Any]]:
+    """As `list_remote`, but it may leave out the names that do not begin with `prefix`."""
+
+    def listing(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
+        found = filesystem.find(path, prefix=prefix, detail=True).items()
+        return {"".join(key[len(path) + 1 :].partition("/")[:2]): info for key, info in found}
+
+    return remote.call(folder, listing) if prefix else list_remote(folder)
+
+
 def version_size(version: str) -> int:
     return int(version.partition(":")[0])
 
 
-def content_hash(location: str, version: str) -> bytes:
+def content_hash(location: str, version: str, data: bytes | None = None) -> bytes:
     """16 bytes that name the content, wherever it lies. For a remote file the version stands in."""
     if is_remote(location):
         return xxhash.xxh3_128_digest(version.encode())
+    if data is not None:
+        return xxhash.xxh3_128_digest(data)
     digest = xxhash.xxh3_128()
     if os.path.isdir(location):
         for name in _file_names(location):  # The names give the frames their order.
@@ -80,7 +119,7 @@ def _file_names(folder: str) -> list[str]:
     return [name for name, is_folder in list_folder(folder) if not is_folder and not name.startswith(".")]
 
 
-def _range_version(whole_version: str, offset: int, size: int) -> str:
+def range_version(whole_version: str, offset: int, size: int) -> str:
     return f"{size}:{offset}:{whole_version}"
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from reelfeed.errors import SettingsError
+from reelfeed.storage.patterns import expand_pattern, is_pattern, is_tar_name, split_patterns
 
 _RANGE = re.compile(r"bytes://(\d+)\+(\d+)::(.*)", re.DOTALL)
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
@@ -33,6 +34,8 @@ def local_path(location: str) -> str | None:
 def absolute(location: str | os.PathLike[str]) -> str:
     """A location as the user gave it, made independent of the working directory."""
     text = os.fspath(location).removeprefix("file://")
+    if "::" in text and len(parts := split_patterns(text)) > 1 and is_tar_name(text):
+        return "::".join(map(absolute, parts))
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
 
@@ -41,7 +44,16 @@ def join(folder: str, *parts: str) -> str:
 
 
 def refuse_inside(output: str, data: str, what: str) -> None:
-    """Keeps reelfeed from writing into a data folder."""
+    """Keeps reelfeed from writing into a data folder, or over one of the tars of a pattern."""
+    if is_pattern(data) and not os.path.exists(data):
+        for part in split_patterns(data) if is_tar_name(output) else ():
+            for tar in expand_pattern(part):
+                _refuse_inside(output, tar, what)
+    else:
+        _refuse_inside(output, data, what)
+
+
+def _refuse_inside(output: str, data: str, what: str) -> None:
     inner, outer = (
         Path(location if is_remote(location) else os.path.realpath(location))
         for location in (absolute(output), absolute(data))

@@ -48,6 +48,10 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
         pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
 
+def is_s3(url: str) -> bool:
+    return url.startswith(("s3://", "s3a://"))
+
+
 def _true_cause(error: Exception) -> BaseException:
     """fsspec's HTTP backend calls a file missing whatever went wrong, even if the server is down."""
     cause = error.__cause__

@@ -148,7 +148,7 @@ class DataSource:
                 raise self._other_data(ref)
             if is_cache(self._source):
                 ref["cache"] = self._source
-            elif storage.exists(self._source):
+            elif self._is_there:
                 with self._blaming_other_data(ref):
                     fingerprint = self._plan().fingerprint
                 if fingerprint != ref["fingerprint"]:
@@ -156,7 +156,7 @@ class DataSource:
         location = ref["cache"] or str(self.output / "cache")
 
         def can_encode() -> bool:
-            return self._source != location and not is_cache(self._source) and storage.exists(self._source)
+            return self._source != location and not is_cache(self._source) and self._is_there
 
         try:
             cache = self._own_cache(location, ref)
@@ -180,6 +180,11 @@ class DataSource:
     @property
     def _is_synthetic(self) -> bool:
         return self.data.startswith(SYNTHETIC_PREFIX)
+
+    @property
+    def _is_there(self) -> bool:
+        """Only a scan can tell which tars of a pattern are."""
+        return storage.is_pattern(self.data) or storage.exists(self._source)
 
     @property
     def _source(self) -> str:
@@ -255,7 +260,7 @@ class DataSource:
         except ReelfeedError as error:
             if ref.get("source", self._source) == self._source or isinstance(error, StorageError):
                 raise
-            if not storage.exists(self._source):
+            if not self._is_there:
                 raise
             if not self.options.launch.new_data:
                 raise self._other_data({**ref}) from error

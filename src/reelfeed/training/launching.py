@@ -76,7 +76,7 @@ _log = logging.getLogger(__name__)
 
 @takes_options(*SETTINGS_CLASSES)
 def train(
-    data: PathLike,
+    data: storage.Data,
     model: PathLike,
     output: PathLike,
     cache: PathLike | None = None,
@@ -124,7 +124,7 @@ def train(
 
 @takes_options(*SETTINGS_CLASSES)
 def dry_run(
-    data: PathLike,
+    data: storage.Data,
     model: PathLike,
     output: PathLike,
     cache: PathLike | None = None,
@@ -191,7 +191,7 @@ class _Run:
     @classmethod
     def read(
         cls,
-        data: PathLike,
+        data: storage.Data,
         model: PathLike,
         output: PathLike,
         cache: PathLike | None,
@@ -219,7 +219,7 @@ class _Run:
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
         source = DataSource(
-            data=os.fspath(data),
+            data=storage.as_text(data),
             cache=None if cache is None else os.fspath(cache),
             output=folder,
             model=loaded,

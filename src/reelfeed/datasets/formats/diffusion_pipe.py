@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder, extension, fold, parse_json
-from reelfeed.datasets.formats.webdataset import list_members, read_tar
+from reelfeed.datasets.formats.webdataset import read_tars
 from reelfeed.datasets.records import (
     MAX_REPEATS,
     Contents,
@@ -79,7 +79,7 @@ def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa
     dataset.mark_used(each.location for each in below if f"{each.location}/".startswith(cache))
     items = [Item(folder, name) for name in folder.media]
     tars = [folder.locate(name) for name in folder.files_of_type([".tar"])]
-    packed = [read_tar(dataset, tar, list_members(dataset, tar), by_key=False) for tar in tars]
+    packed = read_tars(dataset, tars, by_key=False)
 
     if captions := folder.find(_CAPTIONS):
         replaced = filter(None, find_sidecars(items, [".txt"]))
@@ -88,9 +88,10 @@ def _read_directory(dataset: RawDataset, folder: Folder, section: Section) -> pa
         )
         loose = dataset.records([item.location for item in items])
         prefixes = [dataset.show(folder.locate("")), *(dataset.show(tar) + "/" for tar in tars)]
-        records = _with_listed_captions(dataset, captions, dict(zip(prefixes, [loose, *packed], strict=True)))
+        parts = [loose, *(packed.filter(pc.ends_with(packed["location"], tar)) for tar in tars)]
+        records = _with_listed_captions(dataset, captions, dict(zip(prefixes, parts, strict=True)))
     else:
-        records = join_records([read_sidecars(dataset, items, [".txt"], blank=[""]), *packed])
+        records = join_records([read_sidecars(dataset, items, [".txt"], blank=[""]), packed])
 
     has_caption = records["captions"].is_valid()
     if section.get("skip_empty_caption", True):

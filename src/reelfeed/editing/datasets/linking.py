@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import extension, fold, is_media, stem
 from reelfeed.datasets.listed import show_all
+from reelfeed.datasets.probes import PROBE_SCHEMA
 from reelfeed.datasets.records import (
     SOURCE_OF,
     Listing,
@@ -86,7 +87,7 @@ def _take_sources(records: pa.Table) -> tuple[pa.Table, pa.Table]:
 
 
 def _list_messages(dataset: RawDataset, records: pa.Table, named: pa.Table) -> tuple[pa.Table, pa.Table]:
-    """`named` has the paths of sources whose locations do not show them, such as members of a tar."""
+    """`named` has the paths and probes of the sources that are members of a tar."""
     is_usable = records["reason"].is_null()
     skipped = pc.struct_field(records[EDITING.name].filter(pc.invert(is_usable)), "messages")
     orphans = pc.unique(pc.struct_field(pc.list_flatten(skipped), "location")).drop_null()
@@ -114,10 +115,10 @@ def _list_messages(dataset: RawDataset, records: pa.Table, named: pa.Table) -> t
         }
     )
     no_caption = as_lists(pa.repeat("", len(sources)))
-    paths = pc.coalesce(
-        named["path"].take(pc.index_in(sources, named["location"])), show_all(dataset, sources)
-    )
-    added = make_records(paths, location=sources, captions=no_caption)
+    named = named.take(pc.index_in(sources, named["location"]))
+    probed = {name: named[name] for name in named.column_names if name in PROBE_SCHEMA.names}
+    columns = probed | {"location": sources, "captions": no_caption, "reason": None}
+    added = make_records(pc.coalesce(named["path"], show_all(dataset, sources)), **columns)
     return join_records([records, added]), table
 
 

@@ -1,0 +1,117 @@
+"""Reading a large file from front to back, with as few requests as its store allows."""
+
+import contextlib
+import io
+import os
+from collections.abc import Generator
+from typing import Any, BinaryIO
+
+from reelfeed.storage import remote
+from reelfeed.storage.files import open_file, read_range
+from reelfeed.storage.locations import is_remote
+
+# To jump and fetch by range costs a few round trips. In their time, a connection carries about this much.
+JUMP_BYTES = 32 << 20
+
+_PIECE_BYTES = 1 << 20
+_GLANCE_BYTES = 1 << 16
+
+
+def open_in_order(location: str, size_bytes: int) -> BinaryIO:
+    """Opens a file whose reader moves forward. A store also sends what it skips, up to JUMP_BYTES."""
+    return io.BufferedReader(_Stream(location, size_bytes)) if is_remote(location) else open_file(location)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, url: str, size_bytes: int) -> None:
+        self._url, self._size = url, size_bytes
+        self._position = self._start = 0
+        self._piece = b""  # The bytes from `_start` on.
+        self._pieces = _pieces(url, 0, size_bytes)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        if not 0 <= self._position - self._start < JUMP_BYTES:
+            # Another jump may follow, so the rest of the file is not asked for yet.
+            self._pieces.close()
+            self._start, end = self._position, min(self._position + _GLANCE_BYTES, self._size)
+            self._piece = read_range(self._url, self._start, end - self._start)
+            self._pieces = _pieces(self._url, self._start + len(self._piece), self._size)
+        while (skip := self._position - self._start) >= len(self._piece):
+            self._start += len(self._piece)
+            self._piece = next(self._pieces, b"")
+            if not self._piece:
+                return 0
+        data = memoryview(self._piece)[skip : skip + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._pieces.close()
+        super().close()
+
+
+def _pieces(url: str, start: int, end: int) -> Generator[bytes, None, None]:
+    """S3 sends them all in one answer. fsspec has no such call for other stores, which get long ranges."""
+    with contextlib.closing(_S3Answer()) as answer:
+
+        def read(filesystem: Any, path: str) -> bytes:
+            return answer.read(filesystem, path, start, end)
+
+        while start < end:
+            if remote.is_s3(url):
+                piece = remote.call(url, read)
+            else:
+                piece = read_range(url, start, min(JUMP_BYTES, end - start))
+            yield piece
+            start += len(piece)
+
+
+class _S3Answer:
+    """An open download. After a fault, the next `read` starts a new one at the byte that it wants."""
+
+    def __init__(self) -> None:
+        self._body: Any = None
+        self._loop: Any = None
+
+    def read(self, filesystem: Any, path: str, start: int, end: int) -> bytes:
+        from fsspec.asyn import sync
+
+        if self._body is None:
+            bucket, key, _ = filesystem.split_path(path)
+            reply = filesystem.call_s3(
+                "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **filesystem.req_kw
+            )
+            self._body, self._loop = reply["Body"], filesystem.loop
+        return b"".join(sync(self._loop, self._receive, min(_PIECE_BYTES, end - start)))
+
+    def close(self) -> None:
+        if self._body is not None:
+            self._loop.call_soon_threadsafe(self._body.close)
+            self._body = None
+
+    async def _receive(self, num_bytes: int) -> list[bytes]:
+        parts = []
+        try:
+            while num_bytes:
+                if not (part := await self._body.read(num_bytes)):
+                    raise ConnectionError("the download ended early")
+                parts.append(part)
+                num_bytes -= len(part)
+        except Exception:
+            self.close()
+            if not parts:
+                raise
+        return parts
