@@ -1,22 +1,30 @@
 """What a user waits for before any work starts: a rescan, a plan, opening a cache, and --help.
 
     python benchmarks/startup.py [--folder DIR] [--build-only] [--video FILE]
+    python benchmarks/startup.py --stills CORPUS/small [--count N]
 
 Each figure is the wall time of a fresh process, imports included, at the stated size and at a tenth of it.
 Memory is read from /proc, so this needs Linux.
+
+--stills times the first scan of small JPEGs instead, in the CPU time of all processes, imports included.
 """
 
 import argparse
 import dataclasses
 import io
+import itertools
+import os
+import resource
+import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
 
-from harness import interleave, print_machine, print_table
+from harness import Target, interleave, print_findings, print_machine, print_table
 
 import reelfeed as rf
 
@@ -32,6 +40,22 @@ TITLES = {
     "plan": "`plan` and its forecast, over a catalog",
     "open": "Opening a cache and describing one sample",
 }
+
+# The least that a first scan has to do with each file.
+BARE_SCAN = """
+import io, os, sys, xxhash
+from PIL import Image
+for entry in os.scandir(sys.argv[1]):
+    with open(entry.path, "rb") as file:
+        data = file.read()
+    xxhash.xxh3_128_digest(data), Image.open(io.BytesIO(data)).size
+"""
+FIRST_SCAN = """
+import sys, reelfeed
+catalog = reelfeed.scan(sys.argv[1])
+assert (len(catalog), len(catalog.skipped)) == (int(sys.argv[2]), 0)
+"""
+FILES_IN_TAR = 1000
 
 
 def build_files(folder, count):
@@ -155,17 +179,61 @@ def time_probe(video):
     print(f"First scan of {Path(video).stat().st_size / 1e6:.1f} MB: {1000 * seconds:.1f} CPU ms\n")
 
 
+def link_repeatedly(files, folder, count):
+    """Hard links, so that any number of files fits on the disk and in the page cache."""
+    folder.mkdir()
+    for number, file in zip(range(count), itertools.cycle(files)):
+        os.link(file, folder / f"{number:07d}{file.suffix}")
+
+
+def compare_first_scans(source, count, root):
+    def children_cpu_seconds():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    def run(script, folder):
+        home = tempfile.mkdtemp(dir=root)  # so that nothing is remembered
+        command = [sys.executable, "-c", script, root / folder, str(count)]
+        subprocess.run(command, env=os.environ | {"REELFEED_HOME": home}, check=True)
+
+    photos = sorted(Path(shutil.copytree(source, root / "photos")).glob("*.jpg"))
+    num_tars = max(1, count // FILES_IN_TAR)
+    count = num_tars * FILES_IN_TAR
+    link_repeatedly(photos, root / "loose", count)
+    with tarfile.open(root / "one.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
+        for number, photo in zip(range(FILES_IN_TAR), itertools.cycle(photos)):
+            tar.add(photo, f"{number:07d}.jpg")
+    link_repeatedly([root / "one.tar"], root / "tars", num_tars)
+
+    contenders = {
+        "Reading, hashing and Pillow's `open`": lambda: run(BARE_SCAN, "loose"),
+        "`rf.scan` of the folder": lambda: run(FIRST_SCAN, "loose"),
+        "`rf.scan` of the same files in tars": lambda: run(FIRST_SCAN, "tars"),
+    }
+    seconds = interleave(contenders, ROUNDS, children_cpu_seconds)
+    bare, loose, _ = seconds.values()
+    print_machine("pillow", "pyarrow")
+    print(f"{count:,} JPEGs of {statistics.mean(photo.stat().st_size for photo in photos) / 1000:.0f} KB\n")
+    rows = [[name, f"{1000 * each / count:.3f}", f"{each / bare:.2f}x"] for name, each in seconds.items()]
+    print_table(["Case", "CPU ms for each file", "Over the first row"], rows)
+    print_findings([Target("The first scan of a folder", loose / bare, "at most 4", loose <= 4 * bare, "2")])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="Keeps the generated files, 1 GB, for the next run.")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--video", help="Also times the first scan of this file.")
+    parser.add_argument("--stills", metavar="DIR", help="Times only the first scan of the JPEGs in this folder.")
+    parser.add_argument("--count", type=int, default=50_000, help="The files for --stills, with repeats.")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.video:
         time_probe(flags.video)
     if flags.work:
         work(*flags.work)
+    elif flags.stills:
+        with tempfile.TemporaryDirectory() as temporary:
+            compare_first_scans(flags.stills, flags.count, Path(temporary))
     elif flags.folder and not flags.build_only and Path(flags.folder, "built").exists():
         compare(Path(flags.folder))
     else:
