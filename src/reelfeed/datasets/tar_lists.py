@@ -35,7 +35,7 @@ def expand_all(patterns: Sequence[str], folder: str | None = None) -> list[str]:
 
 def _exists(location: str) -> bool:
     """A real file may have braces in its name. A store that hides its listing refuses a key that it lacks."""
-    with contextlib.suppress(StorageError, OSError):
+    with contextlib.suppress(StorageError, OSError, ValueError):
         return storage.exists(location)
     return False
 
@@ -62,7 +62,9 @@ def without_repeats(dataset: RawDataset, tars: Sequence[str]) -> list[str]:
 
 
 def _real_path(path: str) -> str:
-    return path if "\0" in path else os.path.realpath(path)
+    with contextlib.suppress(ValueError):  # Whoever opens such a name gives the reason.
+        return os.path.realpath(path)
+    return path
 
 
 def read_tar_list(dataset: RawDataset) -> list[str]:

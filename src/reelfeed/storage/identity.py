@@ -6,6 +6,7 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xxhash
@@ -17,6 +18,7 @@ from reelfeed.storage.locations import is_remote, join, split_range
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{32}")
 _CHUNK_BYTES = 1 << 20
+_LISTINGS_AT_ONCE = 8
 
 
 def file_version(location: str) -> str:
@@ -69,18 +71,23 @@ def listed_versions(locations: Sequence[str]) -> dict[str, str | None]:
     for location in filter(remote.is_s3, locations):
         folder, _, name = location.rpartition("/")
         folders[folder].append(name)
-    versions: dict[str, str | None] = {}
-    for folder, names in folders.items():
-        if len(names) > 1:
-            with contextlib.suppress(
-                OSError, StorageError
-            ):  # A bucket may let files be read, but not listed.
-                found = _list_from(folder, os.path.commonprefix(names))  # noqa: RUF071
-                for name in names:
-                    if (info := found.get(name)) and info["type"] == "file" and info["size"]:
-                        versions[f"{folder}/{name}"] = _remote_version(f"{folder}/{name}", info)
-                    elif not info and f"{name}/" not in found:
-                        versions[f"{folder}/{name}"] = None
+    shared = {folder: names for folder, names in folders.items() if len(names) > 1}
+    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as threads:
+        return {key: value for each in threads.map(_versions_in, shared, shared.values()) for key, value in each}
+
+
+def _versions_in(folder: str, names: Sequence[str]) -> list[tuple[str, str | None]]:
+    try:
+        found = _list_from(folder, os.path.commonprefix(names))  # noqa: RUF071
+    except (OSError, StorageError):  # A bucket may let its files be read, but not listed.
+        return []
+    versions: list[tuple[str, str | None]] = []
+    for name in names:
+        location, info = f"{folder}/{name}", found.get(name)
+        if info and info["type"] == "file" and info["size"]:
+            versions.append((location, _remote_version(location, info)))
+        elif not info and f"{name}/" not in found:
+            versions.append((location, None))
     return versions
 
 
