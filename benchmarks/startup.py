@@ -223,7 +223,9 @@ def main():
     parser.add_argument("--folder", help="Keeps the generated files, 1 GB, for the next run.")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--video", help="Also times the first scan of this file.")
-    parser.add_argument("--stills", metavar="DIR", help="Times only the first scan of the JPEGs in this folder.")
+    parser.add_argument(
+        "--stills", metavar="DIR", help="Times only the first scan of the JPEGs in this folder."
+    )
     parser.add_argument("--count", type=int, default=50_000, help="The files for --stills, with repeats.")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()

@@ -3,6 +3,7 @@
 import pytest
 
 import reelfeed as rf
+from support.datasets import make_tar, write
 from support.media import write_image
 from support.training import MODEL, SYNTHETIC, losses, run
 
@@ -59,3 +60,13 @@ def test_other_data_is_blamed_and_not_an_option_that_the_run_remembers(from_pixe
     with pytest.raises(rf.SettingsError, match=r"differs from the run's data.*`where='score > 5'`"):
         run(tmp_path / "run", other, steps=2, new_data=True)
     assert run(tmp_path / "run", other, steps=2, new_data=True, where="").step == 2
+
+
+def test_a_run_on_a_list_of_tars_knows_them_again(tmp_path):
+    for number in range(3):
+        picture = write_image(tmp_path / "a.png", 32, 32, tint=number).read_bytes()
+        write(tmp_path, {f"{number}.tar": make_tar({"a.png": picture})})
+    run(tmp_path / "run", [tmp_path / "0.tar", tmp_path / "1.tar"], steps=1, resolution=32)
+    assert run(tmp_path / "run", tmp_path / "{0..1}.tar", steps=2).step == 2
+    with pytest.raises(rf.SettingsError, match="gives other samples"):
+        run(tmp_path / "run", tmp_path / "{1..2}.tar", steps=3)

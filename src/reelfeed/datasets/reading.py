@@ -79,13 +79,14 @@ def _find(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDatase
     # Where the folder `owner` exists, `owner/name` is more likely a mistyped path.
     is_hub_id = _may_be_hub_id(data) and not os.path.exists(data.partition("/")[0])
     location = absolute(_download(data) if is_hub_id else data)
-    if not data or not storage.exists(location):
+    is_folder = bool(data) and storage.is_folder(location)
+    if not (is_folder or (data and storage.exists(location))):
         hub = f" If it is a Hugging Face dataset, pass hf://datasets/{data}." if _may_be_hub_id(data) else ""
         pattern = _NO_PATTERN * any(mark in data for mark in ("{", "*", "pipe:"))
         raise ReelfeedError(f"There is no file or folder {data!r}. Check the path.{hub}{pattern}")
     if is_special(location):
         raise ReelfeedError(f"{data}: {SPECIAL_FILE}")
-    root = location if storage.is_folder(location) else location.rpartition("/")[0]
+    root = location if is_folder else location.rpartition("/")[0]
     return RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
 
 

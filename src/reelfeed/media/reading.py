@@ -230,6 +230,8 @@ def _exact(name: str, value: float | Fraction) -> Fraction:
 
 
 def _checked_colour(colour: Colour) -> Colour:
+    if colour is WHITE:
+        return WHITE
     levels = np.asarray(colour)
     if levels.shape != (3,) or levels.dtype.kind not in "iu" or levels.min() < 0 or levels.max() > 255:
         raise SettingsError(f"`background` must be three whole numbers from 0 to 255, not {colour!r}.")

@@ -1,5 +1,6 @@
 """When each frame is shown. Planning and decoding share this one rule, in exact arithmetic."""
 
+import functools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -30,11 +31,11 @@ class Timeline:
     def num_frames(self) -> int:
         return len(self.edges) - 1
 
-    @property
+    @functools.cached_property
     def duration(self) -> Fraction:
         return int(self.edges[-1]) * self.tick
 
-    @property
+    @functools.cached_property
     def rate(self) -> Fraction:
         """Frames per second: the mean where the rate varies, and 0 for a still."""
         return self.num_frames / self.duration if self.tick else Fraction(0)

@@ -73,7 +73,9 @@ def listed_versions(locations: Sequence[str]) -> dict[str, str | None]:
         folders[folder].append(name)
     shared = {folder: names for folder, names in folders.items() if len(names) > 1}
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as threads:
-        return {key: value for each in threads.map(_versions_in, shared, shared.values()) for key, value in each}
+        return {
+            key: value for each in threads.map(_versions_in, shared, shared.values()) for key, value in each
+        }
 
 
 def _versions_in(folder: str, names: Sequence[str]) -> list[tuple[str, str | None]]:
