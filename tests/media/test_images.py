@@ -1,4 +1,5 @@
 import io
+import itertools
 import struct
 
 import numpy as np
@@ -6,9 +7,10 @@ import pillow_heif
 import pytest
 import simplejpeg
 from PIL import Image, ImageCms, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 import reelfeed as rf
-from reelfeed.media import FrameRequest, open_media, verify
+from reelfeed.media import FrameRequest, jpeg, open_media, verify
 from support.media import make_frame, psnr, write_image
 
 PICTURE = make_frame(0b010011010110)
@@ -115,6 +117,22 @@ def test_small_and_odd_crops_of_fine_detail_match_pillow(tmp_path, options):
             media.read([FrameRequest([0], out, (left, top, width, height))])
             crop = image.crop((left, top, left + width, top + height))
             assert psnr(out[0], planes(crop.resize((224, 224), Image.Resampling.BICUBIC))) > 45
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"comment": "hello"}, {"exif": exif_with(6)}])
+def test_only_a_plain_jpeg_header_bypasses_pillow(mode, options):
+    Image.fromarray(PICTURE).convert(mode).save(buffer := io.BytesIO(), "JPEG", **options)
+    is_plain = mode != "CMYK" and "exif" not in options
+    head = buffer.getvalue()[: jpeg.HEAD_BYTES]
+    assert jpeg.plain_size(head) == (PICTURE.shape[1::-1] if is_plain else None)
+
+    # Whatever else passes for plain, Pillow must see the same picture in it.
+    for position, flipped in itertools.product(range(3, 200), (1, 2, 16, 255)) if is_plain else ():
+        damaged = bytearray(head)
+        damaged[position] ^= flipped
+        if size := jpeg.plain_size(bytes(damaged)):
+            assert JpegImageFile(io.BytesIO(damaged)).size == size
 
 
 def test_a_large_jpeg_is_not_decoded_at_full_size(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ class Animation(Still):
 
     def _seek(self, index: int) -> None:
         if self._first + index < self._image.tell():  # Pillow cannot always rewind an APNG.
-            self._image = self._open()
+            self._opened = None
         self._image.seek(self._first + index)
 
     def _open(self) -> ImageFile:

@@ -1,6 +1,7 @@
 """JPEGs, decoded at no more than the size that is needed, and checked for damage."""
 
 import re
+import struct
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -20,8 +21,36 @@ _MARGIN = 4 / 3
 _DAMAGE = re.compile(r"premature end of data|bad (Huffman|arithmetic) code|instead of RST")
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _HARMLESS_LEFT_OVER_BYTES = 8
+HEAD_BYTES = 1024
+_SEGMENT = struct.Struct(">HHBHHB")  # A marker and a length. The rest is that of a frame's header.
+_SCAN, _FRAMES, _QUANTISATION, _JFIF = 0xFFDA, (0xFFC0, 0xFFC2), 0xFFDB, 0xFFE0
+_HARMLESS = (0xFFC4, 0xFFDD, 0xFFFE)  # Huffman tables, the restart interval and comments
 _KEPT_BYTES = 24 * 2**20
 _scratch = threading.local()
+
+
+def plain_size(head: bytes) -> tuple[int, int] | None:
+    """Width and height, if the first bytes show a regular grey or colour JPEG without metadata."""
+    position, size = 2, None
+    while position + _SEGMENT.size <= len(head):
+        marker, length, bits, height, width, num_channels = _SEGMENT.unpack_from(head, position)
+        if marker == _SCAN and length in (8, 12):
+            return size
+        if (
+            marker in _FRAMES
+            and (bits, length, num_channels) in ((8, 11, 1), (8, 17, 3))
+            and width
+            and height
+        ):
+            size = width, height
+        elif not (
+            marker in _HARMLESS
+            or (marker, length) == (_JFIF, 16)
+            or (marker == _QUANTISATION and length in (67, 132) and bits < 4)
+        ):
+            break
+        position += 2 + length
+    return None
 
 
 def largest_reduction(views: Iterable[View]) -> int:

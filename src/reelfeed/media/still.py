@@ -14,7 +14,8 @@ from PIL.ImageFile import ImageFile
 
 from reelfeed.media import jpeg, mp4
 from reelfeed.media.base import Colour, FrameRequest, Media, Pixels, View, Wanted
-from reelfeed.media.files import MediaFile, truncated
+from reelfeed.media.files import MediaFile, check_frame_size, truncated
+from reelfeed.media.geometry import Geometry
 from reelfeed.media.graph import plane_array
 from reelfeed.media.pillow import geometry_of, open_header, profile_transform, to_srgb
 from reelfeed.media.timeline import Timeline
@@ -23,6 +24,7 @@ _LAST_BYTES = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82", "gif": b"\0;"}
 
 _BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND
 _UNNOTICED_SHIFT_PIXELS = 0.03  # of the output
+_STRIP_PIXELS = 2**17  # So many stay in the CPU's cache from one channel to the next.
 _scratch = threading.local()
 
 
@@ -36,8 +38,19 @@ class Still(Media):
             file.require_bytes(8 + int.from_bytes(file.read_at(4, 4), "little"))
         elif format_name in ("avif", "heif"):
             mp4.check_boxes(file)
-        self._image = self._open()
-        self._geometry = geometry_of(self._image)
+        self._opened: ImageFile | None = None
+        # Pillow's look at the header would add a twentieth to the time for a small JPEG.
+        self._plain_size = (
+            jpeg.plain_size(file.read_at(0, jpeg.HEAD_BYTES)) if format_name == "jpeg" else None
+        )
+        self._geometry = Geometry(*self._plain_size) if self._plain_size else geometry_of(self._image)
+        check_frame_size(self._geometry.width, self._geometry.height)
+
+    @property
+    def _image(self) -> ImageFile:
+        if self._opened is None:
+            self._opened = self._open()
+        return self._opened
 
     @property
     def bytes_read(self) -> int:
@@ -55,7 +68,8 @@ class Still(Media):
         self._decode(allowed_reduction=8)
 
     def close(self) -> None:
-        self._image.close()
+        if self._opened is not None:
+            self._opened.close()
         self._file.close()
 
     def _open(self) -> ImageFile:
@@ -78,19 +92,23 @@ class Still(Media):
 
     def _decode(self, allowed_reduction: int) -> tuple[jpeg.Planes, int, ImageCmsTransform | None]:
         """The picture, how far it is reduced, and what still has to bring it to sRGB."""
-        image, profile = self._image, self._image.info.get("icc_profile")
+        profile = None if self._plain_size else self._image.info.get("icc_profile")
         profile = profile if isinstance(profile, bytes) else None  # A file's tags may hold any type.
-        if self._format_name == "jpeg" and (image.mode == "RGB" or (image.mode == "L" and not profile)):
-            picture = jpeg.decode(self._file.read_at(0, self._file.size_bytes), image.size, allowed_reduction)
+        mode = "RGB" if self._plain_size else self._image.mode
+        if self._format_name == "jpeg" and (mode == "RGB" or (mode == "L" and not profile)):
+            picture = jpeg.decode(
+                self._file.read_at(0, self._file.size_bytes), self._geometry[:2], allowed_reduction
+            )
             if picture is not None:
                 return picture, allowed_reduction, profile_transform(profile, "RGB") if profile else None
         try:
-            image.load()
+            self._image.load()
         except OSError as error:
             if "truncated" in str(error).lower():
                 raise truncated("it ends inside the picture") from error
             raise
-        return [np.asarray(band) for band in to_srgb(image, profile, self._background).split()], 1, None
+        bands = to_srgb(self._image, profile, self._background).split()
+        return [np.asarray(band) for band in bands], 1, None
 
 
 def _write_view(
@@ -137,8 +155,10 @@ def _enclose(start: float, length: float, out_length: int) -> tuple[slice, tuple
 def _scale_planes(planes: jpeg.Planes, width: int, height: int) -> list[Pixels]:
     """Passes red, green and blue off as YUV, which FFmpeg scales as it is. RGB it would convert twice."""
     frame = VideoFrame(planes[0].shape[1], planes[0].shape[0], "yuv444p")
-    for plane, target in zip(planes, frame.planes, strict=True):
-        np.copyto(plane_array(target), plane, casting="unsafe")
+    targets, num_rows = list(map(plane_array, frame.planes)), max(1, _STRIP_PIXELS // frame.width)
+    for top in range(0, frame.height, num_rows):
+        for plane, target in zip(planes, targets, strict=True):
+            target[top : top + num_rows] = plane[top : top + num_rows]
     if not hasattr(_scratch, "scaler"):
         _scratch.scaler = VideoReformatter()
     scaled = _scratch.scaler.reformat(frame, width, height, interpolation=_BICUBIC, threads=1)
