@@ -45,11 +45,12 @@ CASES = {
 }
 
 
-def build(path, count):
+def build(path, count, data=None, descriptions=None):
     folder = CacheFolder.create(path)
     if manifest_names(folder):
         return
-    data, random = rf.synthetic.latents(typical_shapes(count), model="wan2.1-t2v"), np.random.default_rng(0)
+    data = data or rf.synthetic.latents(typical_shapes(count), model="wan2.1-t2v")
+    random = np.random.default_rng(0)
     shapes = [("latents", data.spec.latent_shape(*bucket)) for bucket in data.buckets.tolist()]
     shapes += [("text_embeds", (length, 4096)) for length in range(40, 121)]
     stored_keys = make_keys({}, [str(shape).encode() for shape in enumerate(shapes)])
@@ -68,7 +69,7 @@ def build(path, count):
         columns={"bucket_ids": data.bucket_ids, "repeats": data.repeats, "held_out": data.held_out},
         slots={"latents": (keys[:count], None), "texts": (keys[count:], None)},
         empty_text=None,
-        descriptions=pa.table({"path": paths}),
+        descriptions=descriptions or pa.table({"path": paths}),
     )
     write_manifest(Index(folder), contents)
 

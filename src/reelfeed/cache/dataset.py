@@ -1,17 +1,16 @@
 """A manifest, opened for reading."""
 
-import functools
 import logging
 import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
 from reelfeed import storage
 from reelfeed.cache import manifest
+from reelfeed.cache.descriptions import Descriptions
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index, checksum_rows, parse_layout
 from reelfeed.cache.reading import DiskShards, LocalCopy, StoreShards
@@ -19,11 +18,11 @@ from reelfeed.cache.tensorfile import Field, tensor_checksum
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
+from reelfeed.settings import warn_of_no_effect
 
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
 # Version 1 has only a checksum for each whole shard. Up to so many, every rank can afford to read them all.
 _MOST_SHARDS_CHECKED_WHOLE = 64
-_MOST_BYTES_FETCHED = 16 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -67,8 +66,9 @@ class Cache(BaseDataset):
         self.name = _choose_manifest(self._folder, name)
         self.is_remote = storage.is_remote(self.location)
         header = manifest.read_manifest(self._folder, self.name)
-        self._file_checksums: dict[str, str] = header["checksums"] if checksums else {}
-        self.arrays = manifest.read_arrays(self._folder, self.name, self._file_checksums.get("safetensors"))
+        file_checksums: dict[str, str] = header["checksums"] if checksums else {}
+        self._descriptions = Descriptions(self._folder, self.name, file_checksums.get("parquet"))
+        self.arrays = manifest.read_arrays(self._folder, self.name, file_checksums.get("safetensors"))
         self._checksums = manifest.read_checksums(self._folder, self.name, header) if checksums else None
 
         self.spec = ModelSpec.from_dict(header["spec"])
@@ -115,7 +115,7 @@ class Cache(BaseDataset):
                 )
             self._reader = StoreShards(self._folder, copy)
         elif local_copy is not None:
-            _log.warning("Warning: `local_copy` has no effect, since %s is no URL.", self.location)
+            warn_of_no_effect(["local_copy"], f"on {self.location}, which is no URL")
 
     @property
     def is_editing(self) -> bool:
@@ -139,17 +139,7 @@ class Cache(BaseDataset):
         Returns:
             For each sample, the dict that `Plan.describe` gave when it was encoded.
         """
-        groups, rows = np.divmod(self.checked_ids(sample_ids), manifest.ROWS_PER_GROUP)
-        location = manifest.manifest_path(self._folder, self.name, "parquet")
-        try:
-            if not self._has_sound_descriptions:
-                raise self._folder.damaged(location)
-            with storage.open_file(location) as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                tables = {group: parquet.read_row_group(group) for group in set(groups.tolist())}
-        except (OSError, ValueError) as error:
-            raise self._folder.damaged(location) from error
-        return [tables[group].slice(row, 1).to_pylist()[0] for group, row in zip(groups, rows, strict=True)]
+        return self._descriptions.rows(self.checked_ids(sample_ids))
 
     def fields(self, entry: int) -> tuple[Field, ...]:
         """The name, type and shape of each tensor of an entry."""
@@ -196,16 +186,6 @@ class Cache(BaseDataset):
     def needs_repair(self) -> bool:
         """Whether a shard that is marked as damaged holds the only copy of an entry."""
         return bool(self._unreadable and self.shards_in_use(self._unreadable))
-
-    @functools.cached_property
-    def _has_sound_descriptions(self) -> bool:
-        """A large file in a store is not fetched whole. It has only Parquet's checksums of its pages."""
-        location = manifest.manifest_path(self._folder, self.name, "parquet")
-        if not self._file_checksums or (
-            self.is_remote and storage.size_bytes(location) > _MOST_BYTES_FETCHED
-        ):
-            return True
-        return storage.file_checksum(location) == self._file_checksums["parquet"]
 
     def _place(self, entry: int, field: Field) -> int:
         """Of a tensor's checksum. A row is too short only if none of its checksums is known."""

@@ -11,11 +11,15 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from reelfeed.errors import StorageError
 from reelfeed.storage.files import write_bytes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _SUFFIX = ".memo"
 _CHECKSUM_BYTES = 8
@@ -79,6 +83,15 @@ class DiskMemo:
             checksum, data = file.read(_CHECKSUM_BYTES), file.read()
             if checksum == xxhash.xxh3_64_digest(data):
                 return data
+        return None
+
+    def map(self, name: str) -> "pa.Buffer | None":
+        """As `read`, but in memory that processes share. Unlike Python's maps, it keeps no file open."""
+        import pyarrow as pa
+
+        if self.read(name) is not None:
+            with contextlib.suppress(OSError), pa.memory_map(self._path(name)) as file:
+                return file.read_buffer()[_CHECKSUM_BYTES:]
         return None
 
     def write(self, name: str, data: bytes | memoryview) -> bool:
