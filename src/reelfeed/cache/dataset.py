@@ -106,7 +106,7 @@ class Cache(BaseDataset):
                     self.location,
                 )
 
-        self._reader: DiskShards | StoreShards = DiskShards(self._folder)
+        self._reader: DiskShards | StoreShards = DiskShards(self._folder, self._checksums is not None)
         if self.is_remote:
             copy = None
             if local_copy is not None:
@@ -157,9 +157,9 @@ class Cache(BaseDataset):
         offset = int(self._entry_offset[entry]) + field.offset
         expected = 0 if self._checksums is None else self._checksums.item(entry, self._place(entry, field))
 
-        def is_sound(data: memoryview) -> bool:
+        def is_sound(data: memoryview, checksum: int = 0) -> bool:
             if expected:
-                return tensor_checksum(data) == expected
+                return (checksum or tensor_checksum(data)) == expected
             if shard in self._unchecked_shards:
                 if storage.file_checksum(self._folder.shard_path(shard)) != shard.partition("-")[2]:
                     return False

@@ -40,7 +40,9 @@ class Descriptions:
         if len(self._groups) < _GROUPS_IN_MEMORY:
             return self._groups.setdefault(number, self._unpack(number))
         # A manifest's name covers its content. What was unpacked unchecked is kept apart.
-        memo = storage.DiskMemo(f"descriptions/{storage.checksum([f'{self._location} {self._checksum}'.encode()])}")
+        memo = storage.DiskMemo(
+            f"descriptions/{storage.checksum([f'{self._location} {self._checksum}'.encode()])}"
+        )
         if (content := memo.map(str(number))) is None:
             group = self._unpack(number)
             memo.write(str(number), memoryview(tables.ipc_bytes(pa.table(group))))

@@ -6,8 +6,8 @@ import os
 import shutil
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import filelock
 import numpy as np
@@ -15,6 +15,7 @@ import xxhash
 
 from reelfeed import storage
 from reelfeed.cache.folder import CacheFolder
+from reelfeed.cache.tensorfile import copy_with_checksum
 
 # Copying from a map is twice as fast as a read, once its pages have been touched. That pays for a cache
 # that stays in memory from one epoch to the next; a large one is better read. Each map holds a file
@@ -23,12 +24,15 @@ _MOST_MAPS = 96
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _IDLE_SECONDS = 3600
 
-Check = Callable[[memoryview], bool]
+
+class Check(Protocol):
+    def __call__(self, data: memoryview, checksum: int = 0) -> bool:
+        """Whether `data` is sound. Its `tensor_checksum` is worked out unless it is given."""
 
 
 class DiskShards:
-    def __init__(self, folder: CacheFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: CacheFolder, has_checksums: bool) -> None:
+        self._folder, self._has_checksums = folder, has_checksums
         self._mapped: dict[str, mmap.mmap] = {}
 
     def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
@@ -36,8 +40,10 @@ class DiskShards:
         mapped = self._mapped.get(shard) or self._map(shard)
         # The file may have shrunk, and touching a map past its file's end kills the process.
         if mapped is not None and offset + len(buffer) <= min(len(mapped), mapped.size()):
-            np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(mapped, np.uint8, len(buffer), offset)
-            if is_sound(buffer):
+            source, target = np.frombuffer(mapped, np.uint8, len(buffer), offset), np.asarray(buffer)
+            if not self._has_checksums:
+                target[:] = source
+            if is_sound(buffer, copy_with_checksum(source, target) if self._has_checksums else 0):
                 return True
             self._mapped.pop(shard, None)  # A sound copy may have taken the file's place.
         with open(self._folder.shard_path(shard), "rb") as file:

@@ -30,6 +30,7 @@ DTYPES = {
 _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 _MOST_AXES = 32
+_PIECE_BYTES = 1 << 19  # Smaller ones gain little, and each waits twice for Python's lock.
 _LARGEST_HEADER_BYTES = 100_000_000  # The limit of the format.
 
 
@@ -98,6 +99,16 @@ def parse_header(header: bytes) -> tuple[list[Field], dict[str, str]]:
 def tensor_checksum(data: bytes | memoryview) -> int:
     """32 bits, and never 0, which stands for a checksum that is not known."""
     return xxhash.xxh3_64_intdigest(data) & 0xFFFFFFFF or 1
+
+
+def copy_with_checksum(source: NDArray[np.uint8], target: NDArray[np.uint8]) -> int:
+    """The copy's `tensor_checksum`. Each piece is hashed while the CPU's cache still has it."""
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(target), _PIECE_BYTES):
+        piece = target[start : start + _PIECE_BYTES]
+        piece[:] = source[start : start + _PIECE_BYTES]
+        digest.update(piece.data)
+    return digest.intdigest() & 0xFFFFFFFF or 1
 
 
 def read_header(location: str) -> bytes:

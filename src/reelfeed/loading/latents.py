@@ -36,6 +36,7 @@ class LatentReader(Reader):
         self.workloads = [dataset.workload(split) for dataset in datasets]
         self.num_threads = _REMOTE_THREADS if any(dataset.is_remote for dataset in datasets) else 0
         self.datasets, self._spec = datasets, datasets[0].spec
+        self.text_multiples: dict[str, int] = {}  # by field: what its padded length must divide by
         self._check()
         self._dtypes = survey_fields(datasets)
         self._has_frame_mask = any(dataset.valid_frames is not None for dataset in datasets)
@@ -84,9 +85,10 @@ class LatentReader(Reader):
                 raise self._unstackable(request.visits[np.array([0, index])], parts[0], part)
         if padding:
             lengths = [part.field.shape[0] for part in parts]
-            shape = (padding.padded_length(lengths), *shape[1:])
+            length = padding.padded_length(lengths)
+            shape = (length + -length % self.text_multiples.get(name, 1), *shape[1:])
             if padding.mask:
-                batch[padding.mask] = padding.token_mask(lengths)
+                batch[padding.mask] = padding._replace(length=shape[0]).token_mask(lengths)
 
         is_long = bool(padding and padding.length)
         stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype, padded=is_long)

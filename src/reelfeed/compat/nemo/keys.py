@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from reelfeed.errors import SettingsError
@@ -38,15 +39,17 @@ class NemoCollate:
         if not isinstance(reader, LatentReader) or reader.pack:
             raise SettingsError("`collate='nemo'` renames stacked latents. Load a cache, without `pack`.")
         self._datasets, self._caption_dropout = reader.datasets, reader.settings.caption_dropout
+        if self._datasets[0].spec.fps is None:  # Padding afterwards would copy the whole batch.
+            reader.text_multiples["text_embeds"] = _IMAGE_TEXT_MULTIPLE
 
     def __call__(self, batch: Batch) -> Batch:
         renamed = {_BATCH_NAMES.get(key, key): value for key, value in batch.items()}
         latents = renamed.pop("latents")
         if self._datasets[0].spec.fps is not None:
             return {"video_latents": latents, "data_type": "video", **renamed}
-        if extra := -renamed["text_embeddings"].shape[1] % _IMAGE_TEXT_MULTIPLE:
-            for key in renamed.keys() & {"text_embeddings", "text_mask"}:
-                text = renamed[key]
+        for key in renamed.keys() & {"text_embeddings", "text_mask"}:
+            text = renamed[key]
+            if extra := -text.shape[1] % _IMAGE_TEXT_MULTIPLE:  # It is stored at a fixed length.
                 renamed[key] = torch.cat([text, text.new_zeros(len(text), extra, *text.shape[2:])], dim=1)
         metadata = self._metadata(batch)
         return {"image_latents": latents[:, :, 0], "data_type": "image", "metadata": metadata, **renamed}
@@ -56,18 +59,18 @@ class NemoCollate:
         rows, seeds = describe_rows(self._datasets, batch), batch["seed"].numpy()
         captions = [row["captions"] or [""] for row in rows]
 
-        dataset = self._datasets[batch["dataset_id"][0]]
+        dataset = self._datasets[batch["dataset_id"].tolist()[0]]
         height, width = (side * dataset.spec.space_ratio for side in batch["latents"].shape[-2:])
         bucket_id = int((dataset.buckets == (1, height, width)).all(axis=1).argmax())
-        crop = torch.tensor([[width, height]] * len(rows))
-        original = torch.tensor([[row.get("width") or width, row.get("height") or height] for row in rows])
-        covering = (original * (crop.double() / original).amax(dim=1, keepdim=True)).floor().long()
+        crop = np.array([[width, height]] * len(rows))
+        original = np.array([[row.get("width") or width, row.get("height") or height] for row in rows])
+        covering = (original * (crop / original).max(axis=1, keepdims=True)).astype(np.int64)
         return {
             "prompts": choose_captions(captions, seeds, self._caption_dropout),
             "image_paths": [row["path"] or "" for row in rows],
             "bucket_ids": [bucket_id] * len(rows),
             "aspect_ratios": [width / height] * len(rows),
-            "crop_resolution": crop,
-            "original_resolution": original,
-            "crop_offset": (covering - crop).clamp(min=0) // 2,
+            "crop_resolution": torch.from_numpy(crop),
+            "original_resolution": torch.from_numpy(original),
+            "crop_offset": torch.from_numpy(np.maximum(covering - crop, 0) // 2),
         }
