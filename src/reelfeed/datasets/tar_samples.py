@@ -35,7 +35,7 @@ SPLIT = pa.field("split", pa.string())
 IS_HALF = pa.field("is_half", pa.bool_())  # named as a source or a target, and without a partner
 
 _PROBED = [field for field in PROBE_SCHEMA if field.name not in RECORD_SCHEMA.names]
-_SCHEMA = pa.schema([*RECORD_SCHEMA, *_PROBED, MASK_PROBE, SOURCE_OF, SPLIT, IS_HALF])
+TAR_SCHEMA = pa.schema([*RECORD_SCHEMA, *_PROBED, MASK_PROBE, SOURCE_OF, SPLIT, IS_HALF])
 _CAPTION_ENDINGS = (*CAPTION_EXTENSIONS, ".text", *(f".{key}.txt" for key in CAPTION_KEYS))
 _TEXT_EXTENSIONS = (".txt", ".caption", ".text", ".json", ".cls")
 # What the words between a member's key and its extension may say.
@@ -59,8 +59,10 @@ def text_extensions(dataset: RawDataset) -> set[str]:
     return {*_TEXT_EXTENSIONS, *map(extension, caption_extensions(dataset))}
 
 
-def tar_records(dataset: RawDataset, location: str, members: Sequence[Member], by_key: bool) -> pa.Table:
-    """Without `by_key`, every image or video is a sample, even if it shares its key with another."""
+def tar_records(
+    dataset: RawDataset, location: str, members: Sequence[Member], by_key: bool
+) -> list[dict[str, Any]]:
+    """Rows of TAR_SCHEMA. Without `by_key`, media that share a key are samples of their own."""
     tar = _Tar(dataset, dataset.show(location), members)
     media = [each for each in members if each.reason is None and is_media(each.name)]
     samples = [_cast(group) for group in tar.group(media)] if by_key else [_Sample(each) for each in media]
@@ -77,7 +79,7 @@ def tar_records(dataset: RawDataset, location: str, members: Sequence[Member], b
         tar.record(each, reason=each.reason or (_SURPLUS if is_media(each.name) else _UNREAD))
         for each in unused
     ]
-    return pa.Table.from_pylist(records, _SCHEMA)
+    return records
 
 
 class _SparseRows(Rows):
@@ -224,7 +226,7 @@ class _Tar:
         if SPLIT.name in tested and not settings.split:  # That filter is the user's own choice of a split.
             return
         for record in records:
-            if isinstance(split := record["details"].get(SPLIT.name), str | int | float):
+            if isinstance(split := record.pop("details").get(SPLIT.name), str | int | float):
                 record[SPLIT.name] = (as_text(split) or "").strip() or None
                 self._dataset.notes.usage.track(JSON_KEYS).used.add(SPLIT.name)
 

@@ -5,7 +5,8 @@ Members are read where they lie, so a tar must be uncompressed.
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +18,7 @@ from reelfeed.datasets.records import SOURCE_OF, Contents, join_records, skip_wh
 from reelfeed.datasets.rows import NO_TEXT
 from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, set_aside
 from reelfeed.datasets.tar_members import list_members
-from reelfeed.datasets.tar_samples import IS_HALF, SPLIT, tar_records, text_extensions
+from reelfeed.datasets.tar_samples import IS_HALF, SPLIT, TAR_SCHEMA, tar_records, text_extensions
 from reelfeed.datasets.usage import JSON_KEYS
 from reelfeed.errors import SettingsError
 from reelfeed.progress import progress_bar
@@ -30,6 +31,7 @@ SUMMARY = "uncompressed tar files"
 ORDER = 110
 OPTIONS = ("split", "where", "caption_column")
 
+_ROWS_AT_ONCE = 16384
 _HALF = "Its key lacks a source or a target, while other keys have both. Add the missing one."
 
 
@@ -106,7 +108,7 @@ def _read_all(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> pa.Tabl
     ranks.require_same(str(len(tars)), "numbers of tars")
     start, end = (-(-len(tars) * rank // ranks.world_size) for rank in (ranks.rank, ranks.rank + 1))
     own = dataclasses.replace(dataset, notes=Notes())
-    records = spill(_in_large_chunks(_read_each(own, tars[start:end], by_key)))
+    records = spill(_read_each(own, tars[start:end], by_key))
 
     dataset.mark_used(tars)
     notes = own.notes.warnings, list(own.notes.honoured_options), own.notes.usage.as_lists()
@@ -120,29 +122,22 @@ def _read_all(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> pa.Tabl
 
 
 def _read_each(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> Iterator[pa.Table]:
+    """Small tars share a table, as each costs memory and time at every later step."""
+    records: list[dict[str, Any]] = []
     with Prober(dataset.settings) as prober, progress_bar("Reading tars", len(tars)) as advance:
         listed = list_members(tars, text_extensions(dataset), prober if dataset.ranks else None)
         for tar, members in zip(tars, listed, strict=True):
-            yield tar_records(dataset, tar, members, by_key)
+            records += tar_records(dataset, tar, members, by_key)
+            if len(records) >= _ROWS_AT_ONCE:
+                yield pa.Table.from_pylist(records, TAR_SCHEMA)
+                records = []
             advance(1)
-
-
-def _in_large_chunks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Every chunk costs memory and time at each later step, and there may be a million tars."""
-    parts, num_rows = [], 0
-    for table in tables:
-        parts.append(table)
-        if (num_rows := num_rows + len(table)) >= CHUNK_ROWS:
-            yield pa.concat_tables(parts).combine_chunks()
-            parts, num_rows = [], 0
-    if parts:
-        yield pa.concat_tables(parts).combine_chunks()
+    yield pa.Table.from_pylist(records, TAR_SCHEMA)
 
 
 def _of_all_ranks(ranks: Ranks, own: pa.Table) -> Iterator[pa.Table]:
-    """A rank that had no tars has no columns either, and sends nothing."""
     chunks = in_chunks(own)
-    num_chunks = max(1, -(-len(own) // CHUNK_ROWS)) if own.num_columns else 0
+    num_chunks = max(1, -(-len(own) // CHUNK_ROWS))
     for source, count in enumerate(map(int, ranks.gather(str(num_chunks).encode()))):
         for _ in range(count):
             data = bytes(parquet_bytes(next(chunks))) if source == ranks.rank else b""
