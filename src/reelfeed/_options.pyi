@@ -71,6 +71,7 @@ class LoaderOptions(TypedDict, total=False):
     base_resolution: int | Sequence[int] | None
     num_threads: int | None
     prefetch: int | None
+    shuffle_buffer_bytes: int
     max_failures: int | None
     stats_dir: str | PathLike[str] | None
     crop_scale: float | Sequence[float] | None
@@ -137,7 +138,7 @@ class TrainOptions(TypedDict, total=False):
     balance_ranks: int | None
     loss_mean: Literal['step', 'sample', 'token']
     seed: int
-    shuffle: bool
+    shuffle: Literal[True, False, 'shards']
     drop_last: bool
     save: bool
     checkpoint_every: int
@@ -242,6 +243,7 @@ class TrainOptions(TypedDict, total=False):
     interpolate_source_ids: bool
     num_threads: int | None
     prefetch: int | None
+    shuffle_buffer_bytes: int
     max_failures: int | None
     stats_dir: str | PathLike[str] | None
 

@@ -301,10 +301,10 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
         items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         return tuple(_check(item, typing.get_args(hint)[0], field) for item in items)
     if typing.get_origin(hint) is Literal:
-        if value not in typing.get_args(hint):
-            choices = ", ".join(map(str, typing.get_args(hint)))
-            raise SettingsError(f"`{field.name}` cannot be {value!r}. Choose from: {choices}.")
-        return value
+        if value not in (choices := typing.get_args(hint)):
+            listed = ", ".join(map(str, choices))
+            raise SettingsError(f"`{field.name}` cannot be {value!r}. Choose from: {listed}.")
+        return choices[choices.index(value)]
     if hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     if field.metadata.get("is_number") and isinstance(value, numbers.Real):

@@ -12,8 +12,10 @@ from reelfeed import ReelfeedError
 from reelfeed.scheduling import (
     SCHEDULE_VERSION,
     Mixture,
+    Runs,
     Schedule,
     ScheduleSettings,
+    Storage,
     Visits,
     Workload,
     forecast,
@@ -28,10 +30,11 @@ def workload(shapes, **changes):
     return dataclasses.replace(made_up(shapes).workload(), **changes)
 
 
-def schedule(data, world_size=1, **settings):
-    return Schedule(
-        data if isinstance(data, Mixture) else Mixture([data]), ScheduleSettings(**settings), world_size
-    )
+def schedule(data, world_size=1, in_buffer=None, stored_order=None, **settings):
+    """With `in_buffer`, it is read in runs, through a buffer of so many samples."""
+    mixture = data if isinstance(data, Mixture) else Mixture([data])
+    runs = in_buffer and Runs(in_buffer << 20, [Storage(1 << 20, stored_order)] * len(mixture.workloads))
+    return Schedule(mixture, ScheduleSettings(**settings), world_size, runs)
 
 
 def steps_of(epoch):
@@ -55,7 +58,8 @@ def idle_and_fill(data, steps, num_ranks):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_any_schedule_visits_everything_as_often_as_it_is_due(seed):
+def test_any_schedule_visits_everything_as_often_as_it_is_due(seed, monkeypatch):
+    monkeypatch.setattr("reelfeed.scheduling.schedule._LEAST_CELL_SLOTS", 16)
     draw = random.Random(seed)
     count = draw.choice([1, 2, 7, 40, 300])
     repeats = np.array([1] + [draw.choice([0, 1, 1, 3]) for _ in range(count - 1)]) if seed % 2 else None
@@ -72,6 +76,8 @@ def test_any_schedule_visits_everything_as_often_as_it_is_due(seed):
         batches_per_step=draw.choice([None, 1, 5, 8, 12]),
         balance_ranks=draw.choice([None, 1, 3, 4]),
         seed=seed,
+        in_buffer=draw.choice([None, None, None, 3, 100]),
+        stored_order=draw.choice([None, np.random.default_rng(seed).permutation(count)]),
         **size,
     )
     seeds = []
@@ -103,6 +109,30 @@ def test_ranks_hardly_wait_and_the_forecast_knows_it(count, num_ranks, pack, mos
     outlook = forecast(data, settings, num_ranks)
     assert (outlook.idle_share, outlook.fill) == pytest.approx((idle, fill))
     assert (outlook.steps_per_epoch, outlook.num_dropped) == (epoch.num_steps, 0)
+
+
+@pytest.mark.parametrize("settings", [{"pack": False}, {"pack": True}, {"drop_last": True}])
+def test_runs_change_the_samples_of_each_batch_but_not_its_cost(settings):
+    data = workload(typical_shapes(20_000))
+    plain, in_runs = (
+        schedule(data, 4, in_buffer, batch_tokens=BUDGET, batches_per_step=7, **settings).epoch(1)
+        for in_buffer in (None, 500)
+    )
+    ids = [[batch for step in ids_of(epoch) for batch in step] for epoch in (plain, in_runs)]
+    assert ids[0] != ids[1]
+    assert [data.bucket_ids[batch].tolist() for batch in ids[0]] == [
+        data.bucket_ids[batch].tolist() for batch in ids[1]
+    ]
+    assert sorted([*np.concatenate(ids[1]), *in_runs.dropped().sample_ids]) == list(range(20_000))
+
+
+def test_a_rank_gets_whole_runs_from_everywhere_and_mixes_them():
+    planned = schedule(workload([(1, 32, 32)] * 64_000), 4, in_buffer=1600, batch_size=32)
+    first, second = (np.array([step[2] for step in ids_of(planned.epoch(number))]) for number in (0, 1))
+    assert (np.diff(np.sort(first, axis=None)) == 1).mean() > 0.97
+    assert np.mean([len(set(batch // 400)) for batch in first]) > 9
+    assert np.histogram(first, 4, (0, 64_000))[0].min() > 3000
+    assert np.isin(first, second).mean() == pytest.approx(0.25, abs=0.08)
 
 
 def test_a_step_that_groups_do_not_divide_is_balanced_too():
@@ -293,6 +323,9 @@ def pinned_case(name):
             Mixture([plain, repeated], [0.3, 0.7], None, 333), 2, batch_size=4, drop_last=True
         ),
         "unshuffled": lambda: schedule(repeated, 2, batch_size=2, batches_per_step=3, shuffle=False),
+        "runs": lambda: schedule(
+            Mixture([plain, repeated], repeats=[9, 1]), 2, 200, batch_size=3, batches_per_step=3
+        ),
     }[name]()
 
 
@@ -303,6 +336,7 @@ PINNED = {
     "packs": "e68664f3a6e6",
     "mix": "67cdd20eb90a",
     "unshuffled": "201933cdc343",
+    "runs": "9749a6561360",
 }
 
 

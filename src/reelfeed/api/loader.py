@@ -33,6 +33,7 @@ from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.prefetcher import Prefetcher
 from reelfeed.loading.reader import Batch, Reader, Split
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
+from reelfeed.loading.shuffle_buffer import warn_of_short_reads
 from reelfeed.loading.state import Position
 from reelfeed.loading.stats import Stats
 from reelfeed.loading.tasks import (
@@ -45,7 +46,7 @@ from reelfeed.loading.tasks import (
 )
 from reelfeed.loading.transfer import Transfer, parse_device
 from reelfeed.planning import BaseDataset, Plan
-from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
+from reelfeed.scheduling import Mixture, Runs, Schedule, ScheduleSettings
 from reelfeed.settings import Settings, names_of, refuse_unknown, setting, takes_options, warn_of_unused
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
@@ -109,7 +110,7 @@ class Loader:
         loss_mean: Literal["step", "sample", "token"] = "step",
         epochs: int | None = 1,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | Literal["shards"] = True,
         drop_last: bool = False,
         split: Split = "train",
         sequence_parallel: int = 1,
@@ -188,7 +189,12 @@ class Loader:
                 )
             mix = Mix(mix.datasets)  # Each held-out sample is visited once.
         mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
-        self._schedule = Schedule(mixture, self._given_settings, self._replica.total)
+        buffer_bytes = self._settings.shuffle_buffer_bytes
+        runs = None
+        if settings.shuffle == "shards":
+            runs = Runs(buffer_bytes, [dataset.describe_storage() for dataset in mix.datasets])
+        self._schedule = Schedule(mixture, self._given_settings, self._replica.total, runs)
+        warn_of_short_reads(self._schedule, self._replica.total, buffer_bytes, is_resumed=False)
         self._identity = states.identify(
             mix.datasets,
             self._schedule,
@@ -270,14 +276,20 @@ class Loader:
         """Goes on from a state, on any number of ranks, with its `batches_per_step` and `balance_ranks`."""
         position, adopted = states.restore(state, self._identity)
         schedule = self._schedule
-        if any(getattr(schedule.settings, name) != value for name, value in adopted.items()):
+        runs = schedule.runs and states.restore_runs(state, schedule.runs)
+        if runs != schedule.runs or any(
+            getattr(schedule.settings, name) != adopted[name] for name in adopted
+        ):
             settings = ScheduleSettings.from_options(dataclasses.asdict(schedule.settings) | adopted)
-            schedule = Schedule(schedule.mixture, settings, self._replica.total)
+            schedule = Schedule(schedule.mixture, settings, self._replica.total, runs)
         if position.step_in_epoch >= schedule.epoch(position.epoch).num_steps:
             raise states.damaged("step_in_epoch", position.step_in_epoch)
         for name, value in adopted.items():
             if (asked := getattr(self._given_settings, name)) not in (None, value):
                 _logger.warning("The loaded state brings `%s=%d`, in place of %d.", name, value, asked)
+        warn_of_short_reads(
+            schedule, self._replica.total, self._settings.shuffle_buffer_bytes, is_resumed=True
+        )
         if self._epochs is not None:
             position = position._replace(epoch_in_pass=position.epoch_in_pass % self._epochs)
         self.close()
@@ -314,6 +326,7 @@ class Loader:
             stats,
             num_threads=num_threads,
             prefetch=prefetch,
+            shuffle_buffer_bytes=self._settings.shuffle_buffer_bytes if self._schedule.runs else None,
         )
         try:
             for task, batch, failures in prefetcher.run(

@@ -18,6 +18,8 @@ from reelfeed.cache.tensorfile import Field, tensor_checksum
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
+from reelfeed.scheduling import Storage
+from reelfeed.scheduling.blocks import blocks, count_values, order_by
 from reelfeed.settings import warn_of_no_effect
 
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
@@ -149,7 +151,9 @@ class Cache(BaseDataset):
         """Of all entries, without reading any."""
         return {field for layout in self._layouts for field in parse_layout(layout)}
 
-    def read_into(self, entry: int, field: Field, buffer: Any) -> None:
+    def read_into(
+        self, entry: int, field: Field, buffer: Any, fetched: storage.Fetched | None = None
+    ) -> None:
         """Fills a contiguous, writable buffer of `field.num_bytes`. Thread-safe."""
         if field.num_bytes == 0:
             return
@@ -169,13 +173,36 @@ class Cache(BaseDataset):
         try:
             if shard in self._unreadable:
                 cause = "is marked as damaged"
-            elif self._reader.read_into(shard, offset, memoryview(buffer).cast("B"), is_sound):
+            elif self._reader.read_into(shard, offset, memoryview(buffer).cast("B"), is_sound, fetched):
                 return
             else:
                 cause = "is damaged or cut short"
         except OSError as error:
             cause = f"cannot be read ({error.strerror or 'it is missing'})"
         raise self._folder.damaged(self._folder.shard_path(shard), cause)
+
+    def find_extents(self, entry: int) -> list[storage.Extent]:
+        """The bytes that reading an entry would fetch from a store."""
+        shard, start = self.shards[self._entry_shard[entry]], int(self._entry_offset[entry])
+        if not isinstance(self._reader, StoreShards) or shard in self._unreadable:
+            return []
+        return [
+            storage.Extent(self._folder.shard_path(shard), start + field.offset, field.num_bytes)
+            for field in self.fields(entry)
+            if field.num_bytes and self._reader.lacks(shard, start + field.offset)
+        ]
+
+    def describe_storage(self) -> Storage:
+        """Samples lie where their first latents did when the manifest was written, whatever was repaired."""
+        slot, shards, offsets = self.slots["latents"], self.arrays["entry_shard"], self.arrays["entry_offset"]
+        offset_bits = int(offsets.max()).bit_length()
+        spare_bits = 64 - int(shards.max()).bit_length() - offset_bits
+        entries = (slot.entries[slot.start(np.arange(part.start, part.stop))] for part in blocks(len(self)))
+        places = ((shards[some].astype(np.int64) << offset_bits) + offsets[some] for some in entries)
+        order = order_by((each.view(np.uint64) << np.uint64(spare_bits) for each in places), 1, len(self))
+        layout_bytes = [sum(field.num_bytes for field in parse_layout(layout)) for layout in self._layouts]
+        total_bytes = count_values(self._entry_layout, len(layout_bytes)) @ layout_bytes
+        return Storage(float(total_bytes / len(self)), order)
 
     def shards_in_use(self, shards: Iterable[str]) -> list[str]:
         """Those of `shards` from which an entry is read."""

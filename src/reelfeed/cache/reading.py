@@ -16,6 +16,7 @@ import xxhash
 from reelfeed import storage
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.tensorfile import copy_with_checksum
+from reelfeed.storage import Extent, Fetched
 
 # Copying from a map is twice as fast as a read, once its pages have been touched. That pays for a cache
 # that stays in memory from one epoch to the next; a large one is better read. Each map holds a file
@@ -35,7 +36,9 @@ class DiskShards:
         self._folder, self._has_checksums = folder, has_checksums
         self._mapped: dict[str, mmap.mmap] = {}
 
-    def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
+    def read_into(
+        self, shard: str, offset: int, buffer: memoryview, is_sound: Check, fetched: Fetched | None
+    ) -> bool:
         """Returns whether all the bytes were there, and sound."""
         mapped = self._mapped.get(shard) or self._map(shard)
         # The file may have shrunk, and touching a map past its file's end kills the process.
@@ -66,10 +69,18 @@ class StoreShards:
         self._folder = folder
         self._copy = copy
 
-    def read_into(self, shard: str, offset: int, buffer: memoryview, is_sound: Check) -> bool:
-        if self._copy and self._copy.read_into(shard, offset, buffer, is_sound):
-            return True
-        data = storage.read_range(self._folder.shard_path(shard), offset, len(buffer))
+    def lacks(self, shard: str, offset: int) -> bool:
+        """Whether reading a tensor would take a request."""
+        return not (self._copy and self._copy.holds(shard, offset))
+
+    def read_into(
+        self, shard: str, offset: int, buffer: memoryview, is_sound: Check, fetched: Fetched | None
+    ) -> bool:
+        extent = Extent(self._folder.shard_path(shard), offset, len(buffer))
+        if (data := (fetched or {}).get(extent)) is None:
+            if self._copy and self._copy.read_into(shard, offset, buffer, is_sound):
+                return True
+            data = storage.read_range(*extent)
         buffer[: len(data)] = data
         if len(data) != len(buffer) or not is_sound(buffer):
             return False
@@ -110,6 +121,9 @@ class LocalCopy:
                 path.unlink()
                 self._usage.write_bytes(used_bytes.to_bytes(8))
         return False
+
+    def holds(self, shard: str, offset: int) -> bool:
+        return os.path.exists(self._path / shard / str(offset))
 
     def offer(self, shard: str, offset: int, data: bytes) -> None:
         path, data = self._path / shard / str(offset), data + self._checksum(shard, offset, data)

@@ -135,9 +135,13 @@ class Parser(argparse.ArgumentParser):
 
     def _close_switches(self, arguments: Sequence[str]) -> list[str]:
         """In `--verify footage/`, the switch must not take DATA for its optional value."""
-        switches = {flag for flag, action in self._option_string_actions.items() if action.nargs == "?"}
+        values = {
+            flag: (*_BOOLEANS, *typing.get_args(getattr(action.type, "hint", None)))
+            for flag, action in self._option_string_actions.items()
+            if action.nargs == "?"
+        }
         return [
-            f"{word}=true" if word in switches and following.lower() not in _BOOLEANS else word
+            f"{word}=true" if word in values and following.lower() not in values[word] else word
             for word, following in itertools.pairwise([*arguments, ""])
         ]
 
@@ -161,7 +165,7 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
             shape["metavar"] = "PATH"
         elif field.metadata["is_number"]:
             shape["metavar"] = "X"
-        if hint is bool:
+        if _is_switch(hint):
             shape |= {"nargs": "?", "const": True}
         elif hint == tuple[str, ...]:
             shape |= {"action": _Repeated}
@@ -218,6 +222,8 @@ class _Converter:
         if not isinstance(text, str):
             raise argparse.ArgumentTypeError(f"one value is wanted, not {text}")
         if typing.get_origin(self.hint) is Literal:
+            if _is_switch(self.hint) and text.lower() in _BOOLEANS:
+                return _BOOLEANS[text.lower()]
             return next(
                 (choice for choice in typing.get_args(self.hint) if str(choice) == text.strip()), text
             )
@@ -241,12 +247,16 @@ def _convert(action: argparse.Action, text: Any) -> Any:
     return list(value) if is_list else value
 
 
+def _is_switch(hint: Any) -> bool:
+    return hint is bool or any(choice is True for choice in typing.get_args(hint))
+
+
 def _metavar(hint: Any) -> str:
     if typing.get_origin(hint) is tuple:
         item = typing.get_args(hint)[0]
         return "TEXT" if item is str else f"{_metavar(item)},..."
     if typing.get_origin(hint) is Literal:
-        return "{" + ",".join(map(str, typing.get_args(hint))) + "}"
+        return "{" + ",".join(map(str, typing.get_args(hint))).replace("True,False", "true,false") + "}"
     return {bool: "true|false", int: "N", float: "X", str: "TEXT"}[hint]
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from reelfeed.loading.latents import LatentReader
 from reelfeed.loading.reader import Batch, Request, Split, choose_variants
 from reelfeed.loading.settings import LatentSettings
 from reelfeed.patches import patchify_into
+from reelfeed.scheduling import Visits
 
 # The slots that make up the two streams. Those of any other field are read as for plain samples.
 _STREAM_SLOTS = ("latents", "features", "scripts", "tokenizer")
@@ -93,6 +94,14 @@ class EditingReader(LatentReader):
                 )
         request.map(lambda read: read(), reads)
         return batch
+
+    def _find_entries(self, visits: Visits, skip: Container[str] = _STREAM_SLOTS) -> list[set[int]]:
+        """Sources that dropout leaves out are among them, since they lie in the same run."""
+        found = super()._find_entries(visits, skip)
+        for entries, dataset_id, sample_id in zip(found, visits.dataset_ids, visits.sample_ids, strict=True):
+            for slot in ("latents", "features", "scripts") if self.has_planner else ("latents",):
+                entries.update(self.datasets[dataset_id].slots[slot].of(sample_id).tolist())
+        return found
 
     def _read_sample(self, request: Request, row: int, dropout_number: int) -> Sample:
         visit = request.visits[row : row + 1]
@@ -185,7 +194,7 @@ def _read_entry(cache: Cache, entry: int, request: Request) -> dict[str, Tensor]
     tensors = {}
     for field in cache.fields(entry):
         tensors[field.name] = request.buffers.empty("scratch", field.shape, getattr(torch, field.dtype))
-        cache.read_into(entry, field, as_bytes(tensors[field.name][None])[0])
+        cache.read_into(entry, field, as_bytes(tensors[field.name][None])[0], request.fetched)
     return tensors
 
 

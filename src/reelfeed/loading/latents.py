@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from reelfeed.loading.reader import Batch, Reader, Request, Split
 from reelfeed.loading.settings import LatentSettings
 from reelfeed.patches import Grid, describe_sequence, patchify_into
 from reelfeed.scheduling import Visits, derive_seeds
+from reelfeed.storage import Extent
 
 _REMOTE_THREADS = 32
 _SAME_IN_A_MIX = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "text_padding")
@@ -74,6 +75,20 @@ class LatentReader(Reader):
             batch["frame_mask"] = self._frame_mask(visits)
         return batch
 
+    def find_extents(self, visits: Visits) -> list[list[Extent]]:
+        return [
+            [extent for entry in entries for extent in cache.find_extents(entry)]
+            if isinstance(cache, Cache)
+            else []
+            for cache, entries in zip(
+                map(self.datasets.__getitem__, visits.dataset_ids), self._find_entries(visits), strict=True
+            )
+        ]
+
+    def _find_entries(self, visits: Visits, skip: Container[str] = ()) -> list[set[int]]:
+        rows = find_parts(self.datasets, visits, self.settings.caption_dropout, skip)
+        return [{part.entry for part in row.values()} for row in rows]
+
     def _lay_out_stacked(
         self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]]
     ) -> list[_Task]:
@@ -104,7 +119,8 @@ class LatentReader(Reader):
         for index, (dataset, entry, field) in enumerate(parts):
             num_bytes = math.prod(field.shape) * dtype.itemsize
             if field.dtype == stored_dtype and not is_drawn:
-                tasks.append(functools.partial(dataset.read_into, entry, field, memory[index, :num_bytes]))
+                place = memory[index, :num_bytes]
+                tasks.append(functools.partial(dataset.read_into, entry, field, place, request.fetched))
             else:
                 tasks.append(functools.partial(convert, index))
             if padding:
@@ -136,7 +152,7 @@ class LatentReader(Reader):
         dataset, entry, field = rows[index][name]
         tensor = request.buffers.empty("scratch", field.shape, getattr(torch, field.dtype))
         if field.num_bytes:
-            dataset.read_into(entry, field, as_bytes(tensor[None])[0])
+            dataset.read_into(entry, field, as_bytes(tensor[None])[0], request.fetched)
         if name != "latents" or "latent_std" not in self._dtypes:
             return tensor
         generator = torch.Generator().manual_seed(int(derive_seeds(request.visits.seeds[index], "posterior")))

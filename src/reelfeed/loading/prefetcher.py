@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ import torch
 from reelfeed.errors import MediaError, ReelfeedError
 from reelfeed.loading.buffers import BufferPool
 from reelfeed.loading.reader import Batch, Reader, Request
+from reelfeed.loading.shuffle_buffer import FETCH_THREADS, ShuffleBuffer
 from reelfeed.loading.stats import Stats
 from reelfeed.loading.tasks import BatchTask
 from reelfeed.loading.transfer import Sent, Transfer
+from reelfeed.storage import Fetched
 
 _Result = tuple[Sent, list[MediaError]]
 
@@ -32,6 +35,7 @@ class Prefetcher:
         *,
         num_threads: int,
         prefetch: int,
+        shuffle_buffer_bytes: int | None,
     ) -> None:
         self._reader, self._collate, self._buffers = reader, collate, buffers
         self._transfer, self._stats = transfer, stats
@@ -41,6 +45,10 @@ class Prefetcher:
         if num_threads:
             self._sample_threads = ThreadPoolExecutor(num_threads, "reelfeed-sample", self._enter_thread)
         self._num_tasks = max(1, -(-2 * num_threads // prefetch))
+        self._fetch_threads, self._buffer = None, None
+        if shuffle_buffer_bytes:
+            self._fetch_threads = ThreadPoolExecutor(FETCH_THREADS, "reelfeed-fetch", self._enter_thread)
+            self._buffer = ShuffleBuffer(reader, shuffle_buffer_bytes, self._fetch_threads, stats)
         self._pending: deque[tuple[BatchTask, Future[_Result]]] = deque()
         self._is_closed = False
         reader.start(num_threads)
@@ -50,7 +58,7 @@ class Prefetcher:
     ) -> Iterator[tuple[BatchTask, Any, list[MediaError]]]:
         """Each task with its batch and its failures. `window` more are on their way meanwhile."""
         is_starting = True
-        for task in tasks:
+        for task in self._buffer.look_ahead(tasks) if self._buffer else tasks:
             self._pending.append((task, self._batch_threads.submit(self._prepare, task)))
             # A huge epoch takes seconds to lay out, and the first batches should not wait for a second one.
             ahead = 0 if is_starting and task.ends_epoch else window
@@ -67,7 +75,9 @@ class Prefetcher:
             return
         self._is_closed = True
         self._pending.clear()
-        pools = [pool for pool in (self._batch_threads, self._sample_threads) if pool]
+        if self._buffer:
+            self._buffer.close()
+        pools = [pool for pool in (self._batch_threads, self._sample_threads, self._fetch_threads) if pool]
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
         try:
@@ -96,9 +106,14 @@ class Prefetcher:
         self._transfer.enter_thread()
 
     def _prepare(self, task: BatchTask) -> _Result:
-        request = Request(task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks)
+        serving: AbstractContextManager[Fetched] = (
+            self._buffer.serving(task) if self._buffer else nullcontext({})
+        )
         with self._stats.counting_cpu():
-            with self._stats.stage("read"):
+            with serving as fetched, self._stats.stage("read"):
+                request = Request(
+                    task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks, fetched
+                )
                 batch = self._reader.read(request) | _visit_keys(task, request)
             if self._collate:
                 with self._stats.stage("collate"):

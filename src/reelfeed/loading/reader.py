@@ -13,6 +13,7 @@ from reelfeed.errors import MediaError
 from reelfeed.loading.buffers import BufferPool
 from reelfeed.loading.stats import Stats
 from reelfeed.scheduling import Visits, Workload, uniform
+from reelfeed.storage import Extent, Fetched
 
 Batch = dict[str, Any]
 Split = Literal["train", "holdout"]
@@ -29,6 +30,8 @@ class Request:
     stats: Stats
     sample_threads: Executor | None
     num_tasks: int = 1  # how many parts of this batch keep the threads busy
+    # Those of the visits' extents that have been fetched already. They are not checked yet.
+    fetched: Fetched = field(default_factory=dict)
     # Filled in by the reader. A failed row becomes a filler, so leave finite values in it.
     failures: dict[int, MediaError] = field(default_factory=dict)
     # Set by the reader: rows that it added after the visits' own, as padding. They become fillers too.
@@ -70,6 +73,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def read(self, request: Request) -> Batch:
         """The batch's data, with one row for each visit. Several threads call this at once."""
+
+    def find_extents(self, visits: Visits) -> Sequence[Sequence[Extent]]:
+        """For `shuffle="shards"`: what `read` would like to find in `Request.fetched` for each visit."""
+        return [()] * len(visits)
 
     def start(self, num_threads: int) -> None:  # noqa: B027
         """Called before the first read of each pass."""

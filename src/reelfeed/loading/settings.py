@@ -23,6 +23,15 @@ class LoaderSettings(Settings):
         minimum=1,
         maximum=4096,
     )
+    shuffle_buffer_bytes: int = setting(
+        2**31,
+        "With `shuffle='shards'`: the memory in which each rank holds samples that it has fetched, until "
+        "they are due. More mixes better.",
+        resume="launch",
+        minimum=2**20,
+        maximum=2**44,
+        needs=[Need(lambda s: s.shuffle == "shards", "without `shuffle='shards'`")],
+    )
     max_failures: int | None = setting(
         None,
         "How many samples may fail to load on one rank in one epoch before the run stops. Each is logged, "

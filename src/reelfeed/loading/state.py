@@ -9,7 +9,7 @@ import xxhash
 
 from reelfeed.errors import ReelfeedError, require_known_version
 from reelfeed.planning import BaseDataset
-from reelfeed.scheduling import SCHEDULE_VERSION, Schedule, ScheduleSettings
+from reelfeed.scheduling import SCHEDULE_VERSION, Runs, Schedule, ScheduleSettings
 
 STATE_VERSION = 1
 # A state brings these along, because their defaults follow the number of ranks.
@@ -40,6 +40,11 @@ def identify(datasets: Sequence[BaseDataset], schedule: Schedule, **options: Any
         },
         **options,
     }
+    if schedule.runs:  # A cache that was encoded again has the same samples in other places.
+        orders = [storage.order for storage in schedule.runs.storages]
+        identity["stored_order"] = [
+            each if each is None else xxhash.xxh3_64_hexdigest(each.data) for each in orders
+        ]
     for name, value in identity.items():
         if isinstance(value, tuple | list):
             text = ", ".join(map(str, value))
@@ -49,6 +54,8 @@ def identify(datasets: Sequence[BaseDataset], schedule: Schedule, **options: Any
 
 def save(position: Position, schedule: Schedule, identity: Mapping[str, Any]) -> dict[str, Any]:
     adopted = {name: getattr(schedule.settings, name) for name in ADOPTED}
+    if schedule.runs:
+        adopted["shuffle_buffer_bytes"] = schedule.runs.buffer_bytes
     return {"version": STATE_VERSION, **position._asdict(), **adopted, **identity}
 
 
@@ -71,6 +78,8 @@ def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[Posi
     differing = [name for name in identity if state[name] != identity[name]]
     if "data" in differing and "bucket_costs" in differing:
         differing.remove("bucket_costs")
+    if "stored_order" in differing and {"data", "shuffle"}.intersection(differing):
+        differing.remove("stored_order")
     if differing:
         differences = "; ".join(
             f"{name} was {state[name]!r} and is now {identity[name]!r}" for name in differing
@@ -83,15 +92,20 @@ def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[Posi
     return position, {name: _count(state, name, 1) for name in ADOPTED}
 
 
+def restore_runs(state: Mapping[str, Any], runs: Runs) -> Runs:
+    """The order stays that of the first buffer's size, whatever the size of this one."""
+    return Runs(_count(state, "shuffle_buffer_bytes", 1, 2**63), runs.storages)
+
+
 def damaged(name: str, value: Any) -> ReelfeedError:
     return ReelfeedError(
         f"The loader's state is damaged: its {name} is {value!r}. Load what state_dict() returned, unchanged."
     )
 
 
-def _count(state: Mapping[str, Any], name: str, minimum: int) -> int:
+def _count(state: Mapping[str, Any], name: str, minimum: int, end: int = 2**31) -> int:
     value = state.get(name)
-    if type(value) is not int or not minimum <= value < 2**31:
+    if type(value) is not int or not minimum <= value < end:
         raise damaged(name, value)
     return value
 

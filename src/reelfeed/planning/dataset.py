@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
-from reelfeed.scheduling import Workload
+from reelfeed.scheduling import Storage, Workload
 from reelfeed.scheduling.blocks import Integers
 
 _PATCH_PIXELS = 16  # Without a model, a token is a square of this side in one frame.
@@ -51,6 +51,10 @@ class BaseDataset(abc.ABC):
                 f"There is no sample {wrong}: ids run from 0 to {len(self) - 1}, and -1 is a filler's."
             )
         return ids
+
+    def describe_storage(self) -> Storage:
+        """How the samples lie in their files, for `shuffle="shards"`."""
+        return Storage(sample_bytes=0)
 
     def workload(self, split: str = "train") -> Workload:
         """What the schedule needs to know. A held-out sample is visited once, whatever its repeats."""

@@ -22,7 +22,7 @@ from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
-from reelfeed.scheduling import Workload
+from reelfeed.scheduling import Storage, Workload
 from reelfeed.tables import byte_rows, join_texts, release_pages
 
 # What changes a visit's pixels without showing in the plan's columns.
@@ -37,6 +37,7 @@ _VISIT_OPTIONS = (
     "background",
 )
 _BYTES_PER_VALUE = 2
+_STRETCHES_MEASURED, _STRETCH_SAMPLES = 32, 128
 _CAPTIONS = pa.list_(pa.large_string())
 _CAPTIONS_AT_ONCE = 65536  # The fingerprint depends on it.
 _SAVED = "reelfeed.api.saved"  # It lies above this package, as it also knows plans for editing.
@@ -188,6 +189,13 @@ class Plan(ClipTable, BaseDataset):
         return dataclasses.replace(
             one_clip, tokens=one_clip.tokens * num_clips, cost=one_clip.cost * num_clips
         )
+
+    def describe_storage(self) -> Storage:
+        """Samples lie in the order of their numbers. Their size is estimated from a few stretches."""
+        starts = np.linspace(0, max(0, len(self) - _STRETCH_SAMPLES), _STRETCHES_MEASURED).astype(np.int64)
+        ids = np.unique(starts[:, None] + np.arange(min(len(self), _STRETCH_SAMPLES)))
+        one_per_file = ids[np.unique(self.clips.row[ids], return_index=True)[1]]
+        return Storage((pc.sum(self.files(one_per_file, "size_bytes")[0]).as_py() or 0) / len(ids))
 
     def media_items(self) -> tuple[ClipTable, Ints | None]:
         """The clips of all samples, and where each sample's begin (N + 1,); None if each has exactly one."""

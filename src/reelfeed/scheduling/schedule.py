@@ -19,8 +19,10 @@ from reelfeed.scheduling.workload import Mixture, Runs
 SCHEDULE_VERSION = 1
 
 _WINDOW_SLOTS = 1 << 17
-# Of a cell that is read in runs. A larger one has fewer strays, but its buckets drift further apart.
-_LEAST_CELL_SLOTS, _CELL_MIXINGS, _CELL_BATCHES_PER_BUCKET = 4096, 4, 32
+# With runs, in buffers' worth of samples: how far a sample is put off at most, and the size of a cell.
+# A larger cell has fewer strays, but its buckets drift further apart than the buffer can hold.
+_MIXING_BUFFERS, _CELL_BUFFERS = 0.4, 2
+_LEAST_CELL_SLOTS, _MOST_CELL_SLOTS = 1 << 10, 1 << 17
 
 
 class Schedule:
@@ -57,8 +59,9 @@ class Schedule:
 class Epoch:
     """One epoch, as a row of numbered batches in the order in which they run. Each step takes the next few.
 
-    The steps are divided into windows. A lane is one place in every step, such as its third batch, and always
-    belongs to one rank. With runs, each lane has a cell in each window. Otherwise a window is one cell.
+    The steps are divided into windows. With runs, a step's batches are dealt in turn to `balance_ranks`
+    lanes, as they are to that many ranks, and each lane has a cell in each window. Otherwise a window is one
+    cell.
     """
 
     def __init__(self, schedule: Schedule, number: int) -> None:
@@ -78,14 +81,10 @@ class Epoch:
 
         self._num_lanes, self._mixing, window_slots = 1, 0.0, float(_WINDOW_SLOTS)
         if runs:
-            sample_bytes = [storage.sample_bytes for storage in runs.storages]
-            self._num_lanes = self.batches_per_step
-            self._mixing = runs.mixing_bytes / float(
-                np.average(sample_bytes, weights=mixture.visits_per_epoch)
-            )
-            for_buckets = _CELL_BATCHES_PER_BUCKET * np.count_nonzero(counts) * len(queue) / len(self.kinds)
-            cell_slots = max(_LEAST_CELL_SLOTS, _CELL_MIXINGS * self._mixing, for_buckets)
-            window_slots = self._num_lanes * min(cell_slots, _WINDOW_SLOTS)
+            in_buffer = runs.count_in_buffer(mixture.visits_per_epoch)
+            self._num_lanes, self._mixing = settings.balance_ranks or 1, _MIXING_BUFFERS * in_buffer
+            cell_slots = np.clip(_CELL_BUFFERS * in_buffer, _LEAST_CELL_SLOTS, _MOST_CELL_SLOTS)
+            window_slots = self._num_lanes * float(cell_slots)
         self.steps_per_window = -(-self.num_steps // max(1, round(self.num_visits / window_slots)))
 
         # One more cell holds what is dropped.
@@ -110,8 +109,9 @@ class Epoch:
 
     def batch(self, number: int) -> tuple[Integers, Visits]:
         """The buckets of a batch's slots, and the visits in them."""
-        window, place = divmod(number, self.steps_per_window * self.batches_per_step)
-        row, lane = divmod(place, self._num_lanes)
+        step, place = divmod(number, self.batches_per_step)
+        (window, step), (turn, lane) = divmod(step, self.steps_per_window), divmod(place, self._num_lanes)
+        row = step * len(range(lane, self.batches_per_step, self._num_lanes)) + turn
         if window != self._window:
             self._window, self._cells = window, {}
         if lane not in self._cells:
@@ -150,7 +150,10 @@ class Epoch:
     def _kinds_in(self, cell: int) -> Integers:
         window, lane = divmod(cell, self._num_lanes)
         size = self.steps_per_window * self.batches_per_step
-        return self.kinds[window * size + lane : (window + 1) * size : self._num_lanes]
+        kinds, lanes = self.kinds[window * size :][:size], slice(lane, None, self._num_lanes)
+        in_whole_steps = len(kinds) - len(kinds) % self.batches_per_step
+        steps = kinds[:in_whole_steps].reshape(-1, self.batches_per_step)
+        return np.append(steps[:, lanes], kinds[in_whole_steps:][lanes])
 
     def _count_slots(self, kinds: Integers, copies: Integers) -> NDArray[np.int64]:
         """(K,) in so many copies of these kinds of batch."""

@@ -33,17 +33,18 @@ class Seating:
         """The visit for each slot of a cell. With `mixing`, each is put off by up to so many slots."""
         wanted = np.bincount(slots, minlength=len(self._own))
         buckets, turns = np.arange(len(wanted)).repeat(wanted), join_ranges(0 * wanted, wanted)
-        places = self._own_starts[buckets, cell] + turns
+        # Strays come first. The others then wait in the buffer, which costs less than fetching a run early.
+        own_turns = turns - (wanted - self._own[:, cell])[buckets]
+        places = self._own_starts[buckets, cell] + own_turns
 
-        beyond = turns - self._own[buckets, cell]
-        strays = np.flatnonzero(beyond >= 0)
-        spares = self._lack_starts[buckets[strays], cell] + beyond[strays]
+        strays = np.flatnonzero(own_turns < 0)
+        spares = self._lack_starts[buckets[strays], cell] + turns[strays]
         givers = self._spare_starts.reshape(-1).searchsorted(spares, side="right") - 1
         places[strays] = (
             self._own_starts.flat[givers] + self._own.flat[givers] + spares - self._spare_starts.flat[givers]
         )
 
-        if mixing:
+        if mixing and len(slots):
             delays = uniform(count_seeds(seed, np.arange(len(slots))), "delay") * (mixing / len(slots))
             places = places[np.lexsort((turns / wanted[buckets] + delays, buckets))]
         visits = np.empty(len(slots), self._by_bucket.dtype)

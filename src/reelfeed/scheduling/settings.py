@@ -77,10 +77,11 @@ class ScheduleSettings(Settings):
         maximum=2**64 - 1,
         needs=[_ORDER],
     )
-    shuffle: bool = setting(
+    shuffle: Literal[True, False, "shards"] = setting(
         True,
-        "Draw a new order for every epoch. Otherwise samples keep the data's order, as far as their shapes "
-        "and the balance of ranks allow.",
+        "Draw a new order for every epoch. Without it, samples keep the data's order, as far as their shapes "
+        "and the balance of ranks allow. 'shards' mixes less, so that tars and remote caches can be read in "
+        "long runs.",
         resume="data",
         needs=[_ORDER],
     )

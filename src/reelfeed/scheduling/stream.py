@@ -18,7 +18,8 @@ from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.scheduling.workload import Mixture, Runs
 
 _END_OF_CYCLE = np.uint64(2**64 - 1)
-# A small dataset is cut into shorter runs, so that each batch of a step still draws from several.
+_RUNS_PER_BUFFER = 32
+# A small dataset is cut into shorter runs, so that each rank still draws from several.
 _LEAST_RUNS_PER_LANE, _SHORTEST_CUT = 4, 32
 
 
@@ -56,9 +57,10 @@ class Stream:
         )
         self._run_length, self._stored_order = 0, None
         if runs:
-            sample_bytes, self._stored_order = runs.storages[index]
-            longest = len(workload.bucket_ids) // (_LEAST_RUNS_PER_LANE * (settings.batches_per_step or 1))
-            self._run_length = max(1, min(int(runs.run_bytes / sample_bytes), max(longest, _SHORTEST_CUT)))
+            usual = int(runs.count_in_buffer(np.arange(len(runs.storages)) == index) / _RUNS_PER_BUFFER)
+            longest = len(workload.bucket_ids) // (_LEAST_RUNS_PER_LANE * (settings.balance_ranks or 1))
+            self._run_length = max(1, min(usual, max(longest, _SHORTEST_CUT)))
+            self._stored_order = runs.storages[index].order
         self._kept: dict[range, NDArray[np.int32]] = {}
 
     def stretch(self, start: int, count: int) -> Iterator[NDArray[np.int32]]:

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.errors import SettingsError
 from reelfeed.scheduling.blocks import Integers, blocks
 
 MAX_VISITS_PER_EPOCH = 2**31 - 1
+_LEAST_SAMPLE_BYTES = 32 << 10  # Holding a sample has its own cost, however small it is.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +45,13 @@ class Storage(NamedTuple):
 class Runs(NamedTuple):
     """What `shuffle="shards"` goes by. A run is a stretch of samples that lie side by side."""
 
-    run_bytes: int
-    mixing_bytes: int  # a sample is swapped with others that lie up to so far on
+    buffer_bytes: int
     storages: Sequence[Storage]  # one for each dataset
+
+    def count_in_buffer(self, weights: ArrayLike) -> float:
+        """How many samples fill the buffer, when the datasets come in these proportions."""
+        sizes = [max(storage.sample_bytes, _LEAST_SAMPLE_BYTES) for storage in self.storages]
+        return self.buffer_bytes / float(np.average(sizes, weights=np.asarray(weights)))
 
 
 class Mixture:

@@ -28,6 +28,8 @@ from reelfeed.storage.identity import file_versions as file_versions
 from reelfeed.storage.identity import listed_versions as listed_versions
 from reelfeed.storage.identity import range_version as range_version
 from reelfeed.storage.identity import version_size as version_size
+from reelfeed.storage.locations import Extent as Extent
+from reelfeed.storage.locations import Fetched as Fetched
 from reelfeed.storage.locations import absolute as absolute
 from reelfeed.storage.locations import is_remote as is_remote
 from reelfeed.storage.locations import join as join

@@ -2,13 +2,26 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from reelfeed.errors import SettingsError
 from reelfeed.storage.patterns import expand_pattern, is_pattern, is_tar_name, split_patterns
 
 _RANGE = re.compile(r"bytes://(\d+)\+(\d+)::(.*)", re.DOTALL)
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+class Extent(NamedTuple):
+    """Some bytes of a whole file."""
+
+    location: str
+    offset: int
+    size_bytes: int
+
+
+Fetched = Mapping[Extent, bytes]
 
 
 def range_location(location: str, offset: int, size_bytes: int) -> str:

@@ -87,7 +87,7 @@ class SyntheticLatents(BaseDataset):
             shapes[name] = (min(num_tokens, padding.length or num_tokens), *shapes[name][1:])
         return _as_fields(shapes)
 
-    def read_into(self, entry: int, field: Field, buffer: Any) -> None:
+    def read_into(self, entry: int, field: Field, buffer: Any, fetched: object = None) -> None:
         seed = int(count_seeds(derive_seeds(self._seed, field.name), entry))
         np.random.default_rng(seed).standard_normal(dtype=np.float32, out=np.frombuffer(buffer, np.float32))
 

@@ -1,0 +1,131 @@
+"""`shuffle="shards"`: the same samples as ever, in few requests and bounded memory."""
+
+import json
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import reelfeed as rf
+from reelfeed.loading import shuffle_buffer
+from reelfeed.loading.read_plan import Uses, plan_reads
+from support.latents import random_samples, some_shapes, write_cache
+from support.s3 import running_s3
+
+NUM_SAMPLES = 600
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with running_s3() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def remote_cache(s3, tmp_path_factory):
+    """Its URL, and its latents by sample."""
+    shapes, folder = some_shapes(NUM_SAMPLES), tmp_path_factory.mktemp("shards") / "cache"
+    samples = random_samples(shapes)
+    write_cache(folder, shapes, samples)
+    return s3.upload(folder, "s3://shards/cache"), [sample["latents"][0]["latents"] for sample in samples]
+
+
+def on_ranks(data, world_size, state=None, **options):
+    loaders = [
+        rf.Loader(data, 4, shuffle="shards", rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for loader in loaders if state else ():
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+def ids_by_step(batches):
+    return Counter((batch["step"], i) for batch in batches for i in batch["sample_id"].tolist() if i >= 0)
+
+
+def test_a_remote_cache_is_read_in_runs(s3, remote_cache):
+    url, latents = remote_cache
+    loaders = on_ranks(rf.Cache(url), 2)
+    with s3.counting() as traffic:
+        batches = [batch for loader in loaders for batch in loader]
+    assert sorted(i for _, i in ids_by_step(batches).elements()) == list(range(NUM_SAMPLES))
+    for batch in batches:
+        for i, found in zip(batch["sample_id"].tolist(), batch["latents"], strict=True):
+            assert i < 0 or torch.equal(found, latents[i])
+    assert len(traffic) < 0.1 * NUM_SAMPLES
+    assert traffic.num_bytes < 1.3 * sum(loader.stats()["bytes_read"] for loader in loaders)
+
+
+def test_runs_fill_a_local_copy_and_then_use_it(s3, remote_cache, tmp_path):
+    [loader] = on_ranks(rf.Cache(remote_cache[0], local_copy=tmp_path), 1)
+    with s3.counting() as first:
+        list(loader)
+    with s3.counting() as second:
+        assert len(ids_by_step(loader)) == NUM_SAMPLES
+    assert 0 < len(first) < 10 and not second
+
+
+def test_a_state_resumes_on_other_ranks_and_with_another_buffer(remote_cache, caplog):
+    cache = rf.Cache(remote_cache[0])
+    before = on_ranks(cache, 4, shuffle_buffer_bytes=2**23)
+    expected = ids_by_step(
+        batch for loader in on_ranks(cache, 4, shuffle_buffer_bytes=2**23) for batch in loader
+    )
+    seen = [batch for loader in before for _, batch in zip(range(25), loader, strict=False)]
+    state = before[0].state_dict()
+    assert not caplog.records
+    after = on_ranks(cache, 1, state, shuffle_buffer_bytes=2**22)
+    assert ids_by_step([*seen, *after[0]]) == expected
+    assert f"`shuffle_buffer_bytes={2**25}`" in caplog.text
+    with pytest.raises(rf.ReelfeedError, match=r"shuffle was 'shards' and is now True\. "):
+        rf.Loader(cache, 4).load_state_dict(state)
+
+
+def test_a_state_is_refused_where_the_same_samples_lie_in_another_order(tmp_path):
+    shapes = some_shapes(12)
+    samples = random_samples(shapes)
+    first = write_cache(tmp_path / "first", shapes, samples)
+    second = rf.Cache(first.location)
+    second.arrays = first.arrays | {"entry_offset": first.arrays["entry_offset"][::-1]}
+    with pytest.raises(rf.ReelfeedError, match="stored_order"):
+        on_ranks(second, 1, on_ranks(first, 1)[0].state_dict())
+
+
+def test_leaving_the_loop_leaves_no_thread(remote_cache):
+    for _ in on_ranks(rf.Cache(remote_cache[0]), 1, shuffle_buffer_bytes=2**20)[0]:
+        break
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("reelfeed")]
+
+
+def test_a_store_that_fails_stops_the_pass(remote_cache, monkeypatch):
+    def fail(*extent):
+        raise rf.ReelfeedError("The store is down.")
+
+    [loader] = on_ranks(rf.Cache(remote_cache[0]), 1)
+    monkeypatch.setattr(shuffle_buffer.storage, "read_range", fail)
+    with pytest.raises(rf.ReelfeedError, match="is down"):
+        list(loader)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_planned_reads_fit_the_buffer(seed):
+    draw = np.random.default_rng(seed)
+    sizes = draw.integers(1, draw.choice([100, 100_000]), 500)
+    ends = np.cumsum(sizes + draw.choice([0, 512, 10**7], 500, p=[0.5, 0.45, 0.05]))
+    wanted = draw.integers(500, size=800)  # Some are used twice, and some never.
+    wanted = wanted[np.argsort(wanted + draw.random(800) * draw.choice([10, 200, 5000]))]
+    uses = Uses(np.arange(800) // draw.choice([1, 8]), wanted // 100, (ends - sizes)[wanted], sizes[wanted])
+    limit = int(sizes.sum() * draw.choice([0.1, 0.3, 3]))
+
+    reads, held = plan_reads(uses, limit), np.zeros(800)
+    assert sorted(np.concatenate(reads)) == list(range(800))
+    firsts = [uses.batches[read].min() for read in reads]
+    assert firsts == sorted(firsts)
+    for first, read in zip(firsts, reads, strict=True):
+        assert len(set(uses.files[read])) == 1 and (np.diff(uses.offsets[read]) >= 0).all()
+        for item in set(wanted[read]):
+            held[first : uses.batches[read][wanted[read] == item].max() + 1] += sizes[item]
+    assert held.max() <= limit
