@@ -1,6 +1,7 @@
 """`shuffle="shards"`: the same samples as ever, in few requests and bounded memory."""
 
 import json
+import shutil
 import threading
 from collections import Counter
 
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 import reelfeed as rf
-from reelfeed.loading import shuffle_buffer
+from reelfeed import storage
 from reelfeed.loading.read_plan import Uses, plan_reads
+from support.datasets import make_tar
 from support.latents import random_samples, some_shapes, write_cache
+from support.media import frame_indices, make_frame, write_video
 from support.s3 import running_s3
 
 NUM_SAMPLES = 600
@@ -59,21 +62,20 @@ def test_a_remote_cache_is_read_in_runs(s3, remote_cache):
     assert traffic.num_bytes < 1.3 * sum(loader.stats()["bytes_read"] for loader in loaders)
 
 
-def test_runs_fill_a_local_copy_and_then_use_it(s3, remote_cache, tmp_path):
-    [loader] = on_ranks(rf.Cache(remote_cache[0], local_copy=tmp_path), 1)
+def test_runs_fill_a_local_copy_and_then_use_it(s3, tmp_path):
+    url = s3.upload(write_cache(tmp_path / "cache", some_shapes(30)).location, "s3://shards/small")
+    [loader] = on_ranks(rf.Cache(url, local_copy=tmp_path / "copy"), 1)
     with s3.counting() as first:
         list(loader)
     with s3.counting() as second:
-        assert len(ids_by_step(loader)) == NUM_SAMPLES
-    assert 0 < len(first) < 10 and not second
+        assert len(ids_by_step(loader)) == 30
+    assert 0 < len(first) < 4 and not second
 
 
 def test_a_state_resumes_on_other_ranks_and_with_another_buffer(remote_cache, caplog):
     cache = rf.Cache(remote_cache[0])
     before = on_ranks(cache, 4, shuffle_buffer_bytes=2**23)
-    expected = ids_by_step(
-        batch for loader in on_ranks(cache, 4, shuffle_buffer_bytes=2**23) for batch in loader
-    )
+    expected = Counter((step, i) for step, ids in enumerate(before[0].preview()) for i in np.concatenate(ids))
     seen = [batch for loader in before for _, batch in zip(range(25), loader, strict=False)]
     state = before[0].state_dict()
     assert not caplog.records
@@ -105,9 +107,70 @@ def test_a_store_that_fails_stops_the_pass(remote_cache, monkeypatch):
         raise rf.ReelfeedError("The store is down.")
 
     [loader] = on_ranks(rf.Cache(remote_cache[0]), 1)
-    monkeypatch.setattr(shuffle_buffer.storage, "read_range", fail)
+    monkeypatch.setattr(storage, "read_range", fail)
     with pytest.raises(rf.ReelfeedError, match="is down"):
         list(loader)
+
+
+def write_tars(folder):
+    """Two tars of 60 clips. Each clip shows its own number in every frame."""
+    folder.mkdir(exist_ok=True)
+    for tar in range(2):
+        members = {}
+        for number in range(60 * tar, 60 * tar + 60):
+            frames = [make_frame(number, 32, 24)] * 2
+            members[f"{number:03}.mp4"] = write_video(folder / "a.mp4", 2, 32, 24, frames=frames).read_bytes()
+            members[f"{number:03}.txt"] = str(number).encode()
+        (folder / f"{tar}.tar").write_bytes(make_tar(members))
+    (folder / "a.mp4").unlink()
+    return folder
+
+
+def plan_clips(data):
+    return rf.plan(rf.scan(data, scan_workers=1), frames=2, frame_step=1, height=24, width=32)
+
+
+def count_right_clips(batches):
+    shown = [
+        (frame_indices(pixels), int(caption))
+        for batch in batches
+        for pixels, caption, weight in zip(batch["pixels"], batch["caption"], batch["weight"], strict=True)
+        if weight
+    ]
+    assert all(indices == [number] * 2 for indices, number in shown)
+    assert len({number for _, number in shown}) == len(shown)
+    return len(shown)
+
+
+@pytest.fixture(scope="module")
+def tars(tmp_path_factory):
+    return write_tars(tmp_path_factory.mktemp("tars"))
+
+
+def test_tars_in_a_store_cost_few_requests_and_never_give_a_changed_clip(s3, tars, caplog):
+    plan = plan_clips(s3.upload(tars, "s3://shards/tars"))
+    with s3.counting() as traffic:
+        assert count_right_clips(batch for loader in on_ranks(plan, 2) for batch in loader) == 120
+    assert len(traffic) < 12 and traffic.num_bytes < sum(tar.stat().st_size for tar in tars.iterdir())
+    with s3.counting() as traffic:
+        assert count_right_clips(rf.Loader(plan, 60)) == 120
+    assert len(traffic) == 120
+
+    second = (tars / "1.tar").read_bytes()
+    storage.write_bytes("s3://shards/tars/0.tar", [second])
+    assert count_right_clips(on_ranks(plan, 1, max_failures=60, decode_processes=1)[0]) == 60
+    assert "It changed after it was scanned" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["gone", "cut"])
+def test_a_local_tar_that_is_gone_or_cut_short_costs_only_its_own_clips(tars, tmp_path, fault):
+    plan = plan_clips(shutil.copytree(tars, tmp_path / "tars"))
+    tar = tmp_path / "tars" / "1.tar"
+    if fault == "gone":
+        tar.unlink()
+    else:
+        tar.write_bytes(tar.read_bytes()[: tar.read_bytes().index(b"100.mp4")])
+    assert count_right_clips(on_ranks(plan, 1, max_failures=60)[0]) == {"gone": 60, "cut": 100}[fault]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -173,6 +173,13 @@ class MediaFile:
         self._file.close()
 
 
+def is_surely_file(location: str) -> bool:
+    """Whether its name rules out a folder of frames. Asking a store costs a round trip."""
+    extension = os.path.splitext(location)[1].lower()
+    is_member = storage.split_range(location)[2] is not None
+    return is_member or extension in IMAGE_EXTENSIONS or extension in VIDEO_EXTENSIONS
+
+
 def identify(head: bytes) -> str | None:
     """The format that a file's first bytes announce, or None if only FFmpeg could tell."""
     return next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)

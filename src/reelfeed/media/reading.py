@@ -15,16 +15,15 @@ from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
 from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels
 from reelfeed.media.files import (
-    IMAGE_EXTENSIONS,
     IMAGE_FORMATS,
     SIGNATURE_BYTES,
-    VIDEO_EXTENSIONS,
     MediaFile,
     UnreadableError,
     as_media_error,
     check_frame_count,
     check_output_size,
     identify,
+    is_surely_file,
 )
 from reelfeed.media.timeline import Integers
 
@@ -196,10 +195,7 @@ def _read(media: Media, indices: Integers, height: int | None, width: int | None
 
 def _is_folder(location: str) -> bool:
     if storage.local_path(location) is None:
-        # Asking a store costs a round trip, which a known extension saves.
-        extension = os.path.splitext(location)[1].lower()
-        is_file = extension in IMAGE_EXTENSIONS or extension in VIDEO_EXTENSIONS
-        return not is_file and storage.split_range(location)[2] is None and storage.is_folder(location)
+        return not is_surely_file(location) and storage.is_folder(location)
     return os.path.isdir(location)
 
 

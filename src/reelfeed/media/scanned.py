@@ -13,7 +13,7 @@ import xxhash
 from reelfeed import storage
 from reelfeed.errors import MediaError, blame
 from reelfeed.media.claims import is_claim
-from reelfeed.media.files import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, as_media_error
+from reelfeed.media.files import as_media_error, is_surely_file
 from reelfeed.media.reading import open_media, verify
 
 Files = Sequence[tuple[str, str]]  # each a location and its version
@@ -23,7 +23,7 @@ _SLOW_BYTES_PER_SECOND = 5e6
 _SLOW_PIXELS_PER_SECOND = 1e7
 _REMEMBERED_HASHES = 2**14
 _SMALL_BYTES = 2**22  # Hashing so many takes about a millisecond.
-_PROBED_WHOLE_BYTES = 2**23  # By range, a probe takes about ten requests.
+READ_WHOLE_BYTES = 2**23  # By range, a probe or a clip takes about ten requests.
 
 
 def slow_seconds(size_bytes: int, num_pixels: int = 0) -> float:
@@ -52,17 +52,39 @@ def _hash_once(location: str, version: str) -> bytes:
     return storage.disk_cached("hashes", (location, version), build)
 
 
-def read_unchanged(location: str, version: str, content_hash: str) -> bytes | None:
-    """The bytes of a small local file, which cost less to hash than its version does to ask for."""
-    size_bytes = storage.version_size(version)
-    if size_bytes > _SMALL_BYTES or is_claim(version) or storage.is_remote(location):
+def read_unchanged(
+    location: str,
+    version: str,
+    content_hash: str,
+    checksum: int | None,
+    is_image: bool = False,
+    data: bytes | None = None,
+) -> bytes | None:
+    """A file's bytes, checked, if `data` gives them or they are best read whole. Otherwise None.
+
+    That is a small remote file, which takes ten requests by range, or a small local image, which costs less
+    to hash than its version does to ask for.
+    """
+    size_bytes, is_remote = storage.version_size(version), storage.is_remote(location)
+    if data is None and not is_claim(version):
+        try:
+            if is_remote:
+                data = _read_small(location, size_bytes)
+            elif is_image and size_bytes <= _SMALL_BYTES:
+                with storage.open_file(location) as opened:
+                    data = opened.read(size_bytes + 1)
+        except OSError as error:
+            raise blame(location, error) from error
+    if data is None:
         return None
-    try:
-        with storage.open_file(location) as file:
-            data = file.read(size_bytes + 1)
-    except OSError as error:
-        raise blame(location, error) from error
-    if xxhash.xxh3_128_hexdigest(data) != content_hash:
+    if not is_remote:
+        is_same = xxhash.xxh3_128_hexdigest(data) == content_hash
+    elif checksum is None:
+        require_unchanged(location, version, content_hash)
+        is_same = True
+    else:
+        is_same = xxhash.xxh3_64_intdigest(data) == checksum
+    if not is_same:
         raise changed(location)
     return data
 
@@ -100,13 +122,12 @@ def _for_each(
 
 def _read_small(location: str, size_bytes: int) -> bytes | None:
     """One read then serves the decoder and the hash. None for a large file or a folder of frames."""
-    if size_bytes > _PROBED_WHOLE_BYTES:
+    if size_bytes > READ_WHOLE_BYTES:
         return None
     if not storage.is_remote(location):
         return None if os.path.isdir(location) else storage.read_bytes(location)
-    whole, offset, size = storage.split_range(location)
-    is_file = size is not None or os.path.splitext(location)[1].lower() in IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-    return storage.read_range(whole, offset, size_bytes) if is_file else None
+    whole, offset, _ = storage.split_range(location)
+    return storage.read_range(whole, offset, size_bytes) if is_surely_file(location) else None
 
 
 def _measure(location: str, version: str, data: bytes | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A plan: every sample that a dataset gives under some settings."""
 
+import bisect
 import dataclasses
 import functools
 import json
@@ -85,6 +86,10 @@ class ClipTable(Deferring):
         if (places < 0).any():
             raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
         return self.catalog.chunks.take(self.clips.row[places], *columns)
+
+    def count_clips(self, row: int) -> int:
+        """How many come from one row of the catalog."""
+        return bisect.bisect_right(self.clips.row, row) - bisect.bisect_left(self.clips.row, row)
 
     def column(self, name: str) -> pa.ChunkedArray:
         """One column of the catalog, with a row for every clip."""

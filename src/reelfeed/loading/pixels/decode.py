@@ -22,16 +22,22 @@ if TYPE_CHECKING:
     from reelfeed.planning import PlanSettings
 
 
-def decode_samples(location: str, tasks: list[dict[str, Any]], outputs: Sequence[Pixels]) -> dict[str, Any]:
-    """Fills pixels (N, K, T, 3, H, W) and masks (N, K, 0 or 1, 3, h, w). `location` is the first task's."""
+def decode_samples(
+    location: str, tasks: list[dict[str, Any]], outputs: Sequence[Pixels], data: bytes | None = None
+) -> dict[str, Any]:
+    """Fills pixels (N, K, T, 3, H, W) and masks (N, K, 0 or 1, 3, h, w). `location` is the first task's.
+
+    `data` holds the files that were fetched already, one after another, each of its task's `fetched_bytes`.
+    """
     cpu_start, start = time.thread_time(), time.perf_counter()
     samples: dict[int, dict[str, Any]] = {}
     with ExitStack() as closing:
         # All are opened first: Python runs twice as fast while no decoder evicts it from the CPU's cache.
-        files = {}
+        files, end = {}, 0
         for row, task in enumerate(tasks):
+            begin, end = end, end + task["fetched_bytes"]
             try:
-                files[row] = _open_unchanged(task, closing)
+                files[row] = _open_unchanged(task, data[begin:end] if data and end > begin else None, closing)
             except MediaError as error:
                 samples[row] = {"failure": [error.path, error.reason]}
         open_seconds = time.perf_counter() - start
@@ -50,10 +56,12 @@ def decode_samples(location: str, tasks: list[dict[str, Any]], outputs: Sequence
     }
 
 
-def _open_unchanged(task: dict[str, Any], closing: ExitStack) -> media.Media:
+def _open_unchanged(task: dict[str, Any], data: bytes | None, closing: ExitStack) -> media.Media:
     """Opens the sample's file, if it still holds what was scanned."""
     location, background = task["location"], _parse_settings(task["settings"])[2]
-    data = read_unchanged(location, task["stamp"], task["content_hash"]) if task["is_image"] else None
+    data = read_unchanged(
+        location, task["stamp"], task["content_hash"], task["checksum"], task["is_image"], data
+    )
     opened = closing.enter_context(media.open_media(location, background=background, data=data))
     if data is None:
         require_unchanged(location, task["stamp"], task["content_hash"])

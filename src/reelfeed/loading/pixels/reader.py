@@ -1,5 +1,6 @@
 """The reader behind a loader over plans."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
 from reelfeed.loading.pixels.decode import decode_samples, settings_text
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.reader import Batch, Reader, Request, Split, choose_captions
-from reelfeed.media.scanned import slow_seconds
+from reelfeed.media.files import is_surely_file
+from reelfeed.media.scanned import READ_WHOLE_BYTES, slow_seconds
 from reelfeed.planning import Plan
 from reelfeed.scheduling import Visits, count_seeds, derive_seeds, uniform
 from reelfeed.workers import SupervisedPool, usable_cores
@@ -26,6 +29,7 @@ _MOST_DEFAULT_THREADS = 64
 # A small picture takes only ten times as long to decode as to hand to a thread or a process.
 _PIXELS_PER_TASK, _MOST_SAMPLES_PER_TASK = 2**20, 16
 _CROP_ATTEMPTS = 10
+_LEAST_SHARE_USED = 2 / 3  # of a large file's clips, for fetching it whole
 _FILE_COLUMNS = (
     "location",
     "kind",
@@ -34,6 +38,7 @@ _FILE_COLUMNS = (
     "label",
     "stamp",
     "content_hash",
+    "checksum",
     "mask_hash",
     "height",
     "width",
@@ -138,6 +143,24 @@ class PixelReader(Reader):
             batch["label"] = torch.tensor([-1 if file["label"] is None else file["label"] for file in files])
         return batch
 
+    def find_extents(self, visits: Visits) -> list[list[storage.Extent]]:
+        """Members of tars, and remote files. Of a long video, a few clips are better fetched by range."""
+        found: list[list[storage.Extent]] = [[] for _ in range(len(visits))]
+        for dataset in np.unique(visits.dataset_ids).tolist():
+            plan, rows = self._plans[dataset], np.flatnonzero(visits.dataset_ids == dataset)
+            ids = visits.sample_ids[rows]
+            file_rows = plan.clips.row[ids].tolist()
+            uses = collections.Counter(file_rows)
+            columns = (column.to_pylist() for column in plan.files(ids, "location", "size_bytes").columns)
+            for row, file_row, location, size in zip(rows.tolist(), file_rows, *columns, strict=True):
+                if not size or storage.local_path(location) or not is_surely_file(location):
+                    continue
+                if size <= READ_WHOLE_BYTES or uses[file_row] >= _LEAST_SHARE_USED * plan.count_clips(
+                    file_row
+                ):
+                    found[row].append(_extent(location, size))
+        return found
+
     def _files(self, visits: Visits) -> list[dict[str, Any]]:
         """For each visit, its row of the catalog, its row of `Clips` and its plan's settings."""
         files: dict[int, dict[str, Any]] = {}
@@ -171,6 +194,7 @@ class PixelReader(Reader):
                 "stamp": file["stamp"],
                 "size_bytes": file["size_bytes"],
                 "content_hash": file["content_hash"].hex(),
+                "checksum": file["checksum"],
                 "is_image": file["kind"] == "image",
                 "visit": [*file["clip"], own_starts],
                 "boxes": own_boxes,
@@ -187,11 +211,25 @@ class PixelReader(Reader):
         """Decodes these rows of the batch in one call, and returns each one's result."""
         part = slice(rows.start, rows.stop)
         location, own_outputs = tasks[rows[0]]["location"], [output[part] for output in outputs]
+        fetched = [
+            request.fetched.get(_extent(task["location"], task["size_bytes"]), b"")
+            if request.fetched
+            else b""
+            for task in tasks[part]
+        ]
+        for task, each in zip(tasks[part], fetched, strict=True):
+            task["fetched_bytes"] = len(each)
+        data = b"".join(fetched) or None
         if self._pool:
             seconds = slow_seconds(sum(task["size_bytes"] for task in tasks[part]))
             try:
                 result = self._pool.call(
-                    decode_samples, location, tasks[part], outputs=own_outputs, extra_seconds=seconds
+                    decode_samples,
+                    location,
+                    tasks[part],
+                    data=data,
+                    outputs=own_outputs,
+                    extra_seconds=seconds,
                 )
             except MediaError as error:  # A hang or a crash. Only a file that causes it alone is to blame.
                 if len(rows) == 1:
@@ -199,7 +237,7 @@ class PixelReader(Reader):
                 return [self._decode(request, tasks, outputs, range(row, row + 1))[0] for row in rows]
             request.stats.add(cpu_seconds=result["cpu_seconds"])
         else:
-            result = decode_samples(location, tasks[part], own_outputs)
+            result = decode_samples(location, tasks[part], own_outputs, data)
         request.stats.add(bytes_read=result["bytes_read"])
         for stage, seconds in result["stage_seconds"].items():
             request.stats.add_stage(stage, seconds)
@@ -215,6 +253,10 @@ class PixelReader(Reader):
             if self._transform:
                 clips = torch.stack([self._transform(clip, generator) for clip in clips])
         return clips
+
+
+def _extent(location: str, size_bytes: int) -> storage.Extent:
+    return storage.Extent(*storage.split_range(location)[:2], size_bytes)
 
 
 def draw_boxes(
