@@ -1,4 +1,4 @@
-"""Datasets as users have them. Every format gives the same records, and no media file is opened."""
+"""Datasets as users have them. Every format gives the same records, and only tars have their media opened."""
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile
