@@ -6,7 +6,8 @@ import itertools
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from reelfeed import storage
 from reelfeed.errors import StorageError
+from reelfeed.workers import Ranks
 
 CHUNK_ROWS = 65536
 SPILL_BYTES = 32 << 20  # A smaller table stays in memory.
@@ -77,27 +79,84 @@ def in_chunks(table: pa.Table) -> Iterator[pa.Table]:
         release_pages()
 
 
+def map_chunks(function: Callable[..., pa.Array], *columns: Any) -> pa.ChunkedArray:
+    """A function of arrays that goes row by row, applied a chunk at a time. The result is spilled."""
+    chunks = in_chunks(pa.table(list(columns), [str(place) for place in range(len(columns))]))
+    results = (function(*map(_as_array, chunk.combine_chunks().columns)) for chunk in chunks)
+    return spill(pa.table({"value": result}) for result in results)[0]
+
+
+def constant(value: pa.Scalar, num_rows: int) -> pa.ChunkedArray:
+    """A column of one value, whose chunks share their memory."""
+    chunk = pa.repeat(value, min(num_rows, CHUNK_ROWS))
+    return pa.chunked_array([chunk[: num_rows - at] for at in range(0, max(1, num_rows), CHUNK_ROWS)])
+
+
+def chain(columns: Iterable[Any], kind: pa.DataType) -> pa.ChunkedArray:
+    """Arrays, chunked arrays or lists one after another, without a copy."""
+    return pa.chunked_array([chunk for each in columns for chunk in getattr(each, "chunks", [each])], kind)
+
+
+def spill_array(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate`, into a read-only map of a temporary file unless the result is small."""
+    if sum(part.nbytes for part in parts) <= SPILL_BYTES:
+        return np.concatenate(parts)
+    mapped = _write_and_map(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data for part in parts)[0]
+    return np.frombuffer(mapped, parts[0].dtype).reshape(-1, *parts[0].shape[1:])
+
+
+def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """`in_chunks` for an array."""
+    for start in range(0, max(1, len(array)), CHUNK_ROWS):
+        yield array[start : start + CHUNK_ROWS]
+        release_pages()
+
+
+def gather_table(ranks: Ranks, own: pa.Table) -> pa.Table:
+    """The tables of all ranks one after another, sent a chunk at a time. One with no columns is left out."""
+
+    def received() -> Iterator[pa.Table]:
+        chunks = in_chunks(own)
+        num_chunks = max(1, -(-len(own) // CHUNK_ROWS)) if own.num_columns else 0
+        for source, count in enumerate(map(int, ranks.gather(str(num_chunks).encode()))):
+            for _ in range(count):
+                data = bytes(parquet_bytes(next(chunks))) if source == ranks.rank else b""
+                yield parse_parquet(ranks.gather(data)[source])
+
+    return own if ranks.world_size == 1 else spill(received())
+
+
 def release_pages() -> None:
     """Mapped pages count as the process's memory until they are given back. The files keep their content."""
     for mapped in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
+def _as_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def _through_file(tables: Iterable[pa.Table]) -> list[pa.Table]:
-    folder, ends = storage.writable_cache_dir("temporary"), [0]
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        for table in tables:
-            data = memoryview(ipc_bytes(table))
-            with _needing_room(folder):
-                while data:
-                    data = data[file.write(data) :]
-            ends.append(file.tell())
-        _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    mapped, ends = _write_and_map(memoryview(ipc_bytes(table)) for table in tables)
     content, parts = pa.py_buffer(mapped), []
     for start, end in itertools.pairwise(ends):
         parts.append(pa.ipc.open_stream(content[start:end]).read_all())
         release_pages()
     return parts
+
+
+def _write_and_map(pieces: Iterable[memoryview]) -> tuple[mmap.mmap, list[int]]:
+    """Also where the pieces begin and end."""
+    folder, ends = storage.writable_cache_dir("temporary"), [0]
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        for data in pieces:
+            with _needing_room(folder):
+                while data:
+                    data = data[file.write(data) :]
+            ends.append(file.tell())
+            release_pages()
+        _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return mapped, ends
 
 
 def ipc_bytes(table: pa.Table) -> pa.Buffer:
@@ -160,9 +219,7 @@ class Chunks(abc.ABC):
 
     def walk(self, rows: NDArray[np.int64], *names: str) -> Iterator[pa.Table]:
         """As `take`, CHUNK_ROWS at a time. If the rows ascend, only so many are in memory."""
-        for start in range(0, len(rows), CHUNK_ROWS):
-            yield self.take(rows[start : start + CHUNK_ROWS], *names)
-            release_pages()
+        return (self.take(some, *names) for some in in_pieces(rows))
 
     def _take(self, rows: NDArray[np.int64], names: tuple[str, ...]) -> pa.RecordBatch:
         numbers = self._starts.searchsorted(rows, "right") - 1

@@ -15,6 +15,7 @@ from reelfeed.planning import BaseDataset, Plan, PlanSettings
 from reelfeed.planning.building import cut_files
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.settings import takes_options, warn_of_unused
+from reelfeed.tables import in_chunks
 from reelfeed.workers import find_rank
 
 if TYPE_CHECKING:
@@ -62,8 +63,12 @@ def warn_of_stills(dataset: BaseDataset, model: families.Model) -> None:
 
 
 def _warn_of_unused(result: Plan, given: PlanSettings) -> None:
-    table = result.catalog.table
-    kinds = pc.unique(table["kind"].filter(pc.is_null(table["reason"]))).to_pylist()
+    chunks = in_chunks(result.catalog.chunks.select("kind", "reason"))
+    kinds = {
+        kind
+        for some in chunks
+        for kind in pc.unique(some["kind"].filter(some["reason"].is_null())).to_pylist()
+    }
     facts = {
         "has_videos": "video" in kinds,
         "has_images": "image" in kinds,

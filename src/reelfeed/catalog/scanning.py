@@ -1,7 +1,9 @@
 """From a dataset's listing to its catalog. Probes are remembered between scans."""
 
+import itertools
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,27 @@ from reelfeed import media, storage
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
+from reelfeed.datasets.lookups import distinct_places, index_in
 from reelfeed.datasets.probes import MASK_PROBE
 from reelfeed.datasets.records import EncodedMedia, with_columns
 from reelfeed.datasets.trusting import find_disagreements
 from reelfeed.errors import NoSamplesError
 from reelfeed.media.claims import CLAIM
 from reelfeed.progress import progress_bar
-from reelfeed.tables import concat, parquet_bytes, parse_parquet
+from reelfeed.tables import (
+    CHUNK_ROWS,
+    TableChunks,
+    gather_table,
+    in_chunks,
+    in_pieces,
+    parquet_bytes,
+    parse_parquet,
+    spill,
+)
 from reelfeed.workers import Ranks
 
 _REMEMBER_EVERY_SECONDS = 30
+_FILES_AT_ONCE = 1 << 20  # For each lot, a store's folders are listed and processes are started.
 _MASK_ASPECT_TOLERANCE = 0.01
 
 # Part of the folder's name, so that no release reads what another remembered in another form.
@@ -35,23 +48,24 @@ def build_catalog(
 ) -> Catalog:
     """Probes the files of a listing. The ranks share the work, and each gets the whole catalog."""
     records = listing.records if listing.encoded is None else _with_sizes(listing.records, listing.encoded)
-    is_usable = records["reason"].is_null()
-    own = records["location"].filter(pc.and_not(is_usable, _is_probed(records, settings.verify)))
-    masks, given = records["mask_location"].filter(is_usable), []
+    given = PROBE_SCHEMA.empty_table()
     if MASK_PROBE.name in records.column_names:
-        given = [pa.Table.from_struct_array(records[MASK_PROBE.name].drop_null())]
-        masks = masks.filter(pc.invert(pc.is_in(masks, given[0]["location"])))
+        masks = (chunk[MASK_PROBE.name].combine_chunks().drop_null() for chunk in in_chunks(records))
+        given = spill(map(pa.Table.from_struct_array, masks))
         records = records.drop_columns(MASK_PROBE.name)
-    locations = pc.unique(pa.chunked_array([*own.chunks, *masks.chunks], pa.string())).drop_null()
+    wanted = _unprobed(records, given, settings.verify)
+    probes = pa.concat_tables([_probe_all(wanted, ProbeMemory(listing.root), settings, ranks), given])
+    source = TableChunks(probes)
+    needed = [index_in(records[name], probes["location"]) for name in ("location", "mask_location")]
 
-    ranks.require_same(str(len(locations)), "numbers of files")
-    probes = _recall_or_probe(locations[ranks.rank :: ranks.world_size], ProbeMemory(listing.root), settings)
-    if ranks.world_size > 1:
-        probes = concat(PROBE_SCHEMA, map(parse_parquet, ranks.gather(bytes(parquet_bytes(probes)))))
+    def joined() -> Iterator[pa.Table]:
+        for chunk, *places in zip(in_chunks(records), *map(in_pieces, needed), strict=True):
+            rows = np.unique(np.concatenate(places))
+            yield _join(chunk, source.take(rows[rows >= 0]), settings.verify)
 
     catalog = Catalog(
         data=data,
-        table=_join(records, pa.concat_tables([probes, *given]), settings.verify),
+        table=spill(joined()),
         layout=listing.layout,
         warnings=listing.warnings,
         label_names=tuple(listing.label_names),
@@ -63,6 +77,33 @@ def build_catalog(
     if catalog.table["reason"].null_count == 0:
         raise NoSamplesError(f"{catalog.data} holds no usable image or video", catalog.skipped)
     return catalog
+
+
+def _unprobed(records: pa.Table, given: pa.Table, verify: bool) -> pa.Table:
+    """The `location` of each file and mask that has to be probed, perhaps several times over."""
+
+    def parts() -> Iterator[pa.Array]:
+        for chunk in in_chunks(records):
+            yield chunk["location"].filter(pc.and_not(chunk["reason"].is_null(), _is_probed(chunk, verify)))
+        is_new = index_in(records["mask_location"], given["location"]) < 0
+        for chunk, some in zip(in_chunks(records), in_pieces(is_new), strict=True):
+            yield chunk["mask_location"].filter(pc.and_(chunk["reason"].is_null(), some)).drop_null()
+
+    return spill(pa.table({"location": part}) for part in parts())
+
+
+def _probe_all(wanted: pa.Table, memory: "ProbeMemory", settings: ScanSettings, ranks: Ranks) -> pa.Table:
+    rows = distinct_places(wanted["location"])
+    ranks.require_same(str(len(rows)), "numbers of files")
+    own = spill(TableChunks(wanted).walk(rows[ranks.rank :: ranks.world_size]))["location"]
+    recalled = spill(memory.recall(own, settings.verify))
+    missing = spill(
+        TableChunks(pa.table([own], ["location"])).walk(
+            np.flatnonzero(index_in(own, recalled["location"]) < 0)
+        )
+    )
+    probed = spill(_probe_and_remember(missing["location"], memory, settings))
+    return gather_table(ranks, pa.concat_tables([recalled, probed]))
 
 
 def _is_probed(records: pa.Table, verify: bool) -> pa.Array:
@@ -93,28 +134,30 @@ def _with_sizes(records: pa.Table, encoded: EncodedMedia) -> pa.Table:
     return with_columns(records, **{name: sizes[name] for name in sizes.column_names})
 
 
-def _recall_or_probe(locations: pa.Array, memory: "ProbeMemory", settings: ScanSettings) -> pa.Table:
-    tables = [memory.recall(locations, settings.verify)]
-    missing = locations.filter(pc.invert(pc.is_in(locations, tables[0]["location"]))).to_pylist()
+def _probe_and_remember(
+    locations: pa.ChunkedArray, memory: "ProbeMemory", settings: ScanSettings
+) -> Iterator[pa.Table]:
     rows: list[dict[str, Any]] = []
 
-    def remember() -> float:
-        tables.append(pa.Table.from_pylist(rows, PROBE_SCHEMA))
+    def remember() -> pa.Table:
+        probes = pa.Table.from_pylist(rows, PROBE_SCHEMA)
         rows.clear()
-        memory.add(tables[-1])
-        return time.monotonic() + _REMEMBER_EVERY_SECONDS
+        memory.add(probes)
+        return probes
 
     due = time.monotonic() + _REMEMBER_EVERY_SECONDS
     try:
-        with progress_bar("Probing", len(missing)) as advance:
-            for row in probe_files(missing, settings):
-                rows.append(row)
-                advance(1)
-                if time.monotonic() > due:
-                    due = remember()
+        with progress_bar("Probing", len(locations)) as advance:
+            for start in range(0, max(1, len(locations)), _FILES_AT_ONCE):
+                for row in probe_files(locations.slice(start, _FILES_AT_ONCE).to_pylist(), settings):
+                    rows.append(row)
+                    advance(1)
+                    if time.monotonic() > due or len(rows) == CHUNK_ROWS:
+                        yield remember()
+                        due = time.monotonic() + _REMEMBER_EVERY_SECONDS
     finally:
-        remember()
-    return concat(PROBE_SCHEMA, tables)
+        last = remember()
+    yield last
 
 
 def _join(records: pa.Table, probes: pa.Table, verify: bool) -> pa.Table:
@@ -142,7 +185,7 @@ def _join(records: pa.Table, probes: pa.Table, verify: bool) -> pa.Table:
     )
     columns = {name: table[name] for table in (own, records) for name in table.column_names}
     columns["reason"] = pc.coalesce(records["reason"], own["reason"], mask_reasons)
-    # Ten million captions pass the 2 GB of a plain string column.
+    # A user who joins the chunks would pass the 2 GB of a plain string column with ten million captions.
     columns["captions"] = records["captions"].cast(pa.list_(pa.large_string()))
     columns["mask_hash"] = masks["content_hash"]
     return pa.table({"path": columns.pop("path"), **columns}).combine_chunks()
@@ -171,26 +214,34 @@ class ProbeMemory:
         name = f"v{_FORMAT_VERSION}.{media.DECODE_VERSION}-{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
         self._memo = storage.DiskMemo(f"probes/{name}")
 
-    def recall(self, locations: pa.Array, verified: bool) -> pa.Table:
+    def recall(self, locations: pa.Array, verified: bool) -> Iterator[pa.Table]:
         """The probes of those locations whose files have not changed since."""
-        probes = self._read_newest()
-        probes = probes.filter(pc.is_in(probes["location"], locations))
-        if verified:
-            probes = probes.filter(probes["is_verified"])
-        versions = pa.array(storage.file_versions(probes["location"].to_pylist()), pa.string())
-        return probes.filter(pc.equal(probes["stamp"], versions))
+        yield PROBE_SCHEMA.empty_table()
+        if not len(locations):
+            return
+        known = self._read_newest_first()
+        rows, source = index_in(locations, known["location"]), TableChunks(known)
+        rows = rows[rows >= 0]
+        for start in range(0, len(rows), _FILES_AT_ONCE):
+            probes = source.take(rows[start : start + _FILES_AT_ONCE])
+            if verified:
+                probes = probes.filter(probes["is_verified"])
+            versions = pa.array(storage.file_versions(probes["location"].to_pylist()), pa.string())
+            yield from in_chunks(probes.filter(pc.equal(probes["stamp"], versions)))
 
     def add(self, probes: pa.Table) -> None:
         # A failed probe is tried again, as its cause may pass. Damage that decoding found does not.
         self._write(probes.filter(pc.or_(pc.is_null(probes["reason"]), probes["is_verified"])))
 
-    def _read_newest(self) -> pa.Table:
+    def _read_newest_first(self) -> pa.Table:
         parts = sorted(self._memo.names(), reverse=True)
-        probes = concat(PROBE_SCHEMA, map(parse_parquet, filter(None, map(self._memo.read, parts))))
-        if len(parts) > 1:
-            probes = probes.take(pc.index_in(pc.unique(probes["location"]), probes["location"]))
-        if len(parts) > _MOST_PARTS and self._write(probes):
-            self._memo.remove(parts)
+        tables = map(parse_parquet, filter(None, map(self._memo.read, parts)))
+        probes = spill(itertools.chain([PROBE_SCHEMA.empty_table()], tables))
+        if len(parts) > _MOST_PARTS:
+            newest = distinct_places(probes["location"])
+            is_due = len(parts) > _MOST_PARTS + 2 * (len(newest) // CHUNK_ROWS)
+            if is_due and all(map(self._write, TableChunks(probes).walk(newest))):
+                self._memo.remove(parts)
         return probes
 
     def _write(self, probes: pa.Table) -> bool:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from reelfeed import storage
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.records import EncodedMedia
-from reelfeed.tables import Chunks, TableChunks
+from reelfeed.tables import Chunks, TableChunks, spill
 
 
 class Deferring:
@@ -76,4 +76,5 @@ class Catalog(Deferring):
     def skipped_for(self, reasons: pa.ChunkedArray) -> pa.Table:
         """`path` and `reason` of each row that has one of these reasons."""
         rows = np.flatnonzero(reasons.is_valid().to_numpy())
-        return pa.table({"path": self.chunks.take(rows, "path")[0], "reason": reasons.drop_null()})
+        texts = spill(TableChunks(pa.table({"reason": reasons})).walk(rows))
+        return pa.table({"path": spill(self.chunks.walk(rows, "path"))[0], "reason": texts[0]})

@@ -11,18 +11,16 @@ from reelfeed.datasets.files import MEDIA_ENDING
 from reelfeed.datasets.records import IS_PRIOR, as_lists, map_captions, with_columns
 from reelfeed.datasets.rows import whole_characters
 from reelfeed.datasets.settings import ScanSettings
+from reelfeed.tables import in_chunks, spill
 
 _PLACEHOLDER = r"(?i)\[trigger\]"  # as ai-toolkit has it
 _GAP = r"[^\w\p{Latin}\p{Greek}\p{Cyrillic}]"  # Scripts such as Chinese put no spaces around a word.
 
 
 def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
-    # Batch by batch: all captions together may be more than one Arrow array holds.
-    batches = [_finish(dataset.settings, pa.Table.from_batches([batch])) for batch in records.to_batches()]
-    records = pa.concat_tables(batches) if batches else records
-    if num_left := pc.sum(
-        pc.match_substring_regex(pc.list_flatten(records["captions"]), _PLACEHOLDER)
-    ).as_py():
+    records = spill(_finish(dataset.settings, chunk.combine_chunks()) for chunk in in_chunks(records))
+    texts = (pc.list_flatten(chunk["captions"]) for chunk in in_chunks(records))
+    if num_left := sum(pc.sum(pc.match_substring_regex(some, _PLACEHOLDER)).as_py() or 0 for some in texts):
         dataset.warn(
             f"Captions in which [trigger] trains as it stands: {num_left:,}. To replace it, pass your "
             "trigger word as `trigger`."

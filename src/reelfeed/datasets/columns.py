@@ -14,12 +14,10 @@ from reelfeed.datasets.filters import apply_filter
 from reelfeed.datasets.listed import Found, find_listed
 from reelfeed.datasets.records import Contents, as_lists, join_records, make_records, with_columns
 from reelfeed.datasets.rows import (
-    NO_TEXT,
     Rows,
     are_numbered,
     check_labels,
     column_key,
-    combine_chunks,
     read_captions,
     read_labels,
     read_seconds,
@@ -38,6 +36,7 @@ from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_c
 from reelfeed.datasets.trusting import trusted_columns
 from reelfeed.datasets.usage import MOST_NAMED, list_some
 from reelfeed.errors import SettingsError
+from reelfeed.tables import chain, map_chunks
 
 # Each in order of preference.
 CAPTION_KEYS = (
@@ -117,25 +116,28 @@ class TableReader:
             read or (lambda each: read_columns(self._dataset, each, LABEL_KEYS))
         )
         records = with_columns(join_records(self._parts), label=labels)
-        if self._splits and (cells := pa.chunked_array(self._splits)).null_count < len(cells):
+        if self._splits and (cells := chain(self._splits, pa.string())).null_count < len(cells):
             is_chosen = any(names_given_split(self._dataset, name) for name, _ in self._labels)
             reasons = choose_rows(self._dataset, cells, is_chosen)
-            reasons = pc.if_else(pc.and_(cells.is_null(), records["reason"].is_valid()), NO_TEXT, reasons)
-            records = with_columns(records, reason=pc.coalesce(reasons, records["reason"]))
+            reasons = map_chunks(
+                lambda cell, own, new: pc.if_else(
+                    cell.is_null(), pc.coalesce(own, new), pc.coalesce(new, own)
+                ),
+                *(cells, records["reason"], reasons),
+            )
+            records = with_columns(records, reason=reasons)
         return Contents(join_records([records, *others]), names, **fields)
 
     def _number_labels(self, read: Callable[[str], Rows]) -> tuple[pa.Array, list[str]]:
         tables = list(self._labels)
-        texts = pa.chunked_array([labels for _, labels in tables], pa.string())
+        texts = chain((labels for _, labels in tables), pa.string())
         for location in [] if are_numbered(pc.unique(texts)) else self._other_tables:
             with contextlib.suppress(BadFile):  # Whoever reads that split is told.
                 rows = read(location)
                 tables.append((rows.name, pc.unique(_label_texts(rows)[0])))
         of_training = [labels for name, labels in tables if split_of(name) in ("train", None)]
         of_all = [labels for _, labels in tables]
-        numbers, names = read_labels(
-            texts, *(pa.chunked_array(each, pa.string()) for each in (of_training, of_all))
-        )
+        numbers, names = read_labels(texts, *(chain(each, pa.string()) for each in (of_training, of_all)))
         labelled = {name for name, labels in tables if labels.null_count < len(labels)}
         if names and all(seems_held_out(resolve(self._dataset.root, name)) for name in labelled):
             self._dataset.warn(OWN_NUMBERING)
@@ -151,8 +153,8 @@ class TableReader:
         if self._splits is not None:
             # A filter on that column is the user's own choice of a split.
             has_splits = rows.flat(["split"]) and ("split" not in tested.used or dataset.settings.split)
-            cells = rows.text("split") if has_splits else pa.nulls(len(rows), pa.string())
-            self._splits.append(combine_chunks(cells))
+            cells = rows.text("split") if has_splits else rows.no_texts()
+            self._splits.append(cells)
         if parsed:
             self.has_parsed_rows = True
             rows.used.update(parsed.used_keys)
@@ -164,13 +166,13 @@ class TableReader:
         )
         labels, bad_labels = _label_texts(rows)
         columns |= given | (parsed.columns if parsed else {})
-        columns["reason"] = pc.coalesce(*reasons, *unreadable, found.reason, bad_labels)
+        columns["reason"] = map_chunks(pc.coalesce, *reasons, *unreadable, found.reason, bad_labels)
         if dataset.settings.trust_table:
             sizes, absurd = trusted_columns(dataset, rows, found.location)
-            columns |= sizes | {"reason": pc.coalesce(columns["reason"], absurd)}
+            columns |= sizes | {"reason": map_chunks(pc.coalesce, columns["reason"], absurd)}
         captions = _captions(dataset, rows, parsed)
         self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))
-        self._labels.append((rows.name, combine_chunks(labels)))
+        self._labels.append((rows.name, labels))
 
 
 def _find_clips(
@@ -180,18 +182,26 @@ def _find_clips(
     found = find_listed(dataset, rows, paths, folder)
     if not all(name in columns for name in _TIMES):
         return found
-    start, end = (pc.utf8_lpad(columns[name].cast(pa.string()), 6, "0") for name in _TIMES)
-    times = combine_chunks(pc.binary_join_element_wise("", start, end, "_"))
+    times = map_chunks(_as_suffix, *(columns[name] for name in _TIMES))
     if found.reason.null_count < len(rows):
-        cut = find_listed(dataset, rows, pc.binary_join_element_wise(paths, times, ""), folder)
+        longer = map_chunks(lambda *parts: pc.binary_join_element_wise(*parts, ""), paths, times)
+        cut = find_listed(dataset, rows, longer, folder)
         is_better = pc.and_(found.reason.is_valid(), cut.reason.is_null())
-        found = Found(*(pc.if_else(is_better, new, old) for new, old in zip(cut, found, strict=True)))
+        found = Found(
+            *(map_chunks(pc.if_else, is_better, new, old) for new, old in zip(cut, found, strict=True))
+        )
     if not found.reason.null_count and folder != dataset.root and is_kinetics(rows.table.column_names):
         return _find_clips(dataset, rows, paths, dataset.root, columns)  # Its lists have their own folder.
     ending = pc.extract_regex(found.path, rf"(?P<times>_\d{{6}}_\d{{6}})(?:{MEDIA_ENDING})?$")
     is_cut = pc.fill_null(pc.equal(pc.struct_field(ending, 0), times), False)
     columns |= {name: pc.if_else(is_cut, None, columns[name]) for name in _TIMES}
     return found
+
+
+def _as_suffix(*times: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(
+        "", *(pc.utf8_lpad(each.cast(pa.string()), 6, "0") for each in times), "_"
+    )
 
 
 def problem_records(dataset: RawDataset, rows: Rows) -> pa.Table:
@@ -212,7 +222,7 @@ def _paths(dataset: RawDataset, rows: Rows) -> pa.Array:
             f"`path_column` from: {', '.join(rows.table.column_names)}."
         )
     columns = [rows.text(key) for key in keys]
-    paths = pc.coalesce(*columns)
+    paths = map_chunks(pc.coalesce, *columns) if keys[1:] else columns[0]
     if sum(len(rows) - column.null_count for column in columns) > len(rows) - paths.null_count:
         _warn_of_choice(dataset, rows, keys, "`path_column`")
     return paths
@@ -233,8 +243,10 @@ def _times_and_masks(dataset: RawDataset, rows: Rows, folder: str) -> tuple[dict
         reasons.append(rows.row_errors(backwards, "the clip does not end after its start. Mend the times."))
     for key in rows.present(_MASK_KEYS)[:1]:
         masks = find_listed(dataset, rows, rows.text(key), folder)
-        columns["mask_location"] = pc.if_else(masks.reason.is_null(), masks.location, NO_TEXT)
-        reasons.append(pc.if_else(rows.text(key).is_valid(), masks.reason, NO_TEXT))
+        columns["mask_location"] = map_chunks(
+            pc.if_else, masks.reason.is_null(), masks.location, rows.no_texts()
+        )
+        reasons.append(map_chunks(pc.if_else, rows.text(key).is_valid(), masks.reason, rows.no_texts()))
     return columns, reasons
 
 
@@ -255,7 +267,7 @@ def _warn_of_unread_times(dataset: RawDataset, rows: Rows, columns: dict[str, An
 
 def _label_texts(rows: Rows) -> tuple[pa.Array, pa.Array]:
     keys = rows.flat(LABEL_KEYS)
-    return check_labels(rows, keys[0]) if keys else (pa.nulls(len(rows), pa.string()),) * 2
+    return check_labels(rows, keys[0]) if keys else (rows.no_texts(),) * 2
 
 
 def _captions(dataset: RawDataset, rows: Rows, parsed: ParsedRows | None) -> pa.Array | None:

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import MAX_NESTING
-from reelfeed.datasets.rows import Rows, read_numbers, whole_characters
+from reelfeed.datasets.rows import NO_TEXT, Rows, read_numbers, whole_characters
 from reelfeed.errors import SettingsError
+from reelfeed.tables import map_chunks
 
 _MAX_CHARACTERS = 10_000
 _EXAMPLE = "aesthetic_score >= 5 and camera_motion in ['static', 'pan_left']"
@@ -31,8 +32,12 @@ def apply_filter(rows: Rows, where: str) -> pa.Array:
     """The reason of each row that does not pass; null for those that do. A blank value passes no test."""
     test = _Test(rows, where)
     failed = pc.invert(pc.fill_null(test.evaluate(test.parse()), False))
-    left_out = pc.if_else(failed, f"Left out by `where` {where!r}.", pa.scalar(None, pa.string()))
-    return pc.if_else(failed, pc.coalesce(*test.unreadable, left_out), left_out)
+    left_out = f"Left out by `where` {where!r}."
+    return map_chunks(
+        lambda fails, *unreadable: pc.if_else(fails, pc.coalesce(*unreadable, left_out), NO_TEXT),
+        failed,
+        *test.unreadable,
+    )
 
 
 class _Test:

@@ -1,7 +1,8 @@
 """Finding the files that a list or table names, by listing each folder once and joining in Arrow."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,8 +10,11 @@ import pyarrow.compute as pc
 from reelfeed import storage
 from reelfeed.datasets.dataset import RawDataset, absolute, resolve
 from reelfeed.datasets.files import MAX_NESTING, Folder, fold, is_media, stem
-from reelfeed.datasets.rows import NO_TEXT, Rows, combine_chunks
+from reelfeed.datasets.lookups import is_in, look_up
+from reelfeed.datasets.rows import NO_TEXT, Rows
+from reelfeed.tables import CHUNK_ROWS, map_chunks, spill
 
+FOLDERS = "(?s)^.*/"  # a pattern for all of a path but the name
 _WEB = ("http://", "https://")
 
 
@@ -28,8 +32,11 @@ def find_listed(dataset: RawDataset, rows: Rows, written: pa.Array, folder: str)
     A path may have backslashes, and may differ from the file's in letter case, in how accents are
     composed or by lacking the extension, as long as only one file fits.
     """
-    written = combine_chunks(pc.utf8_trim(written, "\"'") if _are_quoted(written) else written)
-    paths = pc.utf8_rtrim(pc.replace_substring(pc.fill_null(written, ""), "\\", "/"), "/")
+    if _are_quoted(written):
+        written = map_chunks(lambda some: pc.utf8_trim(some, "\"'"), written)
+    paths = map_chunks(
+        lambda some: pc.utf8_rtrim(pc.replace_substring(some.fill_null(""), "\\", "/"), "/"), written
+    )
     starts = starting_points(dataset, folder)
     searches = (_search(dataset, paths, start) for start in starts)
     search = next(searches)
@@ -38,7 +45,8 @@ def find_listed(dataset: RawDataset, rows: Rows, written: pa.Array, folder: str)
     if search.is_empty and not pc.any(pc.match_substring(paths, "/")).as_py():
         search = search._replace(found=_match_below(dataset, paths, starts[0]))
 
-    reason = pc.coalesce(
+    reason = map_chunks(
+        pc.coalesce,
         rows.row_errors(written.is_null(), "no file is named. Fill in its path, or remove the row."),
         rows.row_errors(
             pc.invert(search.is_allowed),
@@ -54,8 +62,13 @@ def find_listed(dataset: RawDataset, rows: Rows, written: pa.Array, folder: str)
             f"', or several fit. Mend the path, which starts from {search.start}, or set `media_root`.",
         ),
     )
-    location = pc.coalesce(search.found, search.wanted)
-    location = pc.if_else(written.is_null(), resolve(dataset.root, rows.name), location)
+    location = search.found
+    if location.null_count or written.null_count:
+        table = resolve(dataset.root, rows.name)
+        location = map_chunks(
+            lambda name, *choices: pc.if_else(name.is_null(), table, pc.coalesce(*choices)),
+            *(written, search.found, search.wanted),
+        )
     return Found(show_all(dataset, location), location, reason)
 
 
@@ -80,13 +93,11 @@ class _Search(NamedTuple):
 
 
 def _search(dataset: RawDataset, paths: pa.Array, start: str) -> _Search:
-    names = pc.replace_substring_regex(paths, "(?s)^.*/", "")
-    parents = pc.replace_substring_regex(paths, "[^/]+$", "").dictionary_encode()
+    parents = without("[^/]+$", paths)
+    distinct = pc.unique(parents)
+    owners = pc.index_in(parents, distinct)
 
-    def by_row(values: list[Any], kind: pa.DataType) -> pa.Array:
-        return pa.array(values, kind).take(parents.indices)
-
-    homes = [resolve(start, parent) for parent in parents.dictionary.to_pylist()]
+    homes = [resolve(start, parent) for parent in distinct.to_pylist()]
     allowed = [dataset.may_read(home) or f"{home}/".startswith(f"{start}/") for home in homes]
     # A web server need not list its folders: the probe tells whether the file is there.
     is_trusted = dataset.settings.trust_table  # Listing would take longer than all the rest.
@@ -95,34 +106,39 @@ def _search(dataset: RawDataset, paths: pa.Array, start: str) -> _Search:
     folders = dict(zip(listable, dataset.tree.folders(listable), strict=True))
     folders |= {home: _respell(dataset, home) for home, listed in folders.items() if listed.error}
 
-    homes = [folders[home].location if home in folders else home for home in homes]
-    wanted = pc.binary_join_element_wise(by_row(homes, pa.string()), names, "/")
-    wanted = pc.if_else(pc.match_substring_regex(paths, "^https?://"), paths, wanted)
-    found = pc.if_else(by_row(on_web, pa.bool_()), wanted, _match(wanted, list(folders.values())))
-    return _Search(start, wanted, found, by_row(allowed, pa.bool_()))
+    places = pa.array([folders[home].location if home in folders else home for home in homes], pa.string())
+
+    def locate(some: pa.Array, owner: pa.Array) -> pa.Array:
+        joined = pc.binary_join_element_wise(
+            places.take(owner), pc.replace_substring_regex(some, FOLDERS, ""), "/"
+        )
+        return pc.if_else(pc.match_substring_regex(some, "^https?://"), some, joined)
+
+    found = wanted = map_chunks(locate, paths, owners)
+    if not all(on_web):
+        found = _match(wanted, pa.array(on_web, pa.bool_()).take(owners), list(folders.values()))
+    return _Search(start, wanted, found, pa.array(allowed, pa.bool_()).take(owners))
 
 
 def show_all(dataset: RawDataset, locations: pa.Array) -> pa.Array:
     """`RawDataset.show` for a column."""
     prefix = dataset.root + "/"
-    return pc.if_else(
-        pc.starts_with(locations, prefix), pc.utf8_slice_codeunits(locations, len(prefix)), locations
+    return map_chunks(
+        lambda some: pc.if_else(
+            pc.starts_with(some, prefix), pc.utf8_slice_codeunits(some, len(prefix)), some
+        ),
+        locations,
     )
 
 
 def fold_all(names: pa.Array) -> pa.Array:
     """`fold` for a column."""
-    return pc.utf8_lower(pc.utf8_normalize(names, "NFC"))
+    return map_chunks(lambda some: pc.utf8_lower(pc.utf8_normalize(some, "NFC")), names)
 
 
-def look_up(wanted: pa.Array, keys: pa.Array, values: pa.Array) -> pa.Array:
-    """The value of each wanted key; null if the key is missing, or is there more than once."""
-    counts = pc.value_counts(keys)
-    is_single = pc.equal(counts.field("counts"), 1)
-    wanted = pc.if_else(
-        pc.is_in(wanted, counts.field("values").filter(pc.invert(is_single))), NO_TEXT, wanted
-    )
-    return values.take(pc.index_in(wanted, keys, skip_nulls=True))
+def without(pattern: str, texts: pa.Array) -> pa.Array:
+    """Each text, less what matches a regular expression."""
+    return map_chunks(lambda some: pc.replace_substring_regex(some, pattern, ""), texts)
 
 
 def _are_quoted(written: pa.Array) -> bool:
@@ -132,39 +148,46 @@ def _are_quoted(written: pa.Array) -> bool:
 
 def _entries(folders: Sequence[Folder], keep: Callable[[str], object] = bool) -> pa.Array:
     distinct = {folder.location: folder for folder in folders}.values()
-    return pa.array(
-        [
-            folder.locate(name)
-            for folder in distinct
-            for names in (filter(keep, folder.files), folder.subfolders, folder.passed_over)
-            for name in names
-        ],
-        pa.string(),
+    locations = (
+        folder.locate(name)
+        for folder in distinct
+        for names in (filter(keep, folder.files), folder.subfolders, folder.passed_over)
+        for name in names
     )
+    return text_column(locations)
 
 
-def _match(wanted: pa.Array, folders: Sequence[Folder]) -> pa.Array:
+def text_column(texts: Iterable[str | None]) -> pa.ChunkedArray:
+    """Spilled, so that they are never all in memory."""
+    texts = iter(texts)
+    lists = itertools.chain([[]], iter(lambda: list(itertools.islice(texts, CHUNK_ROWS)), []))
+    return spill(pa.table({"text": pa.array(some, pa.string())}) for some in lists)[0]
+
+
+def _match(wanted: pa.Array, is_taken_as_written: pa.Array, folders: Sequence[Folder]) -> pa.Array:
     entries = _entries(folders)
-    found = pc.if_else(pc.is_in(wanted, entries), wanted, NO_TEXT)
-    if found.null_count:
-        missing = found.is_null()
-        found = pc.replace_with_mask(found, missing, _match_loosely(wanted.filter(missing), entries, entries))
-    return found
+    is_found = pc.or_(is_taken_as_written, is_in(wanted, entries))
+    if pc.all(is_found).as_py():
+        return wanted
+    missing = map_chunks(lambda found, some: pc.if_else(found, NO_TEXT, some), is_found, wanted)
+    return map_chunks(pc.if_else, is_found, wanted, _match_loosely(missing, entries, entries))
 
 
 def _match_loosely(wanted: pa.Array, keys: pa.Array, entries: pa.Array) -> pa.Array:
+    def stems(some: pa.Array) -> pa.Array:
+        return pa.array([stem(key) if is_media(key) else None for key in some.to_pylist()], pa.string())
+
     wanted, keys = fold_all(wanted), fold_all(keys)
     found = look_up(wanted, keys, entries)
-    if found.null_count:
-        stems = pa.array([stem(key) if is_media(key) else None for key in keys.to_pylist()], pa.string())
-        found = pc.coalesce(found, look_up(wanted, stems, entries))
+    if found.null_count > wanted.null_count:
+        found = map_chunks(pc.coalesce, found, look_up(wanted, map_chunks(stems, keys), entries))
     return found
 
 
 def _match_below(dataset: RawDataset, paths: pa.Array, folder: str) -> pa.Array:
     """Tables such as OpenVid's give bare names, and the media lie in subfolders that they do not name."""
     entries = _entries(dataset.tree.walk(folder), keep=is_media)
-    return _match_loosely(paths, pc.replace_substring_regex(entries, "(?s)^.*/", ""), entries)
+    return _match_loosely(paths, without(FOLDERS, entries), entries)
 
 
 def _respell(dataset: RawDataset, location: str) -> Folder:

@@ -13,7 +13,8 @@ from reelfeed import storage
 from reelfeed.datasets.captions import finish_captions
 from reelfeed.datasets.dataset import Notes, RawDataset, RowParser, absolute
 from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special, stem
-from reelfeed.datasets.listed import fold_all
+from reelfeed.datasets.listed import FOLDERS, fold_all, text_column, without
+from reelfeed.datasets.lookups import is_in
 from reelfeed.datasets.records import (
     Contents,
     Listing,
@@ -203,12 +204,10 @@ def _keep_subset(dataset: RawDataset, records: pa.Table, subset_file: str) -> pa
     lines = pc.replace_substring(pc.utf8_trim_whitespace(lines.cast(pa.string())), "\\", "/")
     wanted = fold_all(lines)
     paths = fold_all(records["path"])
-    names = pc.replace_substring_regex(paths, "(?s)^.*/", "")
+    names = without(FOLDERS, paths)
 
-    left_out = pc.invert(pc.or_(pc.is_in(names, wanted), pc.is_in(paths, wanted)))
-    absent = pc.indices_nonzero(
-        pc.invert(pc.or_(pc.or_(pc.is_in(wanted, names), pc.is_in(wanted, paths)), blank))
-    )
+    left_out = pc.invert(pc.or_(is_in(names, wanted), is_in(paths, wanted)))
+    absent = pc.indices_nonzero(pc.invert(pc.or_(pc.or_(is_in(wanted, names), is_in(wanted, paths)), blank)))
     reasons = [
         f"{name}, line {index + 1}: the dataset has no such file. Mend the name, or check `split`."
         for index in absent.to_pylist()
@@ -224,18 +223,18 @@ def _list_unused(dataset: RawDataset, listing: Listing) -> pa.Table:
     taken = pa.chunked_array(
         [*records["location"].chunks, *records["mask_location"].chunks, list(dataset.notes.used)], pa.string()
     )
-    is_taken = pc.is_in(pa.array([folder.location for folder in folders], pa.string()), taken).to_pylist()
+    is_taken = is_in(pa.array([folder.location for folder in folders], pa.string()), taken).to_pylist()
     folders = [folder for folder, whole in zip(folders, is_taken, strict=True) if not whole]
-    files = pa.array([folder.locate(name) for folder in folders for name in folder.files], pa.string())
+    files = text_column(folder.locate(name) for folder in folders for name in folder.files)
 
-    unused = files.filter(pc.invert(pc.is_in(files, taken))).to_pylist()
+    unused = files.filter(pc.invert(is_in(files, taken))).to_pylist()
     _warn_of_other_readings(dataset, listing, unused)
     reasons = {location: _why_unused(dataset, listing, location) for location in unused}
     for folder in folders:
         reasons.update({folder.locate(name): reason for name, reason in folder.passed_over.items()})
         if folder.error:
             reasons[folder.location] = folder.error
-    named = pc.is_in(pa.array(list(reasons), pa.string()), records["location"]).to_pylist()
+    named = is_in(pa.array(list(reasons), pa.string()), records["location"]).to_pylist()
     locations = sorted(
         location for location, has_record in zip(reasons, named, strict=True) if not has_record
     )
@@ -251,7 +250,7 @@ def _warn_of_other_readings(dataset: RawDataset, listing: Listing, unused: list[
     endings = caption_extensions(dataset)
     if texts := [location for location in unused if extension(location) in (*endings, ".json")]:
         media = without_extension(listing.records["location"].filter(listing.records["reason"].is_null()))
-        rivals += pa.array(texts).filter(pc.is_in(without_extension(pa.array(texts)), media)).to_pylist()
+        rivals += pa.array(texts).filter(is_in(without_extension(pa.array(texts)), media)).to_pylist()
     by_remedy = defaultdict(list)
     for each in rivals:
         is_second = extension(each) in endings and any(

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import Folder
+from reelfeed.tables import constant, map_chunks
 
 RECORD_SCHEMA = pa.schema(
     [
@@ -113,8 +114,12 @@ def join_records(parts: Iterable[pa.Table]) -> pa.Table:
 
 def skip_where(records: pa.Table, condition: pa.Array, reason: str | pa.Array) -> pa.Table:
     """Gives `reason` to the rows where `condition` is true, unless they have one already."""
-    reasons = pc.if_else(pc.fill_null(condition, False), reason, pa.scalar(None, pa.string()))
-    return with_columns(records, reason=pc.coalesce(records["reason"], reasons))
+
+    def choose(own: pa.Array, applies: pa.Array, new: pa.Array) -> pa.Array:
+        return pc.coalesce(own, pc.if_else(applies.fill_null(False), new, pa.scalar(None, pa.string())))
+
+    reasons = _column(reason, pa.string(), len(records))
+    return with_columns(records, reason=map_chunks(choose, records["reason"], condition, reasons))
 
 
 def _column(values: Any, kind: pa.DataType | None, num_rows: int) -> pa.Array:
@@ -122,7 +127,7 @@ def _column(values: Any, kind: pa.DataType | None, num_rows: int) -> pa.Array:
         return values if kind is None else values.cast(kind)
     if isinstance(values, list):
         return pa.array(values, kind)
-    return pa.repeat(pa.scalar(values, kind), num_rows)
+    return constant(pa.scalar(values, kind), num_rows)
 
 
 def as_lists(texts: pa.Array) -> pa.Array:

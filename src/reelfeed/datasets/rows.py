@@ -21,7 +21,7 @@ from reelfeed.datasets.files import BadFile, fold
 from reelfeed.datasets.records import as_lists
 from reelfeed.errors import SettingsError
 from reelfeed.settings import suggest
-from reelfeed.tables import join_texts
+from reelfeed.tables import constant, join_texts, map_chunks
 
 NO_TEXT = pa.scalar(None, pa.string())
 
@@ -83,13 +83,13 @@ class Rows:
             raise BadFile(f"{self.name} has several columns named {key!r}. Rename or remove all but one.")
         self.used.add(key)
         column = self.table[key]
-        return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+        return map_chunks(pc.dictionary_decode, column) if pa.types.is_dictionary(column.type) else column
 
     def text(self, key: str) -> pa.ChunkedArray:
         """A column as trimmed text, null where it is blank."""
         column = self.column(key)
         try:
-            return trimmed(column.cast(pa.string()))
+            return map_chunks(lambda some: trimmed(some.cast(pa.string())), column)
         except pa.ArrowException:
             raise BadFile(
                 f"Column {key!r} of {self.name} holds {column.type}, and not text. Choose another column."
@@ -97,13 +97,27 @@ class Rows:
 
     def row_errors(self, condition: pa.Array, *words: str | pa.Array) -> pa.Array:
         """`<file>, line <n>: <words>` in the rows where `condition` is true, and null in the others."""
-        condition = combine_chunks(pc.fill_null(condition, False))
-        chosen = [word if isinstance(word, str) else combine_chunks(word.filter(condition)) for word in words]
-        numbers = pa.array(self.numbers).filter(condition).cast(pa.string())
-        messages = pc.binary_join_element_wise(
-            f"{self.name}, {self.unit} ", numbers, ": ", *chosen, "", null_handling="replace"
-        )
-        return pc.replace_with_mask(pa.nulls(len(self), pa.string()), condition, messages)
+        if not pc.any(condition).as_py():
+            return self.no_texts()
+
+        def explain(is_wrong: pa.Array, numbers: pa.Array, *parts: pa.Array) -> pa.Array:
+            numbers, *parts_left = (each.filter(is_wrong) for each in (numbers, *parts))
+            said = (word if isinstance(word, str) else parts_left.pop(0) for word in words)
+            messages = pc.binary_join_element_wise(
+                f"{self.name}, {self.unit} ",
+                numbers.cast(pa.string()),
+                ": ",
+                *said,
+                "",
+                null_handling="replace",
+            )
+            return pc.replace_with_mask(pa.nulls(len(is_wrong), pa.string()), is_wrong, messages)
+
+        columns = (word for word in words if not isinstance(word, str))
+        return map_chunks(explain, pc.fill_null(condition, False), self.numbers, *columns)
+
+    def no_texts(self) -> pa.ChunkedArray:
+        return constant(NO_TEXT, len(self))
 
 
 @functools.lru_cache(4096)
@@ -140,7 +154,7 @@ def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     """float64 values, and the reason of each row whose value is neither blank nor a number."""
     kind = rows.column(key).type
     if pa.types.is_integer(kind):
-        return rows.column(key).cast(pa.float64(), safe=False), pa.nulls(len(rows), pa.string())
+        return rows.column(key).cast(pa.float64(), safe=False), rows.no_texts()
     texts = _present(rows, key)  # Through text, a float32 of 5.1 stays 5.1.
     numbers = _parse_numbers(texts)
     unread = pc.and_(texts.is_valid(), numbers.is_null())
@@ -151,11 +165,13 @@ def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
 def read_seconds(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     """As `read_numbers`, and also takes `MM:SS` and `H:MM:SS.fff`."""
     texts = _present(rows, key)
-    clock = pc.extract_regex(texts, _CLOCK)
-    parts = (pc.replace_substring(pc.struct_field(clock, part), ",", ".") for part in range(3))
-    hours, minutes, seconds = map(_parse_numbers, parts)
-    minutes = pc.add(pc.multiply(pc.fill_null(hours, 0.0), 60), minutes)
-    values = pc.coalesce(_parse_numbers(texts), pc.add(pc.multiply(minutes, 60), seconds))
+    values = _parse_numbers(texts)
+    if values.null_count > texts.null_count:
+        clock = pc.extract_regex(texts, _CLOCK)
+        parts = (pc.replace_substring(pc.struct_field(clock, part), ",", ".") for part in range(3))
+        hours, minutes, seconds = map(_parse_numbers, parts)
+        minutes = pc.add(pc.multiply(pc.fill_null(hours, 0.0), 60), minutes)
+        values = pc.coalesce(values, pc.add(pc.multiply(minutes, 60), seconds))
     is_wild = pc.or_(pc.less(values, 0), pc.greater(values, _MAX_SECONDS))
     unread = pc.and_(texts.is_valid(), pc.fill_null(is_wild, True))
     remedy = "' is not a time. Write seconds from the start of the video, as 83.5 or 0:01:23.5."
@@ -172,7 +188,7 @@ def check_labels(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     """Labels as text, and reasons. One typo among numbers must not turn them all into names."""
     texts = _present(rows, key)
     if not are_numbered(texts):
-        return rows.text(key), pa.nulls(len(rows), pa.string())
+        return rows.text(key), rows.no_texts()
     odd = pc.invert(pc.match_substring_regex(texts, _WHOLE_NUMBER))
     reasons = rows.row_errors(
         odd, "the label '", texts, "' is not a whole number, as the others are. Mend it."
@@ -200,13 +216,12 @@ def read_captions(rows: Rows, key: str) -> pa.Array:
     if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
         return as_lists(rows.text(key))
     try:
-        chunks = column.cast(pa.list_(pa.string())).chunks
+        return map_chunks(lambda some: _without_blanks(some.cast(pa.list_(pa.string()))), column)
     except pa.ArrowException:
         raise BadFile(
             f"Column {key!r} of {rows.name} holds {column.type}, and not captions. "
             "Choose another with `caption_column`."
         ) from None
-    return pa.chunked_array(map(_without_blanks, chunks), pa.list_(pa.string()))
 
 
 def read_lists(rows: Rows, key: str) -> pa.ChunkedArray:
@@ -214,14 +229,16 @@ def read_lists(rows: Rows, key: str) -> pa.ChunkedArray:
     column = rows.column(key)
     if column.type not in (pa.string(), pa.large_string()):
         return column
-    is_list = pc.match_substring_regex(pc.utf8_trim_whitespace(column), _LIST)
-    if not pc.any(is_list).as_py():
-        return column
-    cells = zip(column.to_pylist(), is_list.to_pylist(), strict=True)
+    is_list = map_chunks(lambda some: pc.match_substring_regex(pc.utf8_trim_whitespace(some), _LIST), column)
+    return map_chunks(_parse_lists, column, is_list) if pc.any(is_list).as_py() else column
+
+
+def _parse_lists(texts: pa.Array, is_list: pa.Array) -> pa.Array:
+    cells = zip(texts.to_pylist(), is_list.to_pylist(), strict=True)
     find_texts = re.compile(_QUOTED).findall
     with warnings.catch_warnings(action="ignore"):  # about backslashes that escape nothing
         lists = [list(map(_unquote, find_texts(cell))) if many else [cell] for cell, many in cells]
-    return pa.chunked_array([lists], pa.list_(pa.string()))
+    return pa.array(lists, pa.list_(pa.string()))
 
 
 def _unquote(quoted: str) -> str:
@@ -242,8 +259,9 @@ def _without_blanks(lists: pa.Array) -> pa.Array:
 
 
 def _present(rows: Rows, key: str) -> pa.Array:
-    texts = rows.text(key)
-    return pc.if_else(pc.is_in(pc.utf8_lower(texts), _MISSING), NO_TEXT, texts)
+    return map_chunks(
+        lambda texts: pc.if_else(pc.is_in(pc.utf8_lower(texts), _MISSING), NO_TEXT, texts), rows.text(key)
+    )
 
 
 def _parse_numbers(texts: pa.Array) -> pa.Array:

@@ -19,14 +19,16 @@ from reelfeed.datasets.files import (
     map_reads,
     stem,
 )
-from reelfeed.datasets.listed import fold_all, look_up
+from reelfeed.datasets.listed import FOLDERS, fold_all, text_column, without
+from reelfeed.datasets.lookups import is_in, look_up
 from reelfeed.datasets.records import skip_where, with_columns
-from reelfeed.datasets.rows import NO_TEXT, column_key, combine_chunks
+from reelfeed.datasets.rows import column_key
 from reelfeed.datasets.settings import CaptionLines
 from reelfeed.datasets.tables import as_text
 from reelfeed.datasets.usage import list_some
 from reelfeed.errors import SettingsError
 from reelfeed.media import IMAGE_EXTENSIONS
+from reelfeed.tables import map_chunks
 
 CAPTION_EXTENSIONS = (".txt", ".caption")
 
@@ -196,14 +198,15 @@ def attach_masks(
         if extension(name) in IMAGE_EXTENSIONS
     ]
     dataset.explain_unused(locations, _UNPAIRED)
-    masks = pa.array(locations, pa.string())
+    masks = text_column(locations)
     keys = without_extension(fold_all(pc.utf8_slice_codeunits(masks, len(folder) + 1)))
 
     paths = fold_all(records["path"])
-    tails = [paths, *(pc.replace_substring_regex(paths, head, "") for head in ("^[^/]*/", "(?s)^.*/"))]
+    tails = [paths, *(without(head, paths) for head in ("^[^/]*/", FOLDERS))]
     found = [look_up(spelling, keys, masks) for tail in tails for spelling in (tail, without_extension(tail))]
-    chosen = pc.coalesce(records["mask_location"], *found, NO_TEXT if default is None else default)
-    if num_without := chosen.filter(records["reason"].is_null()).null_count:
+    found += [] if default is None else [with_columns(records, mask_location=default)["mask_location"]]
+    chosen = map_chunks(pc.coalesce, records["mask_location"], *found)
+    if num_without := pc.sum(pc.and_(chosen.is_null(), records["reason"].is_null())).as_py():
         dataset.warn(
             f"Samples with no mask in {dataset.show(folder)} train on the whole picture: {num_without}."
         )
@@ -234,8 +237,8 @@ def attach_all_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
         records = attach_masks(dataset, records, folder, beside)
     if beside is None:
         return records
-    chosen = combine_chunks(pc.coalesce(records["mask_location"], beside))
-    is_attached = pc.and_(is_mask, pc.is_in(records["location"], chosen))
+    chosen = map_chunks(pc.coalesce, records["mask_location"], beside)
+    is_attached = pc.and_(is_mask, is_in(records["location"], chosen))
     return with_columns(records, mask_location=chosen).filter(pc.invert(is_attached))
 
 
@@ -246,7 +249,7 @@ def _warn_of_masks_alike(dataset: RawDataset, records: pa.Table) -> None:
     paths = alike["path"].filter(pc.and_not(alike["reason"].is_null(), has_caption))
     if len(paths):
         owners = pc.replace_substring_regex(paths, _MASK_ALIKE, "")
-        paths = paths.filter(pc.is_in(owners, without_extension(records["path"])))
+        paths = paths.filter(is_in(owners, without_extension(records["path"])))
     if len(paths):
         dataset.warn(
             f"These train as pictures: {list_some(paths.to_pylist(), 3)}. If they are loss masks, move them "
@@ -265,13 +268,13 @@ def unlisted_masks(dataset: RawDataset, records: pa.Table) -> pa.Table:
     ]
     if names:
         masks = pa.array(names)
-        has_owner = pc.is_in(
+        has_owner = is_in(
             pc.utf8_slice_codeunits(masks, 0, -len(ending)), without_extension(records["location"])
         )
-        is_taken = pc.or_(pc.is_in(masks, records["location"]), pc.is_in(masks, records["mask_location"]))
+        is_taken = pc.or_(is_in(masks, records["location"]), is_in(masks, records["mask_location"]))
         names = masks.filter(pc.and_not(has_owner, is_taken)).to_pylist()
     return dataset.records(names)
 
 
 def without_extension(paths: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(paths, r"\.[^./]*$", "")
+    return without(r"\.[^./]*$", paths)

@@ -12,6 +12,7 @@ from reelfeed.datasets.files import extension, fold
 from reelfeed.datasets.rows import NO_TEXT
 from reelfeed.datasets.usage import list_some
 from reelfeed.errors import SettingsError
+from reelfeed.tables import map_chunks
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -140,7 +141,7 @@ def choose_rows(dataset: RawDataset, cells: pa.Array, is_chosen_already: bool) -
             f"No row is marked as train, so all splits are read: {names}. To keep to one, pass `split`."
         )
     reasons = [NO_TEXT if wanted in (None, split or "train") else _why_aside(split) for split in splits]
-    return pa.array(reasons, pa.string()).take(pc.index_in(cells, distinct))
+    return map_chunks(pa.array(reasons, pa.string()).take, pc.index_in(cells, distinct))
 
 
 def names_given_split(dataset: RawDataset, path: str) -> bool:

@@ -32,6 +32,7 @@ from reelfeed.datasets.files import (
     unopened,
 )
 from reelfeed.datasets.rows import NoHeader, Rows, column_key, join_lines, split_lines, whole_characters
+from reelfeed.tables import CHUNK_ROWS, TableChunks, in_chunks, spill
 
 JSON_EXTENSIONS = (".jsonl", ".ndjson", ".json")
 TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", *JSON_EXTENSIONS)
@@ -77,8 +78,14 @@ def read_columns(dataset: RawDataset, location: str, keys: Collection[str]) -> R
     if extension(location) != ".parquet":
         return read_table(dataset.peek, location)
     with open_parquet(dataset.peek, location) as file:
-        table = file.read([name for name in file.schema_arrow.names if column_key(name) in keys])
+        table = _read_parquet(file, [name for name in file.schema_arrow.names if column_key(name) in keys])
     return _parquet_rows(dataset.show(location), table)
+
+
+def _read_parquet(file: pq.ParquetFile, columns: list[str] | None = None) -> pa.Table:
+    if not file.metadata.num_rows or columns == []:
+        return file.read(columns)
+    return spill(pa.table(batch) for batch in file.iter_batches(CHUNK_ROWS, columns=columns))
 
 
 def _parquet_rows(name: str, table: pa.Table) -> Rows:
@@ -88,7 +95,10 @@ def _parquet_rows(name: str, table: pa.Table) -> Rows:
 
 def read_table(dataset: RawDataset, location: str) -> Rows:
     if location not in dataset.tables:
-        dataset.tables[location] = _read(dataset, location)
+        rows = _read(dataset, location)
+        if extension(location) != ".parquet" and len(rows) > CHUNK_ROWS:
+            rows = dataclasses.replace(rows, table=spill(in_chunks(rows.table)))
+        dataset.tables[location] = rows
     dataset.mark_used([location])
     dataset.honour(*([] if extension(location) == ".parquet" else ["encoding"]))
     return tracked(dataset, dataset.tables[location])
@@ -110,7 +120,7 @@ def _read(dataset: RawDataset, location: str) -> Rows:
     name = dataset.show(location)
     if extension(location) == ".parquet":
         with open_parquet(dataset, location) as file:
-            return _parquet_rows(name, file.read())
+            return _parquet_rows(name, _read_parquet(file))
 
     text = dataset.read_text(location)
     if not text or text.isspace():
@@ -204,7 +214,7 @@ def read_delimited(text: str, name: str, header: Header) -> Rows:
     if cells:
         others = pa.Table.from_arrays(list(zip(*cells, strict=True)), schema=schema)
         order = np.argsort(numbers)
-        table, numbers = pa.concat_tables([table, others]).take(order), numbers[order]
+        table, numbers = TableChunks(pa.concat_tables([table, others])).take(order), numbers[order]
 
     # Spreadsheets write an empty row as delimiters only, and joined files repeat their header.
     empty = pc.match_substring_regex(lines, f'^[\\s"{mark}]*$').to_numpy(zero_copy_only=False)

@@ -19,6 +19,7 @@ from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.rows import Rows, combine_chunks, read_numbers, read_seconds
 from reelfeed.errors import SettingsError
 from reelfeed.media.claims import CLAIM, ROUNDING, find_disagreement, is_claim
+from reelfeed.tables import constant, in_chunks, map_chunks, spill
 
 # Each in order of preference.
 _KEYS = {
@@ -34,7 +35,6 @@ _KEYS = {
 _SOUND_SECONDS = 0.1  # A container's duration includes its sound, which may run on for so long.
 _RATE_DEN = 1001_000
 _MOST_FRAMES, _MOST_FPS = 10**9, 10**4
-_ROWS_AT_ONCE = 65536
 
 Floats = NDArray[np.float64]
 
@@ -43,10 +43,27 @@ def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tup
     """What a probe would give, null where a row says too little, and why a row cannot be right."""
     dataset.honour("trust_table")
     keys = {name: found[0] for name, usual in _KEYS.items() if (found := rows.flat(usual))}
-    named_video = _ends_in(locations, media.VIDEO_EXTENSIONS)
-    _require_columns(rows, keys, has_only_videos=bool(named_video.all()))
-    width, height, fps, frames, seconds = (_read(rows, keys.get(name), name) for name in _KEYS)
+    named_video = map_chunks(lambda some: pa.array(_ends_in(some, media.VIDEO_EXTENSIONS)), locations)
+    _require_columns(rows, keys, has_only_videos=pc.all(named_video).as_py())
+    # Whole columns are read, as the other cells show whether a comma is a decimal mark.
+    numbers = {name: _read(rows, keys.get(name), name) for name in _KEYS}
+    given = pa.table({"location": locations, "named_video": named_video, **numbers})
+    table = spill(_trusted(dataset, chunk) for chunk in in_chunks(given))
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    if not pc.any(is_absurd := columns.pop("is_absurd")).as_py():
+        return columns, rows.no_texts()
+    counts, rates, lengths = (rows.text(keys[name]) for name in ("num_frames", "fps", "duration"))
+    words = counts, " frames at ", rates, " fps do not last ", lengths, " seconds. Correct the row."
+    return columns, rows.row_errors(is_absurd, *words)
 
+
+def _trusted(dataset: RawDataset, given: pa.Table) -> pa.Table:
+    locations, named_video = given["location"], given["named_video"].to_numpy()
+    numbers = (given[name].cast(pa.float64(), safe=False).to_numpy() for name in _KEYS)
+    # Tools write 0 or -1 for what they could not find.
+    width, height, fps, frames, seconds = (
+        np.where(np.isfinite(each) & (each > 0), each, np.nan) for each in numbers
+    )
     with np.errstate(all="ignore"):
         is_video = named_video | (frames > 1) | (fps * seconds > 1.5)
         is_still = ~is_video & _ends_in(locations, media.IMAGE_EXTENSIONS - {".gif", ".apng"})
@@ -78,14 +95,10 @@ def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tup
         "duration_num": pc.multiply(column(num_frames, 0), columns["rate_den"]),
         "duration_den": pc.max_element_wise(columns["rate_num"], 1, skip_nulls=False),
         "size_bytes": column(0, 0),
-        "is_verified": False,
+        "is_verified": pa.repeat(False, len(given)),
         "content_hash": pc.if_else(is_trusted, _path_hashes(dataset, locations), None),
     }
-    if not is_absurd.any():
-        return columns, pa.nulls(len(rows), pa.string())
-    counts, rates, lengths = (rows.text(keys[name]) for name in ("num_frames", "fps", "duration"))
-    words = counts, " frames at ", rates, " fps do not last ", lengths, " seconds. Correct the row."
-    return columns, rows.row_errors(pa.array(is_absurd), *words)
+    return pa.table(columns | {"is_absurd": is_absurd})
 
 
 def warn_if_absent(dataset: RawDataset, records: pa.Table) -> None:
@@ -109,10 +122,7 @@ def find_disagreements(claims: pa.Array, probes: pa.Table) -> pa.Array:
         sizes = (probe[name] for name in ("kind", "width", "height", "num_frames"))
         return find_disagreement(media.MediaInfo(*sizes, *times), claim)
 
-    rows = (row for batch in probes.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
-    return pa.array(
-        (compare(claim.as_py(), row) for claim, row in zip(claims, rows, strict=True)), pa.string()
-    )
+    return pa.array(map(compare, claims.to_pylist(), probes.to_pylist()), pa.string())
 
 
 def _timing(fps: Floats, frames: Floats, seconds: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
@@ -138,21 +148,18 @@ def _timing(fps: Floats, frames: Floats, seconds: Floats) -> tuple[Floats, Float
     return frames, rate, is_sane & (frames_in_doubt < 0.5)
 
 
-def _read(rows: Rows, key: str | None, name: str) -> Floats:
-    """NaN where a value is not a positive number. Tools write 0 or -1 for what they could not find."""
+def _read(rows: Rows, key: str | None, name: str) -> pa.Array:
     if key is None:
-        return np.full(len(rows), np.nan)
+        return constant(pa.scalar(None, pa.float64()), len(rows))
     column = rows.column(key)
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        numbers = column.cast(pa.float64(), safe=False)
-    else:
-        numbers = (read_seconds if name == "duration" else read_numbers)(rows, key)[0]
-        if name == "fps" and numbers.null_count:  # ffprobe writes 30000/1001.
-            ratios = pc.extract_regex(rows.text(key), r"^(?P<over>\d{1,9})/(?P<under>\d{1,9})$")
-            over, under = (pc.struct_field(ratios, side).cast(pa.float64()) for side in range(2))
-            numbers = pc.coalesce(numbers, pc.divide(over, under))
-    values = combine_chunks(numbers).to_numpy(zero_copy_only=False)
-    return np.where(np.isfinite(values) & (values > 0), values, np.nan)
+        return column
+    numbers = (read_seconds if name == "duration" else read_numbers)(rows, key)[0]
+    if name == "fps" and numbers.null_count:  # ffprobe writes 30000/1001.
+        ratios = pc.extract_regex(rows.text(key), r"^(?P<over>\d{1,9})/(?P<under>\d{1,9})$")
+        over, under = (pc.struct_field(ratios, side).cast(pa.float64()) for side in range(2))
+        numbers = pc.coalesce(numbers, pc.divide(over, under))
+    return numbers
 
 
 def _require_columns(rows: Rows, keys: dict[str, str], has_only_videos: bool) -> None:
@@ -177,9 +184,5 @@ def _path_hashes(dataset: RawDataset, locations: pa.Array) -> pa.Array:
     paths = pc.if_else(
         pc.starts_with(locations, root), pc.utf8_slice_codeunits(locations, len(root)), locations
     )
-    paths = combine_chunks(paths.fill_null("").cast(pa.binary()))
-    digests = b"".join(
-        b"".join(map(xxhash.xxh3_128_digest, paths[start : start + _ROWS_AT_ONCE].to_numpy(False)))
-        for start in range(0, len(paths), _ROWS_AT_ONCE)
-    )
+    digests = b"".join(map(xxhash.xxh3_128_digest, paths.fill_null("").cast(pa.binary()).to_numpy()))
     return pa.Array.from_buffers(pa.binary(16), len(paths), [None, pa.py_buffer(digests)])

@@ -17,7 +17,7 @@ from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.plan import ClipTable, Plan
 from reelfeed.planning.settings import PlanSettings, resolve_settings
-from reelfeed.tables import byte_rows
+from reelfeed.tables import byte_rows, in_chunks, spill, spill_array
 
 _TIME_COLUMNS = (
     "num_frames",
@@ -28,7 +28,6 @@ _TIME_COLUMNS = (
     "start_seconds",
     "end_seconds",
 )
-_ROWS_AT_ONCE = 65536  # bounds the memory of intermediate columns
 
 
 def cut_files(
@@ -46,41 +45,58 @@ def cut_files(
     """
     spec = model.spec if model else None
     settings = resolve_settings(given, {}, spec)
-    reasons = catalog.table["reason"] if reasons is None else reasons
-    cutter = _FileCutter(catalog.table, times or {}, spec, Clock.of(settings))
-    usable = pc.is_null(reasons).to_numpy()
-    groups = catalog.table["group"].to_numpy()
-    parts: list[tuple[Clips, Ints]] = []
-    for group, from_dataset in enumerate(catalog.groups):
-        rows = np.flatnonzero(usable & (groups == group))
-        # In musubi's target_frames, a length of 1 asks for stills from videos. In `frames`, it is for images.
-        with_stills = "every_length" in from_dataset and not given.frames
-        for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
-            parts += cutter.cut(some, resolve_settings(given, from_dataset, spec), with_stills)
-            require_few_enough(sum(len(sizes) for _, sizes in parts))
-    clips, sizes = Clips.join([clips for clips, _ in parts]), np.concatenate([sizes for _, sizes in parts])
-    order = np.argsort(clips.row, kind="stable")
-    parts.clear()
-    clips, sizes = clips.take(order), sizes[order]
-    return assemble(
-        ClipTable.of(catalog, settings, clips, sizes), model, pc.coalesce(reasons, cutter.reasons())
-    )
+    files = catalog.chunks.select("reason", "group", "kind", "height", "width", "size_bytes", *_TIME_COLUMNS)
+    columns = dict(zip(files.column_names, files.columns, strict=True)) | dict(times or {})
+    files = pa.table(columns if reasons is None else columns | {"reason": reasons})
+    # In musubi's target_frames, a length of 1 asks for stills from videos. In `frames`, it is for images.
+    by_group = [
+        (resolve_settings(given, own, spec), "every_length" in own and not given.frames)
+        for own in catalog.groups
+    ]
+    why_not: list[pa.Array] = []
+
+    def cut_chunks() -> Iterator[pa.Table]:
+        first_row = num_clips = 0
+        for chunk in in_chunks(files):
+            cutter = _FileCutter(chunk.combine_chunks(), spec, Clock.of(settings))
+            groups = np.where(chunk["reason"].is_null(), chunk["group"], -1)
+            parts: list[tuple[Clips, Ints]] = []
+            for group, choices in enumerate(by_group):
+                for part in cutter.cut(np.flatnonzero(groups == group), *choices):
+                    parts.append(part)
+                    require_few_enough(num_clips := num_clips + len(part[1]))
+            clips, sizes = Clips.join([own for own, _ in parts]), np.concatenate([own for _, own in parts])
+            table = pa.table(
+                clips._replace(row=clips.row + first_row)._asdict()
+                | {"height": sizes[:, 0], "width": sizes[:, 1]}
+            )
+            why_not.append(pc.coalesce(chunk["reason"], cutter.reasons()).dictionary_encode())
+            first_row += len(chunk)
+            yield table.take(np.argsort(clips.row, kind="stable"))
+
+    cut = spill(cut_chunks())
+    clips = Clips(*(spill_array([part.to_numpy() for part in cut[name].chunks]) for name in Clips._fields))
+    sizes = (np.stack([chunk["height"], chunk["width"]], axis=1) for chunk in in_chunks(cut))
+    reasons = spill(pa.table({"reason": some.cast(pa.string())}) for some in why_not)[0]
+    return assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons)
 
 
 def assemble(table: ClipTable, model: Model | None, reasons: pa.ChunkedArray) -> Plan:
     """The plan in which each clip is a sample."""
-    files, rows, settings = table.catalog.table, table.clips.row, table.settings
-    repeats = files["repeats"].to_numpy()[rows].astype(np.int64) * settings.repeats
-    if repeats.sum() > np.iinfo(np.int32).max:
-        raise SettingsError(
-            f"An epoch of {repeats.sum():,} visits is past the limit of 2^31. Lower `repeats`."
-        )
+    repeats, is_held_out, num_visits = [], [], 0
+    for files in table.catalog.chunks.walk(table.clips.row, "repeats", "content_hash"):
+        own = files["repeats"].to_numpy().astype(np.int64) * table.settings.repeats
+        num_visits += int(own.sum())
+        repeats.append(own.astype(np.int32))
+        is_held_out.append(held_out(byte_rows(files["content_hash"]), table.settings.holdout))
+    if num_visits > np.iinfo(np.int32).max:
+        raise SettingsError(f"An epoch of {num_visits:,} visits is past the limit of 2^31. Lower `repeats`.")
     return Plan(
         **fields_as_dict(table),
         model=model,
         spec=model.spec if model else None,
-        repeats=repeats.astype(np.int32),
-        held_out=held_out(byte_rows(files["content_hash"]), settings.holdout)[rows],
+        repeats=np.concatenate(repeats),
+        held_out=np.concatenate(is_held_out),
         reasons=reasons,
     )
 
@@ -98,12 +114,10 @@ def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool
 class _FileCutter:
     """Cuts rows of a catalog into samples, and keeps the reason of each row that gives none."""
 
-    def __init__(
-        self, table: pa.Table, times: Mapping[str, pa.Array], spec: ModelSpec | None, clock: Clock
-    ) -> None:
+    def __init__(self, table: pa.Table, spec: ModelSpec | None, clock: Clock) -> None:
         self.clock = clock
         self._table, self._spec = table, spec
-        self._times = pa.table({name: times.get(name, table[name]) for name in _TIME_COLUMNS})
+        self._times = table.select(_TIME_COLUMNS)
         self._sources = np.stack([self._numbers("height"), self._numbers("width")], axis=1)
         self._size_bytes = self._numbers("size_bytes")
         self._is_video = pc.equal(table["kind"], "video").fill_null(False).to_numpy()
@@ -131,7 +145,7 @@ class _FileCutter:
             yield clips.take(places), sizes
 
     def reasons(self) -> pa.ChunkedArray:
-        """For every row of the catalog: why `cut` made no clip of it, or null."""
+        """For every row: why `cut` made no clip of it, or null."""
         rows = np.concatenate(self._skipped_rows)
         places = np.full(len(self._table), -1)
         places[rows] = np.arange(len(rows))

@@ -24,7 +24,7 @@ from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
 from reelfeed.scheduling import Storage, Workload
-from reelfeed.tables import byte_rows, join_texts, release_pages
+from reelfeed.tables import byte_rows, in_pieces, join_texts, release_pages
 
 # What changes a visit's pixels without showing in the plan's columns.
 _VISIT_OPTIONS = (
@@ -60,19 +60,26 @@ class ClipTable(Deferring):
     """(N,): each clip's row in `buckets`."""
 
     @staticmethod
-    def of(catalog: Catalog, settings: PlanSettings, clips: Clips, sizes: Ints) -> "ClipTable":
-        """The table of these clips at these heights and widths (N, 2)."""
+    def of(
+        catalog: Catalog, settings: PlanSettings, clips: Clips, sizes: Ints | Iterator[Ints]
+    ) -> "ClipTable":
+        """The table of these clips at these heights and widths (N, 2), which may come `in_pieces`."""
         base = MAX_SIDE_PIXELS * 4  # above the long side of any bucket
-        codes, places = np.unique(
-            (clips.frames * base + sizes[:, 0]) * base + sizes[:, 1], return_inverse=True
-        )
+        pieces = sizes if isinstance(sizes, Iterator) else in_pieces(sizes)
+        parts = []
+        for frames, some in zip(in_pieces(clips.frames), pieces, strict=True):
+            own, places = np.unique((frames * base + some[:, 0]) * base + some[:, 1], return_inverse=True)
+            parts.append((own, places.astype(np.int32)))
+        codes = np.unique(np.concatenate([own for own, _ in parts]))
         buckets = np.stack([codes // base**2, codes // base % base, codes % base], axis=1)
         return ClipTable(
             catalog=catalog,
             settings=settings,
             clips=clips,
             buckets=buckets,
-            bucket_ids=places.astype(np.int32),
+            bucket_ids=np.concatenate(
+                [codes.searchsorted(own).astype(np.int32)[places] for own, places in parts]
+            ),
         )
 
     @functools.cached_property
@@ -181,7 +188,8 @@ class Plan(ClipTable, BaseDataset):
                 array = files[0].fill_null(-1).to_numpy() if name == "label" else byte_rows(files[0])
                 digest.update(np.ascontiguousarray(array).data)
         for array in (*self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
-            digest.update(np.ascontiguousarray(array).data)
+            for piece in in_pieces(array):
+                digest.update(np.ascontiguousarray(piece).data)
         for captions in self.used_captions():
             texts = pc.binary_join(
                 captions.combine_chunks().cast(_CAPTIONS), pa.scalar("\0", pa.large_string())

@@ -23,7 +23,7 @@ from reelfeed.datasets.usage import JSON_KEYS
 from reelfeed.errors import SettingsError
 from reelfeed.progress import progress_bar
 from reelfeed.settings import suggest
-from reelfeed.tables import CHUNK_ROWS, in_chunks, parquet_bytes, parse_parquet, spill
+from reelfeed.tables import gather_table, in_chunks, spill
 from reelfeed.workers import Ranks
 
 NAME = "webdataset"
@@ -118,7 +118,7 @@ def _read_all(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> pa.Tabl
         dataset.honour(*options)
         for heading, given, used in usage:
             dataset.notes.usage.track(heading, given).used.update(used)
-    return records if ranks.world_size == 1 else spill(_of_all_ranks(ranks, records))
+    return gather_table(ranks, records)
 
 
 def _read_each(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> Iterator[pa.Table]:
@@ -133,12 +133,3 @@ def _read_each(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> Iterat
                 records = []
             advance(1)
     yield pa.Table.from_pylist(records, TAR_SCHEMA)
-
-
-def _of_all_ranks(ranks: Ranks, own: pa.Table) -> Iterator[pa.Table]:
-    chunks = in_chunks(own)
-    num_chunks = max(1, -(-len(own) // CHUNK_ROWS))
-    for source, count in enumerate(map(int, ranks.gather(str(num_chunks).encode()))):
-        for _ in range(count):
-            data = bytes(parquet_bytes(next(chunks))) if source == ranks.rank else b""
-            yield parse_parquet(ranks.gather(data)[source])
