@@ -1,13 +1,13 @@
 """Arrow tables to and from Parquet bytes and NumPy, and tables that are too large for memory."""
 
 import abc
-import contextlib
+import errno
 import itertools
 import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,8 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed import storage
 from reelfeed.errors import StorageError
 from reelfeed.workers import Ranks
+
+T = TypeVar("T")
 
 CHUNK_ROWS = 65536
 SPILL_BYTES = 32 << 20  # A smaller table stays in memory.
@@ -101,7 +103,7 @@ def spill_array(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """`np.concatenate`, into a read-only map of a temporary file unless the result is small."""
     if sum(part.nbytes for part in parts) <= SPILL_BYTES:
         return np.concatenate(parts)
-    mapped = _write_and_map(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data for part in parts)[0]
+    mapped = _write_and_map(parts, lambda part, file: file.write(np.ascontiguousarray(part).data))[0]
     return np.frombuffer(mapped, parts[0].dtype).reshape(-1, *parts[0].shape[1:])
 
 
@@ -137,7 +139,7 @@ def _as_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def _through_file(tables: Iterable[pa.Table]) -> list[pa.Table]:
-    mapped, ends = _write_and_map(memoryview(ipc_bytes(table)) for table in tables)
+    mapped, ends = _write_and_map(tables, _write_stream)
     content, parts = pa.py_buffer(mapped), []
     for start, end in itertools.pairwise(ends):
         parts.append(pa.ipc.open_stream(content[start:end]).read_all())
@@ -145,37 +147,37 @@ def _through_file(tables: Iterable[pa.Table]) -> list[pa.Table]:
     return parts
 
 
-def _write_and_map(pieces: Iterable[memoryview]) -> tuple[mmap.mmap, list[int]]:
-    """Also where the pieces begin and end."""
+def _write_and_map(items: Iterable[T], write: Callable[[T, Any], object]) -> tuple[mmap.mmap, list[int]]:
+    """Also where the items begin and end."""
     folder, ends = storage.writable_cache_dir("temporary"), [0]
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        for data in pieces:
-            with _needing_room(folder):
-                while data:
-                    data = data[file.write(data) :]
-            ends.append(file.tell())
-            release_pages()
-        _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for item in items:
+                write(item, file)
+                ends.append(file.tell())
+                release_pages()
+            file.flush()
+            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # It may come from reading an item.
+            raise
+        raise StorageError(
+            f"Cannot write a temporary file in {folder}: {error.strerror}. A large dataset needs room "
+            "there for its listing. Set REELFEED_HOME to a folder that has more."
+        ) from error
     return mapped, ends
+
+
+def _write_stream(table: pa.Table, sink: Any) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
 
 
 def ipc_bytes(table: pa.Table) -> pa.Buffer:
     """A table in Arrow's stream format, from which it is read without a copy."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-@contextlib.contextmanager
-def _needing_room(folder: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write a temporary file in {folder}: {error.strerror or error}. A large dataset needs "
-            "room there for its listing. Set REELFEED_HOME to a folder that has more."
-        ) from error
+    _write_stream(table, size := pa.MockOutputStream())  # A buffer that grows would be copied many times.
+    _write_stream(table, pa.FixedSizeBufferWriter(data := pa.allocate_buffer(size.size())))
+    return data
 
 
 class Chunks(abc.ABC):
