@@ -41,7 +41,7 @@ def write_tars(folder: Path, videos: list[Path], clips_per_tar: int) -> int:
 
 
 def plan_clips(catalog: rf.Catalog, frames: int) -> rf.Plan:
-    return rf.plan(catalog, frames=frames, clips="first", frame_step=1, height=SIDE, width=SIDE)
+    return rf.plan(catalog, frames=frames, clips="head", frame_step=1, height=SIDE, width=SIDE)
 
 
 def read_epoch(loader: Any, num_clips: int | None = None) -> int:
