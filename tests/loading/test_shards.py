@@ -103,11 +103,11 @@ def test_leaving_the_loop_leaves_no_thread(remote_cache):
 
 
 def test_a_store_that_fails_stops_the_pass(remote_cache, monkeypatch):
-    def fail(*extent):
+    def fail(*place):
         raise rf.ReelfeedError("The store is down.")
 
     [loader] = on_ranks(rf.Cache(remote_cache[0]), 1)
-    monkeypatch.setattr(storage, "read_range", fail)
+    monkeypatch.setattr(storage, "open_in_order", fail)
     with pytest.raises(rf.ReelfeedError, match="is down"):
         list(loader)
 
@@ -157,9 +157,9 @@ def test_tars_in_a_store_cost_few_requests_and_never_give_a_changed_clip(s3, tar
     assert len(traffic) == 120
 
     second = (tars / "1.tar").read_bytes()
-    storage.write_bytes("s3://shards/tars/0.tar", [second])
+    storage.write_bytes("s3://shards/tars/0.tar", [second[: len(second) * 9 // 10]])
     assert count_right_clips(on_ranks(plan, 1, max_failures=60, decode_processes=1)[0]) == 60
-    assert "It changed after it was scanned" in caplog.text
+    assert "It changed after it was scanned" in caplog.text and "shorter than it was" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["gone", "cut"])

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from reelfeed.settings import warn_on_rank0
 from reelfeed.storage import Extent
 
 FETCH_THREADS = 16
-# Shares of the buffer. A read needs room of its own until it is cut into samples.
-_HELD_SHARE, _ON_THE_WAY_SHARE = 5 / 8, 1 / 4
+_AHEAD_SHARE = 1 / 8  # of the buffer: what is fetched before any batch asks for it
 
 
 def warn_of_short_reads(schedule: Schedule, num_ranks: int, buffer_bytes: int, is_resumed: bool) -> None:
@@ -51,25 +50,19 @@ class _Read:
     def __init__(self, extents: Sequence[Extent], bytes_before: int) -> None:
         """It has an extent for each use, by offset. `bytes_before` counts those of all earlier reads."""
         self.uses_left = collections.Counter(extents)
-        self.location, self.start = extents[0].location, extents[0].offset
-        self.length = extents[-1].offset + extents[-1].size_bytes - self.start
         self.held_bytes = sum(extent.size_bytes for extent in self.uses_left)
         self.bytes_before = bytes_before
-        self.result: Future[dict[Extent, bytes]] = Future()
-
-
-Claims = list[tuple[_Read, Extent]]
+        self.arrived: dict[Extent, bytes] = {}
+        self.is_over = False
+        self.error: BaseException | None = None
 
 
 class ShuffleBuffer:
     def __init__(self, reader: Reader, limit_bytes: int, threads: Executor, stats: Stats) -> None:
-        self._reader, self._threads, self._stats = reader, threads, stats
-        self._most_held = int(limit_bytes * _HELD_SHARE)
-        self._most_on_the_way = int(limit_bytes * _ON_THE_WAY_SHARE)
-        self._lock = threading.RLock()  # The garbage collector may close a pass on a thread that holds it.
+        self._reader, self._limit_bytes, self._threads, self._stats = reader, limit_bytes, threads, stats
+        self._changed = threading.Condition()
         self._waiting: collections.deque[_Read] = collections.deque()
-        self._on_the_way: set[_Read] = set()
-        self._claims: dict[BatchTask, Claims] = {}
+        self._claims: dict[BatchTask, list[tuple[_Read, Extent]]] = {}
         self._held_bytes = self._planned_bytes = self._asked_bytes = 0
         self._is_closed = False
 
@@ -80,7 +73,7 @@ class ShuffleBuffer:
         while window:
             following = None
             for number, task in enumerate(window):
-                with self._lock:
+                with self._changed:
                     reads = (read.bytes_before for read, _ in self._claims[task])
                     self._asked_bytes = max(self._asked_bytes, *reads, 0)
                     self._start_reads()
@@ -92,26 +85,31 @@ class ShuffleBuffer:
     @contextlib.contextmanager
     def serving(self, task: BatchTask) -> Iterator[dict[Extent, bytes]]:
         """Waits for a task's bytes. What is not among them is left to the reader."""
-        claims = self._claims.pop(task)
-        with self._stats.stage("fetch"):
-            found = {extent: data for read, extent in claims if (data := read.result.result().get(extent))}
+        claims, found = self._claims.pop(task), {}
+        with self._stats.stage("fetch"), self._changed:
+            for read, extent in claims:
+                while not (extent in read.arrived or read.is_over or self._is_closed):
+                    self._changed.wait()
+                if extent in read.arrived:
+                    found[extent] = read.arrived[extent]
+                elif read.error or self._is_closed:
+                    raise read.error or CancelledError
         try:
             yield found
         finally:
             found.clear()
-            with self._lock:
+            with self._changed:
                 for read, extent in claims:
                     read.uses_left[extent] -= 1
                     if not read.uses_left[extent]:
-                        read.result.result().pop(extent, None)
+                        read.arrived.pop(extent, None)
                         self._held_bytes -= extent.size_bytes
                 self._start_reads()
 
     def close(self) -> None:
-        with self._lock:
+        with self._changed:
             self._is_closed = True
-            for read in (*self._waiting, *self._on_the_way):
-                read.result.cancel()
+            self._changed.notify_all()
 
     def _plan_window(self, tasks: Iterator[BatchTask]) -> list[BatchTask]:
         window = []
@@ -128,52 +126,42 @@ class ShuffleBuffer:
             needs = [(owner, each) for owner, own in zip(owners, by_visit, strict=True) for each in own]
             files: dict[str, int] = {}
             rows = [(owner, files.setdefault(file, len(files)), *place) for owner, (file, *place) in needs]
-            for served in plan_reads(Uses(*np.array(rows, np.int64).reshape(-1, 4).T), self._most_held):
+            for served in plan_reads(Uses(*np.array(rows, np.int64).reshape(-1, 4).T), self._limit_bytes):
                 own_needs = [needs[use] for use in served.tolist()]
                 read = _Read([extent for _, extent in own_needs], self._planned_bytes)
                 self._planned_bytes += read.held_bytes
                 for owner, extent in own_needs:
                     self._claims[window[owner]].append((read, extent))
-                with self._lock:
+                with self._changed:
                     self._waiting.append(read)
         return window
 
     def _start_reads(self) -> None:
         """In the order of their first use, so that the oldest task always finds room."""
         while self._waiting and not self._is_closed:
-            read, moving_bytes = self._waiting[0], sum(each.length for each in self._on_the_way)
-            if (
-                read.bytes_before > self._asked_bytes + self._most_on_the_way
-                or self._held_bytes + read.held_bytes > self._most_held
-                or (moving_bytes and moving_bytes + read.length > self._most_on_the_way)
-                or len(self._on_the_way) == FETCH_THREADS
-            ):
+            read = self._waiting[0]
+            is_early = read.bytes_before > self._asked_bytes + _AHEAD_SHARE * self._limit_bytes
+            if is_early or self._held_bytes + read.held_bytes > self._limit_bytes:
                 return
             self._held_bytes += read.held_bytes
-            self._on_the_way.add(self._waiting.popleft())
-            self._threads.submit(self._fetch, read)
+            self._threads.submit(self._fetch, self._waiting.popleft())
 
     def _fetch(self, read: _Read) -> None:
-        if read.result.set_running_or_notify_cancel():
-            try:
-                with self._stats.counting_cpu():
-                    read.result.set_result(_read_extents(read))
-            except BaseException as error:
-                read.result.set_exception(error)
-        with self._lock:
-            self._on_the_way.remove(read)
-            self._start_reads()
-
-
-def _read_extents(read: _Read) -> dict[Extent, bytes]:
-    """Nothing from a file that is gone or cut short. The reader then finds that out for each sample."""
-    try:
-        data = storage.read_range(read.location, read.start, read.length)
-    except OSError:
-        return {}
-    starts = {extent: extent.offset - read.start for extent in read.uses_left}
-    return {
-        extent: data[start : start + extent.size_bytes]
-        for extent, start in starts.items()
-        if start + extent.size_bytes <= len(data)
-    }
+        """What a file no longer has does not arrive. The reader then finds the cause for each sample."""
+        extents = list(read.uses_left)
+        (location, start, _), end = extents[0], extents[-1].offset + extents[-1].size_bytes
+        try:
+            with self._stats.counting_cpu(), storage.open_in_order(location, end, start) as file:
+                for extent in extents:
+                    file.seek(extent.offset)
+                    if len(data := file.read(extent.size_bytes)) < extent.size_bytes or self._is_closed:
+                        return
+                    with self._changed:
+                        read.arrived[extent] = data
+                        self._changed.notify_all()
+        except BaseException as error:
+            read.error = None if isinstance(error, OSError) else error
+        finally:
+            with self._changed:
+                read.is_over = True
+                self._changed.notify_all()

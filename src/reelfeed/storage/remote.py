@@ -1,5 +1,6 @@
 """Calls to an fsspec store, retried while a fault may pass."""
 
+import errno
 import functools
 import os
 import time
@@ -34,6 +35,8 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
             error = _true_cause(raised)
             if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
                 raise
+            if getattr(error, "status", 0) == 416 or "(InvalidRange)" in str(error.__cause__):
+                raise OSError(errno.EINVAL, "it is shorter than it was", url) from error
             if _is_refusal(error):
                 raise StorageError(
                     f"{url} is refused: {error}. Check your credentials and rights."

@@ -17,17 +17,20 @@ _PIECE_BYTES = 1 << 20
 _GLANCE_BYTES = 1 << 16
 
 
-def open_in_order(location: str, size_bytes: int) -> BinaryIO:
-    """Opens a file whose reader moves forward. A store also sends what it skips, up to JUMP_BYTES."""
-    return io.BufferedReader(_Stream(location, size_bytes)) if is_remote(location) else open_file(location)
+def open_in_order(location: str, end: int, start: int = 0) -> BinaryIO:
+    """Opens a file whose reader moves forward. A store also sends what it skips, up to JUMP_BYTES.
+
+    A store is asked only for the bytes from `start` to `end`.
+    """
+    return io.BufferedReader(_Stream(location, start, end)) if is_remote(location) else open_file(location)
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, url: str, size_bytes: int) -> None:
-        self._url, self._size = url, size_bytes
-        self._position = self._start = 0
+    def __init__(self, url: str, start: int, end: int) -> None:
+        self._url, self._size = url, end
+        self._position, self._start = 0, start
         self._piece = b""  # The bytes from `_start` on.
-        self._pieces = _pieces(url, 0, size_bytes)
+        self._pieces = _pieces(url, start, end)
 
     def readable(self) -> bool:
         return True
