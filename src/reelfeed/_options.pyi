@@ -103,6 +103,7 @@ class TrainOptions(TypedDict, total=False):
     experts: Literal['both', 'high', 'low']
     master_weights: bool
     from_pixels: bool
+    partial: bool
     synthetic_samples: int
     denoiser_file: str | PathLike[str] | None
     second_denoiser_file: str | PathLike[str] | None

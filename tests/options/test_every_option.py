@@ -101,6 +101,7 @@ def root(tmp_path_factory):
     )
     for data in ("still", "frames"):
         rf.encode(rf.plan(rf.scan(root / data), WAN, resolution=32), root / "cache")
+    rf.encode(rf.plan(rf.scan(root / "still"), WAN, resolution=32), root / "parts", part=(1, 2))
     rf.train(
         USUAL["train"]["data"], WAN, root / "lora", steps=1, lora_rank=4, learning_rate=0.1, eval_samples=0
     )

@@ -97,6 +97,8 @@ EFFECTS = [
     row(ENCODING, "workers", STILL | {"cache": "cache", "decode_workers": 1}, decode_workers=2),
     row(ENCODING, "files", STILL | {"cache": "../common-cache"}, cache="elsewhere"),
     row("encode", "printed", STILL, json=True),
+    row("encode", "printed", STILL | {"cache": "cache"}, part="0/2"),
+    row("train", "ending", {"data": "../parts"}, partial=True),
 
     row("train", "files", {}, output="elsewhere", model="tiny:hunyuan-video", method="full", lora_rank=2,
         lora_alpha=1, lora_targets="to_q", init_lora="../lora", denoiser_file="../denoiser.safetensors",
@@ -239,6 +241,7 @@ WARNINGS = [
     row("train sweep", "in a single process", {}, sharding="hybrid", shard_ranks=1),
     row("train", "no block is recomputed", {}, keep_attention=True),
     row("train", "no remote cache", {}, local_copy="a", local_copy_bytes=5),
+    row("train", "DATA is no cache", {}, partial=True),
     row("train", "without `local_copy`", {}, local_copy_bytes=5),
     row("train", "of a tiny model", {}, peak_tflops=100),
     row("train", "not among those to run", {}, profile_step=2),

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from reelfeed import storage
 from reelfeed.cache import Cache
+from reelfeed.cache.dataset import require_same_parts
 from reelfeed.compat.bernini.keys import BerniniReader, BerniniSettings
 from reelfeed.compat.nemo.keys import NemoCollate
 from reelfeed.editing.reader import EditingReader
@@ -162,6 +163,8 @@ class Loader:
 
         mix = data if isinstance(data, Mix) else Mix((data,))
         self._datasets = mix.datasets
+        if world_size > 1:
+            require_same_parts(self._datasets)
         settings = ScheduleSettings.pick(options).replace(
             batch_size=batch_size,
             batch_tokens=batch_tokens,

@@ -13,14 +13,16 @@ from reelfeed.cache import manifest
 from reelfeed.cache.descriptions import Descriptions
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index, checksum_rows, parse_layout
+from reelfeed.cache.joining import locate_manifest
 from reelfeed.cache.reading import DiskShards, LocalCopy, StoreShards
 from reelfeed.cache.tensorfile import Field, tensor_checksum
-from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.errors import ReelfeedError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
 from reelfeed.scheduling import Storage
 from reelfeed.scheduling.blocks import blocks, count_values, order_by
 from reelfeed.settings import warn_of_no_effect
+from reelfeed.workers.groups import first_to_say
 
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
 # Version 1 has only a checksum for each whole shard. Up to so many, every rank can afford to read them all.
@@ -39,6 +41,8 @@ class Cache(BaseDataset):
     Args:
         location: The cache's folder or URL.
         name: The manifest to open, as `reelfeed cache info` lists them. The default is the newest.
+        partial: While the parts of an `encode` are not all finished, open those that are. Several ranks
+            should open it on one of them, and by its `name` on the others.
         local_copy: For a cache at a URL, a folder that keeps what is read, so that later epochs need not
             fetch it again.
         local_copy_bytes: The most that `local_copy` may hold, of all caches together.
@@ -59,19 +63,22 @@ class Cache(BaseDataset):
         location: str | os.PathLike[str],
         name: str | None = None,
         *,
+        partial: bool = False,
         local_copy: str | os.PathLike[str] | None = None,
         local_copy_bytes: int = 50_000_000_000,
         checksums: bool = True,
     ) -> None:
         self._folder = CacheFolder.open(location)
         self.location = self._folder.root
-        self.name = _choose_manifest(self._folder, name)
+        self.name, self._home, self._manifest = locate_manifest(self._folder, name, partial)
+        self.depends_on_moment = partial and name is None
+        self.is_partial = self._home != self._folder
         self.is_remote = storage.is_remote(self.location)
-        header = manifest.read_manifest(self._folder, self.name)
+        header = manifest.read_manifest(self._home, self._manifest)
         file_checksums: dict[str, str] = header["checksums"] if checksums else {}
-        self._descriptions = Descriptions(self._folder, self.name, file_checksums.get("parquet"))
-        self.arrays = manifest.read_arrays(self._folder, self.name, file_checksums.get("safetensors"))
-        self._checksums = manifest.read_checksums(self._folder, self.name, header) if checksums else None
+        self._descriptions = Descriptions(self._home, self._manifest, file_checksums.get("parquet"))
+        self.arrays = manifest.read_arrays(self._home, self._manifest, file_checksums.get("safetensors"))
+        self._checksums = manifest.read_checksums(self._home, self._manifest, header) if checksums else None
 
         self.spec = ModelSpec.from_dict(header["spec"])
         self.buckets = np.array(header["buckets"], np.int64).reshape(-1, 3)
@@ -243,15 +250,20 @@ def find_twin(location: str, fingerprint: str) -> str | None:
     return manifest.find_manifest(CacheFolder(storage.absolute(location)), fingerprint)
 
 
-def _choose_manifest(folder: CacheFolder, name: str | None) -> str:
-    names = manifest.manifest_names(folder)
-    if not names:
-        raise ReelfeedError(
-            f"No run has finished encoding into {folder.root}. "
-            "Run `reelfeed encode` again: it keeps what is there."
-        )
-    if name is not None and name not in names:
-        raise SettingsError(
-            f"{folder.root} has no manifest {name!r}. Its newest are: {', '.join(names[-5:])}."
-        )
-    return name or names[-1]
+def require_same_parts(datasets: Iterable[BaseDataset]) -> None:
+    """For a loader of several ranks, which may have opened a cache before and after a part finished."""
+    remedy = "Open it with `partial=True` on one rank, and with that cache's `name` on all of them."
+    for cache in datasets:
+        if isinstance(cache, Cache) and cache.depends_on_moment:
+            first = first_to_say("partial cache", cache.fingerprint)
+            if first is None and cache.is_partial:
+                _log.warning(
+                    "Warning: %s is still growing, and with no process group nothing shows that every rank "
+                    "has the same samples. %s",
+                    cache.location,
+                    remedy,
+                )
+            elif first not in (None, cache.fingerprint):
+                raise ReelfeedError(
+                    f"Another rank found other parts of {cache.location} finished than this one. {remedy}"
+                )

@@ -12,6 +12,7 @@ from reelfeed.errors import DamagedError, ReelfeedError, require_known_version
 
 FORMAT_VERSION = 2
 MISSING = "It is missing."
+JOB_DIGITS = 7  # Of the 12 with which the name of a shard begins. The others count parts.
 _MARKER = "reelfeed-cache.json"
 _SHARD_NAME = re.compile(r"[0-9a-f]{12}-[0-9a-f]{16}")
 
@@ -19,6 +20,8 @@ _SHARD_NAME = re.compile(r"[0-9a-f]{12}-[0-9a-f]{16}")
 @dataclass(frozen=True)
 class CacheFolder:
     root: str
+    writer: str = ""
+    """For a part of a job: how its shards' names begin. It does not look at the job's other parts."""
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "CacheFolder":
@@ -71,10 +74,19 @@ class CacheFolder:
     def shard_path(self, shard: str) -> str:
         return self.path("shards", f"{shard}.safetensors")
 
+    def is_of_other_part(self, name: str) -> bool:
+        """Of a shard or a file of the index."""
+        return (
+            bool(self.writer)
+            and name.startswith(self.writer[:JOB_DIGITS])
+            and not name.startswith(self.writer)
+        )
+
     def shard_sizes(self) -> dict[str, int]:
         """Bytes of each shard that is there."""
         # The folder may hold files of the user's, which `gc` must never take for its own.
         shards = list(filter(_SHARD_NAME.fullmatch, self.names("shards", suffix=".safetensors")))
+        shards = [shard for shard in shards if not self.is_of_other_part(shard)]
         stamps = storage.file_versions([self.shard_path(shard) for shard in shards])
         return {
             shard: storage.version_size(stamp) for shard, stamp in zip(shards, stamps, strict=True) if stamp

@@ -19,7 +19,7 @@ from reelfeed.cache.folder import FORMAT_VERSION, MISSING, CacheFolder
 from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
 from reelfeed.cache.tensorfile import Field, Stored
 from reelfeed.errors import require_known_version
-from reelfeed.tables import concat, parquet_bytes, parse_parquet
+from reelfeed.tables import byte_rows, concat, parquet_bytes, parse_parquet
 from reelfeed.workers import map_ahead
 
 _NAME = pa.dictionary(pa.int32(), pa.string())
@@ -29,59 +29,71 @@ SCHEMA = pa.schema(
     metadata={"version": str(FORMAT_VERSION)},
 )
 _VERSION_1 = SCHEMA.remove(SCHEMA.get_field_index("checksums"))
-_PART_NAME = re.compile(r"[0-9a-f]{16}")
+_FILE_NAME = re.compile(r"([0-9a-f]{12}-)?[0-9a-f]{16}")
 _READ_THREADS = 16
 
 
 class Index:
     """The entries of all sound shards, as they were when it was read."""
 
-    def __init__(self, folder: CacheFolder) -> None:
+    def __init__(self, folder: CacheFolder, wanted: Keys | None = None) -> None:
+        """With `wanted`, it need not hold other keys, which saves memory."""
         self.folder = folder
-        self.parts = list(filter(_PART_NAME.fullmatch, folder.names("index", suffix=".parquet")))
+        self._wanted = None if wanted is None else np.sort(_leading_bits(wanted))
+        files = filter(_FILE_NAME.fullmatch, folder.names("index", suffix=".parquet"))
+        self.files = [name for name in files if not folder.is_of_other_part(name)]
         self.damaged: dict[str, str] = {}
         """Shards found missing, cut short or unreadable, with the reason."""
 
-        indexed = concat(SCHEMA, map_ahead(self._read_part, self.parts, _READ_THREADS, _READ_THREADS))
+        indexed = concat(SCHEMA, map_ahead(self._read_wanted, self.files, _READ_THREADS, _READ_THREADS))
         if indexed["checksums"].null_count:  # `verify` adds the rows of a shard again, with checksums.
             is_known = indexed["checksums"].is_valid()
             known = indexed.filter(is_known)
             indexed = concat(SCHEMA, [known, _without(indexed.filter(pc.invert(is_known)), shards_of(known))])
-        # Listed after the parts were read, or a shard written in between would count as missing.
+        # Listed after the files were read, or a shard written in between would count as missing.
         sizes, marked = folder.shard_sizes(), folder.damaged_shards()
         unindexed = sorted(sizes.keys() - _shard_sizes(indexed).keys() - marked)
         self._unsaved = concat(SCHEMA, map_ahead(self._read_shard, unindexed, _READ_THREADS, _READ_THREADS))
         table = concat(SCHEMA, [indexed, self._unsaved])
         for shard, num_bytes in _shard_sizes(table).items():
-            if shard not in marked and sizes.get(shard) != num_bytes:
+            if shard not in marked and sizes.get(shard) != num_bytes and not folder.is_of_other_part(shard):
                 self.damaged[shard] = (
                     f"It has {sizes[shard]} of {num_bytes} bytes." if shard in sizes else MISSING
                 )
-        self.table = _without(table, marked | self.damaged.keys())
+        self.table = _without(table, marked | self.damaged.keys() | shards_of(table) - sizes.keys())
 
     def find(self, keys: Keys) -> pa.Table:
-        """The row of each key, all null where the key is absent."""
-        return self.table.take(pc.index_in(keys_to_arrow(keys), value_set=self.table["key"]))
+        return find_rows(self.table, keys)
 
     def save(self) -> None:
-        """Adds the shards that no part covers, and marks the damaged ones."""
+        """Adds the shards that no file covers, and marks the damaged ones."""
         for shard, reason in self.damaged.items():
             self.folder.mark_damaged(shard, reason)
         if len(self._unsaved):
             write_part(self.folder, self._unsaved)
 
     def rewrite(self, removed_shards: Iterable[str]) -> None:
-        """Replaces all parts by one. No writer may be running."""
+        """Replaces all files by one. No writer may be running."""
         new = write_part(self.folder, _without(self.table, set(removed_shards)))
-        for part in set(self.parts) - {new}:
-            storage.remove(self.folder.path("index", f"{part}.parquet"))
+        for name in set(self.files) - {new}:
+            storage.remove(self.folder.path("index", f"{name}.parquet"))
 
-    def _read_part(self, part: str) -> pa.Table:
+    def _read_wanted(self, name: str) -> pa.Table:
+        table = self._read_file(name)
+        if self._wanted is None or not len(table):
+            return table
+        bits = _leading_bits(byte_rows(table["key"]))
+        is_wanted = self._wanted.searchsorted(bits) != self._wanted.searchsorted(bits, side="right")
+        # One row of every shard stays, which shows that the shard is indexed.
+        is_wanted[np.unique(table["shard"].combine_chunks().indices, return_index=True)[1]] = True
+        return table.filter(is_wanted)
+
+    def _read_file(self, name: str) -> pa.Table:
         """Empty if it is damaged, so that its shards are read instead."""
-        location = self.folder.path("index", f"{part}.parquet")
+        location = self.folder.path("index", f"{name}.parquet")
         with contextlib.suppress(pa.ArrowException, OSError, ValueError):
             table = parse_parquet(content := storage.read_bytes(location))
-            if storage.checksum([content]) == part:
+            if name.endswith(storage.checksum([content])):
                 require_known_version(location, int(table.schema.metadata[b"version"]), FORMAT_VERSION)
                 return table.cast(SCHEMA)
             if table.schema.equals(_VERSION_1) and not any(each.null_count for each in table.columns):
@@ -96,6 +108,15 @@ class Index:
         except (ValueError, FileNotFoundError) as error:
             self.damaged[shard] = str(error) if isinstance(error, ValueError) else MISSING
             return SCHEMA.empty_table()
+
+
+def find_rows(table: pa.Table, keys: Keys) -> pa.Table:
+    """The first row of each key, all null where the key is absent."""
+    return table.take(pc.index_in(keys_to_arrow(keys), value_set=table["key"]))
+
+
+def _leading_bits(keys: Keys) -> NDArray[np.uint64]:
+    return np.ascontiguousarray(keys[:, :8]).view(np.uint64)[:, 0]
 
 
 def describe_tensors(tensors: Mapping[str, Stored]) -> dict[str, str]:
@@ -177,10 +198,10 @@ def parse_layout(layout: str) -> tuple[Field, ...]:
 
 
 def write_part(folder: CacheFolder, table: pa.Table) -> str:
-    """Returns the part's name, which is its checksum."""
-    part = storage.checksum([content := parquet_bytes(table)])
-    storage.write_bytes(folder.path("index", f"{part}.parquet"), [content])
-    return part
+    """Returns the file's name, which ends in its checksum."""
+    name = f"{folder.writer}-".lstrip("-") + storage.checksum([content := parquet_bytes(table)])
+    storage.write_bytes(folder.path("index", f"{name}.parquet"), [content])
+    return name
 
 
 def shards_of(table: pa.Table) -> set[str]:

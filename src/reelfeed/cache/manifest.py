@@ -68,47 +68,66 @@ class Contents:
     """The keys of all samples one after another, and `Slot.offsets`."""
     empty_text: Keys | None
     """(1, 16): the empty caption, for dropout."""
-    descriptions: pa.Table
-    """A row for each sample, for people to read: `path`, `start_seconds`, `end_seconds`, `captions`."""
+    descriptions: pa.Table | memoryview
+    """A row for each sample, for people to read: `path`, `start_seconds`, `end_seconds`, `captions`. It may
+    come as Parquet already."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """How it was made. Batches do not depend on it."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What a special kind of sample adds, as JSON."""
 
+    def all_keys(self) -> Keys:
+        key_lists = [keys for keys, _ in self.slots.values()]
+        return np.concatenate(key_lists if self.empty_text is None else [*key_lists, self.empty_text])
 
-def write_manifest(index: Index, contents: Contents) -> str:
-    """Writes a manifest, unless the newest is the very same, and returns its name. Mends its equals."""
-    folder = index.folder
-    arrays, header = _list_samples(contents)
-    rows = index.find(arrays["entry_key"])
-    if rows["offset"].null_count:
-        raise ReelfeedError(f"Shards vanished from {folder.root} during encoding. Run it again.")
-    located, lists = locate(rows)
-    # Wide items come first, which keeps every array aligned.
-    ordered = sorted((arrays | located).items(), key=lambda item: -item[1].itemsize)
-    stored = {name: Stored.of_array(array) for name, array in ordered}
-    files: dict[str, list[bytes | memoryview]] = {
-        "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
-        "parquet": [parquet_bytes(contents.descriptions, ROWS_PER_GROUP)],
-    }
-    header |= lists | {"checksums": {suffix: storage.checksum(chunks) for suffix, chunks in files.items()}}
-    digest = _digest(header)
-    header["created"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    files["json"] = [json.dumps(header).encode()]
 
-    names = manifest_names(folder)
-    if names and _is_version_1_of(folder, names[-1], header):
-        return names[-1]
-    due = [name for name in names if name.endswith(digest) and damaged_files(folder, name)]
-    if not (names and names[-1].endswith(digest)):
-        names.append(f"{_number(names[-1]) + 1 if names else 1:06d}-{digest}")
-        due.append(names[-1])
-    for name in due:
-        files[CHECKSUMS] = serialize_checksums(name, checksum_rows(rows))
+class Draft:
+    """A manifest that has no name yet."""
+
+    def __init__(self, contents: Contents, find: Callable[[Keys], pa.Table]) -> None:
+        """`find` gives each key's row of the index."""
+        arrays, header = _list_samples(contents)
+        rows = find(arrays["entry_key"])
+        if rows["offset"].null_count:
+            raise ReelfeedError("Shards vanished from the cache during encoding. Run it again.")
+        located, lists = locate(rows)
+        # Wide items come first, which keeps every array aligned.
+        ordered = sorted((arrays | located).items(), key=lambda item: -item[1].itemsize)
+        stored, text = {name: Stored.of_array(array) for name, array in ordered}, contents.descriptions
+        files: dict[str, list[bytes | memoryview]] = {
+            "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
+            "parquet": [text if isinstance(text, memoryview) else parquet_bytes(text, ROWS_PER_GROUP)],
+        }
+        header |= lists | {
+            "checksums": {suffix: storage.checksum(chunks) for suffix, chunks in files.items()}
+        }
+        self.digest = _digest(header)
+        header["created"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        files["json"] = [json.dumps(header).encode()]
+        self._header, self._files, self._checksums = header, files, checksum_rows(rows)
+
+    def store(self, folder: CacheFolder, name: str) -> None:
+        files = self._files | {CHECKSUMS: serialize_checksums(name, self._checksums)}
         with _unfinished(folder, name):
             for suffix in SUFFIXES:
                 storage.write_bytes(manifest_path(folder, name, suffix), files[suffix])
-    return names[-1]
+
+    def publish(self, folder: CacheFolder) -> str:
+        """Stores it, unless the newest is the very same, and returns its name. Mends its equals."""
+        names = manifest_names(folder)
+        if names and _is_version_1_of(folder, names[-1], self._header):
+            return names[-1]
+        due = [name for name in names if name.endswith(self.digest) and damaged_files(folder, name)]
+        if not (names and names[-1].endswith(self.digest)):
+            names.append(f"{number_of(names[-1]) + 1 if names else 1:06d}-{self.digest}")
+            due.append(names[-1])
+        for name in due:
+            self.store(folder, name)
+        return names[-1]
+
+
+def write_manifest(index: Index, contents: Contents) -> str:
+    return Draft(contents, index.find).publish(index.folder)
 
 
 def find_manifest(folder: CacheFolder, fingerprint: str) -> str | None:
@@ -127,9 +146,13 @@ def fingerprint_of(contents: Contents) -> str:
 def remove_manifests_except(folder: CacheFolder, kept: Container[str]) -> None:
     for name in _suffixes_by_name(folder):
         if name not in kept:
-            with _unfinished(folder, name):
-                for suffix in reversed(SUFFIXES):
-                    storage.remove(manifest_path(folder, name, suffix))
+            remove_manifest(folder, name)
+
+
+def remove_manifest(folder: CacheFolder, name: str) -> None:
+    with _unfinished(folder, name):
+        for suffix in reversed(SUFFIXES):
+            storage.remove(manifest_path(folder, name, suffix))
 
 
 def manifest_names(folder: CacheFolder, evidence: Iterable[str] = (CHECKSUMS,)) -> list[str]:
@@ -142,7 +165,7 @@ def manifest_names(folder: CacheFolder, evidence: Iterable[str] = (CHECKSUMS,)) 
         for name, suffixes in _suffixes_by_name(folder).items()
         if "json" in suffixes or (suffixes.intersection(evidence) and _UNFINISHED not in suffixes)
     ]
-    return sorted(names, key=_number)
+    return sorted(names, key=number_of)
 
 
 def manifest_path(folder: CacheFolder, name: str, suffix: str) -> str:
@@ -217,8 +240,7 @@ def locate(rows: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, list[str]
 
 
 def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    key_lists = [keys for keys, _ in contents.slots.values()]
-    all_keys = np.concatenate(key_lists if contents.empty_text is None else [*key_lists, contents.empty_text])
+    all_keys = contents.all_keys()
     firsts, entries = distinct_keys(all_keys)
     arrays: dict[str, NDArray[Any]] = {**contents.columns, "entry_key": all_keys[firsts]}
     begin = 0
@@ -237,7 +259,7 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
     return arrays, {
         "version": FORMAT_VERSION,
         "fingerprint": fingerprint,
-        "num_samples": len(contents.descriptions),
+        "num_samples": len(contents.columns["bucket_ids"]),
         "spec": contents.spec.to_dict(),
         "buckets": contents.buckets.tolist(),
         "slots": list(contents.slots),
@@ -297,5 +319,5 @@ def _unfinished(folder: CacheFolder, name: str) -> Iterator[None]:
     storage.remove(manifest_path(folder, name, _UNFINISHED))
 
 
-def _number(name: str) -> int:
+def number_of(name: str) -> int:
     return int(name.partition("-")[0])

@@ -1,8 +1,9 @@
 """Looking after a cache: what it holds, whether it is sound, and what can go."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from reelfeed.cache.dataset import Cache
 from reelfeed.cache.folder import FORMAT_VERSION, MISSING, CacheFolder
 from reelfeed.cache.index import Index, check_shard, checksum_rows, shards_of, write_part
 from reelfeed.cache.manifest import CHECKSUMS, damaged_files, manifest_names, read_manifest
+from reelfeed.cache.parts import LATEST, Job
 from reelfeed.errors import DamagedError, SettingsError, StorageError
 from reelfeed.progress import progress_bar
 from reelfeed.workers import map_ahead
 
 _OFFSET_BITS = 38  # Far more than any shard needs.
 _VERIFY_THREADS = 8
+_SHARDS_PER_INDEX_FILE = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +53,10 @@ def summarize(location: str) -> dict[str, Any]:
             }
             for name, header in headers.items()
         ],
+        "parts": [
+            {"name": job.name, "num_parts": job.num_parts, "missing": job.missing()}
+            for job in Job.all_in(folder)
+        ],
     }
 
 
@@ -65,23 +72,25 @@ def verify(location: str) -> dict[str, Any]:
     faults = {name: damaged_files(folder, name) for name in manifest_names(folder, manifest.SUFFIXES)}
     sound = [name for name, files in faults.items() if set(files) <= {f"{name}.{CHECKSUMS}"}]
     used = {shard for name in sound for shard in read_manifest(folder, name)["shards"]}
-    shards = sorted(folder.shard_sizes().keys() | used)
+    damaged, of_parts = _check_parts(folder)
+    shards = sorted(folder.shard_sizes().keys() | used | of_parts.keys())
     was_marked, reasons = folder.damaged_shards(), _check_shards(folder, shards)
 
-    needed: dict[str, str] = {}  # a manifest for each damaged shard that is in use
+    needed = {shard: f"Part {of_parts[shard]}" for shard in of_parts}  # for each shard in use, by what
+    index = functools.cache(lambda: Index(folder))
     for name in sound:
         with _if_writable():
-            _complete_checksums(folder, name)
+            _complete_checksums(folder, name, index)
             faults[name] = []
         cache = Cache(location, name, checksums=False)
-        needed |= dict.fromkeys(cache.shards_in_use(reasons), name)
-    damaged = {
+        needed |= dict.fromkeys(cache.shards_in_use(reasons), f"The manifest {name}")
+    damaged |= {
         f"manifests/{file}": "It is damaged or missing." for files in faults.values() for file in files
     }
     # One whose entries have all been encoded again is no longer a fault.
     for shard in sorted(reasons.keys() & (needed.keys() | reasons.keys() - was_marked)):
         damaged[f"shards/{shard}.safetensors"] = reasons[shard] + (
-            f" The manifest {needed[shard]} needs it." if shard in needed else ""
+            f" {needed[shard]} needs it." if shard in needed else ""
         )
     return {
         "shards_checked": len(shards),
@@ -89,11 +98,38 @@ def verify(location: str) -> dict[str, Any]:
     }
 
 
+def _check_parts(folder: CacheFolder) -> tuple[dict[str, str], dict[str, str]]:
+    """Why files of parts are damaged, and for each shard of their last results, a part that uses it."""
+    damaged, users = {}, dict[str, str]()
+    try:
+        Job.latest(folder)
+    except DamagedError:
+        damaged["/".join(LATEST)] = "It is damaged. Run any part again."
+    for job in Job.all_in(folder):
+        newest = job.newest()
+        for result in job.results():
+            part, files = f"{result.part}/{job.num_parts}", damaged_files(job.folder, result.name)
+            for file in files:
+                damaged[f"parts/{job.name}/manifests/{file}"] = (
+                    f"It is damaged or missing. Run part {part} again."
+                )
+            if not files and result in newest.get(result.part, ()):
+                users |= dict.fromkeys(read_manifest(job.folder, result.name)["shards"], part)
+    return damaged, users
+
+
 def _check_shards(folder: CacheFolder, shards: Sequence[str]) -> dict[str, str]:
-    """Why each damaged shard is so. The index gains the checksums of sound ones."""
+    """Why each damaged shard is so. The index gains the checksums of sound ones, a few at a time."""
     table = Index(folder).table
     has_checksums = shards_of(table.filter(table["checksums"].is_valid()))
     marked, reasons = set(folder.names("damaged", suffix=".txt")), {}
+
+    upgraded: list[pa.Table] = []
+
+    def save_upgraded() -> None:
+        if upgraded:
+            write_part(folder, pa.concat_tables(upgraded).combine_chunks())
+            upgraded.clear()
 
     def check(shard: str) -> pa.Table | str:
         try:
@@ -115,19 +151,23 @@ def _check_shards(folder: CacheFolder, shards: Sequence[str]) -> dict[str, str]:
                     if shard in marked:
                         folder.unmark(shard)
                     if shard not in has_checksums:
-                        write_part(folder, found)
+                        upgraded.append(found)
+                    if len(upgraded) >= _SHARDS_PER_INDEX_FILE:
+                        save_upgraded()
             advance(1)
+    with _if_writable():
+        save_upgraded()
     return reasons
 
 
-def _complete_checksums(folder: CacheFolder, name: str) -> None:
+def _complete_checksums(folder: CacheFolder, name: str, index: Callable[[], Index]) -> None:
     """Writes a manifest's checksums from the index, unless they are sound and all known."""
     header = read_manifest(folder, name)
     with contextlib.suppress(DamagedError):
         if (known := manifest.read_checksums(folder, name, header)) is not None and known[:, 0].all():
             return
     # Entries are matched by their places, since two shards may hold one key with different bits.
-    arrays, table = manifest.read_arrays(folder, name, None), Index(folder).table
+    arrays, table = manifest.read_arrays(folder, name, None), index().table
     numbers = pc.index_in(table["shard"], pa.array(header["shards"])).cast(pa.int64())
     places = pc.add(pc.shift_left(numbers, _OFFSET_BITS), table["offset"])
     wanted = (arrays["entry_shard"].astype(np.int64) << _OFFSET_BITS) + arrays["entry_offset"]
@@ -144,11 +184,15 @@ def _if_writable() -> Iterator[None]:
 
 
 def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_run: bool) -> dict[str, Any]:
-    """Drops the manifests in `drop` and all but the newest `keep`, then the shards that none uses."""
+    """Drops the manifests in `drop` and all but the newest `keep`, then the shards that none uses.
+
+    The parts of a job go only if `drop` names it, since a training run may have begun on some of them.
+    """
     folder = CacheFolder.open(location)
     with leases.lease(folder, "gc"):
         names = manifest_names(folder, manifest.SUFFIXES)
-        for name in set(drop) - set(names):
+        jobs = Job.all_in(folder)
+        for name in set(drop) - {*names, *(job.name for job in jobs)}:
             raise SettingsError(f"{folder.root} has no manifest {name!r}. `reelfeed cache info` lists them.")
         # A writer may be about to reuse any shard, so nothing at all is safe to remove.
         if leases.is_active(folder, "writer"):
@@ -165,9 +209,17 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
                 )
         used = {shard for name in kept for shard in Cache(location, name, checksums=False).shards}
         sizes, marked = folder.shard_sizes(), folder.damaged_shards()
+        for job in jobs:
+            if job.name not in drop:
+                used |= {shard for header in job.headers(job.results()) for shard in header["shards"]}
+                awaited = set(map(job.writer, job.missing()))  # A part that is requeued goes on from these.
+                used |= {shard for shard in sizes if shard.partition("-")[0] in awaited}
         unused = {shard: size for shard, size in sizes.items() if shard not in used}
         if not dry_run:
             manifest.remove_manifests_except(folder, kept)
+            for job in jobs:
+                if job.name in drop:
+                    job.remove()
             Index(folder).rewrite(removed_shards=unused)
             for shard in unused:
                 storage.remove(folder.shard_path(shard))
@@ -176,7 +228,9 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
             _remove_leftovers(folder)
     return {
         "writer_running": False,
-        "manifests_removed": [name for name in names if name not in kept],
+        "manifests_removed": [name for name in names if name not in kept]
+        + [job.name for job in jobs if job.name in drop],
+        "parts_kept": [job.name for job in jobs if job.name not in drop],
         "shards_removed": len(unused),
         "bytes_freed": sum(unused.values()),
     }

@@ -74,7 +74,9 @@ class ShardWriter:
         self.waited_seconds += time.perf_counter() - start
 
     def _write(self, tensors: Mapping[str, Stored]) -> None:
-        chunks = tensorfile.serialize(tensors, self._provenance | describe_tensors(tensors))
-        shard = f"{secrets.token_hex(6)}-{storage.checksum(chunks)}"
+        # A shard that is encoded again must not get the name of the damaged one.
+        unique = {"random": secrets.token_hex(6)}
+        chunks = tensorfile.serialize(tensors, self._provenance | unique | describe_tensors(tensors))
+        shard = f"{self._folder.writer or unique['random']}-{storage.checksum(chunks)}"
         storage.write_bytes(self._folder.shard_path(shard), chunks)
         self._written.append(index_shard(shard, bytes(chunks[0])))

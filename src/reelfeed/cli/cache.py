@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from reelfeed import families
 from reelfeed.cache import Cache, upkeep
+from reelfeed.cache.parts import as_ranges
 from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons, print_table, size_of
 from reelfeed.devices import choose_device
 from reelfeed.errors import ReelfeedError, SettingsError
@@ -31,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
     parser.add_argument("--keep", type=int, metavar="N", help="gc: drop all but the newest N manifests.")
-    parser.add_argument("--drop", metavar="NAME,...", help="gc: drop these manifests.")
+    parser.add_argument("--drop", metavar="NAME,...", help="gc: drop these manifests or parts.")
     parser.add_argument("--dry-run", action="store_true", help="gc: say what would go, and remove nothing.")
     parser.add_argument("--cache", metavar="DIR", help="import: the cache to add to.")
     parser.add_argument("--model", metavar="M", help="import, preview: the model that made the latents.")
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> dict[str, Any]:
-    """List its manifests."""
+    """List its manifests and parts."""
     result = upkeep.summarize(args.folder)
     if not args.json:
         shards = count_of(result["num_shards"], "shard")
@@ -69,6 +70,12 @@ def _info(args: argparse.Namespace) -> dict[str, Any]:
             print_on_rank0(f"Known to be damaged: {', '.join(damaged)}")
         rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
         print_table(["manifest", "created", "family", "samples"], rows)
+        for job in result["parts"]:
+            state = f"These are not: {as_ranges(job['missing'], None)}." if job["missing"] else ""
+            done = job["num_parts"] - len(job["missing"])
+            print_on_rank0(
+                f"Parts {job['name']}: {done:,} of {job['num_parts']:,} are finished. {state}".strip()
+            )
     return result
 
 
@@ -91,6 +98,8 @@ def _gc(args: argparse.Namespace) -> dict[str, Any]:
         manifests = count_of(len(result["manifests_removed"]), "manifest")
         shards = f"{count_of(result['shards_removed'], 'shard')} ({size_of(result['bytes_freed'])})"
         print_on_rank0(f"{'Would remove' if args.dry_run else 'Removed'} {manifests} and {shards}.")
+        for name in result.get("parts_kept", ()):
+            print_on_rank0(f"The parts {name} keep their shards. To give them up, pass --drop {name}.")
         if result["writer_running"]:
             print_on_rank0(
                 "A run is writing to this cache and may need any shard. Try again when it has ended."

@@ -2,16 +2,19 @@
 
 import argparse
 import dataclasses
+import re
 
 import pyarrow as pa
 
 from reelfeed.api.encode import encode_with_report
 from reelfeed.api.saved import is_saved_plan
 from reelfeed.cache import Cache
+from reelfeed.cache.parts import as_ranges
 from reelfeed.cli import plan, scan
 from reelfeed.cli.flags import add_settings
 from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, print_reasons
 from reelfeed.encoding import EncodeReport, EncodeSettings
+from reelfeed.encoding.parts import checked_part
 from reelfeed.errors import SettingsError
 from reelfeed.planning import PlanSettings
 from reelfeed.workers import Ranks
@@ -23,6 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     scan.add_flags(parser)
     parser.add_argument("--model", metavar="M", help=f"{plan.MODEL_HELP} A saved plan knows its own.")
     parser.add_argument("--cache", required=True, metavar="DIR", help="The cache's folder or URL.")
+    parser.add_argument(
+        "--part",
+        metavar="I/N",
+        help="Encode only part I of N, counted from 0, as in 7/500. Each part is a job of its own, and the "
+        "cache is whole when all have finished.",
+    )
     add_settings(parser, PlanSettings)
     add_settings(parser, EncodeSettings)
 
@@ -32,19 +41,32 @@ def run(args: argparse.Namespace) -> None:
     settings = EncodeSettings.pick(vars(args))
     if args.model is None and not is_saved_plan(args.data):
         raise SettingsError("--model is required, unless DATA is a saved plan.")
+    part = None if args.part is None else _parse_part(args.part)
     planned = plan.plan_from(args)
-    if not args.json:
+    # Every part would list the same files, which takes time in proportion to the whole plan.
+    skipped = planned.skipped if part is None or part[0] == 0 else None
+    if not args.json and skipped is not None:
         scan.print_catalog(planned.catalog)
-        print_reasons("Skipped", planned.skipped)
-    cache, report = encode_with_report(planned, args.cache, settings, is_distributed())
+        print_reasons("Skipped", skipped)
+    cache, report = encode_with_report(planned, args.cache, settings, is_distributed(), part)
     if args.json:
-        about = {"manifest": cache.name, "limit": report.limit, "skipped": planned.skipped.to_pylist()}
+        about = {
+            "manifest": None if cache is None else cache.name,
+            "limit": report.limit,
+            "skipped": None if skipped is None else skipped.to_pylist(),
+        }
         print_json(dataclasses.asdict(report) | about)
     else:
         print_encoded(cache, report)
 
 
-def print_encoded(cache: Cache, report: EncodeReport) -> None:
+def _parse_part(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())):
+        raise SettingsError(f"--part takes a part's number and the number of parts, as 7/500, not {text!r}.")
+    return checked_part((int(match[1]), int(match[2])))
+
+
+def print_encoded(cache: Cache | None, report: EncodeReport) -> None:
     print_reasons("Failed, and left out", pa.Table.from_pylist(report.failed))
     print_on_rank0(f"Latents: {report.latents_encoded:,} encoded, {report.latents_reused:,} reused.")
     print_on_rank0(f"Texts: {report.texts_encoded:,} encoded, {report.texts_reused:,} reused.")
@@ -52,4 +74,7 @@ def print_encoded(cache: Cache, report: EncodeReport) -> None:
         print_on_rank0(
             f"{report.clips_per_second:.3g} clips per second; the limit was {_LIMITS[report.limit]}."
         )
-    print_on_rank0(f"Manifest {cache.name} in {cache.location}")
+    if cache is None:
+        print_on_rank0(f"This part is finished. These are not: {as_ranges(report.missing_parts)}.")
+    else:
+        print_on_rank0(f"Manifest {cache.name} in {cache.location}")

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from reelfeed import storage
 from reelfeed.cache import Stored
 from reelfeed.cache.dataset import EDITING_KEY
 from reelfeed.cache.index import Index, parse_layout
@@ -19,21 +20,19 @@ from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, Medium, Message, Te
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, read_system_prompts
 from reelfeed.editing.vit import Features, Planner
-from reelfeed.encoding.fields import fields_of
 from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.manifest import encode_fields
+from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.stage import Places, Results, SampleField, Session, Tensors, run_stage
 from reelfeed.errors import SettingsError
 from reelfeed.families.runtime.encoders import normalisation
 from reelfeed.planning import Plan
 
 
-def encode_editing(session: Session, plan: EditingPlan) -> Contents:
+def encode_editing(session: Session, plan: EditingPlan, kinds: Sequence[type[SampleField]]) -> Contents:
     """Each distinct clip is stored once, however many samples share it."""
     settings, encoded = session.settings, plan.catalog.encoded
-    fields = [
-        (_CopiedLatents if encoded and each is Latents else each)(session, plan) for each in fields_of(plan)
-    ]
+    fields = [(_CopiedLatents if encoded and each is Latents else each)(session, plan) for each in kinds]
     assert all(each.per != "media" or each.slot == "latents" for each in fields), "No batch could hold it."
     if settings.planner is not None:
         prompts = read_system_prompts(settings.system_prompts, plan.tasks, warn=session.ranks.rank == 0)
@@ -72,6 +71,18 @@ def encode_editing(session: Session, plan: EditingPlan) -> Contents:
     return dataclasses.replace(
         contents, columns=columns, slots=slots, extras={**contents.extras, EDITING_KEY: extras}
     )
+
+
+def planner_identity(settings: EncodeSettings, plan: EditingPlan) -> list[object]:
+    """All that the planner's fields depend on, wherever its files lie."""
+    assert settings.planner is not None
+    planner = Planner(settings.planner, needs_weights=not plan.catalog.encoded)
+    return [
+        None if plan.catalog.encoded else planner.identity(),
+        storage.checksum([planner.tokenizer.to_str().encode()]),
+        sorted(read_system_prompts(settings.system_prompts, plan.tasks, warn=False).items()),
+        [settings.vit_resolution, settings.vit_fps, settings.vit_frames],
+    ]
 
 
 class _CopiedFeatures(SampleField):
@@ -156,7 +167,7 @@ def _write_scripts(
     session: Session, plan: EditingPlan, kept: Places, feature_keys: Keys, template: ChatTemplate
 ) -> tuple[list[bytes], NDArray[np.int32]]:
     """This rank's scripts, and all samples' stream lengths, so that a loader can pack before it reads."""
-    layouts = Index(session.folder).find(feature_keys)["layout"]
+    layouts = Index(session.folder, feature_keys).find(feature_keys)["layout"]
     offsets = np.append(0, np.cumsum(np.diff(plan.media_offsets)[kept]))
     primaries = plan.messages["primary"].to_numpy()
     scripts: list[bytes] = []

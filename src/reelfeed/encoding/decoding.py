@@ -27,6 +27,7 @@ _GROUP_PIXELS = 170_000_000  # half a gigabyte of frames
 _AHEAD_PIXELS = 350_000_000
 _MOST_GROUPS_AHEAD = 256
 _MOST_DEFAULT_WORKERS = 8
+_RUNS_PER_RANK = 16
 
 
 class Decoded(NamedTuple):
@@ -55,13 +56,19 @@ class DecodeGroups:
         starts = np.flatnonzero(opens_file | (np.diff(before_in_file // _GROUP_PIXELS, prepend=0) != 0))
         return cls(ids, np.append(starts, len(ids)), np.add.reduceat(pixels, starts))
 
-    def share(self, table: ClipTable, rank: int, world_size: int) -> "DecodeGroups":
-        """One rank's groups: about as many pixels as every other's, and equal shapes together."""
-        costliest_first = np.argsort(-self.pixels, kind="stable")
+    def share(self, positions: NDArray[np.int64], rank: int, world_size: int) -> "DecodeGroups":
+        """One rank's groups, in the order of the clips' `positions`: long runs, and its share of pixels."""
+        order = np.argsort(np.minimum.reduceat(positions, self.bounds[:-1]), kind="stable")
+        pixels = self.pixels[order]
+        run_pixels = -(-pixels.sum() // (_RUNS_PER_RANK * world_size))
+        _, starts, runs = np.unique((np.cumsum(pixels) - pixels) // run_pixels, True, True)
+        # Rounded, so that runs of about equal cost stay in order and each rank gets some of every bucket.
+        costliest_first = np.argsort(
+            -np.rint(np.add.reduceat(pixels, starts) / run_pixels * 8), kind="stable"
+        )
         # Assigned forth and back, so that no rank always gets the costliest of a round.
-        turns = np.arange(len(costliest_first)) % (2 * world_size)
-        own = costliest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank]
-        own = own[np.argsort(-table.bucket_ids[self.clip_ids[self.bounds[own]]], kind="stable")]
+        turns = np.arange(len(starts)) % (2 * world_size)
+        own = order[np.isin(runs, costliest_first[np.minimum(turns, 2 * world_size - 1 - turns) == rank])]
         sizes = np.diff(self.bounds)[own]
         members = join_ranges(self.bounds[own].astype(np.int32), sizes.astype(np.int32))
         return DecodeGroups(self.clip_ids[members], np.append(0, np.cumsum(sizes)), self.pixels[own])
@@ -72,7 +79,8 @@ class PixelField(SampleField):
 
     def share(self, missing: Places) -> Places:
         ranks = self.session.ranks
-        self.groups = DecodeGroups.of(self.table, missing).share(self.table, ranks.rank, ranks.world_size)
+        groups = DecodeGroups.of(self.table, missing)
+        self.groups = groups.share(self.positions(groups.clip_ids), ranks.rank, ranks.world_size)
         return self.groups.clip_ids
 
     def decoded(self, pin_memory: bool = False) -> contextlib.closing[Generator[Decoded, None, None]]:

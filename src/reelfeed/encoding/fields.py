@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from reelfeed.families.runtime.encoders import TextEncoder
 
 _TEXT_BATCH_SIZE = 32
+_TEXTS_SORTED = 4 * _TEXT_BATCH_SIZE
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -46,7 +47,7 @@ class Texts(SampleField):
         super().__init__(session, plan)
         captions = pc.list_flatten(plan.column("captions")).cast(pa.large_string())
         used = pc.unique(captions)
-        self.num_distinct = len(used)
+        self.num_distinct, self._batch_size = len(used), _TEXT_BATCH_SIZE
         self._texts = pc.unique(pa.concat_arrays([used, pa.array([""], used.type)]))
         self._text_ids: Places = np.append(pc.index_in(captions, self._texts), self._texts.index("").as_py())
 
@@ -67,11 +68,6 @@ class Texts(SampleField):
         model, dtype = self.session.model, self.session.settings.cache_dtype
         shared = {"entry": "text", "encoder": model.text_identity(), "dtype": dtype}
         return make_keys(shared, (text.as_py().encode() for text in self._texts)).take(self._text_ids, axis=0)
-
-    def share(self, missing: Places) -> Places:
-        # Longest first: a batch then holds little padding, and a lack of memory shows at once.
-        lengths = pc.binary_length(self._texts).to_numpy()[self._text_ids[missing]]
-        return super().share(missing[np.argsort(-lengths, kind="stable")])
 
     def read(self, places: Places) -> Results:
         """Encodes in the family's own precision, and then in float32 whatever came out non-finite."""
@@ -97,20 +93,28 @@ class Texts(SampleField):
         )
 
     def _encode(self, encoder: "TextEncoder", places: Places) -> Iterator[dict[str, Stored] | None]:
+        """A few batches at a time are sorted by length, so that each holds little padding."""
+        for start in range(0, len(places), _TEXTS_SORTED):
+            texts = self._texts.take(self._text_ids[places[start : start + _TEXTS_SORTED]])
+            order = np.argsort(-pc.binary_length(texts).to_numpy(), kind="stable")
+            entries = list(self._encode_batches(encoder, texts.take(order)))
+            yield from (entries[place] for place in np.argsort(order))
+
+    def _encode_batches(self, encoder: "TextEncoder", texts: pa.Array) -> Iterator[dict[str, Stored] | None]:
         import torch
 
-        texts, batch_size, done = self._texts.take(self._text_ids[places]), _TEXT_BATCH_SIZE, 0
+        done = 0
         while done < len(texts):
             try:
                 with libraries_quiet():
-                    encoded = encoder(texts.slice(done, batch_size).to_pylist())
+                    encoded = encoder(texts.slice(done, self._batch_size).to_pylist())
             except torch.OutOfMemoryError as error:
-                if batch_size == 1:
+                if self._batch_size == 1:
                     raise ReelfeedError(
                         f"The text encoder ran out of memory on {self.session.device} with one caption. "
                         "Free the device, or use `device='cpu'`."
                     ) from error
-                batch_size //= 2
+                self._batch_size //= 2
                 continue
             yield from map(self.session.to_stored, encoded)
             done += len(encoded)
@@ -124,9 +128,9 @@ class Masks(SampleField):
 
     @classmethod
     def applies_to(cls, plan: Plan) -> bool:
-        return bool(
-            plan.catalog.chunks.count("mask_location") and pc.count(plan.column("mask_location")).as_py()
-        )
+        files = plan.catalog.chunks
+        masks = files.walk(plan.clips.row, "mask_location") if files.count("mask_location") else ()
+        return any(some[0].null_count < len(some) for some in masks)
 
     @classmethod
     def count_values(cls, plan: Plan) -> int:

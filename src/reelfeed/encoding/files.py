@@ -27,8 +27,6 @@ _READ_THREADS = 8
 
 def identify_files(plan: Plan, ranks: Ranks) -> Catalog:
     """The catalog with the versions and hashes of the plan's files. Claims move to a column of their own."""
-    if not plan.catalog.settings.trust_table:
-        return plan.catalog
     table = plan.catalog.table
     is_due = np.zeros(len(table), bool)
     is_due[plan.media_items()[0].clips.row] = True

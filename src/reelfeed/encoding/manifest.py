@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reelfeed.cache.keys import KEY_TYPE, Keys, keys_to_arrow
+from reelfeed.cache.keys import KEY_BYTES, KEY_TYPE, Keys, keys_to_arrow
 from reelfeed.cache.manifest import ALWAYS_ON_GRID, Contents
-from reelfeed.encoding.fields import Texts, fields_of
+from reelfeed.encoding.fields import Texts
 from reelfeed.encoding.long_captions import warn_of_long_captions
 from reelfeed.encoding.stage import SampleField, Session, Stage, run_stage
 from reelfeed.errors import NoSamplesError
@@ -22,9 +22,9 @@ _SLOT_ORDER = ("media", "sample", "caption")  # A manifest's fingerprint depends
 _OTHER_FAILED = "Another of its sample's media could not be encoded. Mend that one."
 
 
-def encode_plan(session: Session, plan: Plan) -> Contents:
-    """Stores the fields that the plan's samples have, and returns what its manifest says."""
-    return encode_fields(session, plan, [field(session, plan) for field in fields_of(plan)])[0]
+def encode_plan(session: Session, plan: Plan, fields: Iterable[type[SampleField]]) -> Contents:
+    """Stores these fields of the plan's samples, and returns what its manifest says."""
+    return encode_fields(session, plan, [field(session, plan) for field in fields])[0]
 
 
 def encode_fields(
@@ -33,16 +33,7 @@ def encode_fields(
     """Stores these fields. Returns what the manifest says, and which samples it lists."""
     warn_of_long_captions(session.model, plan, session.ranks)
     stages = sorted(map(run_stage, fields), key=lambda stage: _SLOT_ORDER.index(stage.field.per))
-    num_captions = (
-        pc.list_value_length(plan.catalog.chunks.select("captions")[0])
-        .fill_null(0)
-        .to_numpy()[plan.clips.row]
-    )
-    offsets = {
-        "media": plan.media_items()[1],
-        "sample": None,
-        "caption": np.append(0, np.cumsum(num_captions)),
-    }
+    offsets: dict[str, Ints | None] = {stage.field.per: stage.field.offsets() for stage in stages}
     is_kept = _drop_failed(session, plan, stages, offsets)
     by_slot = {stage.field.slot: stage for stage in stages}
     _count(session, by_slot["latents"], by_slot["texts"])
@@ -82,6 +73,19 @@ def encode_fields(
         extras={"on_grid": on_grid} if on_grid else {},
     )
     return contents, is_kept
+
+
+def no_samples(session: Session) -> Contents:
+    """Of a part that is empty, or whose files all failed."""
+    return Contents(
+        spec=session.model.spec,
+        buckets=np.empty((0, 3), np.int64),
+        columns={"bucket_ids": np.empty(0, np.int32)},
+        slots={"latents": (np.empty((0, KEY_BYTES), np.uint8), None)},
+        empty_text=None,
+        descriptions=pa.table({"path": pa.array([], pa.string())}),
+        provenance={"failed": session.report.failed},
+    )
 
 
 def _drop_failed(

@@ -5,19 +5,24 @@ import contextlib
 import functools
 import itertools
 import json
+import signal
+import threading
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.cache import Cache, Stored, leases
 from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index
+from reelfeed.cache.joining import join
 from reelfeed.cache.keys import Keys, distinct_keys, make_keys
-from reelfeed.cache.manifest import Contents, find_manifest, fingerprint_of, write_manifest
+from reelfeed.cache.manifest import Contents, Draft, find_manifest, fingerprint_of, write_manifest
+from reelfeed.cache.parts import Job, withdraw_all
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
 from reelfeed.encoding.files import file_identities
@@ -58,6 +63,8 @@ class EncodeReport:
     """The speed at which latents were encoded, or None if the VAE did not run."""
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """How this rank spent its time on latents: waiting for `decode`, in the `vae`, and waiting to `write`."""
+    missing_parts: list[int] = field(default_factory=list)
+    """With `part`: the other parts that were not finished when this one was."""
 
     @property
     def limit(self) -> str | None:
@@ -79,10 +86,6 @@ class Session:
         """A cache that cannot be written serves if it is complete. Otherwise `write_error` is raised."""
         self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
         self.report, self._write_error = EncodeReport(), write_error
-        # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
-        self._index = None if ranks.rank else Index(folder)
-        if self._index and not write_error:
-            self._index.save()
 
     @classmethod
     @contextlib.contextmanager
@@ -102,9 +105,12 @@ class Session:
     def missing(self, keys: Keys) -> Places:
         """The first place of each distinct key that the cache lacks."""
         absent = np.empty(0, np.intp)
-        if self._index:
-            firsts, _ = distinct_keys(keys)
-            absent = firsts[self._index.find(keys[firsts])["offset"].is_null().to_numpy()]
+        # Only rank 0 looks, so that all ranks agree on what is missing even while another job writes.
+        if self.ranks.rank == 0:
+            index, (firsts, _) = Index(self.folder, keys), distinct_keys(keys)
+            absent = firsts[index.find(keys[firsts])["offset"].is_null().to_numpy()]
+            if not self._write_error:
+                index.save()
         absent = np.frombuffer(self.ranks.from_first(absent.tobytes()), np.intp)
         if len(absent) and self._write_error:
             raise self._write_error
@@ -139,10 +145,30 @@ class Session:
         if self.ranks.rank:
             name = ""
         elif not self._write_error:
-            name = write_manifest(Index(self.folder), contents)
+            name = write_manifest(Index(self.folder, contents.all_keys()), contents)
+            withdraw_all(self.folder)
         elif not (name := find_manifest(self.folder, fingerprint_of(contents)) or ""):
             raise self._write_error
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
+
+    def begin_part(self, job: Job, part: int) -> None:
+        self.folder = CacheFolder(self.folder.root, job.writer(part))
+        if self.ranks.rank == 0:
+            job.announce()
+
+    def publish_part(self, job: Job, part: int, contents: Contents) -> Cache | None:
+        """Finishes a part. Each looks for the others afterwards, so at least one sees that it is the last."""
+        self.ranks.wait()
+        name = ""
+        if self.ranks.rank == 0:
+            job.announce()  # If this part is killed while it joins them, whoever opens the cache does.
+            job.record(part, Draft(contents, Index(self.folder, contents.all_keys()).find))
+            self.report.missing_parts = job.missing()
+            if not self.report.missing_parts:
+                name = join(job)
+                job.withdraw()
+        self.report.missing_parts, name = self.gather([self.report.missing_parts, name])[0]
+        return Cache(self.folder.root, name) if name else None
 
 
 class SampleField(abc.ABC):
@@ -160,7 +186,7 @@ class SampleField(abc.ABC):
     """The type in which `read` is computing, which shards record."""
 
     def __init__(self, session: Session, plan: Plan) -> None:
-        self.session = session
+        self.session, self._plan = session, plan
         self.table: ClipTable = plan.media_items()[0] if self.per == "media" else plan
         self.seconds: dict[str, float] = {}  # where `read` spent its time, if it keeps count
 
@@ -179,7 +205,25 @@ class SampleField(abc.ABC):
 
     def share(self, missing: Places) -> Places:
         """This rank's part of the places that the cache lacks, in the order in which to read them."""
-        return missing[self.session.ranks.rank :: self.session.ranks.world_size]
+        ordered = missing[np.argsort(self.positions(missing), kind="stable")]
+        return np.array_split(ordered, self.session.ranks.world_size)[self.session.ranks.rank]
+
+    def offsets(self) -> NDArray[np.int64] | None:
+        """(N + 1,): where each sample's places begin. None if each has exactly one."""
+        if self.per == "caption":
+            return np.append(0, np.cumsum(pc.list_value_length(self._plan.column("captions")).fill_null(0)))
+        return self._plan.media_items()[1] if self.per == "media" else None
+
+    def positions(self, places: Places) -> NDArray[np.int64]:
+        """Numbers by which to order entries. All fields share them, so neighbours in one are so in all.
+
+        Files of one bucket come together, for the VAE's batches, and within it in the plan's order.
+        """
+        plan, offsets = self._plan, self.offsets()
+        samples = places if offsets is None else offsets[:-1].searchsorted(places, side="right") - 1
+        rows = np.asarray(plan.clips.row)
+        first_of_file = rows.searchsorted(rows[samples])
+        return np.asarray(samples - plan.bucket_ids[first_of_file].astype(np.int64) * len(plan))
 
     @abc.abstractmethod
     def read(self, places: Places) -> Results:
@@ -212,6 +256,7 @@ def run_stage(field: SampleField) -> Stage:
     missing, failures = session.missing(keys), {}
     if len(missing) and len(own := field.share(missing)):
         with (
+            _unwinding_on_sigterm(),
             progress_bar(f"Encoding {field.slot}", len(own)) as advance,
             contextlib.closing(field.read(own)) as results,
         ):
@@ -230,3 +275,26 @@ def run_stage(field: SampleField) -> Stage:
     parts, seconds = zip(*session.gather([failures, sum(field.seconds.values())]), strict=True)
     gathered = {bytes.fromhex(key): reason for part in parts for key, reason in part.items()}
     return Stage(field, keys, missing, gathered, max(seconds))
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Lets the writer keep what it holds, and then ends the process as the signal would have."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # A scheduler and a launcher may each send it.
+            raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)

@@ -224,7 +224,11 @@ class DataSource:
         )
 
     def _open_cache(self, location: str) -> rf.Cache:
-        cache = self._cache(location)
+        ranks, name = Ranks.join(distributed=True), None
+        if self.options.train.partial:  # One rank looks, as a part may finish at any moment.
+            found = "" if ranks.rank else rf.Cache(location, partial=True, checksums=False).name
+            name = ranks.from_first(found.encode()).decode()
+        cache = self._cache(location, name)
         for name in _MUST_MATCH:
             stored, needed = getattr(cache.spec, name), getattr(self.model.spec, name)
             if stored != needed:

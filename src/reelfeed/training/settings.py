@@ -76,6 +76,13 @@ class TrainSettings(Settings):
         "Uses no cache, and decodes, augments and encodes a sample every time it is used.",
         resume="data",
     )
+    partial: bool = setting(
+        False,
+        "If DATA is a cache whose parts are still being encoded, trains on those that are finished. The run "
+        "keeps to them until it is resumed with `new_data`.",
+        resume="free",
+        needs=[Need(lambda s: not (s.is_footage or s.is_synthetic), "because DATA is no cache")],
+    )
     synthetic_samples: int = setting(
         1024,
         "The number of samples when the data is synthetic:SHAPES.",

@@ -35,6 +35,17 @@ def find_rank() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def first_to_say(topic: str, text: str) -> str | None:
+    """The text of the rank that came to this call first, or None without a group. It waits for no rank."""
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return None
+    store = dist.distributed_c10d._get_default_store()
+    key = f"reelfeed/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # torchrun keeps its store.
+    calls = store.add(f"{key}/rank {dist.get_rank()}", 1)
+    return str(store.compare_set(f"{key}/{calls}", "", text).decode())
+
+
 @functools.cache
 def host_group(thread: str) -> Any:
     """The gloo group of all ranks for one thread. Starts the default group, unless there is one."""

@@ -18,6 +18,7 @@ from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index
 from reelfeed.cache.keys import KEY_BYTES, make_keys
 from reelfeed.cache.manifest import Contents, write_manifest
+from reelfeed.cache.parts import withdraw_all
 from reelfeed.cache.tensorfile import Stored
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.compat.nemo.keys import LATENT_FIELDS, TEXT_FIELDS
@@ -93,7 +94,9 @@ def import_nemo(source: str, location: str, spec: ModelSpec | None) -> Cache:
             descriptions=pa.table(descriptions, _DESCRIPTION),
             provenance={"imported_from": "NeMo Automodel", "failed": failed},
         )
-        return Cache(location, write_manifest(Index(folder), contents))
+        name = write_manifest(Index(folder), contents)
+        withdraw_all(folder)
+        return Cache(location, name)
 
 
 def _read_json(source: str, name: str, key: str | None = None) -> list[Any]:
