@@ -29,14 +29,23 @@ def draw_box(width, height):
     return 0, 0, width, height
 
 
+def reference_picture(path, box):
+    from PIL import Image
+
+    left, top, width, height = box
+    with Image.open(path) as image:
+        crop = image.crop((left, top, left + width, top + height))
+    return np.asarray(crop.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+
+
 def pillow_picture(path, box, kind):
     """These crops are too small for `Image.draft` to help, or for OpenCV's reduced decoding."""
     from PIL import Image
 
+    left, top, width, height = box
+    corners = (left, top, left + width, top + height)
     with Image.open(path) as image:
-        left, top, width, height = box
-        crop = image.crop((left, top, left + width, top + height))
-    return np.asarray(crop.resize((SIDE, SIDE), Image.Resampling[kind.upper()]))
+        return np.asarray(image.resize((SIDE, SIDE), Image.Resampling[kind.upper()], corners))
 
 
 def opencv_picture(path, box, kind):
@@ -45,7 +54,7 @@ def opencv_picture(path, box, kind):
     cv2.setNumThreads(1)
     left, top, width, height = box
     picture = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
-    interpolation = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}[kind]
+    interpolation = {"bilinear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}[kind]
     return cv2.resize(
         picture[top : top + height, left : left + width], (SIDE, SIDE), interpolation=interpolation
     )

@@ -32,14 +32,14 @@ from harness import Figures, Target, interleave, print_findings, print_machine
 
 import reelfeed as rf
 
-OURS, PILLOW, BARE = "reelfeed", "DataLoader with Pillow, bicubic", "Decoding alone"
+OURS, BARE = "reelfeed", "Decoding alone"
 PIPELINES = {
     OURS: ("reelfeed", "threads"),
     "reelfeed, in processes": ("reelfeed", "processes"),
     BARE: ("bare", ""),
-    PILLOW: ("pillow", "bicubic"),
+    "DataLoader with Pillow, bicubic": ("pillow", "bicubic"),
     "DataLoader with Pillow, bilinear": ("pillow", "bilinear"),
-    "DataLoader with OpenCV, bicubic": ("opencv", "bicubic"),
+    "DataLoader with OpenCV, area": ("opencv", "area"),
     "DataLoader with OpenCV, bilinear": ("opencv", "bilinear"),
     "SPDL, bicubic": ("spdl", "bicubic"),
     "SPDL, bilinear": ("spdl", "bilinear"),
@@ -83,9 +83,7 @@ def lowest_decibels(title, paths):
     random.seed(0)
     jobs = [(path, pixel_contenders.draw_box(*SMALL_PHOTO[:2])) for path in paths[:NUM_COMPARED]]
     read = getattr(pixel_contenders, f"{library}_picture")
-    return float(
-        min(psnr(read(*job, kind), pixel_contenders.pillow_picture(*job, "bicubic")) for job in jobs)
-    )
+    return float(min(psnr(read(*job, kind), pixel_contenders.reference_picture(*job)) for job in jobs))
 
 
 def measure_photos(corpus, num_photos, rounds):
@@ -117,11 +115,12 @@ def measure_photos(corpus, num_photos, rounds):
             for title in PIPELINES
         ],
     )
-    for name, least in (("Pillow", 1.8), ("OpenCV", 1), ("SPDL", 1)):
-        ratio = min(ratio for title, ratio in ratios.items() if name in title)
-        yield Target(f"The fastest pipeline with {name}, over reelfeed", ratio, f"{least}", ratio >= least)
+    for title, (library, _) in PIPELINES.items():
+        if least := {"pillow": 1.8, "opencv": 1, "spdl": 1}.get(library):
+            yield Target(f"{title}, over reelfeed", ratios[title], f"{least}", ratios[title] >= least)
     yield Target("reelfeed's lowest dB", decibels[OURS], "40", decibels[OURS] > 40)
-    print(f"reelfeed takes {1 / ratios[BARE]:.2f} times as long as decoding alone. The aim is 1.2.\n")
+    floor = 1 / ratios[BARE]
+    yield Target("reelfeed over decoding alone", floor, "", floor <= 1.2, "1.2")
 
 
 def read_clips(data, options):
@@ -151,7 +150,7 @@ def main():
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", type=Path, help="needed for photos")
     parser.add_argument("--workloads", nargs="+", choices=["photos", "clips"], default=["clips"])
-    parser.add_argument("--photos", type=int, default=2048, help="in each epoch")
+    parser.add_argument("--photos", type=int, default=1536, help="in each epoch")
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     if "photos" in flags.workloads and not flags.peers:
