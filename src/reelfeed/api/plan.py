@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import pyarrow.compute as pc
 
-from reelfeed import families
+from reelfeed import families, storage
 from reelfeed.catalog import Catalog
 from reelfeed.editing.planning import plan_editing
 from reelfeed.encoding.fields import fields_of
@@ -45,7 +45,7 @@ def plan(
     loaded = None if model is None else families.load(os.fspath(model))
     result = (cut_files if catalog.messages is None else plan_editing)(catalog, loaded, settings)
     if len(result) == 0:
-        raise NoSamplesError(f"No file of {catalog.data} gives a sample", result.skipped)
+        raise NoSamplesError(f"No file of {storage.abridged(catalog.data)} gives a sample", result.skipped)
     result.fields, result.options = fields_of(result), settings.given
     _warn_of_unused(result, settings)
     if loaded:

@@ -75,7 +75,9 @@ def build_catalog(
         encoded=listing.encoded,
     )
     if catalog.table["reason"].null_count == 0:
-        raise NoSamplesError(f"{catalog.data} holds no usable image or video", catalog.skipped)
+        raise NoSamplesError(
+            f"{storage.abridged(catalog.data)} holds no usable image or video", catalog.skipped
+        )
     return catalog
 
 

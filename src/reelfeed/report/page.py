@@ -144,6 +144,7 @@ def _templates(spell: Callable[[str], str]) -> jinja2.Environment:
     )
     templates.filters |= {
         "text": _text,
+        "abridged": storage.abridged,
         "advice": lambda text: _advice(spell(text)),
         "number": "{:,}".format,
         "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",

@@ -190,14 +190,11 @@ def _remote_type(url: str) -> str | None:
         return None
 
 
-class _RangeFile(io.RawIOBase):
-    """A byte range of a local or remote file, seen as a file."""
+class SeekableFile(io.RawIOBase):
+    """A subclass gives `readinto`, which reads at `_position` and moves it on."""
 
-    def __init__(self, location: str, offset: int, size: int) -> None:
-        self._location, self._offset, self._size = location, offset, size
-        self._position = 0
-        # Readers go back and forth between a file's start and its index. Newest first, by position.
-        self._fetched = deque([(0, b"")], _KEPT_FETCHES)
+    _position: int
+    _size: int
 
     def readable(self) -> bool:
         return True
@@ -208,6 +205,16 @@ class _RangeFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
+
+
+class _RangeFile(SeekableFile):
+    """A byte range of a local or remote file, seen as a file."""
+
+    def __init__(self, location: str, offset: int, size: int) -> None:
+        self._location, self._offset, self._size = location, offset, size
+        self._position = 0
+        # Readers go back and forth between a file's start and its index. Newest first, by position.
+        self._fetched = deque([(0, b"")], _KEPT_FETCHES)
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:

@@ -2,12 +2,11 @@
 
 import contextlib
 import io
-import os
 from collections.abc import Generator
 from typing import Any, BinaryIO
 
 from reelfeed.storage import remote
-from reelfeed.storage.files import open_file, read_range
+from reelfeed.storage.files import SeekableFile, open_file, read_range
 from reelfeed.storage.locations import is_remote
 
 # To jump and fetch by range costs a few round trips. In their time, a connection carries about this much.
@@ -25,22 +24,12 @@ def open_in_order(location: str, end: int, start: int = 0) -> BinaryIO:
     return io.BufferedReader(_Stream(location, start, end)) if is_remote(location) else open_file(location)
 
 
-class _Stream(io.RawIOBase):
+class _Stream(SeekableFile):
     def __init__(self, url: str, start: int, end: int) -> None:
         self._url, self._size = url, end
         self._position, self._start = 0, start
         self._piece = b""  # The bytes from `_start` on.
         self._pieces = _pieces(url, start, end)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
