@@ -1,10 +1,12 @@
 """`encode` in independent parts."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +22,7 @@ from reelfeed.encoding import parts
 from support import edits
 from support.footage import MODEL, PLAN, contents, plan_of, run_json, write_folder
 from support.jobs import wait_until
-from support.media import write_image
+from support.media import write_image, write_video
 from support.parts import SameProcess, encode_on_two_ranks
 from support.planner import save_planner
 from support.s3 import running_s3
@@ -197,16 +199,25 @@ def test_verify_and_gc_know_of_parts(plan, whole, tmp_path, capsys):
     assert len(contents(rf.Cache(tmp_path, early.name))) == (~early.held_out).sum()
 
 
-def test_a_part_in_a_store_reads_nothing_that_others_wrote(plan, whole, tmp_path):
+def test_a_part_in_a_store_fetches_each_clip_once_and_nothing_that_others_wrote(tmp_path):
+    def upload(folder):
+        with tarfile.open(tmp_path / "tars/0.tar", "w") as tar:
+            for file in sorted(folder.iterdir()):
+                tar.add(file, file.name)
+        return s3.upload(tmp_path / "tars", "s3://bucket/tars")
+
+    (tmp_path / "tars").mkdir()
     with running_s3() as s3:
-        (tmp_path / "empty").touch()
-        cache = s3.upload(tmp_path, "s3://bucket/cache")
-        encode_parts(plan, cache, [0], 3)
+        plan, cache = plan_of(upload(write_folder(tmp_path / "data", 4, 0))), "s3://bucket/cache"
+        encode_parts(plan, cache, [0], 2)
+        assert len(rf.Cache(cache, partial=True)) == 2
+        write_video(tmp_path / "data/video3.mp4", 12, 48, 48, 16, tint=9)
+        upload(tmp_path / "data")
         with s3.counting() as traffic:
-            encode_parts(plan, cache, [1], 3)
-        assert traffic and not [each for each in traffic if "00000-" in each.path]
-        assert len(rf.Cache(cache, partial=True)) == 6
-        assert_same(encode_parts(plan, cache, [2], 3), whole)
+            joined = encode_parts(plan, cache, [1], 2)
+        assert [each.method for each in traffic if ".tar" in each.path] == ["GET"] * 2
+        assert not [each for each in traffic if re.search("/(shards|index)/.{7}00000-", each.path)]
+        assert len(contents(joined)) == 3 and "It changed after" in joined.failed[0]["reason"]
 
 
 def test_ranks_share_a_part_agree_on_what_is_finished_and_keep_neighbours_together(plan, whole, tmp_path):

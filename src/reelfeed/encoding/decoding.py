@@ -120,6 +120,7 @@ def _decode_group(
             location,
             file["stamp"],
             file["content_hash"].hex(),
+            file["checksum"],
             file.get(CLAIM_COLUMN),
             table.settings.background,
             dataclasses.astuple(table.clock),

@@ -8,14 +8,17 @@ from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.media.claims import held_to_claim
-from reelfeed.media.scanned import require_unchanged
+from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
+
+_READ_WHOLE_BYTES = 48 << 20  # More than a loader takes, since all of a file's clips are read together.
 
 
 def read_clips(
     location: str,
     stamp: str,
     content_hash: str,
+    checksum: int | None,
     claim: str | None,
     background: list[int],
     clock: list[Any],
@@ -23,9 +26,10 @@ def read_clips(
     outputs: Sequence[NDArray[np.uint8]],
 ) -> None:
     red, green, blue = background
+    data = read_unchanged(location, stamp, content_hash, checksum, most_bytes=_READ_WHOLE_BYTES)
     try:
         with (
-            media.open_media(location, background=(red, green, blue)) as opened,
+            media.open_media(location, background=(red, green, blue), data=data) as opened,
             held_to_claim(opened, claim),
         ):
             opened.read(
@@ -35,7 +39,8 @@ def read_clips(
                 ]
             )
     finally:  # The pixels are stored under the key of what was scanned. A change also explains any error.
-        require_unchanged(location, stamp, content_hash)
+        if data is None:
+            require_unchanged(location, stamp, content_hash)
 
 
 def read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:

@@ -59,6 +59,7 @@ def read_unchanged(
     checksum: int | None,
     is_image: bool = False,
     data: bytes | None = None,
+    most_bytes: int = READ_WHOLE_BYTES,
 ) -> bytes | None:
     """A file's bytes, checked, if `data` gives them or they are best read whole. Otherwise None.
 
@@ -69,7 +70,7 @@ def read_unchanged(
     if data is None and not is_claim(version):
         try:
             if is_remote:
-                data = _read_small(location, size_bytes)
+                data = _read_small(location, size_bytes, most_bytes)
             elif is_image and size_bytes <= _SMALL_BYTES:
                 with storage.open_file(location) as opened:
                     data = opened.read(size_bytes + 1)
@@ -120,9 +121,9 @@ def _for_each(
             yield {"reason": blamed.reason, "may_pass": data is None}
 
 
-def _read_small(location: str, size_bytes: int) -> bytes | None:
+def _read_small(location: str, size_bytes: int, most_bytes: int = READ_WHOLE_BYTES) -> bytes | None:
     """One read then serves the decoder and the hash. None for a large file or a folder of frames."""
-    if size_bytes > READ_WHOLE_BYTES:
+    if size_bytes > most_bytes:
         return None
     if not storage.is_remote(location):
         return None if os.path.isdir(location) else storage.read_bytes(location)
