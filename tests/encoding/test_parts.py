@@ -219,6 +219,15 @@ def test_a_part_in_a_store_fetches_each_clip_once_and_nothing_that_others_wrote(
         assert not [each for each in traffic if re.search("/(shards|index)/.{7}00000-", each.path)]
         assert len(contents(joined)) == 3 and "It changed after" in joined.failed[0]["reason"]
 
+        rows = "".join(f"\nvideo{number}.mp4,a,48,48,16,12" for number in (0, 1, 7))
+        (tmp_path / "data/list.csv").write_text("path,text,width,height,fps,frames" + rows)
+        data = s3.upload(tmp_path / "data", "s3://bucket/data")
+        with s3.counting() as traffic:
+            plan = rf.plan(rf.scan(f"{data}/list.csv", trust_table=True), MODEL, **PLAN)
+        assert [each.method for each in traffic if ".mp4" in each.path] == ["HEAD"]
+        joined = encode_parts(plan, tmp_path / "trusted", [0], 1)
+        assert len(joined) == 2 and "missing" in joined.failed[0]["reason"]
+
 
 def test_ranks_share_a_part_agree_on_what_is_finished_and_keep_neighbours_together(plan, whole, tmp_path):
     sizes = np.random.default_rng(0).choice([16, 32], (320, 2)).tolist()

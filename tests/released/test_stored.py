@@ -98,3 +98,11 @@ def test_a_newer_version_is_refused(fixture, file, command, tmp_path, capsys):
     (folder / file).write_text(json.dumps(read(f"{fixture}/{file}") | {"version": 99}))
     assert main([*command.split(), str(folder)]) == 1
     assert "Upgrade reelfeed" in capsys.readouterr().err
+
+
+def test_the_name_of_some_parts_opens_the_same_samples():
+    folder, expected = GOLDEN / "parts-v2/cache", read("parts-v2/partial.json")
+    cache = rf.Cache(folder, expected["name"])
+    assert cache.fingerprint == rf.Cache(folder, partial=True).fingerprint == expected["fingerprint"]
+    for batch, stored in zip(rf.Loader(cache), expected["batches"], strict=True):
+        assert released.summarise(batch)["latents"] == pytest.approx(stored["latents"])

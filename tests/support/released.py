@@ -16,7 +16,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
-from support import edits
+from support import edits, footage
 from support.planner import save_planner
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -99,6 +99,17 @@ def _write_editing_cache(folder, scratch):
     _write_json(folder / "batches.json", [summarise(batch) for batch in rf.Loader(cache, **EDITING)])
 
 
+def _write_parts(folder, scratch):
+    plan = footage.plan_of(footage.write_folder(scratch / "data", 0, 3))
+    for part in (2, 0):
+        rf.encode(plan, folder / "cache", part=(part, 3))
+    cache = rf.Cache(folder / "cache", partial=True)
+    batches = [summarise(batch) for batch in rf.Loader(cache)]
+    _write_json(
+        folder / "partial.json", {"name": cache.name, "fingerprint": cache.fingerprint, "batches": batches}
+    )
+
+
 def _write_sweep(folder, scratch):
     _write_json(scratch / "grid.yaml", SWEEP)
     assert main(["sweep", str(scratch / "grid.yaml"), f"--output={scratch / 'sweep'}"]) == 0
@@ -114,6 +125,7 @@ _WRITERS = {
     "loader-state": _write_state,
     "checkpoint": _write_checkpoints,
     "editing-cache": _write_editing_cache,
+    "parts": _write_parts,
     "sweep": _write_sweep,
 }
 

@@ -140,7 +140,7 @@ def _encode_part(session: Session, plan: Plan, part: int, num_parts: int) -> Cac
 
 def _encode(session: Session, plan: Plan, fields: Sequence[type[SampleField]]) -> Contents:
     if plan.catalog.settings.trust_table:
-        catalog = identify_files(plan, session.ranks)
+        catalog = identify_files(plan, session.ranks, is_part=bool(session.folder.writer))
         if isinstance(plan, EditingPlan):
             plan = dataclasses.replace(plan, media=dataclasses.replace(plan.media, catalog=catalog))
         plan = dataclasses.replace(plan, catalog=catalog)

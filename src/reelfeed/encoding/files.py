@@ -25,14 +25,19 @@ _FILES_PER_MEMO = 1024
 _READ_THREADS = 8
 
 
-def identify_files(plan: Plan, ranks: Ranks) -> Catalog:
+def identify_files(plan: Plan, ranks: Ranks, is_part: bool) -> Catalog:
     """The catalog with the versions and hashes of the plan's files. Claims move to a column of their own."""
     table = plan.catalog.table
     is_due = np.zeros(len(table), bool)
     is_due[plan.media_items()[0].clips.row] = True
     is_due &= pc.starts_with(table["stamp"], CLAIM).fill_null(False).to_numpy()
     own = np.array_split(np.flatnonzero(is_due), ranks.world_size)[ranks.rank]
-    found = _identify(table["location"].take(own).to_pylist())
+    locations = table["location"].take(own).to_pylist()
+    if is_part and any(map(storage.is_remote, locations)):  # A listing would grow with the whole dataset.
+        versions = list(map_ahead(_version, locations, _READ_THREADS, _FILES_PER_MEMO))
+    else:
+        versions = storage.file_versions(locations)
+    found = _identify(locations, versions)
     found = concat(_SCHEMA, map(parse_parquet, ranks.gather(bytes(parquet_bytes(found)))))
     found = found.take(pa.array(np.cumsum(is_due) - 1, mask=~is_due))
     columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -53,9 +58,14 @@ def file_identities(files: pa.Table, column: str) -> NDArray[np.uint8]:
     return np.asarray(hashes ^ salts[pc.index_in(claims, distinct).to_numpy()])
 
 
-def _identify(locations: Sequence[str]) -> pa.Table:
+def _version(location: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return storage.file_version(location)
+    return None
+
+
+def _identify(locations: Sequence[str], versions: Sequence[str | None]) -> pa.Table:
     """A file that cannot be read gets a version that none has, and fails with its reason when decoded."""
-    versions = storage.file_versions(locations)
 
     def identify(place: int) -> dict[str, object]:
         with contextlib.suppress(OSError):
