@@ -226,7 +226,7 @@ def test_a_part_in_a_store_fetches_each_clip_once_and_nothing_that_others_wrote(
             plan = rf.plan(rf.scan(f"{data}/list.csv", trust_table=True), MODEL, **PLAN)
         assert [each.method for each in traffic if ".mp4" in each.path] == ["HEAD"]
         joined = encode_parts(plan, tmp_path / "trusted", [0], 1)
-        assert len(joined) == 2 and "missing" in joined.failed[0]["reason"]
+        assert len(joined) == 2 and "does not exist" in joined.failed[0]["reason"]
 
 
 def test_ranks_share_a_part_agree_on_what_is_finished_and_keep_neighbours_together(plan, whole, tmp_path):
