@@ -48,7 +48,6 @@ BICUBIC_PEERS = {
     "SPDL, bicubic": ("spdl_filter", "bicubic+full_chroma_int"),
     "video-reader-rs, bicubic": ("videoreader_filter", "bicubic"),
 }
-PER_FRAME_PIL = {"per-frame PIL after decord": ("decord_pil",), "per-frame PIL after PyAV": ("pyav_pil",)}
 LEAST_DB = 40
 
 
@@ -219,7 +218,7 @@ def workload_b(libraries: Libraries, folder: Path, rounds: int) -> None:
         Job(str(path), (1920, 1080), indices, (24, 0, 1872, 1080), (832, 480))
         for path in sorted(folder.glob("*.mp4"))
     ]
-    contenders = BASE | PEERS | BICUBIC_PEERS | PER_FRAME_PIL
+    contenders = BASE | PEERS | BICUBIC_PEERS
     rows = {name: [(job, *call) for job in jobs] for name, call in contenders.items()}
     results = libraries.measure(rows, [(jobs[0], "pyav_reference")] * len(rows), rounds)
     ms = {name: result[0] for name, result in results.items()}

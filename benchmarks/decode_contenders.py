@@ -86,23 +86,6 @@ def pyav_bare(job: Job) -> None:
                 return
 
 
-def pyav_pil(job: Job) -> np.ndarray:
-    """As trainers do: decode from the start, and resize each wanted frame as a PIL image."""
-    import av
-    from PIL import Image
-
-    left, top, width, height = job.box
-    frames = []
-    with av.open(job.path) as container:
-        for index, frame in enumerate(container.decode(video=0)):
-            if index in job.indices:
-                box = (left, top, left + width, top + height)
-                frames.append(np.asarray(frame.to_image().resize(job.size, Image.Resampling.BICUBIC, box)))
-            if index == job.indices[-1]:
-                break
-    return np.stack(frames).transpose(0, 3, 1, 2)
-
-
 def torch_resize(frames, job: Job, mode: str):
     """From a uint8 tensor (T, H, W, 3), which is the order that torch resizes fastest."""
     import torch
@@ -143,19 +126,6 @@ def decord_vjepa(job: Job):
     frames = torch.tensor(reader.get_batch(list(job.indices)).asnumpy(), dtype=torch.float32)
     cropped = frames.permute(3, 0, 1, 2)[..., *job.window]
     return torch.nn.functional.interpolate(cropped, job.size[::-1], mode="bilinear").transpose(0, 1)
-
-
-def decord_pil(job: Job) -> np.ndarray:
-    """AMDiffusionBenchmark's calls: decord's defaults, full-size frames, and Pillow's bilinear on each."""
-    import decord
-    from PIL import Image
-
-    decord.bridge.set_bridge("native")
-    left, top, width, height = job.box
-    box = (left, top, left + width, top + height)
-    frames = decord.VideoReader(job.path).get_batch(list(job.indices)).asnumpy()
-    resized = [Image.fromarray(frame).resize(job.size, Image.Resampling.BILINEAR, box) for frame in frames]
-    return np.stack(resized).transpose(0, 3, 1, 2)
 
 
 def torchcodec_torch(job: Job, mode: str = "bilinear"):

@@ -12,12 +12,9 @@ from reelfeed.media.geometry import Orientation
 from reelfeed.media.graph import FilterChain, Step, plane_array, rgb_planes
 
 _FLAGS = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp"
-# FFmpeg 8's new colour converter is three times as fast as the one inside its scaler. It has to be asked for
-# as "unstable", so it is used only in the version and on the CPUs where it has been checked.
-_HAS_FAST_COLOUR = av.library_versions["libswscale"][:2] == (9, 5) and platform.machine() in (
-    "x86_64",
-    "AMD64",
-)
+# FFmpeg's new colour converter is three times as fast as the one inside its scaler. It has to be asked for as
+# "unstable", so it is used only where it has been checked: in FFmpeg 8 and 9, on x86.
+_HAS_FAST_COLOUR = av.library_versions["libswscale"] < (11,) and platform.machine() in ("x86_64", "AMD64")
 _FAST_COLOUR = "flags=neighbor+accurate_rnd+unstable:sws_dither=none"
 # These codecs put chroma on the left of its block. Before FFmpeg 9, the scaler takes all chroma for centred.
 _LEFT_SITED_CODECS = (
