@@ -47,6 +47,10 @@ def status_bytes(name):
     return 1024 * int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).iterdir())
+
+
 class PrivatePeak:
     """Linux keeps no peak of RssAnon, so a thread looks every 10 ms."""
 
@@ -104,25 +108,38 @@ def scan_and_plan(path):
     plan = rf.plan(catalog, "wan2.1-t2v", frames=[33, 81])
     assert plan.fingerprint
     times.append(time.perf_counter())
+    cpu_seconds, written = (
+        time.process_time(),
+        re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1],
+    )
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         plan.save(folder)
         times.append(time.perf_counter())
-    return [*np.diff(times).tolist(), status_bytes("VmHWM"), private.num_bytes]
+        saved_bytes = folder_bytes(folder)
+    return [*np.diff(times).tolist(), cpu_seconds], [
+        status_bytes("VmHWM"),
+        private.num_bytes,
+        int(written),
+        saved_bytes,
+    ]
 
 
 def compare_scans(root, count):
     rows, totals = [], []
     for size in (count // 10, count):
         write_table(path := root / f"table-{size}.parquet", size)
-        *seconds, peak, private = in_new_process(scan_and_plan, str(path))
-        totals.append(sum(seconds[:2]))
+        seconds, sizes = in_new_process(scan_and_plan, str(path))
+        totals.append([sum(seconds[:2]), seconds[3]])
         rows.append(
-            [f"{size:,}", *(f"{each:.1f}" for each in seconds), f"{peak / 1e9:.2f}", f"{private / 1e9:.2f}"]
+            [f"{size:,}", *(f"{each:.1f}" for each in seconds), *(f"{each / 1e9:.2f}" for each in sizes)]
         )
-    print_table(["Rows", "Scan, s", "Plan, s", "Save, s", "Peak resident, GB", "Peak private, GB"], rows)
-    ratio = totals[1] / totals[0]
-    verdict = "met" if peak < 3e9 and ratio <= 12 else "MISSED"
-    print(f"Scan and plan take {ratio:.1f}x as long for 10x the rows. At most 12x and 3 GB: {verdict}")
+    times = ["Scan, s", "Plan, s", "Save, s", "CPU before saving, s"]
+    print_table(["Rows", *times, "Peak resident, GB", "Peak private, GB", "Temporary, GB", "Saved, GB"], rows)
+    ratio, cpu_ratio = np.divide(*totals[::-1])
+    verdict = "met" if sizes[0] < 3e9 and ratio <= 12 else "MISSED"
+    print(
+        f"Ten times the rows take {ratio:.1f}x as long, and {cpu_ratio:.1f}x the CPU. 12x and 3 GB: {verdict}"
+    )
 
 
 class MadeUpRows(Chunks):
@@ -247,7 +264,7 @@ def main():
             compare_scans(root, flags.rows or 10_000_000)
             return
         location = write_plan(root, flags.rows or 100_000_000)
-        print(f"The plan takes {sum(path.stat().st_size for path in Path(location).iterdir()) / 1e9:.2f} GB.")
+        print(f"The plan takes {folder_bytes(location) / 1e9:.2f} GB.")
         if not flags.build_only:
             compare_openings(location)
 

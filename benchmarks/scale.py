@@ -9,7 +9,6 @@ Each run is a fresh process. Memory is read from /proc, so this needs Linux.
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -23,6 +22,7 @@ import pyarrow.compute as pc
 import torch
 from balance import BUDGET, typical_shapes
 from harness import print_machine, print_table
+from large_plans import status_bytes
 
 import reelfeed as rf
 import reelfeed.api.loader
@@ -72,10 +72,6 @@ def build(path, count, data=None, descriptions=None):
         descriptions=descriptions or pa.table({"path": paths}),
     )
     write_manifest(Index(folder), contents)
-
-
-def status_bytes(name):
-    return 1024 * int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
 def open_loader(path, options):

@@ -1,4 +1,8 @@
-"""Arrow tables to and from Parquet bytes and NumPy, and tables that are too large for memory."""
+"""Arrow tables to and from Parquet bytes and NumPy, and tables that are too large for memory.
+
+A long table is worked on a chunk at a time, and the results are spilled to a temporary file. Arrow's `take`,
+`combine_chunks`, `unique` and `is_in` hold a whole column, and fail at 2 GiB of text.
+"""
 
 import abc
 import errno
@@ -24,7 +28,7 @@ T = TypeVar("T")
 CHUNK_ROWS = 65536
 SPILL_BYTES = 32 << 20  # A smaller table stays in memory.
 
-_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_maps: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()  # with their addresses
 
 
 def parquet_bytes(table: pa.Table, rows_per_group: int | None = None) -> memoryview:
@@ -83,9 +87,17 @@ def in_chunks(table: pa.Table) -> Iterator[pa.Table]:
 
 def map_chunks(function: Callable[..., pa.Array], *columns: Any) -> pa.ChunkedArray:
     """A function of arrays that goes row by row, applied a chunk at a time. The result is spilled."""
-    chunks = in_chunks(pa.table(list(columns), [str(place) for place in range(len(columns))]))
-    results = (function(*map(_as_array, chunk.combine_chunks().columns)) for chunk in chunks)
-    return spill(pa.table({"value": result}) for result in results)[0]
+
+    def apply(chunk: pa.Table) -> pa.Table:
+        arrays = list(map(_as_array, chunk.combine_chunks().columns))
+        return pa.table({"value": unless_equal(function(*arrays), arrays[0])})
+
+    return spill(map(apply, in_chunks(pa.table(list(columns), list(map(str, range(len(columns))))))))[0]
+
+
+def unless_equal(new: pa.Array, old: pa.Array) -> pa.Array:
+    """`old` if a step changed nothing, as `spill` does not write again what it has written."""
+    return old if isinstance(new, pa.Array) and new.equals(old) else new
 
 
 def constant(value: pa.Scalar, num_rows: int) -> pa.ChunkedArray:
@@ -115,11 +127,11 @@ def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 
 def gather_table(ranks: Ranks, own: pa.Table) -> pa.Table:
-    """The tables of all ranks one after another, sent a chunk at a time. One with no columns is left out."""
+    """The tables of all ranks one after another, sent a chunk at a time."""
 
     def received() -> Iterator[pa.Table]:
         chunks = in_chunks(own)
-        num_chunks = max(1, -(-len(own) // CHUNK_ROWS)) if own.num_columns else 0
+        num_chunks = max(1, -(-len(own) // CHUNK_ROWS))
         for source, count in enumerate(map(int, ranks.gather(str(num_chunks).encode()))):
             for _ in range(count):
                 data = bytes(parquet_bytes(next(chunks))) if source == ranks.rank else b""
@@ -139,12 +151,32 @@ def _as_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def _through_file(tables: Iterable[pa.Table]) -> list[pa.Table]:
-    mapped, ends = _write_and_map(tables, _write_stream)
+    kept: list[list[tuple[int, pa.Field, pa.ChunkedArray]]] = []
+
+    def write(table: pa.Table, file: Any) -> None:
+        places = [place for place, column in enumerate(table.columns) if _is_spilled(column)]
+        kept.append([(place, table.field(place), table[place]) for place in places])
+        _write_stream(
+            table.select([place for place in range(table.num_columns) if place not in places]), file
+        )
+
+    mapped, ends = _write_and_map(tables, write)
     content, parts = pa.py_buffer(mapped), []
-    for start, end in itertools.pairwise(ends):
-        parts.append(pa.ipc.open_stream(content[start:end]).read_all())
+    for (start, end), columns in zip(itertools.pairwise(ends), kept, strict=True):
+        table = pa.ipc.open_stream(content[start:end]).read_all()
+        for column in columns:
+            table = table.add_column(*column)
+        parts.append(table)
         release_pages()
     return parts
+
+
+def _is_spilled(column: pa.ChunkedArray) -> bool:
+    """Whether nine tenths of it lie in temporary files already. Its offsets, for one, may be new."""
+    spans, sizes = list(_maps.values()), [0, 0]
+    for buffer in filter(None, (buffer for chunk in column.chunks for buffer in chunk.buffers())):
+        sizes[any(buffer.address in span for span in spans)] += buffer.size
+    return sizes[True] > 9 * sizes[False]
 
 
 def _write_and_map(items: Iterable[T], write: Callable[[T, Any], object]) -> tuple[mmap.mmap, list[int]]:
@@ -157,7 +189,7 @@ def _write_and_map(items: Iterable[T], write: Callable[[T, Any], object]) -> tup
                 ends.append(file.tell())
                 release_pages()
             file.flush()
-            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # It may come from reading an item.
             raise
@@ -165,6 +197,8 @@ def _write_and_map(items: Iterable[T], write: Callable[[T, Any], object]) -> tup
             f"Cannot write a temporary file in {folder}: {error.strerror}. A large dataset needs room "
             "there for its listing. Set REELFEED_HOME to a folder that has more."
         ) from error
+    address = pa.py_buffer(mapped).address
+    _maps[mapped] = range(address, address + len(mapped))
     return mapped, ends
 
 

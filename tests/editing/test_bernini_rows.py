@@ -33,6 +33,8 @@ def test_rows_reach_the_loader_normalised_and_shared_media_once(tmp_path, planne
     write_bernini(tmp_path / "data/part-0.parquet", rows)
     plan = rf.plan(rf.scan(tmp_path / "data"), MODEL)
     assert plan.catalog.layout == "bernini" and plan.buckets.tolist() == [[1, 32, 32], [9, 32, 32]]
+    with pytest.raises(rf.ReelfeedError, match="cannot be saved"):
+        plan.save(tmp_path / "plan")
     cache = rf.encode(plan, tmp_path / "cache", planner=planner, cache_dtype="float32")
     assert len(set(cache.slots["latents"].entries)) == 4
 

@@ -173,7 +173,9 @@ def _join(records: pa.Table, probes: pa.Table, verify: bool) -> pa.Table:
         for place, field in enumerate(PROBE_SCHEMA):
             if field.name in records.column_names and field.name not in RECORD_SCHEMA.names:
                 given, records = records[field.name].cast(field.type), records.drop_columns(field.name)
-                own = own.set_column(place, field, pc.if_else(is_probed, given, own[field.name]))
+                if not pc.all(is_probed).as_py():
+                    given = pc.if_else(is_probed, given, own[field.name])
+                own = own.set_column(place, field, given)
     masks = probes.select(["kind", "reason", "content_hash", "width", "height"]).take(
         pc.index_in(records["mask_location"], probes["location"])
     )

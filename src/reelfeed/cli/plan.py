@@ -26,6 +26,7 @@ from reelfeed.datasets import ScanSettings
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
+from reelfeed.planning.stored import refuse_other_data
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
 from reelfeed.settings import warn_of_unused
 
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
         storage.refuse_inside(args.report, args.data, "report")
     if args.save:
         storage.refuse_inside(args.save, args.data, "plan")
+        refuse_other_data(args.save)
     result = plan_from(args)
     if args.save and is_first_rank():
         result.save(args.save)

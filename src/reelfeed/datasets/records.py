@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import Folder
-from reelfeed.tables import constant, map_chunks
+from reelfeed.tables import constant, map_chunks, unless_equal
 
 RECORD_SCHEMA = pa.schema(
     [
@@ -143,7 +143,7 @@ def map_captions(captions: pa.Array, change: Callable[[pa.Array], pa.Array]) -> 
         return pa.chunked_array([map_captions(chunk, change) for chunk in captions.chunks], captions.type)
     offsets = pc.subtract(captions.offsets, captions.offsets[0])
     texts = captions.values[captions.offsets[0].as_py() : captions.offsets[-1].as_py()]
-    return pa.ListArray.from_arrays(offsets, change(texts), mask=captions.is_null())
+    return pa.ListArray.from_arrays(offsets, unless_equal(change(texts), texts), mask=captions.is_null())
 
 
 def with_prefix(captions: pa.Array, prefix: str) -> pa.Array:

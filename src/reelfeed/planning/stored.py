@@ -5,8 +5,10 @@ file of its own. A table is cut into pieces of one column and a few thousand row
 equal pieces, such as those of a column of nulls, are stored once.
 """
 
+import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +20,7 @@ from numpy.typing import NDArray
 
 from reelfeed import storage, tables
 from reelfeed.datasets.files import PLAN_MARKER as HEADER
-from reelfeed.errors import DamagedError, ReelfeedError, SettingsError
+from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
 from reelfeed.storage.mapping import Content, map_file
 
 FORMAT_VERSION = 1
@@ -33,22 +35,33 @@ Entry = dict[str, Any]  # what the header says of one array or table
 
 
 def is_saved_plan(location: str) -> bool:
-    return not storage.is_pattern(location) and storage.exists(
-        storage.join(storage.absolute(location), HEADER)
-    )
+    """For DATA, which may be anything. A server that lists no folders refuses to say what is missing."""
+    with contextlib.suppress(StorageError):
+        return (os.path.isdir(location) or not storage.is_pattern(location)) and _has_header(location)
+    return False
+
+
+def refuse_other_data(location: str) -> None:
+    """Files that an interrupted `Writer` left do not count."""
+    root = storage.absolute(location)
+    if storage.exists(root) and not (
+        storage.is_folder(root)
+        and (_has_header(root) or all(_OWN_FILE.fullmatch(name) for name, _ in storage.list_folder(root)))
+    ):
+        raise SettingsError(f"{root} holds other data. Save the plan in a new or empty folder.")
+
+
+def _has_header(location: str) -> bool:
+    return storage.exists(storage.join(storage.absolute(location), HEADER))
 
 
 class Writer:
     """Writes into a new or empty folder. Where a plan lies already, it only finds out if that is the same."""
 
     def __init__(self, root: str) -> None:
-        self._root, self._is_taken = root, is_saved_plan(root)
+        refuse_other_data(root)
+        self._root, self._is_taken = root, _has_header(root)
         self._sizes: dict[str, int] = {}
-        if storage.exists(root) and not (
-            storage.is_folder(root)
-            and (self._is_taken or all(_OWN_FILE.fullmatch(name) for name, _ in storage.list_folder(root)))
-        ):
-            raise SettingsError(f"{root} holds other data. Save the plan in a new or empty folder.")
 
     def array(self, values: NDArray[Any], narrow: bool = False) -> Entry:
         """With `narrow`, whole numbers take the smallest type that holds them."""
@@ -95,7 +108,7 @@ class Writer:
     def finish(self, contents: Mapping[str, Any]) -> None:
         header = {"version": FORMAT_VERSION, **contents, "file_bytes": self._sizes}
         text = json.dumps(header | {"checksum": _digest(header)}).encode()
-        if not is_saved_plan(self._root):
+        if not _has_header(self._root):
             storage.write_bytes(storage.join(self._root, HEADER), [text])
         elif storage.read_bytes(storage.join(self._root, HEADER)) != text:
             raise SettingsError(
@@ -116,7 +129,7 @@ class Reader:
 
     def __init__(self, root: str) -> None:
         self._root = root
-        if not is_saved_plan(root):
+        if not _has_header(root):
             raise ReelfeedError(
                 f"There is no saved plan in {root}. Check the path. If saving was interrupted, save it again."
             )
