@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 CHUNK_ROWS = 65536
 SPILL_BYTES = 32 << 20  # A smaller table stays in memory.
+_FEW_ROWS = 256  # Up to here, a slice for each row costs less than sorting them by chunk.
 
 _maps: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()  # with their addresses
 
@@ -259,21 +260,16 @@ class Chunks(abc.ABC):
 
     def _take(self, rows: NDArray[np.int64], names: tuple[str, ...]) -> pa.RecordBatch:
         numbers = self._starts.searchsorted(rows, "right") - 1
-        order = np.argsort(numbers, kind="stable")
-        numbers, places = numbers[order], (rows - self._starts[numbers])[order]
-        firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-        batches, parts = self._selections.setdefault(names, {}), []
-        runs = itertools.pairwise([*firsts.tolist(), len(rows)])
-        for number, place, (first, end) in zip(
-            numbers[firsts].tolist(), places[firsts].tolist(), runs, strict=True
-        ):
-            if number not in batches:
-                batches[number] = self.batch(number, names)
-            batch = batches[number]
-            if end - first == 1 or (np.diff(places[first:end]) == 1).all():
-                parts.append(batch.slice(place, end - first))
-            else:
-                parts.append(batch.take(places[first:end]))
+        places, batches = rows - self._starts[numbers], self._selections.setdefault(names, {})
+        for number in set(numbers.tolist()).difference(batches):
+            batches[number] = self.batch(number, names)
+        if len(rows) <= min(_FEW_ROWS, CHUNK_ROWS // 2):
+            pairs = zip(numbers.tolist(), places.tolist(), strict=True)
+            return pa.concat_batches([batches[number].slice(place, 1) for number, place in pairs])
+        order, parts = np.argsort(numbers, kind="stable"), []
+        for run in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            batch, some = batches[int(numbers[run[0]])], places[run]
+            parts.append(batch.slice(some[0], len(some)) if (np.diff(some) == 1).all() else batch.take(some))
         joined = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
         return joined if (np.diff(order) == 1).all() else joined.take(np.argsort(order))
 
