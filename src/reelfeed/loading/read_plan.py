@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
-_READS_PER_BUFFER = 16  # The longest read is this part of the buffer, which is two runs.
+_READS_PER_BUFFER = 16  # The longest read is this part of the buffer, which is at least two runs.
 _LARGEST_LONE_BYTES = 8 << 20  # Of a longer file, a clip is better fetched by its own ranges.
 # A gap is read along if it is like the usual one, which holds tar headers and captions...
 _USUAL_GAP_BYTES = (4 << 10, 1 << 20)

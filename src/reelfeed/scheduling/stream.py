@@ -18,7 +18,7 @@ from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.scheduling.workload import Mixture, Runs
 
 _END_OF_CYCLE = np.uint64(2**64 - 1)
-_RUNS_PER_BUFFER = 32
+_RUNS_PER_BUFFER, _LONGEST_RUN_BYTES = 32, 64 << 20
 # A small dataset is cut into shorter runs, so that each rank still draws from several.
 _LEAST_RUNS_PER_LANE, _SHORTEST_CUT = 4, 32
 
@@ -57,7 +57,8 @@ class Stream:
         )
         self._run_length, self._stored_order = 0, None
         if runs:
-            usual = int(runs.count_in_buffer(np.arange(len(runs.storages)) == index) / _RUNS_PER_BUFFER)
+            share = min(1 / _RUNS_PER_BUFFER, _LONGEST_RUN_BYTES / runs.buffer_bytes)
+            usual = int(share * runs.count_in_buffer(np.arange(len(runs.storages)) == index))
             longest = len(workload.bucket_ids) // (_LEAST_RUNS_PER_LANE * (settings.balance_ranks or 1))
             self._run_length = max(1, min(usual, max(longest, _SHORTEST_CUT)))
             self._stored_order = runs.storages[index].order
