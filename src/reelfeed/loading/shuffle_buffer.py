@@ -22,7 +22,7 @@ from reelfeed.settings import warn_on_rank0
 from reelfeed.storage import Extent
 
 FETCH_THREADS = 16
-_AHEAD_SHARE = 1 / 8  # of the buffer: what is fetched before any batch asks for it
+_AHEAD_SHARE = 1 / 8  # of the buffer: the most that is on its way at once, or fetched before it is asked for
 
 
 def warn_of_short_reads(schedule: Schedule, num_ranks: int, buffer_bytes: int, is_resumed: bool) -> None:
@@ -63,7 +63,7 @@ class ShuffleBuffer:
         self._changed = threading.Condition()
         self._waiting: collections.deque[_Read] = collections.deque()
         self._claims: dict[BatchTask, list[tuple[_Read, Extent]]] = {}
-        self._held_bytes = self._planned_bytes = self._asked_bytes = 0
+        self._held_bytes = self._moving_bytes = self._planned_bytes = self._asked_bytes = 0
         self._is_closed = False
 
     def look_ahead(self, tasks: Iterable[BatchTask]) -> Iterator[BatchTask]:
@@ -140,10 +140,14 @@ class ShuffleBuffer:
         """In the order of their first use, so that the oldest task always finds room."""
         while self._waiting and not self._is_closed:
             read = self._waiting[0]
-            is_early = read.bytes_before > self._asked_bytes + _AHEAD_SHARE * self._limit_bytes
-            if is_early or self._held_bytes + read.held_bytes > self._limit_bytes:
+            if (
+                read.bytes_before > self._asked_bytes + _AHEAD_SHARE * self._limit_bytes
+                or self._moving_bytes > _AHEAD_SHARE * self._limit_bytes
+                or self._held_bytes + read.held_bytes > self._limit_bytes
+            ):
                 return
             self._held_bytes += read.held_bytes
+            self._moving_bytes += read.held_bytes
             self._threads.submit(self._fetch, self._waiting.popleft())
 
     def _fetch(self, read: _Read) -> None:
@@ -164,4 +168,6 @@ class ShuffleBuffer:
         finally:
             with self._changed:
                 read.is_over = True
+                self._moving_bytes -= read.held_bytes
+                self._start_reads()
                 self._changed.notify_all()

@@ -191,7 +191,7 @@ def _remote_type(url: str) -> str | None:
 
 
 class SeekableFile(io.RawIOBase):
-    """A subclass gives `readinto`, which reads at `_position` and moves it on."""
+    """A subclass reads at `_position`, and moves it on."""
 
     _position: int
     _size: int

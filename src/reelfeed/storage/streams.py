@@ -1,9 +1,8 @@
 """Reading a large file from front to back, with as few requests as its store allows."""
 
 import contextlib
-import io
 from collections.abc import Generator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from reelfeed.storage import remote
 from reelfeed.storage.files import SeekableFile, open_file, read_range
@@ -12,7 +11,7 @@ from reelfeed.storage.locations import is_remote
 # To jump and fetch by range costs a few round trips. In their time, a connection carries about this much.
 JUMP_BYTES = 32 << 20
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 _GLANCE_BYTES = 1 << 16
 
 
@@ -21,7 +20,7 @@ def open_in_order(location: str, end: int, start: int = 0) -> BinaryIO:
 
     A store is asked only for the bytes from `start` to `end`.
     """
-    return io.BufferedReader(_Stream(location, start, end)) if is_remote(location) else open_file(location)
+    return cast(BinaryIO, _Stream(location, start, end)) if is_remote(location) else open_file(location)
 
 
 class _Stream(SeekableFile):
@@ -31,9 +30,14 @@ class _Stream(SeekableFile):
         self._piece = b""  # The bytes from `_start` on.
         self._pieces = _pieces(url, start, end)
 
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
+    def read(self, size: int = -1) -> bytes:
+        end, parts = self._size if size < 0 else min(self._size, self._position + size), []
+        while self._position < end and (part := self._read_some(end - self._position)):
+            parts.append(part)
+            self._position += len(part)
+        return b"".join(parts)  # Unlike other ways to copy, this lets other threads run.
+
+    def _read_some(self, most_bytes: int) -> bytes:
         if not 0 <= self._position - self._start < JUMP_BYTES:
             # Another jump may follow, so the rest of the file is not asked for yet.
             self._pieces.close()
@@ -44,11 +48,8 @@ class _Stream(SeekableFile):
             self._start += len(self._piece)
             self._piece = next(self._pieces, b"")
             if not self._piece:
-                return 0
-        data = memoryview(self._piece)[skip : skip + len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+                return b""
+        return self._piece[skip : skip + most_bytes]
 
     def close(self) -> None:
         self._pieces.close()
@@ -59,16 +60,16 @@ def _pieces(url: str, start: int, end: int) -> Generator[bytes, None, None]:
     """S3 sends them all in one answer. fsspec has no such call for other stores, which get long ranges."""
     with contextlib.closing(_S3Answer()) as answer:
 
-        def read(filesystem: Any, path: str) -> bytes:
+        def read(filesystem: Any, path: str) -> list[bytes]:
             return answer.read(filesystem, path, start, end)
 
         while start < end:
             if remote.is_s3(url):
-                piece = remote.call(url, read)
+                pieces = remote.call(url, read)
             else:
-                piece = read_range(url, start, min(JUMP_BYTES, end - start))
-            yield piece
-            start += len(piece)
+                pieces = [read_range(url, start, min(JUMP_BYTES, end - start))]
+            yield from pieces
+            start += sum(map(len, pieces))
 
 
 class _S3Answer:
@@ -78,7 +79,7 @@ class _S3Answer:
         self._body: Any = None
         self._loop: Any = None
 
-    def read(self, filesystem: Any, path: str, start: int, end: int) -> bytes:
+    def read(self, filesystem: Any, path: str, start: int, end: int) -> list[bytes]:
         from fsspec.asyn import sync
 
         if self._body is None:
@@ -87,7 +88,7 @@ class _S3Answer:
                 "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **filesystem.req_kw
             )
             self._body, self._loop = reply["Body"], filesystem.loop
-        return b"".join(sync(self._loop, self._receive, min(_PIECE_BYTES, end - start)))
+        return list(sync(self._loop, self._receive, min(_PIECE_BYTES, end - start)))
 
     def close(self) -> None:
         if self._body is not None:
