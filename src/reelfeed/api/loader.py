@@ -5,7 +5,6 @@ import functools
 import inspect
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -17,23 +16,17 @@ import torch
 from numpy.typing import NDArray
 
 from reelfeed import storage
-from reelfeed.cache import Cache
+from reelfeed.api.readers import READING_SETTINGS, open_reader
 from reelfeed.cache.dataset import require_same_parts
-from reelfeed.compat.bernini.keys import BerniniReader, BerniniSettings
 from reelfeed.compat.nemo.keys import NemoCollate
-from reelfeed.editing.reader import EditingReader
-from reelfeed.editing.settings import EditingSettings, StreamSettings
 from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.buffers import BufferPool
-from reelfeed.loading.items import ItemReader
-from reelfeed.loading.latents import LatentReader
 from reelfeed.loading.mixing import Mix, describe_rows
-from reelfeed.loading.pixels.reader import PixelReader, Transform
-from reelfeed.loading.pixels.settings import PixelSettings
+from reelfeed.loading.pixels.reader import Transform
 from reelfeed.loading.prefetcher import Prefetcher
-from reelfeed.loading.reader import Batch, Reader, Split
-from reelfeed.loading.settings import LatentSettings, LoaderSettings
+from reelfeed.loading.reader import Batch, Split
+from reelfeed.loading.settings import LoaderSettings
 from reelfeed.loading.shuffle_buffer import warn_of_short_reads
 from reelfeed.loading.state import Position
 from reelfeed.loading.stats import Stats
@@ -48,8 +41,7 @@ from reelfeed.loading.tasks import (
 from reelfeed.loading.transfer import Transfer, parse_device
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.scheduling import Mixture, Runs, Schedule, ScheduleSettings
-from reelfeed.settings import Settings, names_of, refuse_unknown, setting, takes_options, warn_of_unused
-from reelfeed.synthetic.latent_samples import SyntheticLatents
+from reelfeed.settings import Settings, refuse_unknown, setting, takes_options, warn_of_unused
 
 if TYPE_CHECKING:
     from reelfeed._options import LoaderOptions
@@ -57,16 +49,6 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("reelfeed")
 
 _MIN_BATCHES_AHEAD = 2
-_EDITING_SETTINGS = (LatentSettings, EditingSettings, StreamSettings, BerniniSettings)
-_SETTINGS = (LoaderSettings, PixelSettings, *_EDITING_SETTINGS)
-_FOR_ANY_DATA = ("base_resolution", *names_of(LoaderSettings))
-# Each kind of data: its name in messages, and the options that it adds to those above.
-_KINDS = {
-    "items": ("synthetic items", []),
-    "pixels": ("a plan", [*names_of(PixelSettings), "caption_dropout", "shared_transform", "transform"]),
-    "latents": ("latents without sources", names_of(LatentSettings)),
-    "editing": ("an editing cache", names_of(*_EDITING_SETTINGS)),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,7 +77,7 @@ class Loader:
     over ranks. A filler is a row of weight 0 and id -1, which stands in where a rank would have nothing.
     """
 
-    @takes_options(ScheduleSettings, *_SETTINGS)
+    @takes_options(ScheduleSettings, *READING_SETTINGS)
     def __init__(
         self,
         data: BaseDataset | Mix,
@@ -177,13 +159,14 @@ class Loader:
             drop_last=drop_last,
         )
         self._settings = LoaderSettings.pick(options)
-        self._reader = _open_reader(mix.datasets, split, settings.pack, options, shared_transform, transform)
+        refuse_unknown(options, list(inspect.signature(Loader).parameters))
+        self._reader = open_reader(mix.datasets, split, settings.pack, options, shared_transform, transform)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
         facts = {
             "world_size": self._replica.total,
             "has_planner": getattr(self._reader, "has_planner", False),
         }
-        warn_of_unused([settings, *(each.pick(options) for each in _SETTINGS)], facts)
+        warn_of_unused([settings, *(each.pick(options) for each in READING_SETTINGS)], facts)
 
         if split == "holdout":
             if not any(workload.cycle_length for workload in self._reader.workloads):
@@ -369,62 +352,3 @@ def _log_path(folder: str | None, rank: int, datasets: Sequence[BaseDataset]) ->
         if isinstance(dataset, Plan):
             storage.refuse_inside(folder, dataset.catalog.data, "stats_dir")
     return Path(folder, f"loader-rank{rank}.jsonl")
-
-
-def _open_reader(
-    datasets: Sequence[Any],
-    split: Split,
-    pack: bool,
-    options: Mapping[str, Any],
-    shared_transform: Transform | None,
-    transform: Transform | None,
-) -> Reader:
-    """The reader for this kind of data, with the settings that it takes."""
-    kinds = [_kind_of(dataset) for dataset in datasets]
-    if "editing" in kinds and all(isinstance(dataset, Cache) for dataset in datasets):
-        kinds = ["editing"]  # A plain sample is a target with no source.
-    for index, kind in enumerate(kinds):
-        if kind != kinds[0]:
-            raise SettingsError(
-                f"Datasets 0 and {index} of the mix, {datasets[0]!r} and {datasets[index]!r}, give different "
-                "kinds of batch. Mix caches with caches, and plans with plans."
-            )
-    refuse_unknown(options, list(inspect.signature(Loader).parameters))
-    hooks = {"shared_transform": shared_transform, "transform": transform}
-    for name in (*options, *(name for name, hook in hooks.items() if hook is not None)):
-        what, names = _KINDS[kind]
-        if name not in names and name not in _FOR_ANY_DATA:
-            raise SettingsError(f"A Loader over {what} has no option `{name}`. Leave it out.")
-
-    settings = LatentSettings.pick(options)
-    if kind == "items":
-        return ItemReader(datasets, split, pack)
-    if kind == "pixels":
-        pixels = PixelSettings.pick(options)
-        return PixelReader(
-            datasets, split, pack, pixels, settings.caption_dropout, shared_transform, transform
-        )
-    if kind == "latents":
-        return LatentReader(datasets, split, pack, settings)
-    editing, stream = EditingSettings.pick(options), StreamSettings.pick(options)
-    if (bernini := BerniniSettings.pick(options)).keys == "bernini":
-        return BerniniReader(datasets, split, settings, editing, stream, bernini)
-    return EditingReader(datasets, split, settings, editing, stream)
-
-
-def _kind_of(dataset: Any) -> str:
-    if isinstance(dataset, Cache | SyntheticLatents):
-        return "editing" if dataset.is_editing else "latents"
-    if isinstance(dataset, BaseDataset):
-        if dataset.is_editing:
-            raise SettingsError("Samples with sources load from a cache. Encode the plan first.")
-        return "pixels" if isinstance(dataset, Plan) else "items"
-    if isinstance(dataset, str | os.PathLike):
-        raise SettingsError(
-            f"A Loader takes a dataset, not the path {os.fspath(dataset)!r}. Open a cache with "
-            "rf.Cache(path), or plan footage with rf.plan(rf.scan(path))."
-        )
-    raise SettingsError(
-        f"A Loader cannot read a {type(dataset).__name__}. Give it a Cache, a Plan, synthetic data, "
-        "or several of them through rf.mix."
-    )
