@@ -12,6 +12,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed import storage
+from reelfeed.api.saved import open_as_data
 from reelfeed.cli import main
 from reelfeed.errors import DamagedError
 from reelfeed.planning import stored
@@ -167,6 +168,7 @@ def test_the_commands_take_a_saved_plan(data, tmp_path, capsys):
     summary = run_json(capsys, "plan", data, *FLAGS, "--save", saved)
     assert run_json(capsys, "plan", saved, "--report", tmp_path / "report.html") == summary
     assert run_json(capsys, "plan", saved, *FLAGS) == summary
+    assert open_as_data(str(saved), None, {"time_limit_seconds": 9}).catalog.settings.time_limit_seconds == 9
     for flags, cause in [
         (["--frames", "9", "--trigger", "ohwx"], "--trigger, --frames cannot change it"),
         (["--model", "tiny:flux-dev"], "made for wan2.1-t2v"),

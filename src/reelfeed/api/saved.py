@@ -22,6 +22,7 @@ from reelfeed.settings import Settings
 from reelfeed.tables import TableChunks
 
 _ARRAYS = ("bucket_ids", "repeats", "held_out")
+_FOR_ANY_JOB = ("time_limit_seconds", "scan_workers")  # They change no sample, and decoding follows them too.
 _EDITING_ARRAYS = ("media_offsets", "is_target", "is_video", "task_ids")
 
 
@@ -79,8 +80,10 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
     plan = open_plan(location)
     # What the dataset's own settings may have overruled was not asked for.
     made_with = ({} if any(plan.catalog.groups) else vars(plan.settings)) | dict(plan.options)
-    made_with |= vars(plan.catalog.settings)
     asked = ScanSettings.pick(options).given | PlanSettings.pick(options).given
+    scanning = plan.catalog.settings.replace(**{name: asked[name] for name in _FOR_ANY_JOB if name in asked})
+    vars(plan.catalog)["settings"] = scanning
+    made_with |= vars(scanning)
     if others := [f"`{name}`" for name, value in asked.items() if made_with.get(name, ...) != value]:
         raise SettingsError(
             f"{location} is a saved plan, so {', '.join(others)} cannot change it. Leave that out, or plan "
