@@ -133,3 +133,13 @@ def test_the_holdout_follows_paths_alone(tmp_path):
     before = held_out(tmp_path / "a", range(400), 64)
     assert 70 < len(before) < 130
     assert held_out(tmp_path / "b", range(399, -1, -1), 32, media_root=tmp_path / "elsewhere") == before
+
+
+def test_the_length_of_a_clip_is_not_taken_for_that_of_its_file(tmp_path):
+    write_video(tmp_path / "a.mp4", 62, fps=10)
+    rows = ["a.mp4,64,48,10,2,0,2", "a.mp4,64,48,10,2,3,5", "a.mp4,64,48,10,6.2,1,4"]
+    catalog = rf.scan(table(tmp_path, "width,height,fps,duration,start,end", *rows), trust_table=True)
+    assert (
+        catalog.table["num_frames"].to_pylist() == [62] * 3 and "length of their clip" in catalog.warnings[0]
+    )
+    assert [size > 0 for size in catalog.table["size_bytes"].to_pylist()] == [True, True, False]

@@ -168,7 +168,7 @@ class TableReader:
         columns |= given | (parsed.columns if parsed else {})
         columns["reason"] = map_chunks(pc.coalesce, *reasons, *unreadable, found.reason, bad_labels)
         if dataset.settings.trust_table:
-            sizes, absurd = trusted_columns(dataset, rows, found.location)
+            sizes, absurd = trusted_columns(dataset, rows, found.location, columns)
             columns |= sizes | {"reason": map_chunks(pc.coalesce, columns["reason"], absurd)}
         captions = _captions(dataset, rows, parsed)
         self._parts.append(make_records(found.path, location=found.location, captions=captions, **columns))

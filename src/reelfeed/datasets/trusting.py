@@ -5,6 +5,7 @@ so that the hold-out does not move when a row is corrected. `encoding.files` fin
 """
 
 import contextlib
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -39,7 +40,9 @@ _MOST_FRAMES, _MOST_FPS = 10**9, 10**4
 Floats = NDArray[np.float64]
 
 
-def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tuple[dict[str, Any], pa.Array]:
+def trusted_columns(
+    dataset: RawDataset, rows: Rows, locations: pa.Array, times: Mapping[str, Any]
+) -> tuple[dict[str, Any], pa.Array]:
     """What a probe would give, null where a row says too little, and why a row cannot be right."""
     dataset.honour("trust_table")
     keys = {name: found[0] for name, usual in _KEYS.items() if (found := rows.flat(usual))}
@@ -47,6 +50,8 @@ def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tup
     _require_columns(rows, keys, has_only_videos=pc.all(named_video).as_py())
     # Whole columns are read, as the other cells show whether a comma is a decimal mark.
     numbers = {name: _read(rows, keys.get(name), name) for name in _KEYS}
+    if "start_seconds" in times and "end_seconds" in times:
+        numbers["width"] = _unless_of_clips(dataset, numbers, times["start_seconds"], times["end_seconds"])
     given = pa.table({"location": locations, "named_video": named_video, **numbers})
     table = spill(_trusted(dataset, chunk) for chunk in in_chunks(given))
     columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -55,6 +60,33 @@ def trusted_columns(dataset: RawDataset, rows: Rows, locations: pa.Array) -> tup
     counts, rates, lengths = (rows.text(keys[name]) for name in ("num_frames", "fps", "duration"))
     words = counts, " frames at ", rates, " fps do not last ", lengths, " seconds. Correct the row."
     return columns, rows.row_errors(is_absurd, *words)
+
+
+def _unless_of_clips(dataset: RawDataset, numbers: Mapping[str, Any], starts: Any, ends: Any) -> pa.Array:
+    """The widths, less those of rows that give the length of their clip and not of its file.
+
+    Where a clip starts at 0, the two look the same. Only the table's other rows can tell.
+    """
+
+    def is_of_clip(*columns: pa.Array) -> pa.Array:
+        start, end, fps, frames, seconds = (
+            each.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for each in columns
+        )
+        with np.errstate(all="ignore"):
+            return pa.array(
+                np.abs(np.where(seconds > 0, seconds, frames / fps) - (end - start)) < _SOUND_SECONDS
+            )
+
+    of_clips = map_chunks(
+        is_of_clip, starts, ends, *(numbers[name] for name in ("fps", "num_frames", "duration"))
+    )
+    if not pc.any(pc.and_(of_clips, pc.greater(starts, 1))).as_py():
+        return numbers["width"]
+    dataset.warn(
+        "Some rows give the length of their clip and not of its file, so `trust_table` cannot spare probing "
+        "those files. To spare it, give the length of each whole file."
+    )
+    return pc.if_else(of_clips, None, numbers["width"])
 
 
 def _trusted(dataset: RawDataset, given: pa.Table) -> pa.Table:
