@@ -142,7 +142,12 @@ def test_where_tests_the_json_of_each_sample(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, "ad"), ({"split": "val"}, "bc"), ({"split": "all"}, "abcd"), ({"where": "split == 'val'"}, "b")],
+    [
+        ({"split": "train"}, "ad"),
+        ({"split": "val"}, "bc"),
+        ({"split": "all"}, "abcd"),
+        ({"where": "split == 'val'"}, "b"),
+    ],
 )
 def test_a_samples_json_names_its_split(tmp_path, options, expected):
     with_json(tmp_path, {"a": {"split": "train"}, "b": {"split": "val"}}, {"c": {"split": "dev"}, "d": None})
@@ -150,3 +155,23 @@ def test_a_samples_json_names_its_split(tmp_path, options, expected):
     assert (keys(listing), listing.warnings) == (expected, ())
     with pytest.raises(rf.SettingsError, match="Choose from: train, val, all"):
         read(tmp_path, split="test")
+
+
+@pytest.mark.parametrize(("name", "options"), [("0.tar", {}), ("train-0.tar", {"split": "train"})])
+def test_a_tar_is_read_whole_unless_only_its_json_names_the_split(tmp_path, name, options):
+    with_json(tmp_path, {"a": {"split": "train"}, "b": {"split": "val"}})
+    (tmp_path / "0.tar").rename(tmp_path / name)
+    listing = read(tmp_path, **options)
+    assert keys(listing) == "ab" and "all are read: train, val" in listing.warnings[0]
+
+
+def test_a_table_whose_rows_end_with_a_tar_is_no_list_of_tars(tmp_path):
+    write(tmp_path, {"a.jpg": b"x", "b.jpg": b"x", "t.csv": "path,text,shard\na.jpg,a,0.tar\nb.jpg,b,1.tar"})
+    assert list(usable(read(tmp_path / "t.csv"))) == ["a.jpg", "b.jpg"]
+
+
+def test_a_member_that_a_later_one_replaces_is_listed(tmp_path):
+    (tmp_path / "0.tar").write_bytes(make_tar({"a.jpg": b"x"})[:1024] + make_tar({"a.jpg": b"y"}))
+    listing = read(tmp_path)
+    assert list(usable(listing)) == ["0.tar/a.jpg"]
+    assert ["has the same name" in reason for reason in skipped(listing).values()] == [True]

@@ -14,6 +14,7 @@ from reelfeed.errors import SettingsError, StorageError
 _LIST_EXTENSIONS = ("", ".txt", ".text", ".list", ".lst", ".urls", ".csv", ".tsv")
 _SAMPLE_BYTES = 1 << 16
 _COMMENT = re.compile(r"^#.*|\s#(\s.*|$)")
+_BRACES = re.compile(r"\{.*\}")
 _BLANKS = " \t\xa0\u200b\ufeff\x1a"
 
 
@@ -93,7 +94,12 @@ def _seems_list(dataset: RawDataset) -> bool:
         return False
     # The endings are ASCII in every encoding, once the zeros of UTF-16 are gone.
     entries = _entries(start.replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore"))
-    return 2 * sum(storage.is_tar_name(entry) for _, entry in entries) >= len(entries) > 0
+    return 2 * sum(_is_only_tars(entry) for _, entry in entries) >= len(entries) > 0
+
+
+def _is_only_tars(entry: str) -> bool:
+    """A table's row may end with the name of the shard that its file came from."""
+    return storage.is_tar_name(entry) and not re.search(r"[,;\t|]", _BRACES.sub("", entry))
 
 
 def _entries(text: str) -> list[tuple[int, str]]:

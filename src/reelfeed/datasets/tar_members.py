@@ -26,6 +26,9 @@ from reelfeed.workers import map_ahead
 
 _TARS_AT_ONCE = 8  # Each holds a connection, and an S3 client has 10.
 _MISSING = "This tar is missing. Restore it, or correct the pattern or the list that names it."
+_REPLACED = (
+    "A later member of the tar has the same name, and replaces it. To use both, give them different keys."
+)
 _SCHEMA = pa.schema(
     {
         "name": pa.string(),
@@ -144,7 +147,11 @@ class _Pass:
                     if info.isdir():
                         continue
                     member = self._describe(info)
+                    earlier = members.get(member["name"], member)
                     members[member["name"]] = member
+                    if earlier["location"] != member["location"]:
+                        name = f"{earlier['name']} (before byte {info.offset})"
+                        members[name] = earlier | {"name": name, "data": None, "reason": _REPLACED}
                     if member["reason"] or not info.isreg():
                         continue
                     file.seek(info.offset_data)

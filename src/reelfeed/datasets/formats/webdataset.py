@@ -19,7 +19,7 @@ from reelfeed.datasets.rows import NO_TEXT
 from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, set_aside
 from reelfeed.datasets.tar_members import list_members
 from reelfeed.datasets.tar_samples import IS_HALF, SPLIT, TAR_SCHEMA, tar_records, text_extensions
-from reelfeed.datasets.usage import JSON_KEYS
+from reelfeed.datasets.usage import JSON_KEYS, list_some
 from reelfeed.errors import SettingsError
 from reelfeed.progress import progress_bar
 from reelfeed.settings import suggest
@@ -68,8 +68,8 @@ def read_tars(dataset: RawDataset, tars: Sequence[str], by_key: bool = True) -> 
         _require_tested_keys(dataset)
     if has_splits:
         splits = pc.unique(pa.chunked_array(pc.unique(chunk[SPLIT.name]) for chunk in in_chunks(records)))
-        is_chosen = any(names_given_split(dataset, dataset.show(tar)) for tar in tars)
-        why_aside = choose_rows(dataset, splits, is_chosen)
+        if has_splits := _json_chooses(dataset, tars, splits):
+            why_aside = choose_rows(dataset, splits, is_chosen_already=False)
 
     def finish(chunk: pa.Table) -> pa.Table:
         if has_pairs:
@@ -86,6 +86,19 @@ def read_tars(dataset: RawDataset, tars: Sequence[str], by_key: bool = True) -> 
         records = spill(map(finish, in_chunks(records)))
     empty = [field.name for field in (SOURCE_OF, MASK_PROBE) if not _has_any(records, field)]
     return records.drop_columns([SPLIT.name, IS_HALF.name, *empty])
+
+
+def _json_chooses(dataset: RawDataset, tars: Sequence[str], splits: pa.Array) -> bool:
+    """Only if `split` asks for what no tar's name gives. Runs of earlier releases have read whole tars."""
+    if dataset.settings.split and not any(names_given_split(dataset, dataset.show(tar)) for tar in tars):
+        return True
+    if len(names := sorted(splits.drop_null().to_pylist())) > 1:
+        remedy = "test that key with `where`" if dataset.settings.split else "pass `split`"
+        dataset.warn(
+            f"The samples' JSON names several splits, and all are read: {list_some(names)}. To keep to one, "
+            f"{remedy}."
+        )
+    return False
 
 
 def _has_any(records: pa.Table, field: pa.Field) -> bool:
