@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pyarrow.compute as pc
 import pytest
 
 import reelfeed as rf
@@ -23,7 +22,7 @@ from support import edits
 from support.footage import MODEL, PLAN, contents, plan_of, run_json, write_folder
 from support.jobs import wait_until
 from support.media import write_image, write_video
-from support.parts import SameProcess, encode_on_two_ranks
+from support.parts import encode_on_two_ranks, no_decode_processes, quick_encoders
 from support.planner import save_planner
 from support.s3 import running_s3
 from support.training import losses, on_ranks, run
@@ -32,11 +31,8 @@ SCRIPT = Path(__file__).parents[2] / "examples/encode_parts.sbatch"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def no_decode_processes():
-    with (
-        mock.patch("reelfeed.encoding.decoding.SupervisedPool", SameProcess),
-        mock.patch("reelfeed.encoding.fields.SupervisedPool", SameProcess),
-    ):
+def stand_ins():
+    with no_decode_processes(), quick_encoders():
         yield
 
 
@@ -66,7 +62,7 @@ def assert_same(cache, expected):
     for batch, other in zip(*(rf.Loader(each, shuffle=False) for each in (cache, expected)), strict=True):
         assert batch.keys() == other.keys()
         for name in batch.keys() & {"latents", "tokens", "text_embeds", "loss_mask"}:
-            assert batch[name].float().allclose(other[name].float(), atol=0.05)
+            assert batch[name].equal(other[name])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +112,9 @@ def test_a_partial_name_keeps_its_samples(tmp_path, capsys, caplog):
     assert sorted(path for path, _ in contents(early)) == ["image0.png", "image1.png", "image5.png"]
     assert [each["path"] for each in early.failed] == ["image4.png"]
     rf.Loader(early, rank=0, world_size=2)
-    assert "is still growing" in caplog.text
+    assert "is still growing" in caplog.text and "(1). Run these parts again to retry them: 2." in caplog.text
+    assert main(["cache", "info", str(cache)]) == 0
+    assert "These are not: 1. These left out files that failed: 2." in capsys.readouterr().out
     run(tmp_path / "run", cache, steps=1, partial=True)
 
     (tmp_path / "away.png").rename(data / "image4.png")
@@ -143,10 +141,27 @@ def test_jobs_in_one_folder_are_kept_apart(plan, whole, tmp_path):
     encode_parts(plan, cache, [1], 3)
     assert sorted(cache.glob("shards/*")) == shards
     assert encode_parts(plan, cache, [1], 2, posterior="sample") is None
-    with pytest.raises(rf.ReelfeedError, match=f"not finished: 0\\..*name='{whole.name}'"):
+    with pytest.raises(rf.ReelfeedError, match=f"not finished: 0\\..*other.* settings.*name='{whole.name}'"):
         rf.Cache(cache)
     assert sorted(job["missing"] for job in upkeep.summarize(str(cache))["parts"]) == [[0], [0, 2], [1]]
     assert encode_parts(plan, cache, [1], 2).fingerprint == rf.Cache(cache).fingerprint == whole.fingerprint
+
+
+def test_a_job_begun_by_mistake_is_dropped_and_a_part_without_footage_is_named(tmp_path, capsys, caplog):
+    data, cache = write_folder(tmp_path / "data", 0, 4), tmp_path / "cache"
+    plan = plan_of(data)
+    encode_parts(plan, cache, [0], 2)
+    encode_parts(plan, cache, [0], 20)
+    with pytest.raises(rf.ReelfeedError, match="begun by mistake") as error:
+        rf.Cache(cache)
+    run_json(capsys, *str(error.value).split("`")[-2].split()[1:])
+    assert len(run_json(capsys, "cache", "preview", cache, "--output", tmp_path / "seen")["pictures"]) == 2
+
+    data.rename(tmp_path / "away")
+    assert len(encode_parts(plan, cache, [1], 2)) == 2
+    assert "(2). Run these parts again to retry them: 1." in caplog.text
+    (tmp_path / "away").rename(data)
+    assert len(encode_parts(plan, cache, [1], 2)) == 4
 
 
 def test_a_join_that_is_killed_or_overtaken(plan, whole, tmp_path):
@@ -162,6 +177,10 @@ def test_a_join_that_is_killed_or_overtaken(plan, whole, tmp_path):
 
     with mock.patch.object(manifest.Draft, "store", die), pytest.raises(KeyboardInterrupt):
         encode_parts(plan, tmp_path, [0, 1], 2)
+    (job,) = upkeep.summarize(str(tmp_path))["parts"]
+    assert job["awaits_join"]
+    with pytest.raises(rf.SettingsError, match="finished but not joined"):
+        upkeep.collect_garbage(str(tmp_path), None, [job["name"]], dry_run=False)
     with mock.patch.object(joining.leases, "writing", side_effect=rf.StorageError("read-only")):
         assert_same(rf.Cache(tmp_path), whole)
 
@@ -257,6 +276,7 @@ import pathlib, sys, time
 from reelfeed.cache import writer
 from reelfeed.cli import main
 from reelfeed.encoding import latents
+from support.parts import quick_encoders
 writer._FIRST_SHARD_SECONDS, latents._CPU_BATCH_PIXELS = 600, 1
 encode, count = latents._VaeRunner.encode, iter(range(9))
 def slowly(*arguments):
@@ -265,7 +285,8 @@ def slowly(*arguments):
         time.sleep(600)
     return encode(*arguments)
 latents._VaeRunner.encode = slowly
-sys.exit(main())
+with quick_encoders():
+    sys.exit(main())
 """
 
 
@@ -281,6 +302,7 @@ def test_the_slurm_example_requeues_and_encodes_nothing_twice(plan, whole, tmp_p
     for name, value in slurm.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     stand_in("scontrol", '#!/bin/sh\necho "$@" >> scontrol.log')
     stand_in("reelfeed", f"#!{sys.executable}{_SLOW_COMMAND}")
     command = ["bash", SCRIPT, "plan", "cache", "2", "--decode-workers", "1"]
@@ -301,12 +323,6 @@ def test_the_slurm_example_requeues_and_encodes_nothing_twice(plan, whole, tmp_p
         counts.append([result[name] for name in ("latents_reused", "latents_encoded", "missing_parts")])
     assert counts == [[2, 3, [1]], [0, 3, []]]
     assert Path("scontrol.log").read_text() == "requeue 77_0\n"
-    assert (
-        len(
-            Index(rf.Cache("cache")._folder).table.filter(
-                pc.match_substring(pc.field("layout").cast("string"), "latents")
-            )
-        )
-        == 8
-    )
+    layouts = Index(rf.Cache("cache")._folder).table["layout"].to_pylist()
+    assert sum("latents" in layout for layout in layouts) == 8
     assert_same(rf.Cache("cache"), whole)

@@ -1,11 +1,14 @@
 """For tests that encode many times."""
 
+import contextlib
 from unittest import mock
 
+import torch
 import torch.distributed as dist
+from torch.nn.functional import adaptive_avg_pool3d
 
 import reelfeed as rf
-from reelfeed.encoding import decoding
+from reelfeed.encoding import decoding, fields
 
 
 class SameProcess:
@@ -26,10 +29,53 @@ class SameProcess:
         return function(*arguments, outputs=outputs, **({} if data is None else {"data": data}))
 
 
+class Averages:
+    """Stands in for a VAE, which takes longer to load than all else in a part."""
+
+    dtype = torch.float32
+
+    def __init__(self, model, *_):
+        self.spec = model.spec
+
+    def __call__(self, pixels, source_sizes):
+        channels, *grid = self.spec.latent_shape(pixels.shape[1], *pixels.shape[3:])
+        means = adaptive_avg_pool3d(pixels.transpose(1, 2).float(), grid)
+        return {"latents": means[:, torch.arange(channels) % 3] / 255}
+
+
+class Letters(Averages):
+    """Stands in for a text encoder."""
+
+    def __call__(self, texts):
+        width = self.spec.text_shapes["text_embeds"][1]
+        return [
+            {"text_embeds": torch.tensor([[byte / 64] * width for byte in f"{text}.".encode()])}
+            for text in texts
+        ]
+
+
+@contextlib.contextmanager
+def quick_encoders():
+    with (
+        mock.patch.object(rf.families.Model, "latent_encoder", lambda *given: Averages(*given)),
+        mock.patch.object(rf.families.Model, "text_encoder", lambda *given: Letters(*given)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def no_decode_processes():
+    with (
+        mock.patch.object(decoding, "SupervisedPool", SameProcess),
+        mock.patch.object(fields, "SupervisedPool", SameProcess),
+    ):
+        yield
+
+
 def encode_on_two_ranks(saved, cache, many, other_cache):
     """Rank 0 opens the cache before a part finishes, and rank 1 after."""
     plan = rf.Plan.open(saved)
-    with mock.patch.object(decoding, "SupervisedPool", SameProcess):
+    with no_decode_processes(), quick_encoders():
         rf.encode(rf.Plan.open(many), other_cache, distributed=True)
         rf.encode(plan, cache, part=(1, 2), distributed=True)
         opened = rf.Cache(cache, partial=True)

@@ -37,6 +37,10 @@ _JOINED = "joined.json"
 _SHARED_SLOTS = ("tokenizer",)  # One entry serves all samples.
 _READ_THREADS = 8
 _MOST_CHOICES_TRIED = 4096
+_RIVALS = (
+    " It also has parts that do not count, as they were made with another plan, model, settings or number of "
+    "parts: see `reelfeed cache info`."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +63,8 @@ def locate_manifest(folder: CacheFolder, name: str | None, partial: bool) -> Loc
     if name is None and (latest := Job.latest(folder)):
         return _locate_parts(latest, partial)
     names = manifest.manifest_names(folder)
+    if name is None and not names and (jobs := Job.all_in(folder)):  # The latest one was dropped.
+        return _locate_parts(max(jobs, key=lambda job: len(job.newest()) / job.num_parts), partial)
     if not names:
         raise ReelfeedError(
             f"No run has finished encoding into {folder.root}. "
@@ -75,6 +81,7 @@ def join(job: Job) -> str:
     """Writes the whole manifest of a job whose parts are all finished. Any number may do so at once."""
     chosen = _best(job, job.newest())
     record = {"version": FORMAT_VERSION, "parts": _digest_names(chosen)}
+    _warn_of_failures(job, chosen)
     with contextlib.suppress(DamagedError):
         for name in manifest.manifest_names(job.cache)[-1:]:
             is_joined = job.folder.read_json(_JOINED) == record | {"manifest": name}
@@ -87,6 +94,43 @@ def join(job: Job) -> str:
     return name
 
 
+def awaits_join(job: Job) -> bool:
+    """Whether all parts are finished, and no whole manifest was ever made of their samples."""
+    if job.missing():
+        return False
+    try:
+        chosen = _best(job, job.newest())
+    except DamagedError:
+        return False
+    with contextlib.suppress(DamagedError):
+        if job.folder.read_json(_JOINED).get("parts") == _digest_names(chosen):
+            return False
+    return any(header["num_samples"] for _, header in chosen)
+
+
+def parts_with_failures(job: Job) -> list[int]:
+    """Those that left files out. Empty if a part is damaged, which `verify` reports."""
+    with contextlib.suppress(DamagedError):
+        return _with_failures(_best(job, job.newest()))
+    return []
+
+
+def _with_failures(chosen: Chosen) -> list[int]:
+    return [result.part for result, header in chosen if header["provenance"]["failed"]]
+
+
+def _warn_of_failures(job: Job, chosen: Chosen) -> None:
+    """Each part has named its own, in one of hundreds of logs."""
+    if parts := _with_failures(chosen):
+        paths = {each["path"] for _, header in chosen for each in header["provenance"]["failed"]}
+        _log.warning(
+            "Warning: files that failed are left out of %s (%d). Run these parts again to retry them: %s.",
+            job.cache.root,
+            len(paths),
+            as_ranges(parts),
+        )
+
+
 def _locate_parts(job: Job, partial: bool) -> Located:
     newest = job.newest()
     missing = sorted(set(range(job.num_parts)) - newest.keys())
@@ -95,14 +139,20 @@ def _locate_parts(job: Job, partial: bool) -> Located:
             return Located(name := join(job), job.cache, name)
     elif not (partial and newest):
         earlier = manifest.manifest_names(job.cache)[-1:]
+        has_rivals = any(other != job and other.missing() for other in Job.all_in(job.cache))
         raise ReelfeedError(
             f"{job.cache.root} is being encoded in {job.num_parts:,} parts, and these are not finished: "
             f"{as_ranges(missing)}. Wait for them, or run them again."
+            + _RIVALS * has_rivals
             + " To use what is finished, pass `partial=True`." * bool(newest)
             + "".join(f" The manifest from before them opens with `name={name!r}`." for name in earlier)
+            + f" If they were begun by mistake, run `reelfeed cache gc {job.cache.root} --drop {job.name}`."
         )
     _log.info("%d of the %d parts of %s are finished.", len(newest), job.num_parts, job.cache.root)
-    return _join_privately(job, _best(job, newest))
+    chosen = _best(job, newest)
+    if missing:  # Otherwise `join` has warned.
+        _warn_of_failures(job, chosen)
+    return _join_privately(job, chosen)
 
 
 def _best(job: Job, candidates: dict[int, list[Result]]) -> Chosen:

@@ -15,6 +15,7 @@ from reelfeed.cache import leases, manifest
 from reelfeed.cache.dataset import Cache
 from reelfeed.cache.folder import FORMAT_VERSION, MISSING, CacheFolder
 from reelfeed.cache.index import Index, check_shard, checksum_rows, shards_of, write_part
+from reelfeed.cache.joining import awaits_join, parts_with_failures
 from reelfeed.cache.manifest import CHECKSUMS, damaged_files, manifest_names, read_manifest
 from reelfeed.cache.parts import LATEST, Job
 from reelfeed.errors import DamagedError, SettingsError, StorageError
@@ -54,7 +55,13 @@ def summarize(location: str) -> dict[str, Any]:
             for name, header in headers.items()
         ],
         "parts": [
-            {"name": job.name, "num_parts": job.num_parts, "missing": job.missing()}
+            {
+                "name": job.name,
+                "num_parts": job.num_parts,
+                "missing": job.missing(),
+                "with_failures": parts_with_failures(job),
+                "awaits_join": awaits_join(job),
+            }
             for job in Job.all_in(folder)
         ],
     }
@@ -198,6 +205,12 @@ def collect_garbage(location: str, keep: int | None, drop: Sequence[str], dry_ru
         if leases.is_active(folder, "writer"):
             return {"writer_running": True, "manifests_removed": [], "shards_removed": 0, "bytes_freed": 0}
 
+        for job in jobs:
+            if job.name in drop and awaits_join(job):
+                raise SettingsError(
+                    f"The parts {job.name} are finished but not joined, so dropping them would lose all that "
+                    "they encoded. Run any of them again first, which joins them."
+                )
         kept = [name for name in names[-(keep or len(names)) :] if name not in drop]
         for name in kept:
             for file in damaged_files(folder, name):

@@ -71,11 +71,13 @@ def _info(args: argparse.Namespace) -> dict[str, Any]:
         rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
         print_table(["manifest", "created", "family", "samples"], rows)
         for job in result["parts"]:
-            state = f"These are not: {as_ranges(job['missing'], None)}." if job["missing"] else ""
             done = job["num_parts"] - len(job["missing"])
-            print_on_rank0(
-                f"Parts {job['name']}: {done:,} of {job['num_parts']:,} are finished. {state}".strip()
-            )
+            text = f"Parts {job['name']}: {done:,} of {job['num_parts']:,} are finished."
+            if job["missing"]:
+                text += f" These are not: {as_ranges(job['missing'], None)}."
+            if job["with_failures"]:
+                text += f" These left out files that failed: {as_ranges(job['with_failures'], None)}."
+            print_on_rank0(text + " They are not joined yet." * job["awaits_join"])
     return result
 
 
@@ -126,7 +128,7 @@ def _preview(args: argparse.Namespace) -> dict[str, Any]:
     """Decode latents to pictures in --output."""
     if args.output is None:
         raise SettingsError("preview needs --output DIR, where the pictures go.")
-    cache = Cache(args.folder, args.manifest)
+    cache = Cache(args.folder, args.manifest, partial=True)
     from reelfeed.cache.preview import write_previews
 
     pictures = []
