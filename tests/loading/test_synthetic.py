@@ -56,7 +56,25 @@ def test_items_are_batched_with_their_own_kind_and_length():
         assert batch["input_ids"].numel() <= 512
         seen += [(dataset_id, index) for index in batch["sample_id"].tolist()]
     assert sorted(seen) == [(dataset_id, index) for dataset_id in range(3) for index in range(5)]
-    with pytest.raises(rf.ReelfeedError, match="`pack` joins latents"):
-        rf.Loader(datasets[0], pack=True)
     with pytest.raises(rf.ReelfeedError, match="different kinds of batch"):
         rf.Loader(rf.mix([datasets[0], rf.synthetic.latents([[1, 64, 64]])]))
+
+
+def test_token_items_pack_into_one_row():
+    datasets = [rf.synthetic.dataset("text", 6, 30), rf.synthetic.dataset("qwen2vl", 3, 60)]
+    batches = list(rf.Loader(rf.mix(datasets), batch_tokens=210, pack=True))
+    assert sum(len(batch["sample_id"]) for batch in batches) == 9
+    assert any(len(batch["dataset_id"].unique()) == 2 for batch in batches)
+    for batch in batches:
+        bounds = batch["cu_seqlens"].tolist()
+        assert batch["input_ids"].shape == (1, bounds[-1]) and bounds[-1] <= 210
+        items = [datasets[n][i] for n, i in zip(batch["dataset_id"], batch["sample_id"], strict=True)]
+        for item, start, stop in zip(items, bounds, bounds[1:], strict=False):
+            for key in {"input_ids", "labels", "position_ids", "video_mask"} & batch.keys():
+                assert (batch[key][..., 0, start:stop] == item.get(key, False)).all()
+        if pixels := [item["pixel_values"] for item in items if "pixel_values" in item]:
+            assert torch.equal(batch["pixel_values"], torch.cat(pixels))
+    with pytest.raises(rf.SettingsError, match="gives whole latents"):
+        rf.Loader(rf.synthetic.dataset("wan_t2v"), pack=True)
+    with pytest.raises(rf.SettingsError, match="qwen2vl and qwen3vl, whose media differ"):
+        rf.Loader(rf.mix([datasets[1], rf.synthetic.dataset("qwen3vl")]), pack=True)

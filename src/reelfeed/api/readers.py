@@ -9,26 +9,31 @@ from reelfeed.compat.bernini.keys import BerniniReader, BerniniSettings
 from reelfeed.editing.reader import EditingReader
 from reelfeed.editing.settings import EditingSettings, StreamSettings
 from reelfeed.errors import SettingsError
-from reelfeed.loading.items import ItemReader
+from reelfeed.loading.dataset import Dataset
+from reelfeed.loading.items import ItemReader, SyntheticItemReader
 from reelfeed.loading.latents import LatentReader
 from reelfeed.loading.pixels.reader import PixelReader, Transform
 from reelfeed.loading.pixels.settings import PixelSettings
+from reelfeed.loading.processes import WorkerSettings
 from reelfeed.loading.reader import Reader, Split
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.planning import BaseDataset, Plan
+from reelfeed.scheduling import ScheduleSettings
 from reelfeed.settings import names_of
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 _EDITING_SETTINGS = (LatentSettings, EditingSettings, StreamSettings, BerniniSettings)
-READING_SETTINGS = (LoaderSettings, PixelSettings, *_EDITING_SETTINGS)
+READING_SETTINGS = (LoaderSettings, WorkerSettings, PixelSettings, *_EDITING_SETTINGS)
 _FOR_ANY_DATA = ("base_resolution", *names_of(LoaderSettings))
 # Each kind of data: its name in messages, and the options that it adds to those above.
 _KINDS = {
-    "items": ("synthetic items", []),
+    "items": ("an rf.Dataset", names_of(WorkerSettings)),
+    "synthetic": ("synthetic items", names_of(WorkerSettings)),
     "pixels": ("a plan", [*names_of(PixelSettings), "caption_dropout", "shared_transform", "transform"]),
     "latents": ("latents without sources", names_of(LatentSettings)),
     "editing": ("an editing cache", names_of(*_EDITING_SETTINGS)),
 }
+_ITEM_READERS = {"items": ItemReader, "synthetic": SyntheticItemReader}
 
 
 def open_reader(
@@ -47,7 +52,7 @@ def open_reader(
         if kind != kinds[0]:
             raise SettingsError(
                 f"Datasets 0 and {index} of the mix, {datasets[0]!r} and {datasets[index]!r}, give different "
-                "kinds of batch. Mix caches with caches, and plans with plans."
+                "kinds of batch. Mix caches with caches, plans with plans, and rf.Datasets with rf.Datasets."
             )
     hooks = {"shared_transform": shared_transform, "transform": transform}
     for name in (*options, *(name for name, hook in hooks.items() if hook is not None)):
@@ -55,9 +60,10 @@ def open_reader(
         if name not in names and name not in _FOR_ANY_DATA:
             raise SettingsError(f"A Loader over {what} has no option `{name}`. Leave it out.")
 
-    settings = LatentSettings.pick(options)
-    if kind == "items":
-        return ItemReader(datasets, split, pack)
+    settings, schedule = LatentSettings.pick(options), ScheduleSettings(pack=pack)
+    if kind in ("items", "synthetic"):
+        reader, num_workers = _ITEM_READERS[kind], WorkerSettings.pick(options).num_workers
+        return reader(datasets, split, schedule, LoaderSettings.pick(options), num_workers)
     if kind == "pixels":
         pixels = PixelSettings.pick(options)
         return PixelReader(
@@ -74,10 +80,12 @@ def open_reader(
 def _kind_of(dataset: Any) -> str:
     if isinstance(dataset, Cache | SyntheticLatents):
         return "editing" if dataset.is_editing else "latents"
+    if isinstance(dataset, Dataset):
+        return "items"
     if isinstance(dataset, BaseDataset):
         if dataset.is_editing:
             raise SettingsError("Samples with sources load from a cache. Encode the plan first.")
-        return "pixels" if isinstance(dataset, Plan) else "items"
+        return "pixels" if isinstance(dataset, Plan) else "synthetic"
     if isinstance(dataset, str | os.PathLike):
         raise SettingsError(
             f"A Loader takes a dataset, not the path {os.fspath(dataset)!r}. Open a cache with "
@@ -85,5 +93,5 @@ def _kind_of(dataset: Any) -> str:
         )
     raise SettingsError(
         f"A Loader cannot read a {type(dataset).__name__}. Give it a Cache, a Plan, synthetic data, "
-        "or several of them through rf.mix."
+        "or several of them through rf.mix. Wrap a dataset of your own in rf.Dataset."
     )

@@ -36,6 +36,8 @@ class Request:
     failures: dict[int, MediaError] = field(default_factory=dict)
     # Set by the reader: rows that it added after the visits' own, as padding. They become fillers too.
     num_padding_rows: int = 0
+    # Set by a reader whose buckets round lengths up: what to multiply each visit's weight by.
+    weight_factors: NDArray[np.float64] | float = 1.0
 
     def split_rows(self, most_rows: int) -> list[range]:
         """The batch's rows, in runs for `map`."""
@@ -85,7 +87,10 @@ class Reader(abc.ABC):
         """Called as a pass ends, perhaps during reads, whose results and errors are then ignored."""
 
     def stop(self) -> None:  # noqa: B027
-        """Called after the last read of each pass. Leaves no thread or process behind."""
+        """Called after the last read of each pass. Leaves nothing behind but what `close` ends."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called by `Loader.close`. Ends what is kept from pass to pass, such as worker processes."""
 
 
 def choose_variants(seeds: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -59,6 +59,10 @@ class SyntheticDataset(BaseDataset):
         self.repeats = np.broadcast_to(np.int32(1), request.size)
         self.held_out = np.broadcast_to(np.False_, request.size)
 
+    @property
+    def has_tokens(self) -> bool:
+        return isinstance(_KINDS[self.kind], Text)
+
     def __repr__(self) -> str:
         return f"SyntheticDataset({len(self)} items of {self.kind})"
 
@@ -117,8 +121,25 @@ def collate(items: Sequence[Item]) -> Item:
     batch = {}
     for key, first in items[0].items():
         tensors = [item[key] for item in items]
-        if key in ("input_ids", "attention_mask", "labels", "position_ids") or first.dtype == torch.bool:
+        if _is_per_token(key, first):
             batch[key] = torch.stack(tensors, dim=-2)  # (B, L), or (3, B, L) for M-RoPE
         else:
             batch[key] = torch.cat(tensors)
     return batch
+
+
+def pack(items: Sequence[Item]) -> Item:
+    """Joins token items into one row. Plain text may stand beside items that have media."""
+    richest, batch = max(items, key=len), {}
+    for key, example in richest.items():
+        if not _is_per_token(key, example):
+            batch[key] = torch.cat([item[key] for item in items if key in item])
+            continue
+        tensors = [item.get(key, torch.zeros_like(item["input_ids"], dtype=torch.bool)) for item in items]
+        tensors = [tensor.expand(*example.shape[:-1], -1) for tensor in tensors]
+        batch[key] = torch.cat(tensors, dim=-1).unsqueeze(-2)  # (1, N), or (3, 1, N) for M-RoPE
+    return batch
+
+
+def _is_per_token(key: str, tensor: Tensor) -> bool:
+    return key in ("input_ids", "attention_mask", "labels", "position_ids") or tensor.dtype == torch.bool

@@ -1,0 +1,66 @@
+"""How a result crosses from a worker process: all its arrays and tensors in one block of shared memory.
+
+Torch shares each tensor on its own, at the price of a file descriptor and a round trip to the worker. That
+suits a collated batch, but not a list of many small items.
+"""
+
+import io
+import itertools
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+_LEAST_SHARED_BYTES = 256 << 10  # A pipe is faster for less.
+_ALIGNMENT = 64
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
+            return NotImplemented
+        if value.layout != torch.strided or value.is_quantized or value.is_nested or not value.numel():
+            return NotImplemented
+        flat = value.resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
+        return _rebuild, (
+            pickle.PickleBuffer(_as_memory(flat.view(torch.uint8))),
+            value.dtype,
+            [*value.shape],
+        )
+
+
+def _rebuild(memory: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def pack(value: Any) -> bytes:
+    """In the worker. Raises here what a queue would only print, such as that shared memory is full."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    parts = [buffer.raw() for buffer in buffers]
+    starts = [0, *itertools.accumulate(len(part) + -len(part) % _ALIGNMENT for part in parts)]
+    block: torch.Tensor | bytearray
+    if starts[-1] < _LEAST_SHARED_BYTES:
+        block = bytearray(starts[-1])
+    else:  # As torch's own collate does; `share_memory_` would copy the empty block first.
+        block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(starts[-1]))
+    memory, spans = (
+        _as_memory(block),
+        [(start, start + len(part)) for start, part in zip(starts, parts, strict=False)],
+    )
+    for (start, stop), part in zip(spans, parts, strict=True):
+        memory[start:stop] = part
+    return bytes(ForkingPickler.dumps((stream.getvalue(), block, spans)))
+
+
+def unpack(message: bytes) -> Any:
+    """In the parent, once for each message, and while its worker lives."""
+    stream, block, spans = pickle.loads(message)
+    memory = _as_memory(block)
+    return pickle.loads(stream, buffers=[memory[start:stop] for start, stop in spans])
+
+
+def _as_memory(block: torch.Tensor | bytearray) -> memoryview:
+    return np.asarray(block).data
