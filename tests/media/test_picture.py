@@ -67,6 +67,10 @@ def test_rotation_and_mirroring(tmp_path, degrees, is_mirrored):
     assert (info.height, info.width) == shown.shape[2:]
     np.testing.assert_array_equal(rf.read_frames(path, [14, 1]), shown[[14, 1]])
     assert psnr(read(path, (20, 30), (4, 10, 30, 20), True, 13), shown[13, :, 10:30, 4:34][..., ::-1]) > 40
+    for width in (16, 17):  # The fast colour converter works in blocks of 16.
+        small = Image.fromarray(shown[0].transpose(1, 2, 0)).resize((width, 12), Image.Resampling.BICUBIC)
+        found = read(path, (12, width), (0, 0, info.width, info.height))
+        assert psnr(found, np.asarray(small).transpose(2, 0, 1)) > 30
 
 
 @pytest.mark.parametrize("extension", ["mp4", "mkv", "ts"])

@@ -65,6 +65,8 @@ class Scaler:
         steps += _turning_steps(view.orientation)
         self._chain = FilterChain(template, steps, tags.table() if tags.needs_table else None)
         self._planes_of = mapped_planes if tags.needs_table else rgb_planes
+        # `vflip` would have the colour converter write upwards, at which it crashes in a narrow picture.
+        self._row_step = -1 if view.orientation.flip_y and not view.orientation.transpose else 1
         self._num_frames = 0
 
     def write(self, frame: VideoFrame, out: Pixels) -> None:
@@ -75,7 +77,7 @@ class Scaler:
         frame.pts, self._num_frames = self._num_frames, self._num_frames + 1
         self._chain.push(frame)
         for channel, plane in enumerate(self._planes_of(self._chain.pull())):
-            out[channel] = plane
+            out[channel] = plane[:: self._row_step]
 
     def close(self) -> None:
         self._chain.close()
@@ -100,10 +102,11 @@ def _kernel(shrink: float) -> str:
 
 
 def _turning_steps(orientation: Orientation) -> list[Step]:
+    """All but a plain flip from top to bottom, which `Scaler.write` does as it copies."""
     transpose, flip_x, flip_y = orientation
     if transpose:
         return [("transpose", _TRANSPOSE_DIRECTIONS[flip_x, flip_y])]
-    return [("vflip", "")] * flip_y + [("hflip", "")] * flip_x + [("copy", "")] * (flip_y and not flip_x)
+    return [("hflip", "")] * flip_x
 
 
 def _planar_frame(width: int, height: int) -> VideoFrame:
