@@ -1,4 +1,5 @@
 import runpy
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 
 import reelfeed as rf
-from reelfeed.loading.pixels import reader
+from reelfeed.loading.pixels import decode, reader
 from reelfeed.loading.pixels.reader import draw_boxes
 from reelfeed.loading.pixels.settings import PixelSettings
 from support import faults
@@ -137,6 +138,19 @@ def test_a_file_that_fails_in_mid_run_becomes_a_filler_until_the_budget_is_spent
     assert "changed after it was scanned" in caplog.text
     with pytest.raises(rf.ReelfeedError, match="max_failures"):
         list(rf.Loader(plan, max_failures=1))
+
+
+def test_a_task_holds_one_decoded_file_at_a_time(catalog, monkeypatch):
+    decoded, held, decode_sample = weakref.WeakSet(), [], decode._decode_sample
+
+    def counting(opened, *arguments):
+        decoded.add(opened)
+        held.append(len(decoded))
+        return decode_sample(opened, *arguments)
+
+    monkeypatch.setattr(decode, "_decode_sample", counting)
+    list(rf.Loader(random_plan(catalog), batch_size=6, num_threads=0))
+    assert held == [1] * 6
 
 
 def test_a_crash_in_a_worker_costs_one_file(tmp_path, monkeypatch):

@@ -31,23 +31,28 @@ def decode_samples(
     """
     cpu_start, start = time.thread_time(), time.perf_counter()
     samples: dict[int, dict[str, Any]] = {}
-    with ExitStack() as closing:
+    files: dict[int, media.Media] = {}
+    bytes_read = end = 0
+    try:
         # All are opened first: Python runs twice as fast while no decoder evicts it from the CPU's cache.
-        files, end = {}, 0
         for row, task in enumerate(tasks):
             begin, end = end, end + task["fetched_bytes"]
             try:
-                files[row] = _open_unchanged(task, data[begin:end] if data and end > begin else None, closing)
+                files[row] = _open_unchanged(task, data[begin:end] if data and end > begin else None)
             except MediaError as error:
                 samples[row] = {"failure": [error.path, error.reason]}
         open_seconds = time.perf_counter() - start
-        for row, opened in files.items():
-            try:
-                with held_to_claim(opened, tasks[row]["stamp"]):
-                    samples[row] = _decode_sample(opened, tasks[row], outputs[0][row], outputs[1][row])
-            except MediaError as error:
-                samples[row] = {"failure": [error.path, error.reason]}
-        bytes_read = sum(opened.bytes_read for opened in files.values())
+        for row in list(files):
+            with files.pop(row) as opened:  # Until it is dropped, it holds pictures at their full size.
+                try:
+                    with held_to_claim(opened, tasks[row]["stamp"]):
+                        samples[row] = _decode_sample(opened, tasks[row], outputs[0][row], outputs[1][row])
+                except MediaError as error:
+                    samples[row] = {"failure": [error.path, error.reason]}
+                bytes_read += opened.bytes_read
+    finally:
+        for opened in files.values():
+            opened.close()
     return {
         "samples": [samples[row] for row in range(len(tasks))],
         "bytes_read": bytes_read,
@@ -56,15 +61,17 @@ def decode_samples(
     }
 
 
-def _open_unchanged(task: dict[str, Any], data: bytes | None, closing: ExitStack) -> media.Media:
+def _open_unchanged(task: dict[str, Any], data: bytes | None) -> media.Media:
     """Opens the sample's file, if it still holds what was scanned."""
     location, background = task["location"], _parse_settings(task["settings"])[2]
     data = read_unchanged(
         location, task["stamp"], task["content_hash"], task["checksum"], task["is_image"], data
     )
-    opened = closing.enter_context(media.open_media(location, background=background, data=data))
-    if data is None:
-        require_unchanged(location, task["stamp"], task["content_hash"])
+    with ExitStack() as on_failure:
+        opened = on_failure.enter_context(media.open_media(location, background=background, data=data))
+        if data is None:
+            require_unchanged(location, task["stamp"], task["content_hash"])
+        on_failure.pop_all()
     return opened
 
 
