@@ -84,7 +84,7 @@ def test_the_mp4_index(damage, name, changes, cut):
     try:  # On its own as well, since FFmpeg refuses many a file before this code sees it.
         offsets = mp4.composition_offsets(file, 1, 6)
         assert offsets is None or (offsets.shape, offsets.dtype) == ((6,), np.int64)
-        mp4.check_sample_counts(file)
+        mp4.count_samples(file)
         mp4.check_boxes(file)
     except UnreadableError:
         pass

@@ -135,6 +135,12 @@ def test_only_a_plain_jpeg_header_bypasses_pillow(mode, options):
             assert JpegImageFile(io.BytesIO(damaged)).size == size
 
 
+def test_shrinking_a_hundredfold_keeps_the_levels(tmp_path):
+    """FFmpeg then scales in two passes, and may change the range between them."""
+    Image.new("RGB", (800, 400), (10, 128, 250)).save(tmp_path / "a.bmp")
+    assert rf.read_image(tmp_path / "a.bmp", 4, 8)[:, 2, 4].tolist() == [10, 128, 250]
+
+
 def test_a_large_jpeg_is_not_decoded_at_full_size(tmp_path, monkeypatch):
     shapes, decode = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(
