@@ -15,6 +15,7 @@ from .errors import ReelfeedError as ReelfeedError
 from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
 from .generation.sampling import sample as sample
+from .loading.dataset import Dataset as Dataset
 from .loading.mixing import mix as mix
 from .media import Clip as Clip
 from .media import MediaInfo as MediaInfo

@@ -64,7 +64,7 @@ class _Arguments(Settings):
 
 
 class Loader:
-    """Balanced, resumable batches from a `Cache`, a `Plan`, synthetic data or a `mix`.
+    """Balanced, resumable batches from a `Cache`, a `Plan`, a `Dataset`, synthetic data or a `mix`.
 
     Iterate over it for this rank's batches; it needs no sampler and no `DataLoader`. A rank is one process of
     a distributed job. The order is a pure function of the data, the settings and the epoch, so a saved state
@@ -108,7 +108,7 @@ class Loader:
         An option that the data cannot use, such as `flip` for a cache, is refused.
 
         Args:
-            data: A `Cache`, a `Plan`, synthetic data, or a `mix` of several.
+            data: A `Cache`, a `Plan`, a `Dataset`, synthetic data, or a `mix` of several.
             rank: This process's number, from 0. The default comes from `torch.distributed` or, before there
                 is a process group, from the variable RANK.
             world_size: The number of ranks. The default comes from the same place, or from WORLD_SIZE.
@@ -160,7 +160,7 @@ class Loader:
         )
         self._settings = LoaderSettings.pick(options)
         refuse_unknown(options, list(inspect.signature(Loader).parameters))
-        self._reader = open_reader(mix.datasets, split, settings.pack, options, shared_transform, transform)
+        self._reader = open_reader(mix.datasets, split, settings, options, shared_transform, transform)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
         facts = {
             "world_size": self._replica.total,
@@ -171,7 +171,7 @@ class Loader:
         if split == "holdout":
             if not any(workload.cycle_length for workload in self._reader.workloads):
                 raise SettingsError(
-                    "No sample is held out. Plan the data with `holdout`, or with a larger one."
+                    "No sample is held out. Give the plan or the Dataset a `holdout`, or a larger one."
                 )
             mix = Mix(mix.datasets)  # Each held-out sample is visited once.
         mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
@@ -278,19 +278,23 @@ class Loader:
         )
         if self._epochs is not None:
             position = position._replace(epoch_in_pass=position.epoch_in_pass % self._epochs)
-        self.close()
+        self._end_pass()
         self._schedule, self._position, self._is_just_loaded = schedule, position, True
 
     def set_epoch(self, epoch: int) -> None:
         """Jumps to the start of an epoch. A state just loaded within that epoch keeps its place."""
         if isinstance(epoch, bool) or not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
             raise SettingsError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
-        self.close()
+        self._end_pass()
         if epoch != self._position.epoch or (self._position.step_in_epoch and not self._is_just_loaded):
             self._position = Position(step=self._schedule.count_steps(range(epoch)), epoch=int(epoch))
 
     def close(self) -> None:
-        """Ends the running pass with its threads and processes. Leaving a `for` loop does the same."""
+        """Ends the running pass, as leaving a `for` loop does, and also the processes of `num_workers`."""
+        self._end_pass()
+        self._reader.close()
+
+    def _end_pass(self) -> None:
         if self._prefetcher is not None:
             self._prefetcher.close()
             self._prefetcher = None
@@ -299,7 +303,7 @@ class Loader:
         return self._replica.batches_in_step(self._schedule.batches_per_step)
 
     def _run(self, min_window: int) -> Generator[tuple[BatchTask, Any], None, None]:
-        self.close()
+        self._end_pass()
         self._is_just_loaded, stats = False, self._stats
         asked_at = delivered_at = time.perf_counter()
         num_threads, prefetch = self._concurrency()

@@ -39,7 +39,7 @@ _ITEM_READERS = {"items": ItemReader, "synthetic": SyntheticItemReader}
 def open_reader(
     datasets: Sequence[Any],
     split: Split,
-    pack: bool,
+    schedule: ScheduleSettings,
     options: Mapping[str, Any],
     shared_transform: Transform | None,
     transform: Transform | None,
@@ -60,7 +60,7 @@ def open_reader(
         if name not in names and name not in _FOR_ANY_DATA:
             raise SettingsError(f"A Loader over {what} has no option `{name}`. Leave it out.")
 
-    settings, schedule = LatentSettings.pick(options), ScheduleSettings(pack=pack)
+    settings, pack = LatentSettings.pick(options), schedule.pack
     if kind in ("items", "synthetic"):
         reader, num_workers = _ITEM_READERS[kind], WorkerSettings.pick(options).num_workers
         return reader(datasets, split, schedule, LoaderSettings.pick(options), num_workers)

@@ -1,5 +1,6 @@
 """One pass: threads that read ahead, and delivery in order."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -40,14 +41,16 @@ class Prefetcher:
         self._reader, self._collate, self._buffers = reader, collate, buffers
         self._transfer, self._stats = transfer, stats
         self._own_threads: set[int] = set()
-        self._batch_threads = ThreadPoolExecutor(prefetch, "reelfeed-batch", self._enter_thread)
+        # A method would make a circle, and a forgotten loader's workers would wait for the garbage collector.
+        enter = functools.partial(_enter_thread, self._own_threads, transfer)
+        self._batch_threads = ThreadPoolExecutor(prefetch, "reelfeed-batch", enter)
         self._sample_threads = None
         if num_threads:
-            self._sample_threads = ThreadPoolExecutor(num_threads, "reelfeed-sample", self._enter_thread)
+            self._sample_threads = ThreadPoolExecutor(num_threads, "reelfeed-sample", enter)
         self._num_tasks = max(1, -(-2 * num_threads // prefetch))
         self._fetch_threads, self._buffer = None, None
         if shuffle_buffer_bytes:
-            self._fetch_threads = ThreadPoolExecutor(FETCH_THREADS, "reelfeed-fetch", self._enter_thread)
+            self._fetch_threads = ThreadPoolExecutor(FETCH_THREADS, "reelfeed-fetch", enter)
             self._buffer = ShuffleBuffer(reader, shuffle_buffer_bytes, self._fetch_threads, stats)
         self._pending: deque[tuple[BatchTask, Future[_Result]]] = deque()
         self._is_closed = False
@@ -101,10 +104,6 @@ class Prefetcher:
         sent, failures = future.result()
         return task, self._transfer.receive(sent), failures
 
-    def _enter_thread(self) -> None:
-        self._own_threads.add(threading.get_ident())
-        self._transfer.enter_thread()
-
     def _prepare(self, task: BatchTask) -> _Result:
         serving: AbstractContextManager[Fetched] = (
             self._buffer.serving(task) if self._buffer else nullcontext({})
@@ -125,13 +124,19 @@ class Prefetcher:
         return sent, failures
 
 
+def _enter_thread(own_threads: set[int], transfer: Transfer) -> None:
+    own_threads.add(threading.get_ident())
+    transfer.enter_thread()
+
+
 def _visit_keys(task: BatchTask, request: Request) -> Batch:
     visits = task.visits
     if request.num_padding_rows:
         visits = visits[np.minimum(np.arange(len(visits) + request.num_padding_rows), len(visits) - 1)]
     sample_ids, weights = np.full(len(visits), -1, np.int64), np.zeros(len(visits), np.float32)
     if task.weights is not None:
-        sample_ids[: len(task.visits)], weights[: len(task.visits)] = task.visits.sample_ids, task.weights
+        sample_ids[: len(task.visits)] = task.visits.sample_ids
+        weights[: len(task.visits)] = task.weights * request.weight_factors
     for row in request.failures:
         sample_ids[row], weights[row] = -1, 0
     return {
