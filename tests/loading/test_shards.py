@@ -1,9 +1,13 @@
 """`shuffle="shards"`: the same samples as ever, in few requests and bounded memory."""
 
+import io
 import json
 import shutil
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +16,13 @@ import torch
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.loading.read_plan import Uses, plan_reads
+from reelfeed.loading.shuffle_buffer import ShuffleBuffer
+from reelfeed.loading.state import Position
+from reelfeed.loading.stats import Stats
+from reelfeed.loading.tasks import Replica, assign_batches, remaining_steps
+from reelfeed.scheduling import Mixture, Runs, Schedule, ScheduleSettings, Storage
 from support.datasets import make_tar
-from support.latents import random_samples, some_shapes, write_cache
+from support.latents import made_up, random_samples, some_shapes, write_cache
 from support.media import frame_indices, make_frame, write_video
 from support.s3 import running_s3
 
@@ -153,11 +162,11 @@ def test_tars_in_a_store_cost_few_requests_and_never_give_a_changed_clip(s3, tar
         assert count_right_clips(batch for loader in on_ranks(plan, 2) for batch in loader) == 120
     assert len(traffic) < 12 and traffic.num_bytes < sum(tar.stat().st_size for tar in tars.iterdir())
     with s3.counting() as traffic:
-        assert count_right_clips(rf.Loader(plan, 60)) == 120
-    assert len(traffic) == 120
+        assert count_right_clips(rf.Loader(rf.mix([plan], samples_per_epoch=12), 12)) == 12
+    assert len(traffic) == 12
 
     second = (tars / "1.tar").read_bytes()
-    storage.write_bytes("s3://shards/tars/0.tar", [second[: len(second) * 9 // 10]])
+    storage.write_bytes("s3://shards/tars/0.tar", [second[: second.index(b"117.mp4")]])
     assert count_right_clips(on_ranks(plan, 1, max_failures=60, decode_processes=1)[0]) == 60
     assert "It changed after it was scanned" in caplog.text and "shorter than it was" in caplog.text
 
@@ -180,7 +189,8 @@ def test_planned_reads_fit_the_buffer(seed):
     ends = np.cumsum(sizes + draw.choice([0, 512, 10**7], 500, p=[0.5, 0.45, 0.05]))
     wanted = draw.integers(500, size=800)  # Some are used twice, and some never.
     wanted = wanted[np.argsort(wanted + draw.random(800) * draw.choice([10, 200, 5000]))]
-    uses = Uses(np.arange(800) // draw.choice([1, 8]), wanted // 100, (ends - sizes)[wanted], sizes[wanted])
+    asked = -(-sizes[wanted] // draw.choice([1, draw.choice([1, 50])], 800))  # Some ranges only begin alike.
+    uses = Uses(np.arange(800) // draw.choice([1, 8]), wanted // 100, (ends - sizes)[wanted], asked)
     limit = int(sizes.sum() * draw.choice([0.1, 0.3, 3]))
 
     reads, held = plan_reads(uses, limit), np.zeros(800)
@@ -189,6 +199,50 @@ def test_planned_reads_fit_the_buffer(seed):
     assert firsts == sorted(firsts)
     for first, read in zip(firsts, reads, strict=True):
         assert len(set(uses.files[read])) == 1 and (np.diff(uses.offsets[read]) >= 0).all()
-        for item in set(wanted[read]):
-            held[first : uses.batches[read][wanted[read] == item].max() + 1] += sizes[item]
+        for item, size in set(zip(wanted[read], asked[read], strict=True)):
+            own = read[(wanted[read] == item) & (asked[read] == size)]
+            held[first : uses.batches[own].max() + 1] += size
     assert held.max() <= limit
+
+
+@pytest.fixture
+def buffered(monkeypatch):
+    """A buffer of a third of a made-up file, its threads, and the tasks of two epochs."""
+    content = np.random.default_rng(0).bytes(201_000)
+    monkeypatch.setattr(storage, "open_in_order", lambda location, end, start: io.BytesIO(content[:end]))
+
+    def find_extents(visits):  # Each sample has two ranges that begin alike.
+        return [
+            [storage.Extent("a", 1000 * i, size) for size in (1, 999)] for i in visits.sample_ids.tolist()
+        ]
+
+    mixture, settings = Mixture([made_up(some_shapes(200)).workload()]), ScheduleSettings(batch_size=4)
+    schedule = Schedule(mixture, settings, 1, Runs(2**23, [Storage(0)]))
+    tasks = remaining_steps(schedule, Position(), 2, lambda *step: assign_batches(*step, Replica(0, 1)))
+    with ThreadPoolExecutor(4) as fetching, ThreadPoolExecutor(8) as reading:
+        buffer = ShuffleBuffer(SimpleNamespace(find_extents=find_extents), 64_000, fetching, Stats())
+
+        def read(task):
+            with buffer.serving(task) as found:
+                assert all(data == content[offset:][:size] for (_, offset, size), data in found.items())
+                assert sum(len(data) for data in found.values()) <= buffer._held_bytes <= 64_000
+                return len(found)
+
+        yield (reading.submit(read, task) for task in buffer.look_ahead(tasks)), fetching
+        buffer.close()
+
+
+def test_a_small_buffer_serves_every_range_within_its_limit(buffered):
+    assert sum(future.result(20) for future in list(buffered[0])) == 2 * 2 * 200
+
+
+@pytest.mark.parametrize("cause", ["exit", "store"])
+def test_no_thread_waits_for_a_read_that_will_never_start(buffered, monkeypatch, cause):
+    futures, fetching = buffered
+    next(futures).result(20)
+    if cause == "exit":  # As Python does before it joins the threads.
+        fetching.shutdown()
+    else:
+        monkeypatch.setattr(storage, "open_in_order", None)
+    errors = [future.exception(20) for future in list(islice(futures, 40))]
+    assert isinstance(errors[-1], {"exit": RuntimeError, "store": TypeError}[cause])

@@ -170,6 +170,11 @@ def test_a_cache_behind_a_url_trains_and_resumes_with_a_local_copy(footage_run, 
     assert losses(tmp_path / "run") == unbroken[:4]
 
 
+def test_a_local_copy_of_a_local_cache_is_warned_of_once(footage_run, tmp_path, caplog):
+    rf.dry_run(footage_run[0] / "run" / "cache", MODEL, tmp_path / "run", local_copy=tmp_path / "copy")
+    assert caplog.text.count("`local_copy` has no effect") == 1
+
+
 def test_training_from_pixels_equals_training_from_the_cache_and_resumes(tmp_path):
     footage = write_footage(tmp_path / "footage")
     options = PLAN | {"learning_rate": 1e-2, "batch_size": 2}

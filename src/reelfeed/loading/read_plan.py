@@ -37,7 +37,7 @@ def plan_reads(uses: Uses, limit_bytes: int) -> list[Ints]:
     rows = np.flatnonzero(uses.sizes <= most_bytes)
     if not len(rows):
         return []
-    rows = rows[np.lexsort((uses.offsets[rows], uses.files[rows]))]
+    rows = rows[np.lexsort((uses.sizes[rows], uses.offsets[rows], uses.files[rows]))]
     stretches = np.cumsum(_begins_read(uses.take(rows), uses.files[rows], most_bytes)) - 1
     clock = np.cumsum(np.bincount(uses.batches, uses.sizes))[uses.batches[rows]]  # bytes used up to then
     firsts = np.flatnonzero(np.diff(stretches, prepend=-1))
@@ -80,7 +80,9 @@ def _begins_read(uses: Uses, groups: Ints, most_bytes: int) -> NDArray[np.bool_]
 
 
 def _peak_bytes(uses: Uses, begins: NDArray[np.bool_]) -> float:
-    ranges = np.flatnonzero(begins | (np.diff(uses.offsets, prepend=0) != 0))
+    # Two scans of a file that changed between them give ranges that begin alike.
+    differs = (np.diff(uses.offsets, prepend=0) != 0) | (np.diff(uses.sizes, prepend=0) != 0)
+    ranges = np.flatnonzero(begins | differs)
     arrivals = np.minimum.reduceat(uses.batches, np.flatnonzero(begins))[np.cumsum(begins) - 1][ranges]
     departures, sizes = np.maximum.reduceat(uses.batches, ranges) + 1, uses.sizes[ranges]
     changes = np.bincount(np.r_[arrivals, departures], np.r_[sizes, -sizes])

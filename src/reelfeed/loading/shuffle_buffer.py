@@ -54,7 +54,6 @@ class _Read:
         self.bytes_before = bytes_before
         self.arrived: dict[Extent, bytes] = {}
         self.is_over = False
-        self.error: BaseException | None = None
 
 
 class ShuffleBuffer:
@@ -64,7 +63,7 @@ class ShuffleBuffer:
         self._waiting: collections.deque[_Read] = collections.deque()
         self._claims: dict[BatchTask, list[tuple[_Read, Extent]]] = {}
         self._held_bytes = self._moving_bytes = self._planned_bytes = self._asked_bytes = 0
-        self._is_closed = False
+        self._error: BaseException | None = None  # Once it is set, nothing more arrives.
 
     def look_ahead(self, tasks: Iterable[BatchTask]) -> Iterator[BatchTask]:
         """The same tasks. Their bytes are fetched from a little before each is taken."""
@@ -88,12 +87,12 @@ class ShuffleBuffer:
         claims, found = self._claims.pop(task), {}
         with self._stats.stage("fetch"), self._changed:
             for read, extent in claims:
-                while not (extent in read.arrived or read.is_over or self._is_closed):
+                while not (extent in read.arrived or read.is_over or self._error):
                     self._changed.wait()
                 if extent in read.arrived:
                     found[extent] = read.arrived[extent]
-                elif read.error or self._is_closed:
-                    raise read.error or CancelledError
+                elif self._error:
+                    raise self._error
         try:
             yield found
         finally:
@@ -107,8 +106,12 @@ class ShuffleBuffer:
                 self._start_reads()
 
     def close(self) -> None:
+        self._stop(CancelledError())
+
+    def _stop(self, error: BaseException) -> None:
+        """Wakes all who wait. A task that has failed frees no room, so those after it would wait for ever."""
         with self._changed:
-            self._is_closed = True
+            self._error = self._error or error
             self._changed.notify_all()
 
     def _plan_window(self, tasks: Iterator[BatchTask]) -> list[BatchTask]:
@@ -138,7 +141,7 @@ class ShuffleBuffer:
 
     def _start_reads(self) -> None:
         """In the order of their first use, so that the oldest task always finds room."""
-        while self._waiting and not self._is_closed:
+        while self._waiting and not self._error:
             read = self._waiting[0]
             if (
                 read.bytes_before > self._asked_bytes + _AHEAD_SHARE * self._limit_bytes
@@ -148,23 +151,28 @@ class ShuffleBuffer:
                 return
             self._held_bytes += read.held_bytes
             self._moving_bytes += read.held_bytes
-            self._threads.submit(self._fetch, self._waiting.popleft())
+            try:
+                self._threads.submit(self._fetch, self._waiting.popleft())
+            except RuntimeError as error:  # Python is exiting, and waits for the threads that wait for this.
+                self._stop(error)
 
     def _fetch(self, read: _Read) -> None:
         """What a file no longer has does not arrive. The reader then finds the cause for each sample."""
         extents = list(read.uses_left)
-        (location, start, _), end = extents[0], extents[-1].offset + extents[-1].size_bytes
+        (location, start, _), end = extents[0], max(offset + size for _, offset, size in extents)
         try:
             with self._stats.counting_cpu(), storage.open_in_order(location, end, start) as file:
                 for extent in extents:
                     file.seek(extent.offset)
-                    if len(data := file.read(extent.size_bytes)) < extent.size_bytes or self._is_closed:
+                    if len(data := file.read(extent.size_bytes)) < extent.size_bytes or self._error:
                         return
                     with self._changed:
                         read.arrived[extent] = data
                         self._changed.notify_all()
+        except OSError:
+            pass
         except BaseException as error:
-            read.error = None if isinstance(error, OSError) else error
+            self._stop(error)
         finally:
             with self._changed:
                 read.is_over = True

@@ -38,7 +38,7 @@ class _Stream(SeekableFile):
         return b"".join(parts)  # Unlike other ways to copy, this lets other threads run.
 
     def _read_some(self, most_bytes: int) -> bytes:
-        if not 0 <= self._position - self._start < JUMP_BYTES:
+        if not 0 <= self._position - self._start < len(self._piece) + JUMP_BYTES:
             # Another jump may follow, so the rest of the file is not asked for yet.
             self._pieces.close()
             self._start, end = self._position, min(self._position + _GLANCE_BYTES, self._size)

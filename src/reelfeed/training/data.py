@@ -218,7 +218,8 @@ class DataSource:
         return rf.Cache(
             location,
             name,
-            local_copy=launch.local_copy,
+            # For a local cache, the checks before the run have warned of it.
+            local_copy=launch.local_copy if storage.is_remote(str(location)) else None,
             local_copy_bytes=launch.local_copy_bytes,
             checksums=launch.checksums,
         )
