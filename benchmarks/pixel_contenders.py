@@ -64,7 +64,8 @@ def spdl_frames(path, box, kind):
     import spdl.io
 
     left, top, width, height = box
-    steps = f"crop={width}:{height}:{left}:{top}:exact=1,scale={SIDE}:{SIDE}:flags={kind},format=rgb24"
+    scale = f"scale={SIDE}:{SIDE}:flags={kind}" + "+full_chroma_int" * (kind == "bicubic")
+    steps = f"crop={width}:{height}:{left}:{top}:exact=1,{scale},format=rgb24"
     config = spdl.io.decode_config(decoder_options={"threads": "1"})
     return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=steps, decode_config=config)
 

@@ -24,6 +24,7 @@ from reelfeed import media
 
 NUM_TARS, WORKERS, BATCH_SIZE, SIDE = 4, 2, 8, 256
 DELAY_SECONDS = 0.03
+CLIPS_IN_BUFFER = 800  # as many as our default of 2 GiB holds
 
 
 def write_tars(folder: Path, videos: list[Path], clips_per_tar: int) -> int:
@@ -78,13 +79,12 @@ def race(store: Store, catalog: rf.Catalog, frames: int, rounds: int) -> Iterato
 
     # It streams each tar with one request through curl, shuffles before decoding, and batches in its workers.
     urls = f"{store.url}/clips/shard-{{0..{NUM_TARS - 1}}}.tar"
-    stream = webdataset.WebDataset(urls, shardshuffle=NUM_TARS).shuffle(100, initial=10)
+    stream = webdataset.WebDataset(urls, shardshuffle=NUM_TARS).shuffle(CLIPS_IN_BUFFER // WORKERS, initial=10)
     stream = stream.map(functools.partial(decode, frames)).batched(BATCH_SIZE)
     plan = plan_clips(catalog, frames)
     loaders = {
         "reelfeed, in runs": rf.Loader(plan, BATCH_SIZE, shuffle="shards", num_threads=WORKERS),
         "webdataset": torch.utils.data.DataLoader(stream, None, num_workers=WORKERS, persistent_workers=True),
-        "reelfeed, fully shuffled": rf.Loader(plan, BATCH_SIZE, num_threads=WORKERS),
     }
     seconds = interleave(
         {name: functools.partial(read_epoch, each, len(plan)) for name, each in loaders.items()}, rounds
@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path, help="what decode_corpus.py wrote")
     parser.add_argument("--peers", required=True, help="what install_peers.sh installed")
-    parser.add_argument("--clips-per-tar", type=int, default=64)
+    parser.add_argument("--clips-per-tar", type=int, default=320, help="more in all than the buffer holds")
     parser.add_argument("--frames", type=int, nargs="+", default=[2, 16], help="a race for each")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -178,6 +178,7 @@ ELSEWHERE = {
         "checksums": "cache/test_damage.py::test_checking_can_be_turned_off",
         "max_failures": "options/test_every_option.py::test_a_run_stops_at_its_budget_of_failures",
     },
+    "plan": {"save": "planning/test_saved.py::test_the_commands_take_a_saved_plan"},
     "sample": {"offload_blocks": "options/test_every_option.py::test_sampling_offloads_where_it_can"},
     "sweep": {"skip_larger": "sweep/test_sweep.py::test_out_of_memory_skips_only_larger_runs_that_are_otherwise_equal"},
 }
@@ -187,6 +188,7 @@ WARNINGS = [
     row("train", "the data is encoded already", {}, layout="folder", encoding="gbk", split="test",
         caption_prefix="a", trigger="a", caption_extension=".a", caption_lines="first", caption_column="a", path_column="a",
         where="a > 1", media_root="a", subset_file="a", frame_folders=True, masks="a", control="a", verify=True,
+        trust_table=True,
         scan_workers=1, time_limit_seconds=1, resolution=32, upscale=True, background="0,0,0", repeats=2,
         max_file_bytes=1, num_clips=2, posterior="sample", cache_dtype="float32", vae_dtype="float32",
         decode_workers=1, planner="a", system_prompts="a"),
