@@ -1,12 +1,16 @@
 """A manifest, opened for reading."""
 
+import copy
+import functools
 import logging
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
 
 from reelfeed import storage
 from reelfeed.cache import manifest
@@ -16,9 +20,12 @@ from reelfeed.cache.index import Index, checksum_rows, parse_layout
 from reelfeed.cache.joining import locate_manifest
 from reelfeed.cache.reading import DiskShards, LocalCopy, StoreShards
 from reelfeed.cache.tensorfile import Field, tensor_checksum
+from reelfeed.catalog.filtering import COLUMN, user_columns
 from reelfeed.errors import ReelfeedError
 from reelfeed.families import ModelSpec
 from reelfeed.planning import BaseDataset
+from reelfeed.planning.arrays import Computed, Taken
+from reelfeed.planning.views import OF_BUCKET, Ids, Selectable, duration_of, items_of
 from reelfeed.scheduling import Storage
 from reelfeed.scheduling.blocks import blocks, count_values, order_by
 from reelfeed.settings import warn_of_no_effect
@@ -27,11 +34,14 @@ from reelfeed.workers.groups import first_to_say
 EDITING_KEY = "context"  # the entry of a manifest's extras that describes editing samples
 # Version 1 has only a checksum for each whole shard. Up to so many, every rank can afford to read them all.
 _MOST_SHARDS_CHECKED_WHOLE = 64
+# What a filter may name, and the descriptions from which each comes.
+_DESCRIBED = {"path": ["path"], "caption": ["captions"], "width": ["width"], "height": ["height"]}
+_DESCRIBED |= {"kind": ["start_seconds"], "duration": ["start_seconds", "end_seconds"]}
 
 _log = logging.getLogger(__name__)
 
 
-class Cache(BaseDataset):
+class Cache(Selectable):
     """Encoded samples, ready for a `Loader`. `encode` returns one, and `Cache(folder)` opens it again.
 
     A cache folder holds tensors, and a manifest for each `encode` that finished there: a list of samples that
@@ -95,6 +105,7 @@ class Cache(BaseDataset):
             for slot in header["slots"]
         }
         self._fingerprint: str = header["fingerprint"]
+        self._has_columns = "columns" in header
         self.shards: list[str] = header["shards"]
         self._layouts: list[str] = header["layouts"]
         self._entry_shard = self.arrays["entry_shard"]
@@ -117,12 +128,12 @@ class Cache(BaseDataset):
 
         self._reader: DiskShards | StoreShards = DiskShards(self._folder, self._checksums is not None)
         if self.is_remote:
-            copy = None
+            local = None
             if local_copy is not None:
-                copy = LocalCopy(
+                local = LocalCopy(
                     storage.absolute(local_copy), local_copy_bytes, self.location, set(self.shards)
                 )
-            self._reader = StoreShards(self._folder, copy)
+            self._reader = StoreShards(self._folder, local)
         elif local_copy is not None:
             warn_of_no_effect(["local_copy"], f"on {self.location}, which is no URL")
 
@@ -132,7 +143,8 @@ class Cache(BaseDataset):
         return EDITING_KEY in self.extras
 
     def __repr__(self) -> str:
-        return f"Cache({self.location!r}, name={self.name!r})"
+        whole = f"Cache({self.location!r}, name={self.name!r})"
+        return whole if self.parent is None else f"<{len(self)} samples of {whole}>"
 
     @property
     def fingerprint(self) -> str:
@@ -148,7 +160,64 @@ class Cache(BaseDataset):
         Returns:
             For each sample, the dict that `Plan.describe` gave when it was encoded.
         """
-        return self._descriptions.rows(self.checked_ids(sample_ids))
+        return self._descriptions.rows(self._in_manifest(self.checked_ids(sample_ids)))
+
+    @property
+    def sample_keys(self) -> NDArray[np.int64]:
+        """(N,): a number that a clip has in every plan and cache. Indexing it costs only those samples."""
+        if self.parent is not None and self.parent_ids is not None:
+            return cast(NDArray[np.int64], Taken(self.parent.sample_keys, self.parent_ids))
+        if manifest.SAMPLE_KEYS in self.arrays:
+            return self.arrays[manifest.SAMPLE_KEYS]
+        return cast(NDArray[np.int64], Computed(len(self), self._descriptions.keys))
+
+    @functools.cached_property
+    def column_types(self) -> dict[str, pa.DataType]:
+        if not self._has_columns:  # Loading then needs no descriptions.
+            return {}
+        schema = self._descriptions.schema
+        return {name: schema.field(COLUMN + name).type for name in user_columns(schema.names)}
+
+    def read_columns(self, sample_ids: NDArray[np.int64]) -> pa.Table:
+        return self._descriptions.columns(self._in_manifest(sample_ids))
+
+    def filter_names(self) -> list[str]:
+        stored = set(self._descriptions.schema.names)
+        described = [name for name, needed in _DESCRIBED.items() if stored.issuperset(needed)]
+        if "imported_from" in self.provenance:  # Its clips have no times.
+            described = [name for name in described if name not in ("kind", "duration")]
+        return [*OF_BUCKET, *described, *self.column_types]
+
+    def facts(self, sample_ids: NDArray[np.int64], names: Sequence[str]) -> dict[str, pa.Array]:
+        needed = {name: [COLUMN + name] if name in self.column_types else _DESCRIBED[name] for name in names}
+        stored = list({each for some in needed.values() for each in some})
+        table = self._descriptions.pass_over(self._in_manifest(sample_ids), stored)
+        found = {name: table[some[0]] for name, some in needed.items()}
+        if needed.get("kind") == _DESCRIBED["kind"]:
+            found["kind"] = pc.if_else(found["kind"].is_null(), "image", "video")
+        if needed.get("duration") == _DESCRIBED["duration"]:
+            found["duration"] = duration_of(table)
+        return found
+
+    def take(self, sample_ids: Ids, cause: str) -> Self:
+        view = copy.copy(self)
+        vars(view).update(self.shared_by_views(sample_ids))
+        view._fingerprint = view.view_fingerprint()
+        view.slots = {
+            name: slot if name in manifest.SHARED_SLOTS else slot.take(sample_ids)
+            for name, slot in self.slots.items()
+        }
+        view.arrays = {name: array for name, array in self.arrays.items() if name.startswith("entry_")}
+        offsets = self.slots["latents"].offsets if self.is_editing else None
+        media = sample_ids if offsets is None else items_of(offsets, sample_ids)[0]
+        for name in self.arrays.keys() - view.arrays.keys() - {"bucket_ids", "repeats", "held_out"}:
+            if "." not in name:
+                view.arrays[name] = self.arrays[name][media if name.startswith("segment_") else sample_ids]
+        view.valid_frames = view.arrays.get("valid_frames")
+        return view
+
+    def _in_manifest(self, sample_ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        return sample_ids if self.parent_ids is None else self.parent_ids[sample_ids].astype(np.int64)
 
     def fields(self, entry: int) -> tuple[Field, ...]:
         """The name, type and shape of each tensor of an entry."""
@@ -209,7 +278,7 @@ class Cache(BaseDataset):
         order = order_by((each.view(np.uint64) << np.uint64(spare_bits) for each in places), 1, len(self))
         layout_bytes = [sum(field.num_bytes for field in parse_layout(layout)) for layout in self._layouts]
         total_bytes = count_values(self._entry_layout, len(layout_bytes)) @ layout_bytes
-        return Storage(float(total_bytes / len(self)), order)
+        return Storage(float(total_bytes / len(self if self.parent is None else self.parent)), order)
 
     def shards_in_use(self, shards: Iterable[str]) -> list[str]:
         """Those of `shards` from which an entry is read."""

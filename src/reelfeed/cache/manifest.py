@@ -7,11 +7,12 @@ import json
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed import storage
@@ -22,11 +23,16 @@ from reelfeed.cache.keys import Keys, distinct_keys
 from reelfeed.cache.tensorfile import Stored
 from reelfeed.errors import DamagedError, ReelfeedError
 from reelfeed.families import ModelSpec
+from reelfeed.planning.arrays import Taken
+from reelfeed.planning.keys import KEY_COLUMNS, keys_of
+from reelfeed.planning.views import Ids, items_of
 from reelfeed.storage.mapping import Content, map_file
-from reelfeed.tables import parquet_bytes
+from reelfeed.tables import in_chunks, parquet_bytes
 
 ROWS_PER_GROUP = 16384
 CHECKSUMS = "checksums.safetensors"
+# An array that earlier releases neither wrote nor read. For its dot, they leave it out when they join parts.
+SAMPLE_KEYS = "sample.keys"
 # A manifest is files of one name with these suffixes. The JSON comes last, and makes it exist.
 SUFFIXES = ("safetensors", "parquet", CHECKSUMS, "json")
 # Marks one that is being written or removed. Without it, files that lack their JSON are damage.
@@ -34,6 +40,7 @@ _UNFINISHED = "unfinished"
 MANIFEST_NAME = re.compile(r"\d{6,}-[0-9a-f]{16}")
 # Tensors that lie on the latents' grid in any cache. `extras["on_grid"]` and the spec name the others.
 ALWAYS_ON_GRID = frozenset({"latents", "loss_mask"})
+SHARED_SLOTS = ("tokenizer",)  # One entry serves all samples.
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,11 @@ class Slot:
 
     def count(self, sample_ids: ArrayLike) -> NDArray[np.int64]:
         return self.start(np.add(sample_ids, 1)) - self.start(sample_ids)
+
+    def take(self, sample_ids: Ids) -> "Slot":
+        """For a view of these samples."""
+        places, offsets = (sample_ids, None) if self.offsets is None else items_of(self.offsets, sample_ids)
+        return Slot(cast(NDArray[np.int32], Taken(self.entries, places)), offsets)
 
     def of(self, sample_id: int) -> NDArray[np.int32]:
         return self.entries[self.start(sample_id) : self.start(sample_id + 1)]
@@ -92,7 +104,8 @@ class Draft:
             raise ReelfeedError("Shards vanished from the cache during encoding. Run it again.")
         located, lists = locate(rows)
         # Wide items come first, which keeps every array aligned.
-        ordered = sorted((arrays | located).items(), key=lambda item: -item[1].itemsize)
+        keys = {SAMPLE_KEYS: _sample_keys(contents.descriptions)}  # No fingerprint depends on them.
+        ordered = sorted((arrays | located | keys).items(), key=lambda item: -item[1].itemsize)
         stored, text = {name: Stored.of_array(array) for name, array in ordered}, contents.descriptions
         files: dict[str, list[bytes | memoryview]] = {
             "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
@@ -267,6 +280,15 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
         "provenance": contents.provenance,
         "extras": contents.extras,
     }
+
+
+def _sample_keys(descriptions: pa.Table | memoryview) -> NDArray[np.int64]:
+    if isinstance(descriptions, memoryview):
+        file = pq.ParquetFile(pa.BufferReader(descriptions))
+        pieces = file.iter_batches(columns=[name for name in KEY_COLUMNS if name in file.schema_arrow.names])
+    else:
+        pieces = in_chunks(descriptions)
+    return np.concatenate([np.empty(0, np.int64), *map(keys_of, pieces)])
 
 
 def _map(folder: CacheFolder, name: str, suffix: str, is_sound: Callable[[Content], bool]) -> Content:

@@ -1,16 +1,20 @@
 """The result of a scan."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from reelfeed import storage
+from reelfeed.catalog.filtering import file_facts, passing_rows, sample_rows, user_columns
 from reelfeed.datasets import ScanSettings
-from reelfeed.datasets.records import EncodedMedia
+from reelfeed.datasets.filters import MEASURED
+from reelfeed.datasets.records import EncodedMedia, add_reasons
+from reelfeed.errors import SettingsError
 from reelfeed.tables import Chunks, TableChunks, spill
 
 
@@ -32,7 +36,7 @@ class Deferring:
             return vars(self).setdefault(name, self._readers[name]())
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Catalog(Deferring):
     """The result of `scan`: every file of a dataset, each either usable or skipped with a reason."""
 
@@ -51,7 +55,7 @@ class Catalog(Deferring):
     """The options of the scan."""
     groups: tuple[dict[str, Any], ...]
     """Options of `plan` that the dataset itself gives, by the `group` column."""
-    messages: pa.Table | None = field(default_factory=lambda: None)
+    messages: pa.Table | None = dataclasses.field(default_factory=lambda: None)
     """For an editing dataset, a row for each message of each sample."""
     encoded: EncodedMedia | None = None
     """For a dataset of latents, how to read them. Sizes in `table` are then those that they decode to."""
@@ -72,6 +76,30 @@ class Catalog(Deferring):
     def skipped(self) -> pa.Table:
         """`path` and `reason` of each file that cannot be used."""
         return self.skipped_for(self.chunks.select("reason")[0])
+
+    def filter(self, expression: str) -> "Catalog":
+        """The same catalog, in which the files that fail a test are skipped. It opens no file.
+
+        Args:
+            expression: A test in the language of `where`, such as "aesthetic > 5 and width >= 512". It may
+                name what `columns` gave, and what the scan measures.
+        """
+        passes = passing_rows(expression, self.filter_names(), self.facts, len(self))
+        is_sample, reasons = sample_rows(len(self), self.messages), self.chunks.select("reason")[0]
+        if not (passes & is_sample & reasons.is_null().to_numpy()).any():
+            raise SettingsError(f"No file of {self!r} passes the filter {expression!r}. Keep at least one.")
+        reasons = add_reasons(
+            reasons, pa.array(is_sample & ~passes), f"Left out by the filter {expression!r}."
+        )
+        place = self.table.schema.get_field_index("reason")
+        return dataclasses.replace(self, table=self.table.set_column(place, "reason", reasons))
+
+    def filter_names(self) -> list[str]:
+        return [*MEASURED, *user_columns(self.chunks.names)]
+
+    def facts(self, rows: NDArray[np.int64], names: Sequence[str]) -> dict[str, pa.Array]:
+        """Some of `filter_names`, for these rows."""
+        return file_facts(self.chunks, self.label_names, rows, names)
 
     def skipped_for(self, reasons: pa.ChunkedArray) -> pa.Table:
         """`path` and `reason` of each row that has one of these reasons."""

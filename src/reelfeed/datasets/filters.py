@@ -1,18 +1,31 @@
-"""The `where` option: a test on a table's columns. It is parsed into Arrow calls, and never run as code."""
+"""The language of `where` and `filter`. A test is parsed into Arrow calls, and never run as code."""
 
 import ast
 import functools
 import itertools
 import re
 import warnings
+from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import MAX_NESTING
-from reelfeed.datasets.rows import NO_TEXT, Rows, read_numbers, whole_characters
+from reelfeed.datasets.rows import (
+    NO_TEXT,
+    Rows,
+    column_key,
+    is_list_of_texts,
+    join_variants,
+    read_numbers,
+    whole_characters,
+)
 from reelfeed.errors import SettingsError
+from reelfeed.settings import suggest
 from reelfeed.tables import map_chunks
+
+MEASURED = ("path", "caption", "label", "kind", "width", "height", "frames", "fps", "duration", "size_bytes")
+"""What a scan knows of every file, in any format."""
 
 _MAX_CHARACTERS = 10_000
 _EXAMPLE = "aesthetic_score >= 5 and camera_motion in ['static', 'pan_left']"
@@ -30,53 +43,72 @@ _Value = bool | int | float | str
 
 def apply_filter(rows: Rows, where: str) -> pa.Array:
     """The reason of each row that does not pass; null for those that do. A blank value passes no test."""
-    test = _Test(rows, where)
-    failed = pc.invert(pc.fill_null(test.evaluate(test.parse()), False))
+    verdicts, unreadable = Filter(where, rows.table.column_names, rows.name).run(rows)
+    return why_left_out(pc.invert(pc.fill_null(verdicts, False)), unreadable, where)
+
+
+def why_left_out(failed: pa.Array, unreadable: Sequence[pa.Array], where: str) -> pa.Array:
     left_out = f"Left out by `where` {where!r}."
     return map_chunks(
-        lambda fails, *unreadable: pc.if_else(fails, pc.coalesce(*unreadable, left_out), NO_TEXT),
-        failed,
-        *test.unreadable,
+        lambda fails, *own: pc.if_else(fails, pc.coalesce(*own, left_out), NO_TEXT), failed, *unreadable
     )
 
 
-class _Test:
-    def __init__(self, rows: Rows, where: str) -> None:
-        self._rows, self._where = rows, where
-        self._keys: dict[str, str] = {}
-        self.unreadable: list[pa.Array] = []
+class Filter:
+    """A test of rows. `keys` are the columns that it names, whether or not they are among the `known`."""
 
-    def parse(self) -> ast.expr:
-        if len(self._where) > _MAX_CHARACTERS:
+    def __init__(self, text: str, known: Collection[str], name: str, subject: str = "`where`") -> None:
+        self._text, self._known, self._name, self._subject = text, known, name, subject
+        if len(text) > _MAX_CHARACTERS:
             raise SettingsError(
-                f"`where` is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
+                f"{subject} is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
             )
         # Headers may hold spaces or be keywords, so each gives way to a plain name outside quotes.
-        keys = sorted(filter(None, self._rows.table.column_names), key=len, reverse=True)
-        self._keys = {f"column_{index}_": key for index, key in enumerate(keys)}
+        keys = sorted(filter(None, known), key=len, reverse=True)
+        self._stand_ins = {f"column_{index}_": key for index, key in enumerate(keys)}
         spellings = [
-            f"(?P<{name}>{'[ _-]+'.join(map(re.escape, key.split('_')))})" for name, key in self._keys.items()
+            f"(?P<{name}>{'[ _-]+'.join(map(re.escape, key.split('_')))})"
+            for name, key in self._stand_ins.items()
         ]
         pattern = rf"{_QUOTED}|(?<![\w.])(?:{'|'.join(spellings)})(?![\w.])"
-        plain = re.sub(pattern, lambda match: match.lastgroup or match[0], self._where, flags=re.IGNORECASE)
+        plain = re.sub(pattern, lambda match: match.lastgroup or match[0], text, flags=re.IGNORECASE)
         try:
             with warnings.catch_warnings(action="ignore"):  # Python's advice on its own syntax
-                level: list[ast.AST] = [test := ast.parse(plain.strip(), mode="eval").body]
+                self._test = ast.parse(plain.strip(), mode="eval").body
         except (SyntaxError, ValueError, MemoryError, RecursionError):
             raise self._refuse("it is not a comparison of known columns (equality is ==)") from None
+        level: list[ast.AST] = [self._test]
         for _ in range(MAX_NESTING):
             level = [child for node in level for child in ast.iter_child_nodes(node)]
         if level:
             raise self._refuse(f"it is nested more than {MAX_NESTING} deep")
-        return test
+        called = {node.func for node in ast.walk(self._test) if isinstance(node, ast.Call)}
+        names = (node for node in ast.walk(self._test) if isinstance(node, ast.Name) and node not in called)
+        self.keys = list(dict.fromkeys(map(self._key, names)))
 
-    def evaluate(self, node: ast.expr) -> pa.Array:
+    def require(self, available: Collection[str], hint: str = "") -> None:
+        for key in self.keys:
+            if key not in available:
+                raise SettingsError(
+                    f"{self._subject} (text needs quotes): {self._name} has no column {key!r}. "
+                    f"{suggest(key, available)} {hint}".rstrip()
+                )
+
+    def run(self, rows: Rows) -> tuple[pa.Array, list[pa.Array]]:
+        """Each row's verdict, null if it rests on a blank, and for some columns why values are no numbers."""
+        self._rows, self._unreadable = rows, list[pa.Array]()
+        return self._evaluate(self._test), self._unreadable
+
+    def _key(self, node: ast.Name) -> str:
+        return self._stand_ins.get(node.id) or column_key(node.id)
+
+    def _evaluate(self, node: ast.expr) -> pa.Array:
         match node:
             case ast.BoolOp(op, values):
                 combine = pc.and_kleene if isinstance(op, ast.And) else pc.or_kleene
-                return functools.reduce(combine, map(self.evaluate, values))
+                return functools.reduce(combine, map(self._evaluate, values))
             case ast.UnaryOp(ast.Not(), operand):
-                return pc.invert(self.evaluate(operand))
+                return pc.invert(self._evaluate(operand))
             case ast.Compare(left, ops, others):
                 steps = zip(ops, itertools.pairwise([left, *others]), strict=True)
                 return functools.reduce(pc.and_kleene, (self._compare(op, *sides) for op, sides in steps))
@@ -113,14 +145,16 @@ class _Test:
         """A column, as the kind of value that it is compared with."""
         if not isinstance(node, ast.Name):
             raise self._refuse("one side of each comparison must be a column")
-        key = self._keys.get(node.id) or self._rows.require(node.id, "`where` (text needs quotes)")
+        key = self._rows.require(self._key(node), f"{self._subject} (text needs quotes)")
         if isinstance(like, str):
+            if is_list_of_texts((column := self._rows.column(key)).type):
+                return map_chunks(join_variants, column)
             return self._rows.text(key)
         if isinstance(like, bool):
             words = pa.array(["false", "true", "0", "1", "no", "yes"])
             return pa.array([False, True] * 3).take(pc.index_in(pc.utf8_lower(self._rows.text(key)), words))
         numbers, unreadable = read_numbers(self._rows, key)
-        self.unreadable.append(unreadable)
+        self._unreadable.append(unreadable)
         return numbers
 
     def _value(self, node: ast.expr) -> _Value:
@@ -134,8 +168,10 @@ class _Test:
         raise self._refuse("a value must be a number, True, False or text in quotes")
 
     def _refuse(self, cause: str) -> SettingsError:
-        columns = ", ".join(self._rows.table.column_names)
+        columns = ", ".join(
+            dict.fromkeys([*self._known, *MEASURED] if "where" in self._subject else self._known)
+        )
         return SettingsError(
-            f'`where` cannot be {self._where[:200]!r}: {cause}. An example is "{_EXAMPLE}". '
-            f"The columns of {self._rows.name} are {columns}."
+            f'{self._subject} cannot be {self._text[:200]!r}: {cause}. An example is "{_EXAMPLE}". '
+            f"The columns of {self._name} are {columns}."
         )

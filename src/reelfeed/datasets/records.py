@@ -114,12 +114,14 @@ def join_records(parts: Iterable[pa.Table]) -> pa.Table:
 
 def skip_where(records: pa.Table, condition: pa.Array, reason: str | pa.Array) -> pa.Table:
     """Gives `reason` to the rows where `condition` is true, unless they have one already."""
+    return with_columns(records, reason=add_reasons(records["reason"], condition, reason))
 
+
+def add_reasons(reasons: pa.Array, condition: pa.Array, reason: str | pa.Array) -> pa.ChunkedArray:
     def choose(own: pa.Array, applies: pa.Array, new: pa.Array) -> pa.Array:
         return pc.coalesce(own, pc.if_else(applies.fill_null(False), new, pa.scalar(None, pa.string())))
 
-    reasons = _column(reason, pa.string(), len(records))
-    return with_columns(records, reason=map_chunks(choose, records["reason"], condition, reasons))
+    return map_chunks(choose, reasons, condition, _column(reason, pa.string(), len(reasons)))
 
 
 def _column(values: Any, kind: pa.DataType | None, num_rows: int) -> pa.Array:

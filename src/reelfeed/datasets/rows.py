@@ -136,6 +136,16 @@ def trimmed(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(texts, ""), NO_TEXT, texts)
 
 
+def is_list_of_texts(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return bool(is_list and kind.value_type in (pa.string(), pa.large_string()))
+
+
+def join_variants(lists: pa.Array) -> pa.Array:
+    """Each list of texts as lines, so that a filter finds a word in any of them."""
+    return trimmed(pc.binary_join(lists.cast(pa.list_(pa.string())), "\n"))
+
+
 def combine_chunks(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
@@ -155,6 +165,8 @@ def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     kind = rows.column(key).type
     if pa.types.is_integer(kind):
         return rows.column(key).cast(pa.float64(), safe=False), rows.no_texts()
+    if kind == pa.float64() and not pc.any(pc.is_inf(column := rows.column(key))).as_py():
+        return pc.if_else(pc.is_nan(column), None, column), rows.no_texts()
     texts = _present(rows, key)  # Through text, a float32 of 5.1 stays 5.1.
     numbers = _parse_numbers(texts)
     unread = pc.and_(texts.is_valid(), numbers.is_null())

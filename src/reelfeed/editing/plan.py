@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed.planning.clock import Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.plan import Plan
+from reelfeed.planning.views import Ids, items_of
 from reelfeed.scheduling import Workload
 from reelfeed.scheduling.blocks import join_ranges
 
@@ -37,12 +39,28 @@ class EditingPlan(Plan):
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        if self.parent is not None:
+            return self.view_fingerprint()
         digest = xxhash.xxh3_64(f"{super().fingerprint}{self.media.fingerprint}{self.tasks}".encode())
         for array in (self.media_offsets, self.is_target, self.task_ids):
             digest.update(array.tobytes())
         for batch in self.messages.select(["text", "is_target"]).to_batches(65536):
             digest.update(str(batch.to_pydict()).encode())
         return digest.hexdigest()
+
+    def take(self, sample_ids: Ids, cause: str, **values: Any) -> Self:
+        items, offsets = items_of(self.media_offsets, sample_ids)
+        return super().take(
+            sample_ids,
+            cause,
+            media=self.media.take(items.astype(np.int32), cause),
+            media_offsets=offsets,
+            is_target=self.is_target[items],
+            is_video=self.is_video[items],
+            messages=self.messages,
+            tasks=self.tasks,
+            task_ids=self.task_ids[sample_ids],
+        )
 
     def workload(self, split: str = "train") -> Workload:
         """Without dropout or a planner stream, which are the loader's and the encoder's options."""
@@ -52,7 +70,7 @@ class EditingPlan(Plan):
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """Also each sample's `task`, and the paths of its `sources`."""
         ids = np.asarray(sample_ids, np.int64)
-        counts = np.diff(self.media_offsets)[ids]
+        counts = self.media_offsets[ids + 1] - self.media_offsets[ids]
         media = join_ranges(self.media_offsets[ids].astype(np.int32), counts.astype(np.int32))
         is_source = ~self.is_target[media]
         offsets = np.append(0, np.cumsum(is_source))[np.append(0, np.cumsum(counts))].astype(np.int32)

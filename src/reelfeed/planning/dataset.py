@@ -1,13 +1,15 @@
 """What a plan, a cache and synthetic data have in common."""
 
 import abc
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
+from reelfeed.planning.arrays import Computed
 from reelfeed.scheduling import Storage, Workload
 from reelfeed.scheduling.blocks import Integers
 
@@ -26,6 +28,24 @@ class BaseDataset(abc.ABC):
     """(N,): how often an epoch visits each sample."""
     held_out: NDArray[np.bool_]
     """(N,): whether `holdout` keeps each sample out of training."""
+    parent: "BaseDataset | None" = None
+    """Of a view: the whole dataset, which is no view itself. None for any other."""
+    parent_ids: NDArray[np.int32] | None = None
+    """Of a view: (N,), its samples' numbers in `parent`, which rise."""
+
+    @property
+    def sample_keys(self) -> NDArray[np.int64]:
+        """(N,): a number that a clip has in every plan and cache. Indexing it costs only those samples."""
+        return cast(NDArray[np.int64], Computed(len(self)))  # Without files, only its place names a sample.
+
+    @property
+    def column_types(self) -> dict[str, pa.DataType]:
+        """The user's columns, by their names in a batch."""
+        return {}
+
+    def read_columns(self, sample_ids: NDArray[np.int64]) -> pa.Table:
+        """Those columns, in that order, for some samples."""
+        raise NotImplementedError
 
     @property
     def is_editing(self) -> bool:

@@ -7,7 +7,7 @@ import json
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, Protocol, Self, SupportsIndex, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,17 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.catalog import Catalog
+from reelfeed.catalog.filtering import COLUMN, user_columns
 from reelfeed.catalog.table import Deferring
+from reelfeed.datasets.records import add_reasons
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model, ModelSpec
+from reelfeed.planning.arrays import Computed, Taken
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
-from reelfeed.planning.dataset import BaseDataset
+from reelfeed.planning.keys import keys_of
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
+from reelfeed.planning.views import OF_BUCKET, Ids, Selectable, duration_of
 from reelfeed.scheduling import Storage, Workload
 from reelfeed.tables import byte_rows, in_pieces, join_texts, release_pages
 
@@ -110,7 +114,7 @@ class SizedField(Protocol):
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class Plan(ClipTable, BaseDataset):
+class Plan(ClipTable, Selectable):
     """Every sample that a dataset gives: which frames of which file, at what size. `plan` makes one.
 
     Samples are numbered from 0 in the order of their files, and `len(plan)` counts them. Pass a plan to
@@ -139,6 +143,8 @@ class Plan(ClipTable, BaseDataset):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A process that is sent a saved plan maps the same files."""
+        if self.parent is not None:
+            return self.parent.take, (self.parent_ids, "a filter")
         return (Plan.open, (self.location,)) if self.location else super().__reduce_ex__(protocol)
 
     def save(self, location: str | os.PathLike[str]) -> None:
@@ -181,6 +187,8 @@ class Plan(ClipTable, BaseDataset):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that changes whenever the samples, their order or their captions do."""
+        if self.parent is not None:
+            return self.view_fingerprint()
         shared = [dataclasses.astuple(self.clock), *(getattr(self.settings, name) for name in _VISIT_OPTIONS)]
         digest = xxhash.xxh3_64(json.dumps(shared).encode())
         for name in ("content_hash", "mask_hash", "label"):
@@ -196,6 +204,47 @@ class Plan(ClipTable, BaseDataset):
             )
             digest.update(join_texts(texts, "\1"))
         return digest.hexdigest()
+
+    @property
+    def sample_keys(self) -> NDArray[np.int64]:
+        """(N,): a number that a clip has in every plan and cache. Indexing it costs only those samples."""
+        return cast(NDArray[np.int64], Computed(len(self), self._keys))
+
+    def _keys(self, sample_ids: Ints) -> Ints:
+        return keys_of(self.descriptions(sample_ids) if self.is_editing else self._whereabouts(sample_ids))
+
+    @functools.cached_property
+    def column_types(self) -> dict[str, pa.DataType]:
+        names = user_columns(self.catalog.chunks.names)
+        return {name: self.files([], COLUMN + name)[0].type for name in names}
+
+    def read_columns(self, sample_ids: Ints) -> pa.Table:
+        return self.files(sample_ids, *(COLUMN + name for name in self.column_types))
+
+    def filter_names(self) -> list[str]:
+        return [*OF_BUCKET, *self.catalog.filter_names()]
+
+    def facts(self, sample_ids: Ints, names: Sequence[str]) -> dict[str, pa.Array]:
+        found = self.catalog.facts(np.asarray(self.clips.row[sample_ids]), names)
+        if "duration" in names and "duration" not in self.column_types:
+            found["duration"] = duration_of(self._whereabouts(sample_ids))
+        return found
+
+    def take(self, sample_ids: Ids, cause: str, **values: Any) -> Self:
+        def reasons() -> pa.ChunkedArray:
+            is_unused = np.ones(len(self.catalog), bool)
+            for rows in in_pieces(view.media_items()[0].clips.row):
+                is_unused[rows] = False
+            return add_reasons(self.reasons, pa.array(is_unused), f"Left out by {cause}.")
+
+        view = type(self).deferring(
+            {"model": lambda: self.model, "fields": lambda: self.fields, "reasons": reasons},
+            **{name: getattr(self, name) for name in ("catalog", "settings", "spec", "options")},
+            clips=Clips(*(cast(Ints, Taken(column, sample_ids)) for column in self.clips)),
+            **self.shared_by_views(sample_ids),
+            **values,
+        )
+        return view
 
     def workload(self, split: str = "train") -> Workload:
         one_clip, num_clips = super().workload(split), self.settings.num_clips or 1
@@ -233,8 +282,12 @@ class Plan(ClipTable, BaseDataset):
 
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """`describe` as a table. Times are null for images; for clips drawn per visit they bound the draw."""
-        clips = self.clips.take(self.checked_ids(sample_ids))
-        files = self.files(sample_ids, "path", "captions", "width", "height", "rate_num", "rate_den")
+        return self._whereabouts(self.checked_ids(sample_ids), "captions", "width", "height")
+
+    def _whereabouts(self, sample_ids: Ints, *further: str) -> pa.Table:
+        """Each sample's path and times, and further columns of the catalog."""
+        clips = self.clips.take(sample_ids)
+        files = self.catalog.chunks.take(clips.row, "path", "rate_num", "rate_den", *further)
         ends = np.minimum(clips.end_ticks, clips.start_ticks + clips.valid_frames * clips.step_ticks)
         if self.settings.is_drawn_per_visit:
             ends = clips.end_ticks
@@ -244,7 +297,7 @@ class Plan(ClipTable, BaseDataset):
                 "path": files["path"],
                 "start_seconds": pa.array(clips.start_ticks / ticks_per_second, mask=is_image),
                 "end_seconds": pa.array(ends / ticks_per_second, mask=is_image),
-                **{name: files[name] for name in ("captions", "width", "height")},
+                **{name: files[name] for name in further},
             }
         )
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from reelfeed import storage, tables
 from reelfeed.datasets.files import PLAN_MARKER as HEADER
 from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
+from reelfeed.planning.arrays import LazyArray
 from reelfeed.storage.mapping import Content, map_file
 
 FORMAT_VERSION = 1
@@ -176,7 +177,7 @@ class Reader:
         )
 
 
-class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
+class StoredArray(LazyArray):
     """Stands in for an int64 array (N,). Indexing checks and widens only the pieces that it needs."""
 
     def __init__(self, reader: Reader, entry: Entry) -> None:
@@ -198,15 +199,6 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.checked(), dtype or np.int64, copy=copy)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        arrays = (np.asarray(each) if isinstance(each, StoredArray) else each for each in inputs)
-        return getattr(ufunc, method)(*arrays, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(np.asarray(self), name)
 
     def checked(self, rows: NDArray[Any] | None = None) -> NDArray[Any]:
         """The stored values, of which at least these rows are sound."""

@@ -1,0 +1,97 @@
+"""Filters on a catalog, a plan or a cache: the columns that they may name, and the test of many rows."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from reelfeed.datasets.filters import MEASURED, Filter
+from reelfeed.datasets.rows import Rows, column_key
+from reelfeed.errors import SettingsError
+from reelfeed.tables import CHUNK_ROWS, Chunks, release_pages
+
+COLUMN = "column:"
+"""What goes before the name of a user's column in a catalog or a manifest, whose own it must not replace."""
+
+_TIMES = ("duration_num", "duration_den", "start_seconds", "end_seconds")
+_SOURCES = {
+    "caption": ("captions",),
+    "fps": ("rate_num", "rate_den"),
+    "duration": _TIMES,
+    "frames": ("num_frames", *_TIMES),
+}
+
+Facts = Callable[[NDArray[np.int64], Sequence[str]], Mapping[str, pa.Array]]
+"""From rising row numbers and names to those columns."""
+
+
+def user_columns(names: Collection[str]) -> list[str]:
+    return [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)]
+
+
+def sample_rows(num_rows: int, messages: pa.Table | None) -> NDArray[np.bool_]:
+    """Which rows of a catalog a filter judges. A source for editing goes with its target."""
+    is_sample = np.full(num_rows, messages is None)
+    if messages is not None:
+        is_sample[messages["primary"].to_numpy()] = True
+    return is_sample
+
+
+def file_facts(
+    files: Chunks, label_names: Sequence[str], rows: NDArray[np.int64], names: Sequence[str]
+) -> dict[str, pa.Array]:
+    """Columns for some rows of a catalog. A user's column goes before a measured one of the same name."""
+    return {
+        name: files.take(rows, COLUMN + name)[0]
+        if COLUMN + name in files.names
+        else measure(files.take(rows, *_SOURCES.get(name, [name])), name, label_names)
+        for name in names
+    }
+
+
+def measure(files: pa.Table, name: str, label_names: Sequence[str] = ()) -> pa.Array:
+    """One of MEASURED. Where a row has times, its part of the file stands for the whole."""
+    assert name in MEASURED
+
+    def numbers(column: str) -> NDArray[np.float64]:
+        return np.asarray(files[column].cast(pa.float64(), safe=False).to_numpy())
+
+    with np.errstate(all="ignore"):
+        if name == "fps":
+            return pa.array(numbers("rate_num") / numbers("rate_den"), from_pandas=True)
+        if name in ("duration", "frames"):
+            whole = numbers("duration_num") / numbers("duration_den")
+            seconds = np.maximum(
+                0, np.fmin(whole, numbers("end_seconds")) - np.fmax(0, numbers("start_seconds"))
+            )
+            if name == "duration":
+                return pa.array(seconds.round(6), from_pandas=True)
+            frames = np.rint(numbers("num_frames") * np.where(whole > 0, seconds / whole, 1))
+            return pa.array(frames, from_pandas=True).cast(pa.int64())
+    if name == "label" and label_names:
+        return pa.array(label_names, pa.string()).take(files[name])
+    if name == "size_bytes":  # A file that a table vouches for has 0.
+        return pc.if_else(pc.greater(files[name], 0), files[name], None)
+    return files[_SOURCES.get(name, [name])[0]]
+
+
+def passing_rows(expression: str, names: Collection[str], facts: Facts, num_rows: int) -> NDArray[np.bool_]:
+    """Only the columns that the expression names are read, a chunk at a time."""
+    if not isinstance(expression, str):
+        raise SettingsError(f"A filter is text, such as 'aesthetic > 5', not {expression!r}.")
+    spellings = {column_key(name): name for name in names}
+    test = Filter(expression, spellings, "the data", "The filter")
+    test.require(spellings, "To test another column of your own, name it in `columns` when you scan.")
+    passes = np.empty(num_rows, bool)
+    for start in range(0, num_rows, CHUNK_ROWS):
+        ids = np.arange(start, min(start + CHUNK_ROWS, num_rows))
+        found = facts(ids, [spellings[key] for key in test.keys])
+        table = pa.table({key: found[spellings[key]] for key in test.keys})
+        verdicts, unreadable = test.run(Rows("the data", table, ids, "row"))
+        for why in filter(len, (pc.drop_null(each) for each in unreadable)):
+            raise SettingsError(f"The filter {expression!r} compares text with a number. In {why[0].as_py()}")
+        passes[ids] = np.asarray(verdicts.fill_null(False))
+        release_pages()
+    return passes
