@@ -36,6 +36,7 @@ def test_a_batch_has_the_documented_keys():
         "latents": (torch.float32, (2, 3, 2, 4, 6)),
         "text_embeds": (torch.float32, (2, 12, 4)),
         "sample_id": (torch.int64, (2,)),
+        "sample_key": (torch.int64, (2,)),
         "dataset_id": (torch.int64, (2,)),
         "seed": (torch.int64, (2,)),
         "weight": (torch.float32, (2,)),

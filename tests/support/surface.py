@@ -12,9 +12,11 @@ from reelfeed.cli.main import _COMMANDS
 
 # Users get these from reelfeed, and call only the members that the manual names.
 _DOCUMENTED = {
-    "Catalog": "data table layout warnings label_names skipped",
-    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe save open",
-    "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe",
+    "Catalog": "data table layout warnings label_names skipped filter",
+    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe save open "
+    "sample_keys filter exclude",
+    "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe "
+    "sample_keys filter exclude",
     "FrameRule": "__init__ step first first_latents step_latents",
 }
 # Users only read these, so how they are built is no promise.

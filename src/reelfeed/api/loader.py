@@ -22,6 +22,7 @@ from reelfeed.compat.nemo.keys import NemoCollate
 from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.buffers import BufferPool
+from reelfeed.loading.columns import Columns
 from reelfeed.loading.mixing import Mix, describe_rows
 from reelfeed.loading.pixels.reader import Transform
 from reelfeed.loading.prefetcher import Prefetcher
@@ -161,6 +162,7 @@ class Loader:
         self._settings = LoaderSettings.pick(options)
         refuse_unknown(options, list(inspect.signature(Loader).parameters))
         self._reader = open_reader(mix.datasets, split, settings, options, shared_transform, transform)
+        self._columns = Columns(mix.datasets)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
         facts = {
             "world_size": self._replica.total,
@@ -310,6 +312,7 @@ class Loader:
         transfer = Transfer(self._device, self._is_pinned)
         prefetcher = self._prefetcher = Prefetcher(
             self._reader,
+            self._columns,
             self._collate,
             self._buffers,
             transfer,

@@ -34,7 +34,6 @@ _PARTIAL_NAME = re.compile(
     rf"parts-(?P<job>{JOB_NAME.pattern})-(?P<attempts>[a-z2-7]+)-(?P<digest>[0-9a-f]{{16}})"
 )
 _JOINED = "joined.json"
-_SHARED_SLOTS = ("tokenizer",)  # One entry serves all samples.
 _READ_THREADS = 8
 _MOST_CHOICES_TRIED = 4096
 _RIVALS = (
@@ -242,7 +241,8 @@ def _draft(job: Job, chosen: Chosen) -> manifest.Draft:
         buckets=buckets,
         columns=columns,
         slots={
-            slot: _join_slot(parts[:1] if slot in _SHARED_SLOTS else parts, slot) for slot in first["slots"]
+            slot: _join_slot(parts[:1] if slot in manifest.SHARED_SLOTS else parts, slot)
+            for slot in first["slots"]
         },
         empty_text=parts[0].arrays["entry_key"][[first["empty_text"]]],
         descriptions=_join_descriptions(parts),

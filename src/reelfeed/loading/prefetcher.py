@@ -13,6 +13,7 @@ import torch
 
 from reelfeed.errors import MediaError, ReelfeedError
 from reelfeed.loading.buffers import BufferPool
+from reelfeed.loading.columns import Columns
 from reelfeed.loading.reader import Batch, Reader, Request
 from reelfeed.loading.shuffle_buffer import FETCH_THREADS, ShuffleBuffer
 from reelfeed.loading.stats import Stats
@@ -29,6 +30,7 @@ class Prefetcher:
     def __init__(
         self,
         reader: Reader,
+        columns: Columns,
         collate: Callable[[Batch], Any] | None,
         buffers: BufferPool,
         transfer: Transfer,
@@ -39,7 +41,7 @@ class Prefetcher:
         shuffle_buffer_bytes: int | None,
     ) -> None:
         self._reader, self._collate, self._buffers = reader, collate, buffers
-        self._transfer, self._stats = transfer, stats
+        self._columns, self._transfer, self._stats = columns, transfer, stats
         self._own_threads: set[int] = set()
         # A method would make a circle, and a forgotten loader's workers would wait for the garbage collector.
         enter = functools.partial(_enter_thread, self._own_threads, transfer)
@@ -114,6 +116,7 @@ class Prefetcher:
                     task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks, fetched
                 )
                 batch = self._reader.read(request) | _visit_keys(task, request)
+                self._columns.add(batch, task.visits)
             if self._collate:
                 with self._stats.stage("collate"):
                     batch = self._collate(batch)

@@ -8,7 +8,7 @@ import torch
 from reelfeed.errors import SettingsError
 
 # Python code reads these, and reading them from a GPU would wait for it.
-_HOST_KEYS = {"sample_id", "dataset_id", "seed", "grids"}
+_HOST_KEYS = {"sample_id", "sample_key", "dataset_id", "seed", "grids"}
 _HOST_KEYS |= {"segment_grids", "segment_rows", "segment_is_target", "segment_is_video"}
 
 
