@@ -105,8 +105,8 @@ def test_gc_removes_only_what_no_manifest_uses(data, cache, capsys):
 @pytest.mark.parametrize("pattern", ["*.json", "manifests/*.json"])
 def test_a_newer_format_is_refused(cache, pattern):
     [path] = cache.glob(pattern)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
-    with pytest.raises(rf.ReelfeedError, match=r"version 3.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(rf.ReelfeedError, match=r"version 99.*Upgrade"):
         rf.Cache(cache)
 
 

@@ -255,11 +255,16 @@ def test_ranks_share_a_part_agree_on_what_is_finished_and_keep_neighbours_togeth
         (tmp_path / f"many/{number}.txt").write_text(f"{number} " + "a" * (number * 7 % 23))
     plan_of(tmp_path / "many").save(tmp_path / "many-plan")
     plan.save(tmp_path / "plan")
-    folders = [tmp_path / name for name in ("plan", "cache", "many-plan", "many-cache")]
+    folders = [tmp_path / name for name in ("plan", "cache", "many-plan", "many-cache", "own")]
     assert [
         "found other parts" in error for error in on_ranks(2, encode_on_two_ranks, *folders) if error
     ] == [True]
     assert_same(rf.Cache(tmp_path / "cache"), whole)
+
+    own = list(rf.Loader(rf.Cache(tmp_path / "own"), shuffle=False))
+    assert {batch["rank"].item() for batch in own} == {0, 1}
+    for batch, expected in zip(own, rf.Loader(plan, shuffle=False), strict=True):
+        assert batch["pixels"].equal(expected["pixels"])
 
     cache = rf.Cache(tmp_path / "many-cache")
     shards, offsets = cache.arrays["entry_shard"], cache.arrays["entry_offset"]

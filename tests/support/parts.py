@@ -72,11 +72,16 @@ def no_decode_processes():
         yield
 
 
-def encode_on_two_ranks(saved, cache, many, other_cache):
+def with_rank(pixels):
+    return {"rank": torch.full((len(pixels),), dist.get_rank()), "pixels": pixels}
+
+
+def encode_on_two_ranks(saved, cache, many, other_cache, own_cache):
     """Rank 0 opens the cache before a part finishes, and rank 1 after."""
     plan = rf.Plan.open(saved)
     with no_decode_processes(), quick_encoders():
         rf.encode(rf.Plan.open(many), other_cache, distributed=True)
+        rf.encode(plan, own_cache, encoder=with_rank, identity="ranks", distributed=True)
         rf.encode(plan, cache, part=(1, 2), distributed=True)
         opened = rf.Cache(cache, partial=True)
         rf.Loader(opened)

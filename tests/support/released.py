@@ -110,6 +110,17 @@ def _write_parts(folder, scratch):
     )
 
 
+def own_outputs(pixels):
+    """Whole numbers, which are the same on every machine."""
+    return {"corner": pixels[:, :, :, 0, 0], "total": pixels.flatten(1).sum(1)}
+
+
+def _write_own_cache(folder, scratch):
+    plan = rf.plan(rf.scan(footage.write_folder(folder / "data", 1, 1)), height=8, width=8, frames=(1, 2))
+    cache = rf.encode(plan, folder / "cache", encoder=own_outputs, identity="corner@1")
+    _write_json(folder / "batches.json", [summarise(batch) for batch in rf.Loader(cache)])
+
+
 def _write_sweep(folder, scratch):
     _write_json(scratch / "grid.yaml", SWEEP)
     assert main(["sweep", str(scratch / "grid.yaml"), f"--output={scratch / 'sweep'}"]) == 0
@@ -125,6 +136,7 @@ _WRITERS = {
     "loader-state": _write_state,
     "checkpoint": _write_checkpoints,
     "editing-cache": _write_editing_cache,
+    "own-cache": _write_own_cache,
     "parts": _write_parts,
     "sweep": _write_sweep,
 }

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack, overload
 
 import numpy as np
@@ -19,15 +19,19 @@ from reelfeed.encoding.fields import fields_of
 from reelfeed.encoding.files import identify_files
 from reelfeed.encoding.long_captions import warn_of_long_captions as warn_of_long_captions
 from reelfeed.encoding.manifest import encode_plan, no_samples
+from reelfeed.encoding.own import checked_encoder, own_fields_of
 from reelfeed.encoding.parts import bounds_of, checked_part, job_of, narrow, narrow_catalog
 from reelfeed.encoding.settings import EncodeSettings
-from reelfeed.encoding.stage import EncodeReport, SampleField, Session
+from reelfeed.encoding.stage import EncodeReport, OwnEncoder, SampleField, Session
 from reelfeed.errors import NoSamplesError, SettingsError
+from reelfeed.families import Model
 from reelfeed.planning import Plan
 from reelfeed.settings import takes_options, warn_of_unused
 from reelfeed.workers import Ranks
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from reelfeed._options import EncodeOptions
 
 
@@ -41,6 +45,8 @@ def encode(
     *,
     distributed: bool = False,
     part: None = None,
+    encoder: "Callable[[Tensor], Mapping[str, Tensor]] | None" = None,
+    identity: str | None = None,
     **options: "Unpack[EncodeOptions]",
 ) -> Cache: ...
 
@@ -52,6 +58,8 @@ def encode(
     *,
     distributed: bool = False,
     part: tuple[int, int],
+    encoder: "Callable[[Tensor], Mapping[str, Tensor]] | None" = None,
+    identity: str | None = None,
     **options: "Unpack[EncodeOptions]",
 ) -> Cache | None: ...
 
@@ -63,6 +71,8 @@ def encode(
     *,
     distributed: bool = False,
     part: tuple[int, int] | None = None,
+    encoder: "Callable[[Tensor], Mapping[str, Tensor]] | None" = None,
+    identity: str | None = None,
     **options: "Unpack[EncodeOptions]",
 ) -> Cache | None:
     """Adds what the cache lacks of this plan, and opens it.
@@ -70,16 +80,23 @@ def encode(
     A file that fails is logged, listed in the result's `failed`, and tried again by the next run.
 
     Args:
-        plan: What `plan` returned for a model.
+        plan: What `plan` returned. It needs a model, unless you give an `encoder`.
         cache: The cache's folder or URL.
         distributed: All ranks of a torchrun job make this call and share the work.
         part: Encode only this part, counted from 0, of so many, as in `(7, 500)`. Each part is a job of its
             own, which may run at any time and more than once.
+        encoder: Your own function, in place of a model. It takes uint8 pixels (B, T, 3, H, W) on `device`,
+            and returns a dict of tensors (B, ...). Batches then have those names. Its dtypes are kept unless
+            you give `cache_dtype`.
+        identity: With `encoder`: a name for all that its results depend on, such as "dinov2-small@1". What
+            is stored under that name is reused, so change it whenever the function or its weights change.
 
     Returns:
         The whole cache. With `part`, it is None while other parts are not finished.
     """
-    result, report = encode_with_report(plan, cache, EncodeSettings.from_options(options), distributed, part)
+    settings = EncodeSettings.from_options(options)
+    own = None if encoder is None and identity is None else checked_encoder(encoder, identity, settings)
+    result, report = encode_with_report(plan, cache, settings, distributed, part, own)
     for failure in report.failed:
         _log.warning("%(path)s is left out: %(reason)s", failure)
     return result
@@ -91,10 +108,17 @@ def encode_with_report(
     settings: EncodeSettings,
     distributed: bool,
     part: tuple[int, int] | None = None,
+    own: OwnEncoder | None = None,
 ) -> tuple[Cache | None, EncodeReport]:
     """`encode`, which also says how much it encoded, how much it reused, and how fast."""
-    if not isinstance(plan, Plan) or plan.model is None:
-        raise SettingsError("encode needs a plan made with a model, as by plan(catalog, model='tiny:...').")
+    encoder: Model | OwnEncoder | None
+    if not isinstance(plan, Plan) or (encoder := own or plan.model) is None:
+        raise SettingsError(
+            "encode needs a plan made with a model, as by plan(catalog, model='tiny:...'), or in Python any "
+            "plan and your own encoder."
+        )
+    if own and plan.is_editing:
+        raise SettingsError("Samples with sources need a model's own encoders. Leave `encoder` out.")
     if plan.settings.is_drawn_per_visit:
         raise SettingsError(
             "Random clips, `num_clips` and `spacing` are for loading pixels: a latent holds one fixed "
@@ -109,32 +133,38 @@ def encode_with_report(
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
     with Ranks.together(distributed) as ranks:
         if ranks.world_size > 1:
-            ranks.require_same(
-                plan.fingerprint + plan.model.latent_identity() + plan.model.text_identity(), "plans"
-            )
-            ranks.require_same(str(part), "values of `part`")
-        with Session.open(os.fspath(cache), plan.model, settings, ranks) as session:
-            if part is None:
-                result: Cache | None = session.publish(_encode(session, plan, fields_of(plan)))
+            if isinstance(encoder, Model):
+                ranks.require_same(
+                    plan.fingerprint + encoder.latent_identity() + encoder.text_identity(), "plans"
+                )
             else:
-                result = _encode_part(session, plan, *part)
+                ranks.require_same(plan.fingerprint + encoder.name, "plans or values of `identity`")
+            ranks.require_same(str(part), "values of `part`")
+        with Session.open(os.fspath(cache), encoder, settings, ranks) as session:
+            fields = own_fields_of(plan) if own else fields_of(plan)
+            if part is None:
+                result: Cache | None = session.publish(_encode(session, plan, fields))
+            else:
+                result = _encode_part(session, plan, fields, *part)
     if settings.vae_dtype and (num_reused := session.report.latents_reused):
         _log.info("`vae_dtype` applies only to new clips. Clips reused from the cache: %d.", num_reused)
     return result, session.report
 
 
-def _encode_part(session: Session, plan: Plan, part: int, num_parts: int) -> Cache | None:
+def _encode_part(
+    session: Session, plan: Plan, fields: Sequence[type[SampleField]], part: int, num_parts: int
+) -> Cache | None:
     planner = None
     if isinstance(plan, EditingPlan) and session.settings.planner is not None:
         from reelfeed.editing.encoding import planner_identity
 
         planner = planner_identity(session.settings, plan)
-    job = job_of(session.folder, plan, session.settings, num_parts, planner)
+    job = job_of(session, plan, num_parts, planner)
     session.begin_part(job, part)
     (start, stop), contents = bounds_of(plan, part, num_parts), None
     if start < stop:
         with contextlib.suppress(NoSamplesError):  # Other parts may have some, and the report says why.
-            contents = _encode(session, _stretch(plan, start, stop), fields_of(plan))
+            contents = _encode(session, _stretch(plan, start, stop), fields)
     return session.publish_part(job, part, contents or no_samples(session))
 
 

@@ -99,7 +99,7 @@ def _longest_text_tokens(dataset: BaseDataset) -> int:
         captions = pc.list_flatten(dataset.catalog.chunks.select("captions")[0])
         longest_bytes = pc.max(pc.binary_length(captions)).as_py()
         return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS)
-    if isinstance(dataset, Cache):
+    if isinstance(dataset, Cache) and dataset.spec:
         texts = [field for field in dataset.distinct_fields() if field.name in dataset.spec.text_padding]
         return max([1, *(field.shape[0] for field in texts)])
     return TEXT_TOKENS[-1]

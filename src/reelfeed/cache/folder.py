@@ -62,11 +62,11 @@ class CacheFolder:
             if name.endswith(suffix) and not name.startswith(".")
         ]
 
-    def read_json(self, *parts: str) -> dict[str, Any]:
+    def read_json(self, *parts: str, newest: int = FORMAT_VERSION) -> dict[str, Any]:
         location = self.path(*parts)
         try:
             content: dict[str, Any] = json.loads(storage.read_bytes(location))
-            require_known_version(location, content["version"], FORMAT_VERSION, is_file=True)
+            require_known_version(location, content["version"], newest, is_file=True)
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise self.damaged(location) from error
         return content

@@ -237,14 +237,16 @@ def _draft(job: Job, chosen: Chosen) -> manifest.Draft:
         [numbers[part.arrays["bucket_ids"]] for part, numbers in zip(parts, renumberings, strict=False)]
     )
     contents = manifest.Contents(
-        spec=ModelSpec.from_dict(first["spec"]),
+        spec=first["spec"] and ModelSpec.from_dict(first["spec"]),
         buckets=buckets,
         columns=columns,
         slots={
             slot: _join_slot(parts[:1] if slot in manifest.SHARED_SLOTS else parts, slot)
             for slot in first["slots"]
         },
-        empty_text=parts[0].arrays["entry_key"][[first["empty_text"]]],
+        empty_text=None
+        if first["empty_text"] is None
+        else parts[0].arrays["entry_key"][[first["empty_text"]]],
         descriptions=_join_descriptions(parts),
         provenance=first["provenance"] | {"failed": list(failed.values())},
         extras=first["extras"],

@@ -19,6 +19,11 @@ def write_previews(
     cache: Cache, model_name: str | None, output: str, count: int, device: torch.device
 ) -> Iterator[dict[str, Any]]:
     """Writes a PNG, for a video a film strip, of evenly spaced samples. Yields each one's description."""
+    if cache.spec is None:
+        raise SettingsError(
+            f"{cache!r} holds the outputs of your encoder {cache.provenance['encoder']!r}, which reelfeed "
+            "cannot turn back into pictures. Read them with a `Loader`."
+        )
     model_name = model_name or cache.provenance.get("model")
     if model_name is None:
         raise SettingsError(f"{cache!r} does not record its model. Name it with `model`.")

@@ -48,7 +48,7 @@ def summarize(location: str) -> dict[str, Any]:
             {
                 "name": name,
                 "created": header["created"],
-                "family": header["spec"]["family"],
+                "family": header["spec"] and header["spec"]["family"],
                 "num_samples": header["num_samples"],
                 "provenance": header["provenance"],
             }

@@ -68,7 +68,10 @@ def _info(args: argparse.Namespace) -> dict[str, Any]:
         print_on_rank0(f"Format version {result['version']}: {size_of(result['num_bytes'])} in {shards}.")
         if damaged := result["damaged_manifests"] + result["damaged_shards"]:
             print_on_rank0(f"Known to be damaged: {', '.join(damaged)}")
-        rows = [[m["name"], m["created"], m["family"], f"{m['num_samples']:,}"] for m in result["manifests"]]
+        rows = [
+            [m["name"], m["created"], m["family"] or m["provenance"]["encoder"], f"{m['num_samples']:,}"]
+            for m in result["manifests"]
+        ]
         print_table(["manifest", "created", "family", "samples"], rows)
         for job in result["parts"]:
             done = job["num_parts"] - len(job["missing"])

@@ -54,6 +54,7 @@ class EditingIndex:
                 f"{cache!r} has padded clips, which do not mix with sources. Plan it with `short='skip'`."
             )
         else:
+            assert cache.spec is not None
             sizes = np.stack(cache.spec.latent_shape(*cache.buckets.T)[1:], axis=1)
             self.grids = (sizes // cache.spec.patch).astype(np.int32)[cache.bucket_ids]
             self.is_target, self.is_video = (

@@ -52,6 +52,10 @@ class Texts(SampleField):
         self._text_ids: Places = np.append(pc.index_in(captions, self._texts), self._texts.index("").as_py())
 
     @classmethod
+    def applies_to(cls, plan: Plan) -> bool:
+        return bool(plan.spec and plan.spec.text_shapes)
+
+    @classmethod
     def count_values(cls, plan: Plan) -> int:
         """A caption's tokens are estimated from its length."""
         assert plan.spec is not None
@@ -140,6 +144,7 @@ class Masks(SampleField):
 
     def keys(self) -> Keys:
         shared = {"entry": "mask", "decode_version": media.DECODE_VERSION}
+        shared |= {"keeps_dtypes": True} if self.session.keeps_dtypes else {}
         return self.file_keys(shared, self._sizes(self.table.bucket_ids), column="mask_hash")
 
     def read(self, places: Places) -> Results:
@@ -172,7 +177,9 @@ class Masks(SampleField):
                 )
 
     def _sizes(self, bucket_ids: NDArray[np.int32]) -> NDArray[np.int64]:
-        return self.table.buckets[bucket_ids, 1:] // self.session.model.spec.space_ratio
+        return self.table.buckets[bucket_ids, 1:] // (
+            self.session.spec.space_ratio if self.session.spec else 1
+        )
 
 
 # Stages run in this order. Texts come first, as they are quick and a fault in one stops the run.

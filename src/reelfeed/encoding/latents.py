@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Latents(PixelField):
 
     slot = "latents"
     per = "media"
-    on_grid = ("latents",)
+    on_grid: ClassVar[tuple[str, ...]] = ("latents",)
     not_finite = "Its latents are not finite, even in float32. Check the VAE's weights and `cache_dtype`."
 
     @classmethod
@@ -55,16 +56,24 @@ class Latents(PixelField):
         times = np.stack([clips.start_ticks, steps, np.full(len(steps), table.clock.ticks_per_unit)], axis=1)
         times //= np.gcd.reduce(times, axis=1, keepdims=True)
         counts_frames = table.clock.counts_frames & times[:, :2].any(1)
-        shared = {
-            "entry": "latents",
-            "encoder": self.session.model.latent_identity(),
-            "posterior": self.session.settings.posterior,
+        shared = self.identify() | {
             "decode_version": media.DECODE_VERSION,
             "background": table.settings.background,
         }
         return self.file_keys(
             shared, table.buckets[table.bucket_ids], clips.valid_frames, times, counts_frames
         )
+
+    def identify(self) -> dict[str, Any]:
+        """What the keys cover besides the pixels."""
+        return {
+            "entry": "latents",
+            "encoder": self.session.model.latent_identity(),
+            "posterior": self.session.settings.posterior,
+        }
+
+    def load_runner(self) -> Runner:
+        return _VaeRunner(self.session, int(self.groups.pixels.sum()))
 
     def read(self, places: Places) -> Results:
         yield from self._encode()
@@ -73,7 +82,7 @@ class Latents(PixelField):
     def _encode(self) -> Results:
         import torch
 
-        vae = _VaeRunner(self.session, int(self.groups.pixels.sum()))
+        vae = self.load_runner()
         self.precision, self.seconds = vae.dtype, {"decode": 0.0, "vae": 0.0, "write": 0.0}
         with self.decoded(pin_memory=self.session.device.type == "cuda") as decoded:
             asked_at = time.perf_counter()
@@ -109,42 +118,36 @@ def _batches(
     yield from filling.values()
 
 
-class _VaeRunner:
-    """Runs the VAE on batches, with retries for a lack of memory and for non-finite results."""
+class Encoder(Protocol):
+    def __call__(self, pixels: Tensor, source_sizes: Tensor, /) -> dict[str, Tensor]: ...
 
-    def __init__(self, session: Session, total_pixels: int) -> None:
-        import torch
+    def shrink(self) -> bool:
+        """Uses less memory from now on. False if it cannot."""
 
-        self._session = session
-        self._device = session.device
-        dtype = getattr(torch, session.settings.vae_dtype) if session.settings.vae_dtype else None
-        self._encoder = session.model.latent_encoder(
-            self._device, dtype, session.settings.posterior, total_pixels
-        )
-        self._careful_encoder: LatentEncoder | None = None
-        self.dtype = self._encoder.dtype
+
+class Runner(abc.ABC):
+    """Runs an encoder on batches, which it makes smaller when memory runs out."""
+
+    name: str
+    """For messages."""
+    dtype: object
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._device = session, session.device
         self._batch_pixels = _CPU_BATCH_PIXELS if self._device.type == "cpu" else _ACCELERATOR_BATCH_PIXELS
 
     def batch_size(self, clip: Tensor) -> int:
         return max(1, self._batch_pixels // (clip.numel() // 3))
 
+    @abc.abstractmethod
     def encode(self, clips: Sequence[Tensor], source_sizes: Tensor) -> list[Entry | None]:
-        """Entries of clips of one shape (T, 3, H, W); None where even float32 gives non-finite values."""
-        import torch
-
-        entries = self._encode_fitting(self._encoder, clips, source_sizes)
-        for place, entry in enumerate(entries):
-            if entry is None and self.dtype != torch.float32:
-                self._careful_encoder = self._careful_encoder or self._session.model.latent_encoder(
-                    self._device, torch.float32, self._session.settings.posterior
-                )
-                [entries[place]] = self._encode_fitting(
-                    self._careful_encoder, [clips[place]], source_sizes[[place]]
-                )
-        return entries
+        """Entries of clips of one shape (T, 3, H, W); None where values are not finite."""
 
     def _encode_fitting(
-        self, encoder: LatentEncoder, clips: Sequence[Tensor], source_sizes: Tensor
+        self,
+        encoder: Encoder,
+        clips: Sequence[Tensor],
+        source_sizes: Tensor,
     ) -> list[Entry | None]:
         import torch
 
@@ -160,14 +163,14 @@ class _VaeRunner:
                 elif not encoder.shrink():
                     frames, _, height, width = clips[0].shape
                     raise ReelfeedError(
-                        f"The VAE ran out of memory on {self._device} with one clip of {frames} frames at "
-                        f"{width}x{height}. Lower `resolution` or `frames`, or free the device."
+                        f"{self.name} ran out of memory on {self._device} with one clip of {frames} frames "
+                        f"at {width}x{height}. Lower `resolution` or `frames`, or free the device."
                     ) from error
             release_memory(self._device)  # Here the traceback no longer holds the activations.
         return entries
 
     def _encode_batch(
-        self, encoder: LatentEncoder, clips: Sequence[Tensor], source_sizes: Tensor
+        self, encoder: Encoder, clips: Sequence[Tensor], source_sizes: Tensor
     ) -> list[Entry | None]:
         import torch
 
@@ -181,3 +184,34 @@ class _VaeRunner:
             self._session.to_stored({name: value[row] for name, value in tensors.items()})
             for row in range(len(clips))
         ]
+
+
+class _VaeRunner(Runner):
+    """It tries again in float32 what comes out non-finite."""
+
+    name = "The VAE"
+
+    def __init__(self, session: Session, total_pixels: int) -> None:
+        import torch
+
+        super().__init__(session)
+        dtype = getattr(torch, session.settings.vae_dtype) if session.settings.vae_dtype else None
+        self._encoder = session.model.latent_encoder(
+            self._device, dtype, session.settings.posterior, total_pixels
+        )
+        self._careful_encoder: LatentEncoder | None = None
+        self.dtype = self._encoder.dtype
+
+    def encode(self, clips: Sequence[Tensor], source_sizes: Tensor) -> list[Entry | None]:
+        import torch
+
+        entries = self._encode_fitting(self._encoder, clips, source_sizes)
+        for place, entry in enumerate(entries):
+            if entry is None and self.dtype != torch.float32:
+                self._careful_encoder = self._careful_encoder or self._session.model.latent_encoder(
+                    self._device, torch.float32, self._session.settings.posterior
+                )
+                [entries[place]] = self._encode_fitting(
+                    self._careful_encoder, [clips[place]], source_sizes[[place]]
+                )
+        return entries

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.parts import MOST_PARTS, Job
 from reelfeed.catalog import Catalog
-from reelfeed.encoding.settings import EncodeSettings
+from reelfeed.encoding.stage import OwnEncoder, Session
 from reelfeed.errors import SettingsError
 from reelfeed.media import DECODE_VERSION
 from reelfeed.planning import Plan
@@ -33,12 +32,16 @@ def checked_part(part: Any) -> tuple[int, int]:
     return int(part[0]), int(part[1])
 
 
-def job_of(folder: CacheFolder, plan: Plan, settings: EncodeSettings, num_parts: int, planner: object) -> Job:
+def job_of(session: Session, plan: Plan, num_parts: int, planner: object) -> Job:
     """Parts belong together if all that their keys depend on is the same."""
-    assert plan.model is not None
-    model = [plan.model.latent_identity(), plan.model.text_identity(), plan.model.spec.to_dict()]
+    settings, encoder = session.settings, session.encoder
+    model: list[object]
+    if isinstance(encoder, OwnEncoder):
+        model = [encoder.name, session.keeps_dtypes]
+    else:
+        model = [encoder.latent_identity(), encoder.text_identity(), encoder.spec.to_dict()]
     stored = [settings.posterior, settings.cache_dtype, plan.settings.short, DECODE_VERSION]
-    return Job.of(folder, num_parts, [plan.fingerprint, *model, *stored, planner])
+    return Job.of(session.folder, num_parts, [plan.fingerprint, *model, *stored, planner])
 
 
 def bounds_of(plan: Plan, part: int, num_parts: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import itertools
 import json
 import signal
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
@@ -28,7 +28,7 @@ from reelfeed.devices import choose_device
 from reelfeed.encoding.files import file_identities
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import StorageError
-from reelfeed.families import Model
+from reelfeed.families import Model, ModelSpec
 from reelfeed.families.registry import is_full_size
 from reelfeed.planning import ClipTable, Plan
 from reelfeed.progress import progress_bar
@@ -43,6 +43,14 @@ Results = Generator[tuple[int, Tensors | str], None, None]
 """Places, each with its tensors by name, or with the reason why it has none."""
 
 _LIBRARIES = ("reelfeed", "torch", "diffusers", "transformers", "av", "pillow")
+
+
+class OwnEncoder(NamedTuple):
+    """A user's function of pixels, which takes the place of a model."""
+
+    function: Callable[["torch.Tensor"], Mapping[str, "torch.Tensor"]]
+    name: str
+    """Its `identity`."""
 
 
 @dataclass
@@ -78,29 +86,49 @@ class Session:
     def __init__(
         self,
         folder: CacheFolder,
-        model: Model,
+        encoder: Model | OwnEncoder,
         settings: EncodeSettings,
         ranks: Ranks,
         write_error: StorageError | None = None,
     ) -> None:
         """A cache that cannot be written serves if it is complete. Otherwise `write_error` is raised."""
-        self.folder, self.model, self.settings, self.ranks = folder, model, settings, ranks
+        self.folder, self.encoder, self.settings, self.ranks = folder, encoder, settings, ranks
+        self.spec: ModelSpec | None = encoder.spec if isinstance(encoder, Model) else None
+        # What a user's function gives may be no feature but a number that must stay exact.
+        self.keeps_dtypes = self.spec is None and "cache_dtype" not in settings.given
         self.report, self._write_error = EncodeReport(), write_error
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, location: str, model: Model, settings: EncodeSettings, ranks: Ranks) -> Iterator["Session"]:
+    def open(
+        cls, location: str, encoder: Model | OwnEncoder, settings: EncodeSettings, ranks: Ranks
+    ) -> Iterator["Session"]:
         folder, write_error = CacheFolder.create(location), None
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(leases.writing(folder))
             except StorageError as error:
                 write_error = error
-            yield cls(folder, model, settings, ranks, write_error)
+            yield cls(folder, encoder, settings, ranks, write_error)
+
+    @property
+    def model(self) -> Model:
+        assert isinstance(self.encoder, Model)
+        return self.encoder
+
+    def origin(self) -> dict[str, str]:
+        """What a manifest says of the encoder."""
+        if isinstance(self.encoder, OwnEncoder):
+            return {"encoder": self.encoder.name}
+        return {
+            "model": self.encoder.name,
+            "latent_identity": self.encoder.latent_identity(),
+            "text_identity": self.encoder.text_identity(),
+        }
 
     @functools.cached_property
     def device(self) -> "torch.device":
-        return choose_device(self.settings.device, needs_gpu=is_full_size(self.model))
+        return choose_device(self.settings.device, needs_gpu=bool(self.spec) and is_full_size(self.model))
 
     def missing(self, keys: Keys) -> Places:
         """The first place of each distinct key that the cache lacks."""
@@ -123,7 +151,7 @@ class Session:
     def writer(self, encoder_dtype: object) -> ShardWriter:
         versions = {library: metadata.version(library) for library in _LIBRARIES}
         precision = str(encoder_dtype).removeprefix("torch.")
-        return ShardWriter(self.folder, {"model": self.model.name, "precision": precision, **versions})
+        return ShardWriter(self.folder, {"model": self.encoder.name, "precision": precision, **versions})
 
     def to_stored(self, tensors: Tensors) -> dict[str, Stored] | None:
         """An entry in the cache's dtype, or None if it is not finite in that type."""
@@ -132,7 +160,7 @@ class Session:
         entry, dtype = {}, getattr(torch, self.settings.cache_dtype)
         for name, value in tensors.items():
             if not isinstance(value, Stored):
-                value = value.to(dtype) if value.is_floating_point() else value
+                value = value.to(dtype) if value.is_floating_point() and not self.keeps_dtypes else value
                 if not value.isfinite().all():
                     return None
                 value = Stored.of(value)

@@ -12,6 +12,7 @@ import torch
 from reelfeed.cache import Cache
 from reelfeed.cache.manifest import ALWAYS_ON_GRID
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families import ModelSpec
 from reelfeed.loading.buffers import as_bytes
 from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
 from reelfeed.loading.reader import Batch, Reader, Request, Split
@@ -36,16 +37,26 @@ class LatentReader(Reader):
         self.settings, self.pack = settings, pack
         self.workloads = [dataset.workload(split) for dataset in datasets]
         self.num_threads = _REMOTE_THREADS if any(dataset.is_remote for dataset in datasets) else 0
-        self.datasets, self._spec = datasets, datasets[0].spec
+        self.datasets, spec = datasets, datasets[0].spec
         self.text_multiples: dict[str, int] = {}  # by field: what its padded length must divide by
         self._check()
         self._dtypes = survey_fields(datasets)
+        # Without a spec, the tensors are a user's encoder's, and no name has a meaning here.
+        self._text_padding = spec.text_padding if spec else {}
+        self._has_spread = spec is not None and "latent_std" in self._dtypes
         self._has_frame_mask = any(dataset.valid_frames is not None for dataset in datasets)
         on_grid = ALWAYS_ON_GRID.union(
-            (name for name, shape in self._spec.condition_shapes.items() if shape is None),
+            (name for name, shape in (spec.condition_shapes if spec else {}).items() if shape is None),
             *(cache.extras.get("on_grid", ()) for cache in datasets if isinstance(cache, Cache)),
         )
         self._packed_fields = on_grid if pack else frozenset()
+
+    @property
+    def _spec(self) -> ModelSpec:
+        """For packing, which only a model's latents allow."""
+        spec = self.datasets[0].spec
+        assert spec is not None
+        return spec
 
     def read(self, request: Request) -> Batch:
         visits, batch, tasks = request.visits, Batch(), list[_Task]()
@@ -66,7 +77,7 @@ class LatentReader(Reader):
         for name in self._dtypes:
             if name in self._packed_fields:
                 tasks += self._lay_out_packed(request, batch, name, rows, grids)
-            elif name != "latent_std":
+            elif not (name == "latent_std" and self._has_spread):
                 tasks += self._lay_out_stacked(
                     request, batch, name, rows + rows[-1:] * request.num_padding_rows
                 )
@@ -93,7 +104,7 @@ class LatentReader(Reader):
         self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]]
     ) -> list[_Task]:
         parts, dtype = [row[name] for row in rows], self._dtypes[name]
-        padding, shape = self._spec.text_padding.get(name), parts[0].field.shape
+        padding, shape = self._text_padding.get(name), parts[0].field.shape
         fixed_axes = slice(1 if padding else 0, None)
         for index, part in enumerate(parts):
             if part.field.shape[fixed_axes] != shape[fixed_axes]:
@@ -108,7 +119,7 @@ class LatentReader(Reader):
         is_long = bool(padding and padding.length)
         stacked = batch[name] = request.buffers.empty(name, (len(rows), *shape), dtype, padded=is_long)
         memory, stored_dtype = as_bytes(stacked), str(dtype).removeprefix("torch.")
-        is_drawn = name == "latents" and "latent_std" in self._dtypes
+        is_drawn = name == "latents" and self._has_spread
 
         def convert(index: int) -> None:
             values = self._load(request, rows, index, name).view(-1)
@@ -153,7 +164,7 @@ class LatentReader(Reader):
         tensor = request.buffers.empty("scratch", field.shape, getattr(torch, field.dtype))
         if field.num_bytes:
             dataset.read_into(entry, field, as_bytes(tensor[None])[0], request.fetched)
-        if name != "latents" or "latent_std" not in self._dtypes:
+        if name != "latents" or not self._has_spread:
             return tensor
         generator = torch.Generator().manual_seed(int(derive_seeds(request.visits.seeds[index], "posterior")))
         noise = request.buffers.empty("noise", field.shape, torch.float32).normal_(generator=generator)
@@ -175,6 +186,9 @@ class LatentReader(Reader):
         if self.settings.pad_multiple > 1 and not self.pack:
             raise SettingsError("`pad_multiple` pads a packed sequence. Turn `pack` on, or leave it out.")
         caches = [dataset for dataset in self.datasets if isinstance(dataset, Cache)]
+        if own := [cache for cache in caches if cache.spec is None]:
+            self._check_own(own[0])
+            return
         for key, encoder in (("latent_identity", "VAEs"), ("text_identity", "text encoders")):
             by_identity = {cache.provenance[key]: cache for cache in caches if cache.provenance.get(key)}
             if len(by_identity) > 1:
@@ -184,6 +198,7 @@ class LatentReader(Reader):
                     "Encode both with the same model."
                 )
         for dataset in self.datasets:
+            assert dataset.spec is not None
             if any(getattr(dataset.spec, name) != getattr(self._spec, name) for name in _SAME_IN_A_MIX):
                 raise SettingsError(
                     f"{self.datasets[0]!r} is encoded for {self._spec.family}, and {dataset!r} for a "
@@ -193,6 +208,21 @@ class LatentReader(Reader):
                 raise SettingsError(
                     f"`caption_dropout` needs the empty caption, which {dataset!r} does not hold. "
                     "Encode the data with `reelfeed encode`, or leave `caption_dropout` out."
+                )
+
+    def _check_own(self, cache: Cache) -> None:
+        identity = cache.provenance["encoder"]
+        for other in self.datasets:
+            if not isinstance(other, Cache) or other.provenance.get("encoder") != identity:
+                raise SettingsError(
+                    f"{cache!r} holds the outputs of your encoder {identity!r}, and {other!r} does not. "
+                    "Encode both with the same `encoder` and `identity`."
+                )
+        for option, is_given in (("pack", self.pack), ("caption_dropout", self.settings.caption_dropout)):
+            if is_given:
+                raise SettingsError(
+                    f"`{option}` is for a model's latents and texts, and {cache!r} holds the outputs of your "
+                    f"encoder {identity!r}. Leave it out."
                 )
 
     def _unstackable(self, visits: Visits, first: Part, second: Part) -> ReelfeedError:

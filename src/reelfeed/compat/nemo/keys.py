@@ -36,16 +36,19 @@ class NemoCollate:
     """Gives the image keys for a family that knows only images, and the video keys for any other."""
 
     def __init__(self, reader: Reader) -> None:
-        if not isinstance(reader, LatentReader) or reader.pack:
-            raise SettingsError("`collate='nemo'` renames stacked latents. Load a cache, without `pack`.")
+        if not isinstance(reader, LatentReader) or reader.pack or not (spec := reader.datasets[0].spec):
+            raise SettingsError(
+                "`collate='nemo'` renames stacked latents. Load a cache that a model encoded, without `pack`."
+            )
+        self._spec = spec
         self._datasets, self._caption_dropout = reader.datasets, reader.settings.caption_dropout
-        if self._datasets[0].spec.fps is None:  # Padding afterwards would copy the whole batch.
+        if spec.fps is None:  # Padding afterwards would copy the whole batch.
             reader.text_multiples["text_embeds"] = _IMAGE_TEXT_MULTIPLE
 
     def __call__(self, batch: Batch) -> Batch:
         renamed = {_BATCH_NAMES.get(key, key): value for key, value in batch.items()}
         latents = renamed.pop("latents")
-        if self._datasets[0].spec.fps is not None:
+        if self._spec.fps is not None:
             return {"video_latents": latents, "data_type": "video", **renamed}
         for key in renamed.keys() & {"text_embeddings", "text_mask"}:
             text = renamed[key]
@@ -60,7 +63,7 @@ class NemoCollate:
         captions = [row["captions"] or [""] for row in rows]
 
         dataset = self._datasets[batch["dataset_id"].tolist()[0]]
-        height, width = (side * dataset.spec.space_ratio for side in batch["latents"].shape[-2:])
+        height, width = (side * self._spec.space_ratio for side in batch["latents"].shape[-2:])
         bucket_id = int((dataset.buckets == (1, height, width)).all(axis=1).argmax())
         crop = np.array([[width, height]] * len(rows))
         original = np.array([[row.get("width") or width, row.get("height") or height] for row in rows])
