@@ -63,8 +63,8 @@ class Cache(Selectable):
     """The cache's absolute path or URL."""
     name: str
     """The manifest that is open. Pass it to `Cache` to get the very same samples later."""
-    spec: ModelSpec
-    """The geometry of the model that the samples were encoded for."""
+    spec: ModelSpec | None
+    """The geometry of the model that the samples were encoded for. None with your own `encoder`."""
     failed: list[dict[str, str]]
     """The `path` and `reason` of each file that could not be encoded, and is left out."""
 
@@ -90,7 +90,7 @@ class Cache(Selectable):
         self.arrays = manifest.read_arrays(self._home, self._manifest, file_checksums.get("safetensors"))
         self._checksums = manifest.read_checksums(self._home, self._manifest, header) if checksums else None
 
-        self.spec = ModelSpec.from_dict(header["spec"])
+        self.spec = header["spec"] and ModelSpec.from_dict(header["spec"])
         self.buckets = np.array(header["buckets"], np.int64).reshape(-1, 3)
         self.bucket_ids = self.arrays["bucket_ids"]
         self.repeats = self.arrays["repeats"]

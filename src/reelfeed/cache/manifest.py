@@ -30,6 +30,8 @@ from reelfeed.storage.mapping import Content, map_file
 from reelfeed.tables import in_chunks, parquet_bytes
 
 ROWS_PER_GROUP = 16384
+# Only a manifest that has no spec is of this version, so that earlier releases still open the others.
+NEWEST_VERSION = 3
 CHECKSUMS = "checksums.safetensors"
 # An array that earlier releases neither wrote nor read. For its dot, they leave it out when they join parts.
 SAMPLE_KEYS = "sample.keys"
@@ -71,7 +73,8 @@ class Slot:
 class Contents:
     """What a manifest says, with entries named by key."""
 
-    spec: ModelSpec
+    spec: ModelSpec | None
+    """None for the outputs of a user's encoder."""
     buckets: NDArray[np.int64]
     """(K, 3) of frames, height and width."""
     columns: Mapping[str, NDArray[Any]]
@@ -187,7 +190,7 @@ def manifest_path(folder: CacheFolder, name: str, suffix: str) -> str:
 
 def read_manifest(folder: CacheFolder, name: str) -> dict[str, Any]:
     """The JSON, checked against the digest in the name."""
-    header = folder.read_json("manifests", f"{name}.json")
+    header = folder.read_json("manifests", f"{name}.json", newest=NEWEST_VERSION)
     if not name.endswith(_digest(header)):
         raise folder.damaged(manifest_path(folder, name, "json"))
     return {"created": None} | header
@@ -270,10 +273,10 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
     )
 
     return arrays, {
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if contents.spec else NEWEST_VERSION,
         "fingerprint": fingerprint,
         "num_samples": len(contents.columns["bucket_ids"]),
-        "spec": contents.spec.to_dict(),
+        "spec": contents.spec and contents.spec.to_dict(),
         "buckets": contents.buckets.tolist(),
         "slots": list(contents.slots),
         "empty_text": None if contents.empty_text is None else int(entries[-1]),
@@ -308,7 +311,8 @@ def _is_version_1_of(folder: CacheFolder, name: str, header: Mapping[str, Any]) 
     """Whether an earlier release wrote this very manifest, which a training run may remember by its name."""
 
     def essence(header: Mapping[str, Any]) -> str:
-        own = [header["fingerprint"], header["shards"], ModelSpec.from_dict(header["spec"]).to_dict()]
+        spec = header["spec"]
+        own = [header["fingerprint"], header["shards"], spec and ModelSpec.from_dict(spec).to_dict()]
         return json.dumps([*own, header["checksums"]["parquet"], header["provenance"].get("failed")])
 
     with contextlib.suppress(DamagedError):

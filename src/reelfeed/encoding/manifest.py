@@ -31,12 +31,13 @@ def encode_fields(
     session: Session, plan: Plan, fields: Iterable[SampleField]
 ) -> tuple[Contents, NDArray[np.bool_]]:
     """Stores these fields. Returns what the manifest says, and which samples it lists."""
-    warn_of_long_captions(session.model, plan, session.ranks)
+    if session.spec:
+        warn_of_long_captions(session.model, plan, session.ranks)
     stages = sorted(map(run_stage, fields), key=lambda stage: _SLOT_ORDER.index(stage.field.per))
     offsets: dict[str, Ints | None] = {stage.field.per: stage.field.offsets() for stage in stages}
     is_kept = _drop_failed(session, plan, stages, offsets)
     by_slot = {stage.field.slot: stage for stage in stages}
-    _count(session, by_slot["latents"], by_slot["texts"])
+    _count(session, by_slot["latents"], by_slot.get("texts"))
 
     kept = np.flatnonzero(is_kept)
     slots: dict[str, tuple[Keys, Ints | None]] = {}
@@ -57,16 +58,14 @@ def encode_fields(
         columns["valid_frames"] = plan.clips.valid_frames[kept].astype(np.int32)
     on_grid = sorted({name for stage in stages for name in stage.field.on_grid} - ALWAYS_ON_GRID)
     contents = Contents(
-        spec=session.model.spec,
+        spec=session.spec,
         buckets=plan.buckets[used_buckets],
         columns=columns,
         slots=slots,
-        empty_text=by_slot["texts"].keys[-1:],
+        empty_text=by_slot["texts"].keys[-1:] if "texts" in by_slot else None,
         descriptions=plan.descriptions(kept),
         provenance={
-            "model": session.model.name,
-            "latent_identity": session.model.latent_identity(),
-            "text_identity": session.model.text_identity(),
+            **session.origin(),
             "plan": dataclasses.asdict(plan.settings),
             "failed": session.report.failed,
         },
@@ -78,7 +77,7 @@ def encode_fields(
 def no_samples(session: Session) -> Contents:
     """Of a part that is empty, or whose files all failed."""
     return Contents(
-        spec=session.model.spec,
+        spec=session.spec,
         buckets=np.empty((0, 3), np.int64),
         columns={"bucket_ids": np.empty(0, np.int32)},
         slots={"latents": (np.empty((0, KEY_BYTES), np.uint8), None)},
@@ -113,11 +112,12 @@ def _failed_places(stage: Stage) -> NDArray[np.intp]:
     return np.flatnonzero(pc.is_in(keys_to_arrow(stage.keys), pa.array(stage.failures.keys(), KEY_TYPE)))
 
 
-def _count(session: Session, latents: Stage, texts: Stage) -> None:
-    assert isinstance(texts.field, Texts)
+def _count(session: Session, latents: Stage, texts: Stage | None) -> None:
     report = session.report
-    report.texts_encoded = int((texts.missing < len(texts.keys) - 1).sum())  # The empty caption is last.
-    report.texts_reused = texts.field.num_distinct - report.texts_encoded
+    if texts:
+        assert isinstance(texts.field, Texts)
+        report.texts_encoded = int((texts.missing < len(texts.keys) - 1).sum())  # The empty caption is last.
+        report.texts_reused = texts.field.num_distinct - report.texts_encoded
     report.latents_encoded = len(latents.missing) - len(latents.failures)
     report.latents_reused = len(latents.keys) - len(_failed_places(latents)) - report.latents_encoded
     report.stage_seconds = latents.field.seconds

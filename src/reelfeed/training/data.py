@@ -230,6 +230,11 @@ class DataSource:
             found = "" if ranks.rank else rf.Cache(location, partial=True, checksums=False).name
             name = ranks.from_first(found.encode()).decode()
         cache = self._cache(location, name)
+        if cache.spec is None:
+            raise SettingsError(
+                f"The cache {location} holds the outputs of your encoder {cache.provenance['encoder']!r}, "
+                f"which only a `Loader` reads. To train {self.model.name}, encode the data for that model."
+            )
         for name in _MUST_MATCH:
             stored, needed = getattr(cache.spec, name), getattr(self.model.spec, name)
             if stored != needed:
