@@ -213,7 +213,7 @@ def test_berninis_keys_hold_two_noised_copies_of_the_same_pack(edit_cache):
     assert (keys["timesteps"] >= 875).all() and (keys["timesteps_low"] <= 875).all()
     assert not torch.equal(keys["target_velocity"], keys["target_velocity_low"])
     assert torch.equal(keys["num_tokens"], keys["vae_seqlen"] + keys["mllm_seqlen"])
-    assert torch.equal(keys["num_tokens"], clean["num_tokens"])
+    assert torch.equal(keys["num_tokens"], clean["num_tokens"]) and keys["task_name"] == clean["task"]
     assert [mask.shape[1] for mask in keys["attention_mask_4d"]] == keys["mllm_seqlen"].tolist()
     phases = rf.editing.rotary_phases(clean["positions"], clean["source_ids"], 12)
     for suffix in ("", "_low"):

@@ -1,4 +1,4 @@
-"""Bernini's key names and stored rows."""
+"""Bernini's entry point, key names and stored rows."""
 
 import lazy_loader
 

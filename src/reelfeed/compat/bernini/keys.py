@@ -151,4 +151,5 @@ class BerniniReader(EditingReader):
             )
         # Joined, the masks would grow with the square of the whole pack.
         masks = [keys.pop("attention_mask_4d") for keys in converted if self.has_planner]
-        return concatenate(converted) | ({"attention_mask_4d": masks} if masks else {})
+        batch = concatenate(converted) | {"task_name": [sample.task for sample in samples]}
+        return batch | ({"attention_mask_4d": masks} if masks else {})

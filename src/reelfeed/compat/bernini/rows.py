@@ -20,6 +20,7 @@ KINDS = ("image", "video")
 PARTS = ("vae_latents", "embeds", "grid_thw")
 COLUMNS = tuple(f"{kind}_{part}" for kind in KINDS for part in PARTS)
 ROWS_AT_ONCE = 8
+UNLOADABLE = "It is damaged, or holds more than a tensor, which is never loaded. Encode it again."
 
 _REBUILD = "torch._utils _rebuild_tensor_v2"
 _LARGEST_HEADER_BYTES = 1 << 16
@@ -115,20 +116,25 @@ def _rows(location: str) -> Iterator[dict[str, Any]]:
         ) from error
 
 
-def _load(item: StoredItem, name: str) -> Any:
-    """One of the item's tensors, loaded weights-only, or the reason why it cannot be."""
+def load_tensor(saved: bytes, device: str | None) -> Any:
+    """Loads weights-only, and gives None for anything but a tensor."""
     import torch
 
+    try:
+        tensor = torch.load(io.BytesIO(saved), map_location=device, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+        return None
+    return tensor.detach() if isinstance(tensor, torch.Tensor) else None
+
+
+def _load(item: StoredItem, name: str) -> Any:
+    """One of the item's tensors, or the reason why it cannot be loaded."""
     saved = item.moments if name == "latents" else item.features
     if saved is None:
         return "Its row holds no ViT features. Encode the row again, or leave `planner` out."
-    try:
-        tensor = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
-        tensor = None
-    if not isinstance(tensor, torch.Tensor):
-        return "It is damaged, or holds more than a tensor, which is never loaded. Encode it again."
+    if (tensor := load_tensor(saved, "cpu")) is None:
+        return UNLOADABLE
     if name == "latents" or item.grid is None:
-        return tensor.detach()
+        return tensor
     t, h, w = item.grid
-    return tensor.detach().reshape(t, h // 2, w // 2, -1)  # The ViT merges 2 x 2 patches.
+    return tensor.reshape(t, h // 2, w // 2, -1)  # The ViT merges 2 x 2 patches.
