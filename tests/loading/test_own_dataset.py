@@ -129,7 +129,7 @@ def test_many_distinct_values_share_few_buckets():
     assert (lengths <= rounded[0]).all() and (rounded[0] < lengths * 1.02).all()
     assert (abs(rounded[1] - cost) <= cost / 8).all()
     columns, ids = item_buckets.number_rows(rounded)
-    assert len(columns[0]) == len(set(zip(*(each.tolist() for each in rounded), strict=True))) <= 40_000
+    assert len(columns[0]) == len(set(zip(*(each.tolist() for each in rounded), strict=True))) <= 20_000
     assert all((column[ids] == each).all() for column, each in zip(columns, rounded, strict=True))
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from reelfeed.scheduling.blocks import blocks
 
-_MOST_BUCKETS = 40_000
+_MOST_BUCKETS = 20_000
 _ITEMS_TRIED = 1 << 19
 _FEW_VALUES = 16  # So few are never rounded.
 

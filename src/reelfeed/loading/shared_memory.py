@@ -19,20 +19,20 @@ _ALIGNMENT = 64
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
+        if type(value) is not torch.Tensor or value.requires_grad:
             return NotImplemented
-        if value.layout != torch.strided or value.is_quantized or value.is_nested or not value.numel():
+        try:
+            array = (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
+        except (TypeError, RuntimeError):  # Such as a sparse one, which torch can pickle itself.
             return NotImplemented
-        flat = value.resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
-        return _rebuild, (
-            pickle.PickleBuffer(_as_memory(flat.view(torch.uint8))),
-            value.dtype,
-            [*value.shape],
-        )
+        if not array.size:
+            return NotImplemented
+        return _rebuild, (pickle.PickleBuffer(np.ascontiguousarray(array).data), value.dtype, array.shape)
 
 
-def _rebuild(memory: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+def _rebuild(memory: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    flat = torch.frombuffer(memory, dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def pack(value: Any) -> bytes:
