@@ -10,7 +10,7 @@ from PIL import Image
 
 import reelfeed as rf
 from reelfeed.loading.pixels import decode, reader
-from reelfeed.loading.pixels.reader import draw_boxes
+from reelfeed.loading.pixels.crops import draw_boxes
 from reelfeed.loading.pixels.settings import PixelSettings
 from support import faults
 from support.media import frame_indices, make_frame, psnr, write_image, write_video

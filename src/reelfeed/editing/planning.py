@@ -33,6 +33,8 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
             "Samples with sources take fixed, whole clips. Leave out `short='pad'`, `clips='random'`, "
             "`num_clips` and `spacing`; a shorter length in `frames`, or `clips='full'`, keeps short videos."
         )
+    if settings.short_side is not None:
+        raise SettingsError("Samples with sources need buckets. Use `resolution` in place of `short_side`.")
     messages = catalog.messages
     assert messages is not None
     pairing = Pairing(catalog.table, messages)

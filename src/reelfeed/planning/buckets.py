@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
-from reelfeed.planning.settings import PlanSettings
+from reelfeed.planning.settings import MAX_BUCKET_SIDE, PlanSettings
 
 Ints = NDArray[np.int64]
 
@@ -19,12 +19,18 @@ _NEMO_RATIOS = "1/2 9/16 2/3 3/4 4/5 1 5/4 4/3 3/2 16/10 5/3 16/9 2 21/9"
 def choose_sizes(sources: Ints, settings: PlanSettings) -> tuple[Ints, Ints]:
     """For sources (N, 2) of height and width: which source each sample shows (M,), and its size (M, 2).
 
-    A source that is too small for any size is in no sample.
+    A source that is too small for any size, or too long to be kept whole, is in no sample.
     """
     if settings.height:
         size = np.array([settings.height, settings.width])
         rows = np.flatnonzero((sources >= size).all(1) | settings.upscale)
         return rows, np.tile(size, (len(rows), 1))
+
+    if settings.short_side is not None:
+        zoom = settings.short_side / sources.min(1, keepdims=True) if settings.short_side else 1
+        sizes = np.rint(sources * (zoom if settings.upscale else np.minimum(zoom, 1))).astype(np.int64)
+        rows = np.flatnonzero((sizes <= MAX_BUCKET_SIDE).all(1))
+        return rows, sizes[rows]
 
     multiple = settings.pixel_multiple or 1
     all_rows, all_sizes = [], []
@@ -45,6 +51,11 @@ def choose_sizes(sources: Ints, settings: PlanSettings) -> tuple[Ints, Ints]:
 
 
 def why_too_small(height: int, width: int, settings: PlanSettings) -> str:
+    if settings.short_side is not None:
+        return (
+            f"At {width}x{height}, its whole frames would have a side of over {MAX_BUCKET_SIDE:,} pixels. "
+            "Give a small `short_side`."
+        )
     side = settings.pixel_multiple
     wanted = (
         f"{settings.width}x{settings.height}" if settings.height else f"the smallest bucket, {side}x{side}"

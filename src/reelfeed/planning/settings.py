@@ -12,9 +12,10 @@ from reelfeed.settings import Need, Settings, setting
 ClipChoice = Literal["head", "middle", "chunks", "sliding", "even", "whole", "full", "stills", "random"]
 
 MAX_SIDE_PIXELS = 8192
+MAX_BUCKET_SIDE = 4 * MAX_SIDE_PIXELS - 1  # `ClipTable` numbers the shapes by this.
 MAX_CLIP_FRAMES = 4096
 _WITHOUT_MODEL = {"resolution": (256,), "frames": (16,), "pixel_multiple": 16}
-_SIZES = ("resolution", "max_pixels", "height", "width")
+_SIZES = ("resolution", "max_pixels", "height", "width", "short_side")
 _PACES = ("fps", "frame_step", "duration_seconds")
 
 # A bare `synthetic:` gives whole clips of consecutive frames, in the sizes that the plan's options name.
@@ -25,7 +26,10 @@ _VIDEOS = Need(lambda s: s.has_videos, "because the data has no videos")
 _VIDEOS_OR_1 = _VIDEOS._replace(is_met=lambda s: s.has_videos or s.stills_as_clips or s.expects_images)
 _CLIPS = Need(lambda s: s.resolved.clips != "stills", "with `clips='stills'`")
 _PACED = (_VIDEOS, _CLIPS, Need(lambda s: s.resolved.clips != "whole", "with `clips='whole'`"))
-_BUCKETS = Need(lambda s: not s.resolved.height or s.is_editing, "with a fixed `height` and `width`")
+_BUCKETS = (
+    Need(lambda s: not s.resolved.height or s.is_editing, "with a fixed `height` and `width`"),
+    Need(lambda s: s.short_side is None, "with `short_side`"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +68,14 @@ class PlanSettings(Settings):
         minimum=1,
         maximum=MAX_SIDE_PIXELS**2,
     )
+    short_side: int | None = setting(
+        None,
+        "For loading pixels, in place of `resolution`: crop nothing, and scale whole frames so that their "
+        "short side has this many pixels. 0 keeps each file's own size.",
+        resume="data",
+        minimum=0,
+        maximum=MAX_SIDE_PIXELS,
+    )
     reference_resolution: int | None = setting(
         None,
         "Editing: like `resolution`, for references, which are sources that keep their own aspect. "
@@ -77,6 +89,7 @@ class PlanSettings(Settings):
         False,
         "Enlarge files that are smaller than `resolution`. Otherwise they get a smaller bucket.",
         resume="data",
+        needs=[Need(lambda s: s.short_side != 0, "with `short_side=0`")],
     )
     buckets: Literal["aspect", "nemo"] = setting(
         "aspect",
@@ -84,7 +97,7 @@ class PlanSettings(Settings):
         "ratios 1:1, 5:4, 4:3, 3:2, 16:9, 2:1, 21:9, 3:1 and 4:1, landscape and portrait alike. 'nemo' has "
         "NeMo Automodel's table.",
         resume="data",
-        needs=[_BUCKETS],
+        needs=[*_BUCKETS],
     )
     pixel_multiple: int | None = setting(
         None,
@@ -92,7 +105,7 @@ class PlanSettings(Settings):
         resume="data",
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
-        needs=[_BUCKETS],
+        needs=[*_BUCKETS],
     )
     background: tuple[int, ...] = setting(
         (255, 255, 255), "The RGB colour behind transparent pixels.", resume="data", minimum=0, maximum=255
@@ -250,6 +263,10 @@ class PlanSettings(Settings):
             raise SettingsError("A fixed size needs both `height` and `width`.")
         if sum(map(bool, (self.resolution, self.max_pixels, self.height))) > 1:
             raise SettingsError("Give only one of `resolution`, `max_pixels`, or `height` and `width`.")
+        if self.short_side is not None and (self.resolution or self.max_pixels or self.height):
+            raise SettingsError(
+                "`short_side` sets the size. Leave out `resolution`, `max_pixels` or `height`."
+            )
         if len(self.background) != 3:
             raise SettingsError(f"`background` must be three numbers, such as 0,0,0, not {self.background}.")
         paces = [f"`{name}`" for name in _PACES if getattr(self, name) is not None]
@@ -276,7 +293,7 @@ def resolve_settings(
     if spec is not None:
         _check_against(user, spec)
         from_dataset = _rounded_down(from_dataset, spec)
-    displaced = _SIZES if any(getattr(user, name) for name in _SIZES) else ()
+    displaced = _SIZES if any(getattr(user, name) not in (None, ()) for name in _SIZES) else ()
     kept = {name: value for name, value in from_dataset.items() if name not in displaced}
     settings = PlanSettings.from_options(kept | user.given)
 
@@ -287,7 +304,7 @@ def resolve_settings(
             "frames": spec.default_frames,
             "pixel_multiple": spec.pixel_multiple,
         }
-    if settings.height or settings.max_pixels:
+    if settings.height or settings.max_pixels or settings.short_side is not None:
         del defaults["resolution"]
     if not any(getattr(user, name) for name in _PACES):
         defaults |= {"fps": spec.fps} if spec and spec.fps else {"frame_step": 1}
@@ -310,6 +327,8 @@ def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
             f"`pixel_multiple` must be a multiple of {spec.pixel_multiple} for {spec.family}, "
             f"not {settings.pixel_multiple}."
         )
+    if settings.short_side is not None:
+        raise SettingsError(f"{spec.family} trains on buckets. Use `resolution` in place of `short_side`.")
     if settings.stills_as_clips:
         raise SettingsError(f"{spec.family} trains on images as they are. Leave `stills_as_clips` out.")
 

@@ -27,6 +27,7 @@ def decode_samples(
 ) -> dict[str, Any]:
     """Fills pixels (N, K, T, 3, H, W) and masks (N, K, 0 or 1, 3, h, w). `location` is the first task's.
 
+    K counts each view of each clip.
     `data` holds the files that were fetched already, one after another, each of its task's `fetched_bytes`.
     """
     cpu_start, start = time.thread_time(), time.perf_counter()
@@ -82,7 +83,8 @@ def _decode_sample(
     if not task["is_image"]:
         choice, clock, _ = _parse_settings(task["settings"])
         chosen, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
-        result = {"indices": (indices := chosen.tolist()), "valid": valid.tolist()}
+        result = {"indices": chosen.tolist(), "valid": valid.tolist()}
+        indices = chosen.repeat(len(pixels) // len(chosen), axis=0).tolist()
     opened.read(list(map(media.FrameRequest, indices, pixels, task["boxes"], task["flips"])))
     if task["mask_location"]:
         _decode_mask(task, opened.info, masks)

@@ -1,9 +1,10 @@
 """The reader behind a loader over plans."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
+from reelfeed.loading.pixels.crops import draw_boxes, spread_boxes
 from reelfeed.loading.pixels.decode import decode_samples, settings_text
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.reader import Batch, Reader, Request, Split, choose_captions
@@ -28,7 +30,6 @@ _THREADS_PER_PROCESS = 8
 _MOST_DEFAULT_THREADS = 64
 # A small picture takes only ten times as long to decode as to hand to a thread or a process.
 _PIXELS_PER_TASK, _MOST_SAMPLES_PER_TASK = 2**20, 16
-_CROP_ATTEMPTS = 10
 _LEAST_SHARE_USED = 2 / 3  # of a large file's clips, for fetching it whole
 _FILE_COLUMNS = (
     "location",
@@ -46,6 +47,16 @@ _FILE_COLUMNS = (
 )
 
 
+class _Stack(NamedTuple):
+    """The n rows of a batch that have one shape. A sample has K clips, each in V views."""
+
+    rows: list[int]
+    pixels: Tensor  # (n, K * V, T, 3, H, W)
+    masks: NDArray[np.uint8]  # (n, K * V, 0 or 1, 3, h, w)
+    indices: NDArray[np.int64]  # (n, K, T)
+    valid: NDArray[np.bool_]  # (n, K, T)
+
+
 class PixelReader(Reader):
     def __init__(
         self,
@@ -56,18 +67,24 @@ class PixelReader(Reader):
         caption_dropout: float,
         shared_transform: Transform | None,
         transform: Transform | None,
+        num_views: int | None = None,
     ) -> None:
-        if pack:
+        is_uncropped = settings.crop_scale is None and any(map(_is_whole, datasets))
+        if (num_views or 1) > 1 and is_uncropped:
             raise SettingsError(
-                "`pack` joins latents, and a plan gives pixels. Encode the plan, and load its cache."
+                "With `short_side`, all of `num_views` would show the whole frame. Give `crop_scale`, or plan "
+                "with `height` and `width`."
             )
         stacks = {plan.settings.num_clips for plan in datasets}
         if len(stacks) > 1:
             raise SettingsError(
                 f"The plans of a mix differ in `num_clips`: {stacks}. Give them all the same."
             )
-        self.pack = False
-        self.workloads = [plan.workload(split) for plan in datasets]
+        self.pack, self._num_views, views = pack, num_views, num_views or 1
+        self.workloads = [
+            dataclasses.replace(each, tokens=each.tokens * views, cost=each.cost * views)
+            for each in (plan.workload(split) for plan in datasets)
+        ]
         self.num_threads = min(usable_cores(), _MOST_DEFAULT_THREADS)
         self._plans = datasets
         self._settings, self._caption_dropout = settings, caption_dropout
@@ -75,7 +92,7 @@ class PixelReader(Reader):
         self._num_clips = stacks.pop()
         self._plan_settings = [settings_text(plan.settings) for plan in datasets]
         most_pixels = max(int(plan.buckets.prod(1).max(initial=1)) for plan in datasets)
-        fitting = _PIXELS_PER_TASK // (most_pixels * (self._num_clips or 1))
+        fitting = _PIXELS_PER_TASK // (most_pixels * (self._num_clips or 1) * views)
         self.samples_per_task = min(max(1, fitting), _MOST_SAMPLES_PER_TASK)
         self._has = {
             column: any(plan.catalog.chunks.count(column) for plan in datasets)
@@ -100,43 +117,29 @@ class PixelReader(Reader):
         self.interrupt()
 
     def read(self, request: Request) -> Batch:
-        visits = request.visits
-        plan = self._plans[visits.dataset_ids[0]]
-        frames, height, width = plan.buckets[plan.bucket_ids[visits.sample_ids[0]]].tolist()
-        files = self._files(visits)
-        tasks = self._tasks(files, visits.seeds, width / height)
+        files = self._files(request.visits)
+        tasks = self._tasks(files, request.visits.seeds)
+        rows_by_shape = collections.defaultdict(list)
+        for row, file in enumerate(files):
+            rows_by_shape[file["shape"]].append(row)
+        stacks = [self._allocate(request, rows, *shape) for shape, rows in rows_by_shape.items()]
+        length = len(request.split_rows(self.samples_per_task)[0])
+        parts = [
+            _Stack(*(column[start : start + length] for column in stack))
+            for stack in stacks
+            for start in range(0, len(stack.rows), length)
+        ]
+        transformed: dict[int, Tensor] = {}
+        request.map(lambda part: self._read_part(request, tasks, part, transformed), parts)
 
-        stack = (len(visits), self._num_clips or 1)  # (B, K)
-        pixels = request.buffers.empty("pixels", (*stack, frames, 3, height, width), torch.uint8)
-        indices, valid = np.zeros((*stack, frames), np.int64), np.ones((*stack, frames), bool)
-        cell = plan.spec.space_ratio if plan.spec else 1
-        masks = np.zeros(
-            (*stack, int(self._has["mask_location"]), 3, height // cell, width // cell), np.uint8
-        )
-        outputs, has_hooks = [pixels.numpy(), masks], self._shared_transform or self._transform
-
-        def read_rows(rows: range) -> list[Tensor]:
-            for row, sample in zip(rows, self._decode(request, tasks, outputs, rows), strict=True):
-                if "failure" in sample:
-                    request.failures[row] = MediaError(*sample["failure"])
-                    pixels[row], masks[row] = 0, 255
-                elif "indices" in sample:
-                    indices[row], valid[row] = sample["indices"], sample["valid"]
-            return [
-                self._apply_hooks(request, pixels[row], int(visits.seeds[row])) for row in rows if has_hooks
-            ]
-
-        parts = request.map(read_rows, request.split_rows(self.samples_per_task))
-        stacked = {
-            "pixels": torch.stack([row for part in parts for row in part]) if has_hooks else pixels,
-            "frame_indices": torch.from_numpy(indices),
-            "frame_mask": torch.from_numpy(valid),
-        }
-        if self._has["mask_location"]:
-            stacked["loss_mask"] = torch.from_numpy(masks[:, :, :, :1]) / 255
-        batch: Batch = {key: value if self._num_clips else value[:, 0] for key, value in stacked.items()}
+        keyed = [self._keys(stack, transformed) for stack in stacks]
+        batch = keyed[0]
+        if self.pack:
+            places = np.argsort([row for stack in stacks for row in stack.rows])
+            by_key = {key: [sample for each in keyed for sample in each[key]] for key in batch}
+            batch = {key: [samples[place] for place in places] for key, samples in by_key.items()}
         batch["caption"] = choose_captions(
-            [file["captions"] for file in files], visits.seeds, self._caption_dropout
+            [file["captions"] for file in files], request.visits.seeds, self._caption_dropout
         )
         batch["source_size"] = torch.tensor([[file["height"], file["width"]] for file in files])
         if self._has["label"]:
@@ -162,31 +165,29 @@ class PixelReader(Reader):
         return found
 
     def _files(self, visits: Visits) -> list[dict[str, Any]]:
-        """For each visit, its row of the catalog, its row of `Clips` and its plan's settings."""
+        """For each visit, its row of the catalog, its row of `Clips` and what its plan says of it."""
         files: dict[int, dict[str, Any]] = {}
         for dataset in np.unique(visits.dataset_ids).tolist():
             plan, rows = self._plans[dataset], np.flatnonzero(visits.dataset_ids == dataset)
             ids = visits.sample_ids[rows]
             columns = [column.to_pylist() for column in plan.files(ids, *_FILE_COLUMNS).columns]
             clips = np.stack([column[ids] for column in plan.clips[1:]], axis=1).tolist()
-            for row, clip, *values in zip(rows.tolist(), clips, *columns, strict=True):
-                files[row] = dict(
-                    zip(_FILE_COLUMNS, values, strict=True), clip=clip, settings=self._plan_settings[dataset]
-                )
+            shapes = map(tuple, plan.buckets[plan.bucket_ids[ids]].tolist())
+            shared = {"settings": self._plan_settings[dataset], "is_whole": _is_whole(plan)}
+            for row, clip, shape, *values in zip(rows.tolist(), clips, shapes, *columns, strict=True):
+                files[row] = dict(zip(_FILE_COLUMNS, values, strict=True), clip=clip, shape=shape, **shared)
         return [files[row] for row in range(len(visits))]
 
-    def _tasks(
-        self, files: list[dict[str, Any]], seeds: NDArray[np.int64], aspect: float
-    ) -> list[dict[str, Any]]:
+    def _tasks(self, files: list[dict[str, Any]], seeds: NDArray[np.int64]) -> list[dict[str, Any]]:
         """All that is drawn for each visit, in the form that `decode_samples` takes."""
-        clip_seeds = count_seeds(
-            derive_seeds(seeds, "clips")[:, None], np.arange(self._num_clips or 1)
-        )  # (B, K)
-        sources = np.array([[file["height"], file["width"]] for file in files])
-        boxes = draw_boxes(clip_seeds, sources, aspect, self._settings)
-        flips, starts = uniform(clip_seeds, "flip") < self._settings.flip, uniform(clip_seeds, "clip start")
-        all_boxes = np.full(clip_seeds.shape, None) if boxes is None else boxes
-        draws = zip(files, starts.tolist(), all_boxes.tolist(), flips.tolist(), strict=True)
+        clip_seeds = count_seeds(derive_seeds(seeds, "clips")[:, None], np.arange(self._num_clips or 1))
+        view_seeds = clip_seeds  # (B, K * V)
+        if self._num_views:
+            view_seeds = count_seeds(clip_seeds[..., None], np.arange(self._num_views)).reshape(
+                len(files), -1
+            )
+        flips, starts = uniform(view_seeds, "flip") < self._settings.flip, uniform(clip_seeds, "clip start")
+        draws = zip(files, starts.tolist(), self._boxes(files, view_seeds), flips.tolist(), strict=True)
         return [
             {
                 "location": file["location"],
@@ -205,39 +206,92 @@ class PixelReader(Reader):
             for file, own_starts, own_boxes, own_flips in draws
         ]
 
+    def _boxes(self, files: list[dict[str, Any]], view_seeds: NDArray[np.int64]) -> list[Any]:
+        """For each file, a box for each view of each clip. None is the centre crop."""
+        if self._settings.crop_scale is not None:
+            sources = np.array([[file["height"], file["width"]] for file in files])
+            aspects = [file["shape"][2] / file["shape"][1] for file in files]
+            return list(draw_boxes(view_seeds, sources, aspects, self._settings).tolist())
+
+        def of_one_clip(file: dict[str, Any]) -> list[Any]:
+            source = file["width"], file["height"]
+            if file["is_whole"]:
+                return [(0, 0, *source)]
+            return spread_boxes(source, file["shape"][:0:-1], self._num_views) if self._num_views else [None]
+
+        return [of_one_clip(file) * (self._num_clips or 1) for file in files]
+
+    def _allocate(self, request: Request, rows: list[int], frames: int, height: int, width: int) -> _Stack:
+        clips = (len(rows), self._num_clips or 1)
+        views = (len(rows), clips[1] * (self._num_views or 1))
+        spec = self._plans[request.visits.dataset_ids[rows[0]]].spec
+        cell = spec.space_ratio if spec else 1
+        return _Stack(
+            rows,
+            request.buffers.empty("pixels", (*views, frames, 3, height, width), torch.uint8),
+            np.zeros((*views, int(self._has["mask_location"]), 3, height // cell, width // cell), np.uint8),
+            np.zeros((*clips, frames), np.int64),
+            np.ones((*clips, frames), bool),
+        )
+
+    def _read_part(
+        self, request: Request, tasks: list[dict[str, Any]], part: _Stack, transformed: dict[int, Tensor]
+    ) -> None:
+        samples = self._decode(request, [tasks[row] for row in part.rows], [part.pixels.numpy(), part.masks])
+        for place, (row, sample) in enumerate(zip(part.rows, samples, strict=True)):
+            if "failure" in sample:
+                request.failures[row] = MediaError(*sample["failure"])
+                part.pixels[place], part.masks[place] = 0, 255
+            elif "indices" in sample:
+                part.indices[place], part.valid[place] = sample["indices"], sample["valid"]
+            if self._shared_transform or self._transform:
+                seed = int(request.visits.seeds[row])
+                transformed[row] = self._apply_hooks(request, part.pixels[place], seed)
+
+    def _keys(self, stack: _Stack, transformed: dict[int, Tensor]) -> Batch:
+        """The batch keys whose shapes follow the sample's. Clips and views have an axis only if asked for."""
+        pixels = torch.stack([transformed[row] for row in stack.rows]) if transformed else stack.pixels
+        clips = (len(stack.rows), *filter(None, [self._num_clips]))
+        views = (*clips, *filter(None, [self._num_views]))
+        keys = {
+            "pixels": pixels.reshape(views + pixels.shape[2:]),
+            "frame_indices": torch.from_numpy(stack.indices).view(*clips, -1),
+            "frame_mask": torch.from_numpy(stack.valid).view(*clips, -1),
+        }
+        if self._has["mask_location"]:
+            masks = torch.from_numpy(stack.masks[:, :, :, :1]) / 255
+            keys["loss_mask"] = masks.reshape(views + masks.shape[2:])
+        return keys
+
     def _decode(
-        self, request: Request, tasks: list[dict[str, Any]], outputs: list[Any], rows: range
+        self, request: Request, tasks: list[dict[str, Any]], outputs: list[Any]
     ) -> list[dict[str, Any]]:
-        """Decodes these rows of the batch in one call, and returns each one's result."""
-        part = slice(rows.start, rows.stop)
-        location, own_outputs = tasks[rows[0]]["location"], [output[part] for output in outputs]
+        """Decodes these samples in one call, and returns each one's result."""
         fetched = [
             request.fetched.get(_extent(task["location"], task["size_bytes"]), b"")
             if request.fetched
             else b""
-            for task in tasks[part]
+            for task in tasks
         ]
-        for task, each in zip(tasks[part], fetched, strict=True):
+        for task, each in zip(tasks, fetched, strict=True):
             task["fetched_bytes"] = len(each)
-        data = b"".join(fetched) or None
+        location, data = tasks[0]["location"], b"".join(fetched) or None
         if self._pool:
-            seconds = slow_seconds(sum(task["size_bytes"] for task in tasks[part]))
+            seconds = slow_seconds(sum(task["size_bytes"] for task in tasks))
             try:
                 result = self._pool.call(
-                    decode_samples,
-                    location,
-                    tasks[part],
-                    data=data,
-                    outputs=own_outputs,
-                    extra_seconds=seconds,
+                    decode_samples, location, tasks, data=data, outputs=outputs, extra_seconds=seconds
                 )
             except MediaError as error:  # A hang or a crash. Only a file that causes it alone is to blame.
-                if len(rows) == 1:
+                if len(tasks) == 1:
                     return [{"failure": [error.path, error.reason]}]
-                return [self._decode(request, tasks, outputs, range(row, row + 1))[0] for row in rows]
+                return [
+                    self._decode(request, [task], [output[row : row + 1] for output in outputs])[0]
+                    for row, task in enumerate(tasks)
+                ]
             request.stats.add(cpu_seconds=result["cpu_seconds"])
         else:
-            result = decode_samples(location, tasks[part], own_outputs, data)
+            result = decode_samples(location, tasks, outputs, data)
         request.stats.add(bytes_read=result["bytes_read"])
         for stage, seconds in result["stage_seconds"].items():
             request.stats.add_stage(stage, seconds)
@@ -245,7 +299,7 @@ class PixelReader(Reader):
         return samples
 
     def _apply_hooks(self, request: Request, clips: Tensor, seed: int) -> Tensor:
-        """`clips` is (K, T, 3, H, W)."""
+        """`clips` is (K * V, T, 3, H, W)."""
         generator = torch.Generator().manual_seed(int(derive_seeds(seed, "transform")))
         with request.stats.stage("transform"):
             if self._shared_transform:
@@ -255,28 +309,9 @@ class PixelReader(Reader):
         return clips
 
 
+def _is_whole(plan: Plan) -> bool:
+    return plan.settings.short_side is not None
+
+
 def _extent(location: str, size_bytes: int) -> storage.Extent:
     return storage.Extent(*storage.split_range(location)[:2], size_bytes)
-
-
-def draw_boxes(
-    clip_seeds: NDArray[np.int64], sources: NDArray[np.int64], aspect: float, settings: PixelSettings
-) -> NDArray[np.int64] | None:
-    """(B, K, 4) of left, top, width and height, for seeds (B, K) and sources (B, 2) of height and width.
-
-    The area is uniform and the aspect log-uniform. None stands for the plain centre crop.
-    """
-    if settings.crop_scale is None:
-        return None
-    attempts = count_seeds(clip_seeds[..., None], np.arange(_CROP_ATTEMPTS))  # (B, K, attempts)
-    limits = sources[:, None, None, ::-1]  # width, height
-    areas = np.interp(uniform(attempts, "crop area"), (0, 1), settings.crop_scale) * limits.prod(-1)
-    ratios = aspect * np.exp(np.interp(uniform(attempts, "crop ratio"), (0, 1), np.log(settings.crop_ratio)))
-    sizes = np.sqrt(np.stack([areas * ratios, areas / ratios], axis=-1))
-    excess = (sizes / limits).max(-1, keepdims=True)
-    # The first attempt that fits counts. If none does, the first is scaled down until it does.
-    chosen = (excess <= 1).argmax(axis=2)[..., None]
-    sizes = np.take_along_axis(sizes / np.maximum(1, excess), chosen, axis=2)[:, :, 0]
-    sizes = np.maximum(1, np.rint(sizes)).astype(np.int64)
-    places = np.stack([uniform(clip_seeds, "crop left"), uniform(clip_seeds, "crop top")], axis=-1)
-    return np.concatenate([(places * (limits[:, :, 0] - sizes + 1)).astype(np.int64), sizes], axis=-1)

@@ -46,3 +46,16 @@ class PixelSettings(Settings):
         for name, bounds in (("crop_scale", self.crop_scale), ("crop_ratio", self.crop_ratio)):
             if bounds is not None and (len(bounds) != 2 or bounds[0] > bounds[1]):
                 raise SettingsError(f"`{name}` must be two numbers, the lower first, not {bounds}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ViewSettings(Settings):
+    """The trainer takes one view of a clip, so this is no flag."""
+
+    num_views: int | None = setting(
+        None,
+        "For loading pixels: give this many crops of each clip, which is decoded once. They are spread evenly "
+        "from one edge of the picture to the other or, with `crop_scale`, each is drawn at random.",
+        minimum=1,
+        maximum=1024,
+    )
