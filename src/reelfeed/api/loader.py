@@ -27,7 +27,7 @@ from reelfeed.loading.mixing import Mix, describe_rows
 from reelfeed.loading.pixels.reader import Transform
 from reelfeed.loading.prefetcher import Prefetcher
 from reelfeed.loading.reader import Batch, Split
-from reelfeed.loading.settings import LoaderSettings
+from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.loading.shuffle_buffer import warn_of_short_reads
 from reelfeed.loading.state import Position
 from reelfeed.loading.stats import Stats
@@ -62,6 +62,7 @@ class _Arguments(Settings):
     epochs: int | None = setting(1, "Epochs in one pass.", minimum=1)
     split: Split = setting("train", "Which samples to load.")
     pin_memory: bool = setting(False, "Pin batches that stay on the CPU.")
+    full_batches: bool = setting(False, "Fill every batch with repeats.")
 
 
 class Loader:
@@ -96,6 +97,7 @@ class Loader:
         seed: int = 0,
         shuffle: bool | Literal["shards"] = True,
         drop_last: bool = False,
+        full_batches: bool = False,
         split: Split = "train",
         sequence_parallel: int = 1,
         collate: Callable[[Batch], Any] | Literal["nemo"] | None = None,
@@ -115,6 +117,9 @@ class Loader:
             world_size: The number of ranks. The default comes from the same place, or from WORLD_SIZE.
             device: Where batches arrive. Copies to a GPU run ahead of your loop. The default is the CPU.
             epochs: How many epochs one pass, that is one `for` loop, runs through. None never ends.
+            full_batches: For a loop that ignores `weight`. Every batch then has `batch_size` real samples:
+                where a batch would be short or hold a filler, others of its shape are repeated. `stats()`
+                counts them as `repeats`.
             split: "train" loads the samples to train on. "holdout" loads each held-out sample once, whatever
                 its repeats or a mix's weights.
             sequence_parallel: This many neighbouring ranks get the same batches, and count as one rank in
@@ -134,6 +139,7 @@ class Loader:
             epochs=epochs,
             split=split,
             pin_memory=pin_memory,
+            full_batches=full_batches,
         )
         self._epochs, self._device = given.epochs, parse_device(device)
         self._is_pinned = self._device.type == "cuda" or (given.pin_memory and torch.cuda.is_available())
@@ -159,7 +165,9 @@ class Loader:
             shuffle=shuffle,
             drop_last=drop_last,
         )
-        self._settings = LoaderSettings.pick(options)
+        self._settings, self._full_batches = LoaderSettings.pick(options), given.full_batches
+        if self._full_batches:
+            _require_plain_batches(settings, LatentSettings.pick(options))
         refuse_unknown(options, list(inspect.signature(Loader).parameters))
         self._reader = open_reader(mix.datasets, split, settings, options, shared_transform, transform)
         self._columns = Columns(mix.datasets)
@@ -231,7 +239,7 @@ class Loader:
     def preview(self) -> Iterator[list[NDArray[np.int64]]]:
         """For each step left in the pass, the sample ids of all ranks' batches, group after group.
 
-        It leaves out fillers, reads no data, and does not move the loader.
+        It leaves out fillers and repeats, reads no data, and does not move the loader.
         """
         return remaining_steps(
             self._schedule,
@@ -337,7 +345,7 @@ class Loader:
             stats.log()
 
     def _tasks(self) -> Iterator[BatchTask]:
-        assign = functools.partial(assign_batches, replica=self._replica)
+        assign = functools.partial(assign_batches, replica=self._replica, full_batches=self._full_batches)
         return remaining_steps(self._schedule, self._position, self._epochs, assign)
 
     def _concurrency(self) -> tuple[int, int]:
@@ -350,6 +358,16 @@ class Loader:
         enough = math.ceil(2 * num_threads * share)
         # Copies from memory share its bandwidth, so a second thread mostly adds CPU time.
         return num_threads, self._settings.prefetch or (max(2, enough) if num_threads else 1)
+
+
+def _require_plain_batches(schedule: ScheduleSettings, latents: LatentSettings) -> None:
+    conflicts = {
+        "`batch_tokens`, under which batches differ in size": schedule.batch_tokens,
+        "`pad_multiple`, which adds a filler": latents.pad_multiple > 1,
+        "`loss_mean`, since all rows of a batch weigh the same": schedule.loss_mean != "step",
+    }
+    for conflict in filter(conflicts.get, conflicts):
+        raise SettingsError(f"`full_batches` does not go with {conflict}. Leave one of them out.")
 
 
 def _log_path(folder: str | None, rank: int, datasets: Sequence[BaseDataset]) -> Path | None:

@@ -1,5 +1,6 @@
 """One pass: threads that read ahead, and delivery in order."""
 
+import dataclasses
 import functools
 import threading
 from collections import deque
@@ -19,6 +20,7 @@ from reelfeed.loading.shuffle_buffer import FETCH_THREADS, ShuffleBuffer
 from reelfeed.loading.stats import Stats
 from reelfeed.loading.tasks import BatchTask
 from reelfeed.loading.transfer import Sent, Transfer
+from reelfeed.scheduling import Visits
 from reelfeed.storage import Fetched
 
 _Result = tuple[Sent, list[MediaError]]
@@ -115,16 +117,37 @@ class Prefetcher:
                 request = Request(
                     task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks, fetched
                 )
-                batch = self._reader.read(request) | _visit_keys(task, request)
+                batch = self._reader.read(request)
+                failures = [error for row, error in sorted(request.failures.items()) if row < task.num_own]
+                if request.failures and task.spares is not None:
+                    request, batch = self._replace_failures(request, task.spares)
+                    task = dataclasses.replace(task, visits=request.visits)
+                batch |= _visit_keys(task, request)
                 self._columns.add(batch, task.visits)
             if self._collate:
                 with self._stats.stage("collate"):
                     batch = self._collate(batch)
             with self._stats.stage("copy"):
                 sent = self._transfer.send(batch)
-        # The sample that a filler borrows is reported by the rank that trains on it.
-        failures = [] if task.weights is None else [error for _, error in sorted(request.failures.items())]
         return sent, failures
+
+    def _replace_failures(self, request: Request, spares: Visits) -> tuple[Request, Batch]:
+        """Reads the batch anew with spares in the rows that failed, and at last with any that has not."""
+        size, choices = len(request.visits), Visits.join([request.visits, spares])
+        rows, unused, lost = np.arange(size), list(range(size, len(choices))), set[int]()
+        while True:
+            failed = sorted(request.failures)
+            lost.update(rows[failed].tolist())
+            if not (left := unused or [row for row in range(len(choices)) if row not in lost]):
+                raise ReelfeedError(
+                    "`full_batches` found no sound sample of the right shape to take the place of one that "
+                    f"failed. Mend or exclude it: {request.failures[failed[0]]}"
+                )
+            rows[failed], unused = np.resize(left, len(failed)), unused[len(failed) :]
+            request = dataclasses.replace(request, visits=choices[rows], failures={})
+            batch = self._reader.read(request)
+            if not request.failures:
+                return request, batch
 
 
 def _enter_thread(own_threads: set[int], transfer: Transfer) -> None:

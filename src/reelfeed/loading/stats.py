@@ -11,7 +11,7 @@ from typing import Any
 
 from reelfeed.errors import StorageError
 
-_COUNTS = ("batches", "samples", "fillers", "failures", "dropped", "bytes_read")
+_COUNTS = ("batches", "samples", "fillers", "repeats", "failures", "dropped", "bytes_read")
 _TIMES = ("elapsed_seconds", "wait_seconds", "cpu_seconds")
 _LOG_INTERVAL_SECONDS = 5
 

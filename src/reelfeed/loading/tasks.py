@@ -51,6 +51,8 @@ class BatchTask:
     visits: Visits
     weights: NDArray[np.float64] | None  # None for a filler
     is_last_in_step: bool
+    num_own: int  # The visits after so many are borrowed from other batches, which report their failures.
+    spares: Visits | None = None  # With `full_batches`, what takes the place of a visit that fails.
 
     @property
     def ends_epoch(self) -> bool:
@@ -91,19 +93,27 @@ def remaining_steps(
         del epoch
 
 
-def assign_batches(epoch: Epoch, step: Step, replica: Replica) -> Iterator[BatchTask]:
+def assign_batches(
+    epoch: Epoch, step: Step, replica: Replica, full_batches: bool = False
+) -> Iterator[BatchTask]:
     """A replica's batches of a step. They are assigned in turn, so those of one group run side by side."""
     number = step.position.step_in_epoch
     own, step_size = epoch.batches_of(number)[replica.number :: replica.total], epoch.count_visits(number)
     num_turns = replica.batches_in_step(epoch.batches_per_step)
     for turn in range(num_turns):
         is_last = turn == num_turns - 1
-        if turn < len(own):
+        if full_batches:
+            visits, num_own, spares = epoch.top_up(number, replica.number + turn * replica.total)
+            plain_mean = np.full(len(visits), 1 / (len(visits) * num_turns))
+            yield BatchTask(step, visits, plain_mean, is_last, num_own, spares)
+        elif turn < len(own):
             slots, visits = epoch.batch(own[turn])
             # Gradients are averaged over replicas, which divides by their number.
-            yield BatchTask(step, visits, epoch.weights(slots, step_size) * replica.total, is_last)
+            yield BatchTask(
+                step, visits, epoch.weights(slots, step_size) * replica.total, is_last, len(visits)
+            )
         else:
-            yield BatchTask(step, epoch.cheapest_visit(number), None, is_last)
+            yield BatchTask(step, epoch.cheapest_visit(number), None, is_last, 0)
 
 
 class FailureBudget:
@@ -125,13 +135,14 @@ class FailureBudget:
                 _logger.warning(message, num_dropped, num_visits + num_dropped, position.epoch)
 
         self._step = position.step
-        num_real = 0 if task.weights is None else len(task.visits)
-        self._num_read += num_real
-        self._stats.add(
-            batches=1, samples=num_real - len(failures), fillers=task.weights is None, failures=len(failures)
-        )
+        self._num_read += task.num_own
+        num_samples, stand_in = task.num_own - len(failures), "A filler"
+        self._stats.add(batches=1, samples=num_samples, fillers=task.weights is None, failures=len(failures))
+        if task.spares is not None:
+            self._stats.add(repeats=len(task.visits) - num_samples)
+            stand_in = "A repeat"
         for failure in failures:
-            _logger.warning("A filler stands in for a sample of step %d: %s", position.step, failure)
+            _logger.warning("%s stands in for a sample of step %d: %s", stand_in, position.step, failure)
         self._failures += failures
         if failures and len(self._failures) > (budget := self._budget(num_visits)):
             latest = "; ".join(map(str, self._failures[-_FAILURES_NAMED:]))

@@ -58,7 +58,7 @@ def cut_batches(
         packs = _pack(counts, mixture.tokens, settings.batch_tokens, seed if settings.shuffle else None)
     else:
         only_full = settings.drop_last and settings.batch_size is not None
-        sizes, copies = _even_sizes(counts, _capacities(mixture, settings), only_full)
+        sizes, copies = _even_sizes(counts, find_capacities(mixture, settings), only_full)
         packs = [(((row // 2, sizes[row]),), copies[row]) for row in np.flatnonzero(copies).tolist()]
     rows = [np.repeat(*np.transpose(pattern)).astype(queue.dtype) for pattern, _ in packs]
     kinds = np.arange(len(packs), dtype=np.min_scalar_type(len(packs)))
@@ -66,7 +66,7 @@ def cut_batches(
     return table, np.repeat(kinds, [copies for _, copies in packs])
 
 
-def _capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
+def find_capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
     """(K,) the most samples in a batch of each bucket."""
     if settings.batch_tokens:
         return np.maximum(1, settings.batch_tokens // mixture.tokens)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from reelfeed.errors import SettingsError
 from reelfeed.scheduling.balance import arrange, interleave
-from reelfeed.scheduling.batching import Batches, cut_batches
+from reelfeed.scheduling.batching import Batches, cut_batches, find_capacities
 from reelfeed.scheduling.blocks import Integers, blocks, count_values, group_by, look_up
 from reelfeed.scheduling.hashing import count_seeds, derive_seeds, permutation, uniform
 from reelfeed.scheduling.seating import Seating
@@ -23,6 +23,7 @@ _WINDOW_SLOTS = 1 << 17
 # A larger cell has fewer strays, but its buckets drift further apart than the buffer can hold.
 _MIXING_BUFFERS, _CELL_BUFFERS = 0.4, 2
 _LEAST_CELL_SLOTS, _MOST_CELL_SLOTS = 1 << 10, 1 << 17
+_SPARES = 16
 
 
 class Schedule:
@@ -67,7 +68,8 @@ class Epoch:
     def __init__(self, schedule: Schedule, number: int) -> None:
         mixture, settings, runs = schedule.mixture, schedule.settings, schedule.runs
         self.number, self.batches_per_step = number, schedule.batches_per_step
-        self._mixture, self._loss_mean = mixture, settings.loss_mean
+        self._mixture, self._loss_mean, self._is_packed = mixture, settings.loss_mean, settings.pack
+        self._capacities = find_capacities(mixture, settings)
         self._seed = seed = count_seeds(derive_seeds(settings.seed, "epoch"), number)
         self._visits = visits = EpochVisits(mixture, schedule.streams, number)
 
@@ -146,6 +148,30 @@ class Epoch:
         slot = self._mixture.cost[batches.slots].argmin()
         row = int(batches.bounds.searchsorted(slot, side="right")) - 1
         return self.batch(numbers[row])[1][np.array([slot - batches.bounds[row]])]
+
+    def top_up(self, step: int, place: int) -> tuple[Visits, int, Visits]:
+        """A step's batch, filled to `batch_size` with repeats; how many rows are its own; and spare repeats.
+
+        A `place` beyond the step's batches gets only repeats, of the step's cheapest bucket.
+        """
+        numbers = self.batches_of(step)
+        if place < len(numbers):
+            slots, own = self.batch(numbers[place])
+        else:
+            slots = self.table.take(self.kinds[numbers.start : numbers.stop]).slots
+            own = self._visits.take(np.empty(0, np.int64))
+        bucket = int(slots[self._mixture.cost[slots].argmin()])
+        pool, size = self._seating.visits_of(None if self._is_packed else bucket), self._capacities[bucket]
+        seed = count_seeds(count_seeds(derive_seeds(self._seed, "repeat"), step), place)
+        stride = max(1, len(pool) // (size + _SPARES))  # Neighbours would share a file, and fail together.
+        others = self._visits.take(pool[(seed % len(pool) + stride * np.arange(size + _SPARES)) % len(pool)])
+        # A batch holds a sample twice only if the bucket has too few others.
+        names = [(each.dataset_ids << 32) + each.sample_ids for each in (own, others)]
+        is_known = np.ones(len(own) + len(others), bool)
+        is_known[np.unique(np.concatenate(names), return_index=True)[1]] = False
+        others = others[np.argsort(is_known[len(own) :], kind="stable")]
+        others = Visits(others.dataset_ids, others.sample_ids, count_seeds(seed, np.arange(len(others))))
+        return Visits.join([own, others[: size - len(own)]]), len(own), others[size - len(own) :]
 
     def _kinds_in(self, cell: int) -> Integers:
         window, lane = divmod(cell, self._num_lanes)

@@ -29,6 +29,11 @@ class Seating:
         self._own_starts = _starts(found)
         self._lack_starts, self._spare_starts = _starts(wanted - self._own), _starts(found - self._own)
 
+    def visits_of(self, bucket: int | None) -> Integers:
+        """All visits to a bucket, or to any."""
+        bounds = np.append(self._own_starts[:, 0], len(self._by_bucket))
+        return self._by_bucket if bucket is None else self._by_bucket[bounds[bucket] : bounds[bucket + 1]]
+
     def fill(self, cell: int, slots: Integers, mixing: float, seed: NDArray[np.int64]) -> Integers:
         """The visit for each slot of a cell. With `mixing`, each is put off by up to so many slots."""
         wanted = np.bincount(slots, minlength=len(self._own))
