@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from reelfeed.errors import MediaError, ReelfeedError, SettingsError
-from reelfeed.loading import item_buckets
+from reelfeed.loading import item_buckets, shared_memory
 from reelfeed.loading.dataset import Dataset, Items
 from reelfeed.loading.processes import WorkerProcesses, global_seeds, seed_globals
 from reelfeed.loading.reader import Batch, Reader, Request, Split
@@ -28,6 +28,15 @@ class _Failure(NamedTuple):
 
     reason: str
     error: Exception | str  # From another process comes only the traceback, as an error may not pickle.
+
+
+class _Job(NamedTuple):
+    visits: Visits
+    keys: bytes | None = None  # With the batch's other keys, it is to be collated as well.
+
+
+class _Collated(NamedTuple):
+    batch: Any
 
 
 class ItemReader(Reader):
@@ -49,8 +58,9 @@ class ItemReader(Reader):
         self._may_fail = bool(settings.max_failures)
         self._rounded_over_true: float | None = None
         sources = self._prepare()
-        self._read_items = functools.partial(_read_items, sources)
-        self._workers = WorkerProcesses(self._read_items, num_workers) if num_workers else None
+        self._collate: Callable[[Batch], Any] | None = None
+        self._work = functools.partial(_work, sources, functools.partial(self._join, is_packed=schedule.pack))
+        self._workers = WorkerProcesses[_Job, Any](self._work, num_workers) if num_workers else None
         # Each call of `__getitems__` is seeded once, so in a worker it always gets the whole batch.
         self._is_whole = bool(num_workers) and any(getattr(each, "__getitems__", None) for each in sources)
         if num_workers:  # Each then takes whole batches, and has two on their way.
@@ -68,24 +78,46 @@ class ItemReader(Reader):
         if self._workers:
             self._workers.close()
 
+    def take_collate(self, collate: Callable[[Batch], Any]) -> bool:
+        if self._workers:  # There it holds up no other Python, and only its result has to be sent.
+            self._collate = collate
+            work = functools.partial(self._work, collate=collate)
+            self._workers = WorkerProcesses(work, self.num_threads)
+        return self._collate is not None
+
     def read(self, request: Request) -> Batch:
         visits = request.visits
         runs = [range(len(visits))] if self._is_whole else request.split_rows(len(visits))
-        items = self._fetch(request, [visits[run.start : run.stop] for run in runs])
-        ids = list(zip(visits.dataset_ids.tolist(), visits.sample_ids.tolist(), strict=True))
+        return self._finish(request, self._fetch(request, [visits[run.start : run.stop] for run in runs]))
+
+    def read_with_keys(self, request: Request, find_keys: Callable[[], Batch]) -> Any:
+        if not (self._workers and self._collate):
+            return super().read_with_keys(request, find_keys)
+        keys = self._measure(request, _ids_of(request.visits)) | find_keys()
+        # A queue would give each of these small tensors shared memory of its own.
+        [result] = self._workers.map([_Job(request.visits, shared_memory.pack(keys, False))], request.stats)
+        if isinstance(result, _Collated):
+            return result.batch
+        return self._collate(self._finish(request, result) | find_keys())
+
+    def _finish(self, request: Request, items: list[Any]) -> Batch:
+        ids = _ids_of(request.visits)
         for row, item in enumerate(items):
             if isinstance(item, _Failure):
                 request.failures[row] = MediaError(self._name(*ids[row]), f"It {item.reason}.")
                 ids[row], items[row] = self._find_stand_in(request, row, item)
-        batch = self._join(items)
-        if self._schedule.pack or self._rounded_over_true:
-            lengths = np.array([self._length(*each) for each in ids])
-            if self._schedule.pack:
-                batch["cu_seqlens"] = torch.from_numpy(np.r_[0, lengths].cumsum(dtype=np.int32))
-            if self._rounded_over_true:
-                rounded = [self.workloads[n].tokens[self.workloads[n].bucket_ids[i]] for n, i in ids]
-                request.weight_factors = lengths / rounded * self._rounded_over_true
-        return batch
+        return self._join(items, self._schedule.pack) | self._measure(request, ids)
+
+    def _measure(self, request: Request, ids: list[tuple[int, int]]) -> Batch:
+        """The keys that follow from the items' lengths. It also corrects the request's weights by them."""
+        if not (self._schedule.pack or self._rounded_over_true):
+            return {}
+        lengths = np.array([self._length(*each) for each in ids])
+        if self._rounded_over_true:
+            rounded = [self.workloads[n].tokens[self.workloads[n].bucket_ids[i]] for n, i in ids]
+            request.weight_factors = lengths / rounded * self._rounded_over_true
+        bounds = torch.from_numpy(np.r_[0, lengths].cumsum(dtype=np.int32))
+        return {"cu_seqlens": bounds} if self._schedule.pack else {}
 
     def _prepare(self) -> list[Items]:
         """Sets `pack` and `workloads`, and returns what to index."""
@@ -105,7 +137,8 @@ class ItemReader(Reader):
             self._rounded_over_true = rounded / true if rounded > true else None
         return [dataset.items for dataset in datasets]
 
-    def _join(self, items: list[Any]) -> Batch:
+    @staticmethod
+    def _join(items: list[Any], is_packed: bool) -> Batch:
         return {"items": items}
 
     def _length(self, dataset_id: int, index: int) -> int:
@@ -115,11 +148,10 @@ class ItemReader(Reader):
         place = f"dataset {dataset_id} of the mix, " if len(self._datasets) > 1 else ""
         return f"Item {index} of {place}{self._datasets[dataset_id]!r}"
 
-    def _fetch(self, request: Request, jobs: list[Visits]) -> list[Any]:
-        parts = (
-            self._workers.map(jobs, request.stats) if self._workers else request.map(self._read_items, jobs)
-        )
-        return list(itertools.chain.from_iterable(parts))
+    def _fetch(self, request: Request, parts: list[Visits]) -> list[Any]:
+        jobs = list(map(_Job, parts))
+        found = self._workers.map(jobs, request.stats) if self._workers else request.map(self._work, jobs)
+        return list(itertools.chain.from_iterable(found))
 
     def _find_stand_in(self, request: Request, row: int, failure: _Failure) -> tuple[tuple[int, int], Any]:
         """The ids and the item of a filler for a row that failed: a short one, of the same shape."""
@@ -167,8 +199,9 @@ class SyntheticItemReader(ItemReader):
         ]
         return list(datasets)
 
-    def _join(self, items: list[Any]) -> Batch:
-        return (synthetic.pack if self.pack else synthetic.collate)(items)
+    @staticmethod
+    def _join(items: list[Any], is_packed: bool) -> Batch:
+        return (synthetic.pack if is_packed else synthetic.collate)(items)
 
     def _length(self, dataset_id: int, index: int) -> int:
         return int(self.workloads[dataset_id].tokens[0])
@@ -222,6 +255,23 @@ def _describe(dataset: Dataset, split: Split, schedule: ScheduleSettings, is_mix
         repeats=workload.repeats,
         shapes=dataset.buckets[columns[0]] if has_shapes else np.ones((len(tokens), 3), np.int64),
     )
+
+
+def _ids_of(visits: Visits) -> list[tuple[int, int]]:
+    return list(zip(visits.dataset_ids.tolist(), visits.sample_ids.tolist(), strict=True))
+
+
+def _work(
+    sources: Sequence[Items],
+    join: Callable[[list[Any]], Batch],
+    job: _Job,
+    collate: Callable[[Batch], Any] | None = None,
+) -> Any:
+    """The job's items, or their collated batch if that is asked for and none has failed."""
+    items = _read_items(sources, job.visits)
+    if collate is None or job.keys is None or any(isinstance(item, _Failure) for item in items):
+        return items
+    return _Collated(collate(join(items) | shared_memory.unpack(job.keys)))
 
 
 def _read_items(sources: Sequence[Items], visits: Visits) -> list[Any]:

@@ -39,8 +39,8 @@ _GRACE_SECONDS = 2.0  # For a job to finish, once its worker is told to end.
 class WorkerSettings(Settings):
     num_workers: int = setting(
         0,
-        "Processes that run your Python code, such as the `items[i]` of an `rf.Dataset`, as in torch's "
-        "DataLoader. They last until `close`. With 0, threads run it.",
+        "Processes that run your Python code, such as an `rf.Dataset`'s `items[i]` and `collate`, as in "
+        "torch's DataLoader. They last until `close`. With 0, threads run it.",
         resume="launch",
         minimum=0,
         maximum=MOST_WORKERS,

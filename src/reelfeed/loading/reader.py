@@ -76,6 +76,14 @@ class Reader(abc.ABC):
     def read(self, request: Request) -> Batch:
         """The batch's data, with one row for each visit. Several threads call this at once."""
 
+    def take_collate(self, collate: Callable[[Batch], Any]) -> bool:
+        """Whether `read_with_keys` will apply the user's `collate`, which the loader does otherwise."""
+        return False
+
+    def read_with_keys(self, request: Request, find_keys: Callable[[], Batch]) -> Any:
+        """The whole batch. `find_keys` gives the loader's own, such as `weight`, from the request."""
+        return self.read(request) | find_keys()
+
     def find_extents(self, visits: Visits) -> Sequence[Sequence[Extent]]:
         """For `shuffle="shards"`: what `read` would like to find in `Request.fetched` for each visit."""
         return [()] * len(visits)

@@ -18,6 +18,10 @@ _ALIGNMENT = 64
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, may_share: bool) -> None:
+        self.buffers, self._may_share = list[pickle.PickleBuffer](), may_share
+        super().__init__(file, protocol=5, buffer_callback=self.buffers.append)
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.requires_grad:
             return NotImplemented
@@ -25,6 +29,9 @@ class _Pickler(pickle.Pickler):
             array = (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
         except (TypeError, RuntimeError):  # Such as a sparse one, which torch can pickle itself.
             return NotImplemented
+        if self._may_share and array.nbytes >= _LEAST_SHARED_BYTES and value.is_shared():
+            # In a worker, `default_collate` stacks straight into shared memory.
+            return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
         if not array.size:
             return NotImplemented
         return _rebuild, (pickle.PickleBuffer(np.ascontiguousarray(array).data), value.dtype, array.shape)
@@ -35,14 +42,14 @@ def _rebuild(memory: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.T
     return flat if len(shape) == 1 else flat.view(shape)
 
 
-def pack(value: Any) -> bytes:
-    """In the worker. Raises here what a queue would only print, such as that shared memory is full."""
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
-    parts = [buffer.raw() for buffer in buffers]
+def pack(value: Any, may_share: bool = True) -> bytes:
+    """Raises here what a queue would only print, such as that shared memory is full."""
+    pickler = _Pickler(stream := io.BytesIO(), may_share)
+    pickler.dump(value)
+    parts = [buffer.raw() for buffer in pickler.buffers]
     starts = [0, *itertools.accumulate(len(part) + -len(part) % _ALIGNMENT for part in parts)]
     block: torch.Tensor | bytearray
-    if starts[-1] < _LEAST_SHARED_BYTES:
+    if starts[-1] < _LEAST_SHARED_BYTES or not may_share:
         block = bytearray(starts[-1])
     else:  # As torch's own collate does; `share_memory_` would copy the empty block first.
         block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(starts[-1]))
@@ -56,7 +63,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(message: bytes) -> Any:
-    """In the parent, once for each message, and while its worker lives."""
+    """Once for each message, and while its sender lives."""
     stream, block, spans = pickle.loads(message)
     memory = _as_memory(block)
     return pickle.loads(stream, buffers=[memory[start:stop] for start, stop in spans])
