@@ -268,11 +268,8 @@ def test_every_option_of_every_command_has_a_case():
     shown = {(command, name) for row in EFFECTS for command in row.commands for name in row.tried}
     shown |= {(command, name) for command, tests in ELSEWHERE.items() for name in tests}
     shown |= {("sweep", name) for command, name in shown if command == "train"}
-    shown |= {
-        ("encode", "stills_as_clips"),
-        ("train", "stills_as_clips"),
-        ("sweep", "stills_as_clips"),
-    }  # refused
+    refused = ("stills_as_clips", "short_side")
+    shown |= {(command, name) for command in ("encode", "train", "sweep") for name in refused}
     options = {(command, name) for command in _COMMANDS for name in parser_of(command)._recipe_actions()}
     assert sorted(options - shown) == []
 

@@ -79,6 +79,7 @@ EFFECTS = [
     row(PLANNING, "pixels", VIDEO | {"num_clips": 4, "short": "pad"}, clip_overlap=True),
     row(PLANNING, "plan", EDITS, reference_resolution=16),
     row("plan", "plan", FOOTAGE | {"model": None}, stills_as_clips=True),
+    row("plan", "plan", {"data": "../footage", "model": None, "frames": "1,5"}, short_side=20),
     row("plan", "printed", FOOTAGE | {"repeats": 3}, json=True, world_size=2, batch_size=2, batch_tokens=16,
         batches_per_step=2),
     row("plan", "printed", FOOTAGE | {"repeats": 3, "batch_size": 4}, base_resolution=16,
@@ -193,6 +194,7 @@ WARNINGS = [
         max_file_bytes=1, num_clips=2, posterior="sample", cache_dtype="float32", vae_dtype="float32",
         decode_workers=1, planner="a", system_prompts="a"),
     row("train sweep", "the data is encoded already", {"data": "../cache"}, height=32, width=32, holdout=0.5),
+    row("train", "the data is encoded already", {"data": "../cache"}, short_side=32),
     row("train", "the data is encoded already", {"data": "synthetic:", "frames": 1, "resolution": 32}, fps=8),
     row("train", "the data is encoded already", {}, max_pixels=1024),
     row(PLANNING, "the data has no videos", STILL, frames=5, clips="chunks", fps=8, short="pad", every_length=True),
@@ -207,6 +209,8 @@ WARNINGS = [
     row(PLANNING, "several lengths", FOOTAGE | {"frames": "1,5"}, every_length=True),
     row(PLANNING, "'even' or 'stills'", FOOTAGE, clips_per_video=2),
     row(PLANNING, "`clips='sliding'`", FOOTAGE, clip_stride=2),
+    row("plan", "with `short_side`", {"data": "../footage", "model": None, "short_side": 20}, pixel_multiple=8),
+    row("plan", "with `short_side=0`", {"data": "../footage", "model": None, "short_side": 0}, upscale=True),
     row(PLANNING, "`num_clips` is above 1", FOOTAGE, clip_overlap=True),
     row(PLANNING, "holds out none", FOOTAGE, holdout=0.0001),
     row("plan", "the same in any order", FOOTAGE, seed=1, shuffle=False),
@@ -256,7 +260,7 @@ WARNINGS = [
 
 # Each option alone is refused, by its name.
 REFUSALS = [
-    row("encode train", "", STILL, stills_as_clips=True, keyframe_starts=True, planner="../planner",
+    row("encode train", "", STILL, stills_as_clips=True, short_side=32, keyframe_starts=True, planner="../planner",
         system_prompts="../system.json", where="a > 1"),
     row("train", "", {}, gpu="T4", world_size=2, host_gb=8, json=True, experts="low", sequence_ranks=2,
         second_denoiser_file="../denoiser.safetensors", activation_budget=0.5, memory_cap_gb=1, flip=1,

@@ -79,6 +79,8 @@ class Loader:
     over ranks. A filler is a row of weight 0 and id -1, which stands in where a rank would have nothing.
     """
 
+    _open_reader = staticmethod(open_reader)  # A drop-in loader brings its own.
+
     @takes_options(ScheduleSettings, *READING_SETTINGS)
     def __init__(
         self,
@@ -169,7 +171,7 @@ class Loader:
         if self._full_batches:
             _require_plain_batches(settings, LatentSettings.pick(options))
         refuse_unknown(options, list(inspect.signature(Loader).parameters))
-        self._reader = open_reader(mix.datasets, split, settings, options, shared_transform, transform)
+        self._reader = self._open_reader(mix.datasets, split, settings, options, shared_transform, transform)
         self._columns = Columns(mix.datasets)
         self._given_settings = dataclasses.replace(settings, pack=self._reader.pack)
         facts = {

@@ -13,7 +13,7 @@ from reelfeed.loading.dataset import Dataset
 from reelfeed.loading.items import ItemReader, SyntheticItemReader
 from reelfeed.loading.latents import LatentReader
 from reelfeed.loading.pixels.reader import PixelReader, Transform
-from reelfeed.loading.pixels.settings import PixelSettings
+from reelfeed.loading.pixels.settings import PixelSettings, ViewSettings
 from reelfeed.loading.processes import WorkerSettings
 from reelfeed.loading.reader import Reader, Split
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
@@ -23,13 +23,16 @@ from reelfeed.settings import names_of
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 _EDITING_SETTINGS = (LatentSettings, EditingSettings, StreamSettings, BerniniSettings)
-READING_SETTINGS = (LoaderSettings, WorkerSettings, PixelSettings, *_EDITING_SETTINGS)
+READING_SETTINGS = (LoaderSettings, WorkerSettings, PixelSettings, ViewSettings, *_EDITING_SETTINGS)
 _FOR_ANY_DATA = ("base_resolution", *names_of(LoaderSettings))
 # Each kind of data: its name in messages, and the options that it adds to those above.
 _KINDS = {
     "items": ("an rf.Dataset", names_of(WorkerSettings)),
     "synthetic": ("synthetic items", names_of(WorkerSettings)),
-    "pixels": ("a plan", [*names_of(PixelSettings), "caption_dropout", "shared_transform", "transform"]),
+    "pixels": (
+        "a plan",
+        [*names_of(PixelSettings, ViewSettings), "caption_dropout", "shared_transform", "transform"],
+    ),
     "latents": ("latents without sources", names_of(LatentSettings)),
     "editing": ("an editing cache", names_of(*_EDITING_SETTINGS)),
 }
@@ -65,9 +68,9 @@ def open_reader(
         reader, num_workers = _ITEM_READERS[kind], WorkerSettings.pick(options).num_workers
         return reader(datasets, split, schedule, LoaderSettings.pick(options), num_workers)
     if kind == "pixels":
-        pixels = PixelSettings.pick(options)
+        pixels, num_views = PixelSettings.pick(options), ViewSettings.pick(options).num_views
         return PixelReader(
-            datasets, split, pack, pixels, settings.caption_dropout, shared_transform, transform
+            datasets, split, pack, pixels, settings.caption_dropout, shared_transform, transform, num_views
         )
     if kind == "latents":
         return LatentReader(datasets, split, pack, settings)
