@@ -28,6 +28,7 @@ class Selectable(BaseDataset):
     """A dataset of files, of which views can be made."""
 
     parent: "Selectable | None" = None
+    _filters: tuple[str, ...] = ()  # Those that led to a view. From them, a loader's state makes it again.
 
     def filter(self, expression: str) -> Self:
         """The samples that pass a test. It needs neither the footage nor the model, and writes nothing.
@@ -40,7 +41,7 @@ class Selectable(BaseDataset):
             A view, which serves wherever the whole does. Its samples keep their keys, and count from 0.
         """
         passing = passing_rows(expression, self.filter_names(), self._facts, len(self))
-        return self._keeping(passing, f"the filter {expression!r}")
+        return self._keeping(passing, f"the filter {expression!r}", expression)
 
     def exclude(self, sample_keys: ArrayLike | Iterable[int]) -> Self:
         """All samples but these. A key that no sample has brings a warning.
@@ -122,13 +123,15 @@ class Selectable(BaseDataset):
         found = self.facts(sample_ids, others) if others else {}
         return found | {name: pa.array(shapes[:, OF_BUCKET.index(name)]) for name in of_bucket}
 
-    def _keeping(self, is_kept: NDArray[np.bool_], cause: str) -> Self:
+    def _keeping(self, is_kept: NDArray[np.bool_], cause: str, *filters: str) -> Self:
         if is_kept.all():
             return self
         if not is_kept.any():
             raise SettingsError(f"No sample of {self!r} is left after {cause}. Keep at least one.")
         ids = [np.flatnonzero(is_kept[block]).astype(np.int32) + block.start for block in blocks(len(self))]
-        return self.take(np.concatenate(ids), cause)
+        view = self.take(np.concatenate(ids), cause)
+        view._filters = (*self._filters, *filters)
+        return view
 
 
 def duration_of(described: pa.Table) -> pa.Array:
