@@ -90,15 +90,15 @@ class ItemReader(Reader):
         runs = [range(len(visits))] if self._is_whole else request.split_rows(len(visits))
         return self._finish(request, self._fetch(request, [visits[run.start : run.stop] for run in runs]))
 
-    def read_with_keys(self, request: Request, find_keys: Callable[[], Batch]) -> Any:
+    def read_with_keys(self, request: Request, add_keys: Callable[[Batch], Batch]) -> Any:
         if not (self._workers and self._collate):
-            return super().read_with_keys(request, find_keys)
-        keys = self._measure(request, _ids_of(request.visits)) | find_keys()
+            return super().read_with_keys(request, add_keys)
+        keys = add_keys(self._measure(request, _ids_of(request.visits)))
         # A queue would give each of these small tensors shared memory of its own.
         [result] = self._workers.map([_Job(request.visits, shared_memory.pack(keys, False))], request.stats)
         if isinstance(result, _Collated):
             return result.batch
-        return self._collate(self._finish(request, result) | find_keys())
+        return self._collate(add_keys(self._finish(request, result)))
 
     def _finish(self, request: Request, items: list[Any]) -> Batch:
         ids = _ids_of(request.visits)

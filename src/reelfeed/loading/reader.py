@@ -80,9 +80,9 @@ class Reader(abc.ABC):
         """Whether `read_with_keys` will apply the user's `collate`, which the loader does otherwise."""
         return False
 
-    def read_with_keys(self, request: Request, find_keys: Callable[[], Batch]) -> Any:
-        """The whole batch. `find_keys` gives the loader's own, such as `weight`, from the request."""
-        return self.read(request) | find_keys()
+    def read_with_keys(self, request: Request, add_keys: Callable[[Batch], Batch]) -> Any:
+        """The whole batch. `add_keys` adds the loader's own, such as `weight`, from the request."""
+        return add_keys(self.read(request))
 
     def find_extents(self, visits: Visits) -> Sequence[Sequence[Extent]]:
         """For `shuffle="shards"`: what `read` would like to find in `Request.fetched` for each visit."""
