@@ -81,6 +81,20 @@ def test_random_draws_follow_the_visit():
     assert len(np.unique(np.round(first + rest, 6))) == 3 * 24
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_collate_runs_in_the_workers_and_gets_the_same_batch(fails):
+    def collate(batch):
+        return {key: torch.as_tensor(value).tolist() for key, value in batch.items()}, os.getpid()
+
+    def run(**options):
+        data = rf.Dataset(Items(lambda index: 1 / (index != 7 or not fails)), lengths=range(100, 112))
+        options |= {"batch_tokens": 400, "pack": True, "max_failures": 1, "collate": collate}
+        return zip(*rf.Loader(data, **options), strict=True)
+
+    (expected, _), (batches, pids) = run(), run(num_workers=1)
+    assert batches == expected and pids.count(os.getpid()) == fails
+
+
 def test_getitems_gets_whole_batches():
     class Bulk(Items):
         def __getitems__(self, indices):
@@ -131,6 +145,7 @@ def test_values_cross_unchanged(size):
         "stepped": torch.arange(4)[::2][:1],
         "bfloat16": torch.rand(size).bfloat16(),
         "scalar": torch.tensor(True),
+        "shared": torch.rand(size, 2).share_memory_()[1:],
         "empty": torch.empty(0, 3),
         "conjugate": torch.rand(2, dtype=torch.cfloat).conj(),
         "sparse": torch.eye(2).to_sparse(),

@@ -126,8 +126,9 @@ class Loader:
                 its repeats or a mix's weights.
             sequence_parallel: This many neighbouring ranks get the same batches, and count as one rank in
                 the defaults of `batches_per_step` and `balance_ranks`.
-            collate: A function from a batch to what your loop gets, which runs ahead on a thread. "nemo"
-                gives batches the keys of NeMo Automodel's loaders.
+            collate: A function from a batch to what your loop gets, which runs ahead on a thread, or
+                for items in the processes of `num_workers`. "nemo" gives batches the keys
+                of NeMo Automodel's loaders.
             pin_memory: Pin batches that stay on the CPU, for a trainer that copies them itself.
             shared_transform: For a plan: a function of a sample's frames, uint8 (K * T, 3, H, W), and a
                 `torch.Generator`. It runs before they are split into the sample's K clips.
@@ -205,6 +206,8 @@ class Loader:
         if not (collate is None or collate == "nemo" or callable(collate)):
             raise SettingsError(f"`collate` must be a function of the batch, or 'nemo', not {collate!r}.")
         self._collate = NemoCollate(self._reader) if collate == "nemo" else collate
+        if self._collate and self._reader.take_collate(self._collate):
+            self._collate = None
 
         self._stats = Stats(_log_path(self._settings.stats_dir, rank, mix.datasets))
         self._failure_budget = FailureBudget(self._stats, self._replica, self._settings.max_failures)

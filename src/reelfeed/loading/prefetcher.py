@@ -117,13 +117,10 @@ class Prefetcher:
                 request = Request(
                     task.visits, self._buffers, self._stats, self._sample_threads, self._num_tasks, fetched
                 )
-                batch = self._reader.read(request)
+                batch = self._read(task, request)
                 failures = [error for row, error in sorted(request.failures.items()) if row < task.num_own]
                 if request.failures and task.spares is not None:
-                    request, batch = self._replace_failures(request, task.spares)
-                    task = dataclasses.replace(task, visits=request.visits)
-                batch |= _visit_keys(task, request)
-                self._columns.add(batch, task.visits)
+                    batch = self._replace_failures(task, request, task.spares)
             if self._collate:
                 with self._stats.stage("collate"):
                     batch = self._collate(batch)
@@ -131,7 +128,15 @@ class Prefetcher:
                 sent = self._transfer.send(batch)
         return sent, failures
 
-    def _replace_failures(self, request: Request, spares: Visits) -> tuple[Request, Batch]:
+    def _read(self, task: BatchTask, request: Request) -> Any:
+        def add_keys(batch: Batch) -> Batch:
+            batch |= _visit_keys(dataclasses.replace(task, visits=request.visits), request)
+            self._columns.add(batch, request.visits)
+            return batch
+
+        return self._reader.read_with_keys(request, add_keys)
+
+    def _replace_failures(self, task: BatchTask, request: Request, spares: Visits) -> Any:
         """Reads the batch anew with spares in the rows that failed, and at last with any that has not."""
         size, choices = len(request.visits), Visits.join([request.visits, spares])
         rows, unused, lost = np.arange(size), list(range(size, len(choices))), set[int]()
@@ -145,9 +150,9 @@ class Prefetcher:
                 )
             rows[failed], unused = np.resize(left, len(failed)), unused[len(failed) :]
             request = dataclasses.replace(request, visits=choices[rows], failures={})
-            batch = self._reader.read(request)
+            batch = self._read(task, request)
             if not request.failures:
-                return request, batch
+                return batch
 
 
 def _enter_thread(own_threads: set[int], transfer: Transfer) -> None:
