@@ -155,8 +155,8 @@ def test_what_is_no_dataset(tmp_path, name):
 
 
 def test_an_option_that_would_be_ignored_is_refused(tmp_path):
-    with pytest.raises(SettingsError, match="`where` has no meaning"):
-        read(write(tmp_path, ["a.jpg"]), where="score > 1")
+    with pytest.raises(SettingsError, match="`path_column` has no meaning"):
+        read(write(tmp_path, ["a.jpg"]), path_column="file")
 
 
 def test_masks_pair_by_path_and_are_not_samples(tmp_path):

@@ -142,7 +142,7 @@ def test_saving_is_whole_and_replaces_nothing(data, tmp_path, monkeypatch):
 
 def test_a_newer_version_is_refused(tmp_path):
     header = shutil.copytree(GOLDEN / "plan-v1", tmp_path / "plan") / stored.HEADER
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
     with pytest.raises(rf.ReelfeedError, match="Upgrade reelfeed"):
         rf.Plan.open(header.parent)
 

@@ -13,7 +13,7 @@ from reelfeed import tables
 from reelfeed.cache import manifest
 from reelfeed.catalog import filtering
 from reelfeed.planning.keys import keys_of
-from support import footage, released
+from support import edits, footage, released
 from support.catalogs import catalog_of, image, video
 from support.released import GOLDEN
 
@@ -202,3 +202,32 @@ def test_a_view_of_an_editing_cache_keeps_each_samples_sources():
         return found
 
     assert len(by_key(some)) == len(cache) - 2 and by_key(some).items() <= by_key(whole).items()
+
+
+def test_what_the_scan_applied_is_not_applied_to_its_cache_again(encoded, tmp_path, caplog):
+    plan, cache = encoded
+    catalog = rf.scan(plan.catalog.data, where="frames > 9", exclude="video0*")
+    copy = shutil.copytree(cache.location, tmp_path / "cache")
+    cache = rf.encode(rf.plan(catalog, footage.MODEL, **plan.options), copy)
+    assert cache.narrowed("frames > 9", ["video0*"]) is cache and not caplog.text
+    view = cache.narrowed("frames == 5", ["*1.mp4", "*.gif"])
+    assert {row["path"] for row, *_ in rows_of(view)} == {
+        "video2.mp4"
+    } and "fit no path: *.gif" in caplog.text
+    old = rf.Cache(GOLDEN / "cache-v1")
+    assert old.narrowed("score > 5", ()) is old and "`where` has no effect" in caplog.text
+
+
+def test_a_filter_judges_an_editing_sample_by_its_target(tmp_path):
+    catalog = rf.scan(edits.write_edits(tmp_path), scan_workers=1)
+    plan = rf.plan(catalog, edits.MODEL, **edits.PLAN)
+    view, direct = (
+        plan.filter("kind == 'video'"),
+        rf.plan(catalog.filter("kind == 'video'"), edits.MODEL, **edits.PLAN),
+    )
+    assert rows_of(view) == rows_of(direct) == [row for row in rows_of(plan) if row[2][0] > 1] != []
+    assert rows_of(view.media) == rows_of(direct.media) and view.skipped["path"] == direct.skipped["path"]
+    assert view.expected_cache_bytes() == direct.expected_cache_bytes()
+    caches = [rf.encode(each, tmp_path.with_name("edits-cache"), decode_workers=1) for each in (view, direct)]
+    tokens = [[batch["tokens"].tolist() for batch in rf.Loader(each, batch_tokens=400)] for each in caches]
+    assert tokens[0] == tokens[1]

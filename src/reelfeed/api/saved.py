@@ -16,7 +16,7 @@ from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.clips import Clips
-from reelfeed.planning.stored import Entry, Reader, StoredArray, StoredTable, Writer
+from reelfeed.planning.stored import FORMAT_VERSION, Entry, Reader, StoredArray, StoredTable, Writer
 from reelfeed.planning.stored import is_saved_plan as is_saved_plan
 from reelfeed.settings import Settings
 from reelfeed.tables import TableChunks
@@ -48,7 +48,9 @@ def save_plan(plan: Plan, location: str) -> None:
             "spec": plan.spec and plan.spec.to_dict(),
             "catalog": about,
             "plan": _write_samples(writer, plan),
-        }
+            **({"columns_digest": plan.columns_digest} if plan.column_types else {}),
+        },
+        version=FORMAT_VERSION if plan.column_types else 1,
     )
 
 
@@ -72,11 +74,16 @@ def open_plan(location: str) -> Plan:
     )
     plan = _read_samples(reader, reader.header["plan"], catalog)
     plan.location = root
+    if "columns_digest" in reader.header:
+        plan.columns_digest = reader.header["columns_digest"]
     return plan
 
 
 def open_as_data(location: str, model: families.Model | None, options: Mapping[str, Any]) -> Plan:
-    """A saved plan as a command's DATA. `options` of scan and plan must be those that it was made with."""
+    """A saved plan as a command's DATA. `options` of scan and plan must be those that it was made with.
+
+    Another `where` or `exclude` gives a view of it.
+    """
     plan = open_plan(location)
     # What the dataset's own settings may have overruled was not asked for.
     made_with = ({} if any(plan.catalog.groups) else vars(plan.settings)) | dict(plan.options)
@@ -84,6 +91,7 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
     scanning = plan.catalog.settings.replace(**{name: asked[name] for name in _FOR_ANY_JOB if name in asked})
     vars(plan.catalog)["settings"] = scanning
     made_with |= vars(scanning)
+    where, patterns = asked.pop("where", None), asked.pop("exclude", ())
     if others := [f"`{name}`" for name, value in asked.items() if made_with.get(name, ...) != value]:
         raise SettingsError(
             f"{location} is a saved plan, so {', '.join(others)} cannot change it. Leave that out, or plan "
@@ -91,7 +99,7 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
         )
     if model:
         plan.model = _fitting(model, plan)
-    return plan
+    return plan.narrowed(where, patterns)
 
 
 def _write_samples(writer: Writer, plan: Plan) -> Entry:

@@ -181,6 +181,18 @@ class Cache(Selectable):
     def read_columns(self, sample_ids: NDArray[np.int64]) -> pa.Table:
         return self._descriptions.columns(self._in_manifest(sample_ids))
 
+    def scanned_with(self) -> tuple[str | None, Sequence[str]]:
+        return self.provenance.get("where"), self.provenance.get("exclude", ())
+
+    def narrowed(self, where: str | None, patterns: Sequence[str]) -> Self:
+        if where and not self.provenance.keys() & {"where", "imported_from"}:
+            # An earlier release wrote it. This may be the scan's filter, which `train` then passed over.
+            warn_of_no_effect(
+                ["where"], f"on {self.location} until you run its `encode` again, which is quick"
+            )
+            where = None
+        return super().narrowed(where, patterns)
+
     def filter_names(self) -> list[str]:
         stored = set(self._descriptions.schema.names)
         described = [name for name, needed in _DESCRIBED.items() if stored.issuperset(needed)]

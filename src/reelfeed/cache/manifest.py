@@ -21,6 +21,7 @@ from reelfeed.cache.folder import FORMAT_VERSION, CacheFolder
 from reelfeed.cache.index import Index, checksum_rows
 from reelfeed.cache.keys import Keys, distinct_keys
 from reelfeed.cache.tensorfile import Stored
+from reelfeed.catalog.filtering import user_columns
 from reelfeed.errors import DamagedError, ReelfeedError
 from reelfeed.families import ModelSpec
 from reelfeed.planning.arrays import Taken
@@ -30,7 +31,7 @@ from reelfeed.storage.mapping import Content, map_file
 from reelfeed.tables import in_chunks, parquet_bytes
 
 ROWS_PER_GROUP = 16384
-# Only a manifest that has no spec is of this version, so that earlier releases still open the others.
+# Only a manifest with no spec, or with columns, is of this version. Earlier releases open the others.
 NEWEST_VERSION = 3
 CHECKSUMS = "checksums.safetensors"
 # An array that earlier releases neither wrote nor read. For its dot, they leave it out when they join parts.
@@ -84,8 +85,8 @@ class Contents:
     empty_text: Keys | None
     """(1, 16): the empty caption, for dropout."""
     descriptions: pa.Table | memoryview
-    """A row for each sample, for people to read: `path`, `start_seconds`, `end_seconds`, `captions`. It may
-    come as Parquet already."""
+    """A row for each sample, for people to read: `path`, `start_seconds`, `end_seconds`, `captions`. The
+    user's columns follow, named as in the catalog. It may come as Parquet already."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """How it was made. Batches do not depend on it."""
     extras: Mapping[str, Any] = field(default_factory=dict)
@@ -109,10 +110,10 @@ class Draft:
         # Wide items come first, which keeps every array aligned.
         keys = {SAMPLE_KEYS: _sample_keys(contents.descriptions)}  # No fingerprint depends on them.
         ordered = sorted((arrays | located | keys).items(), key=lambda item: -item[1].itemsize)
-        stored, text = {name: Stored.of_array(array) for name, array in ordered}, contents.descriptions
+        stored = {name: Stored.of_array(array) for name, array in ordered}
         files: dict[str, list[bytes | memoryview]] = {
             "safetensors": tensorfile.serialize(stored, {"version": str(FORMAT_VERSION)}),
-            "parquet": [text if isinstance(text, memoryview) else parquet_bytes(text, ROWS_PER_GROUP)],
+            "parquet": [_as_parquet(contents.descriptions)],
         }
         header |= lists | {
             "checksums": {suffix: storage.checksum(chunks) for suffix, chunks in files.items()}
@@ -146,17 +147,31 @@ def write_manifest(index: Index, contents: Contents) -> str:
     return Draft(contents, index.find).publish(index.folder)
 
 
-def find_manifest(folder: CacheFolder, fingerprint: str) -> str | None:
-    """The newest sound manifest that has these samples."""
+def find_manifest(
+    folder: CacheFolder, fingerprint: str, fits: Callable[[Mapping[str, Any]], bool] = bool
+) -> str | None:
+    """The newest sound manifest that has these samples, and whose JSON `fits`."""
     for name in reversed(manifest_names(folder)):
         with contextlib.suppress(DamagedError):
-            if read_manifest(folder, name)["fingerprint"] == fingerprint and not damaged_files(folder, name):
+            header = read_manifest(folder, name)
+            if header["fingerprint"] == fingerprint and fits(header) and not damaged_files(folder, name):
                 return name
     return None
 
 
 def fingerprint_of(contents: Contents) -> str:
     return str(_list_samples(contents)[1]["fingerprint"])
+
+
+def find_equal(folder: CacheFolder, contents: Contents) -> str | None:
+    """As `find_manifest`. No fingerprint covers the user's columns, so those are compared too."""
+    own = _list_samples(contents)[1]
+    values = "columns" in own and storage.checksum([_as_parquet(contents.descriptions)])
+    return find_manifest(
+        folder,
+        own["fingerprint"],
+        lambda other: ("columns" in other and other["checksums"]["parquet"]) == values,
+    )
 
 
 def remove_manifests_except(folder: CacheFolder, kept: Container[str]) -> None:
@@ -272,8 +287,12 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
         [shared, *(np.ascontiguousarray(arrays[name]).data for name in sorted(arrays))]
     )
 
+    text = contents.descriptions
+    schema = pq.read_schema(pa.BufferReader(text)) if isinstance(text, memoryview) else text.schema
+    columns = user_columns(schema.names)
     return arrays, {
-        "version": FORMAT_VERSION if contents.spec else NEWEST_VERSION,
+        "version": FORMAT_VERSION if contents.spec and not columns else NEWEST_VERSION,
+        **({"columns": columns} if columns else {}),
         "fingerprint": fingerprint,
         "num_samples": len(contents.columns["bucket_ids"]),
         "spec": contents.spec and contents.spec.to_dict(),
@@ -283,6 +302,12 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
         "provenance": contents.provenance,
         "extras": contents.extras,
     }
+
+
+def _as_parquet(descriptions: pa.Table | memoryview) -> memoryview:
+    return (
+        descriptions if isinstance(descriptions, memoryview) else parquet_bytes(descriptions, ROWS_PER_GROUP)
+    )
 
 
 def _sample_keys(descriptions: pa.Table | memoryview) -> NDArray[np.int64]:

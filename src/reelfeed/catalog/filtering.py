@@ -89,9 +89,9 @@ def passing_rows(expression: str, names: Collection[str], facts: Facts, num_rows
         ids = np.arange(start, min(start + CHUNK_ROWS, num_rows))
         found = facts(ids, [spellings[key] for key in test.keys])
         table = pa.table({key: found[spellings[key]] for key in test.keys})
-        verdicts, unreadable = test.run(Rows("the data", table, ids, "row"))
+        verdicts, unreadable = test.run(Rows("", table, ids))
         for why in filter(len, (pc.drop_null(each) for each in unreadable)):
-            raise SettingsError(f"The filter {expression!r} compares text with a number. In {why[0].as_py()}")
+            raise SettingsError(f"The filter {expression!r} compares text with a number: {why[0].as_py()}")
         passes[ids] = np.asarray(verdicts.fill_null(False))
         release_pages()
     return passes

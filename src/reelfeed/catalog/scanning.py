@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 import xxhash
 
 from reelfeed import media, storage
+from reelfeed.catalog.columns import finish_columns
+from reelfeed.catalog.filtering import sample_rows
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
@@ -63,11 +65,15 @@ def build_catalog(
             rows = np.unique(np.concatenate(places))
             yield _join(chunk, source.take(rows[rows >= 0]), settings.verify)
 
+    table, warnings = spill(joined()), list[str]()
+    if settings.where or settings.columns:
+        is_sample = sample_rows(len(table), messages)
+        table, warnings = finish_columns(table, settings, listing.label_names, is_sample)
     catalog = Catalog(
         data=data,
-        table=spill(joined()),
+        table=table,
         layout=listing.layout,
-        warnings=listing.warnings,
+        warnings=(*listing.warnings, *warnings),
         label_names=tuple(listing.label_names),
         settings=settings,
         groups=listing.groups,

@@ -13,7 +13,7 @@ from reelfeed import storage
 from reelfeed.catalog.filtering import file_facts, passing_rows, sample_rows, user_columns
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.filters import MEASURED
-from reelfeed.datasets.records import EncodedMedia, add_reasons
+from reelfeed.datasets.records import EncodedMedia, skip_where
 from reelfeed.errors import SettingsError
 from reelfeed.tables import Chunks, TableChunks, spill
 
@@ -88,11 +88,8 @@ class Catalog(Deferring):
         is_sample, reasons = sample_rows(len(self), self.messages), self.chunks.select("reason")[0]
         if not (passes & is_sample & reasons.is_null().to_numpy()).any():
             raise SettingsError(f"No file of {self!r} passes the filter {expression!r}. Keep at least one.")
-        reasons = add_reasons(
-            reasons, pa.array(is_sample & ~passes), f"Left out by the filter {expression!r}."
-        )
-        place = self.table.schema.get_field_index("reason")
-        return dataclasses.replace(self, table=self.table.set_column(place, "reason", reasons))
+        reason = f"Left out by the filter {expression!r}."
+        return dataclasses.replace(self, table=skip_where(self.table, pa.array(is_sample & ~passes), reason))
 
     def filter_names(self) -> list[str]:
         return [*MEASURED, *user_columns(self.chunks.names)]

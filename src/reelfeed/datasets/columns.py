@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import ParsedRows, RawDataset, resolve
 from reelfeed.datasets.files import MEDIA_ENDING, BadFile
-from reelfeed.datasets.filters import apply_filter
+from reelfeed.datasets.filters import IS_TESTED, Filter, apply_filter
 from reelfeed.datasets.listed import Found, find_listed
 from reelfeed.datasets.records import Contents, as_lists, join_records, make_records, with_columns
 from reelfeed.datasets.rows import (
@@ -35,6 +35,7 @@ from reelfeed.datasets.splits import (
 from reelfeed.datasets.tables import column_keys, is_kinetics, path_keys, read_columns
 from reelfeed.datasets.trusting import trusted_columns
 from reelfeed.datasets.usage import MOST_NAMED, list_some
+from reelfeed.datasets.values import from_rows
 from reelfeed.errors import SettingsError
 from reelfeed.tables import chain, map_chunks
 
@@ -73,6 +74,7 @@ class TableReader:
         self._other_tables = [] if dataset.is_folder else sibling_splits(dataset)
         self._doubts: list[str] = []
         self.has_parsed_rows = False  # whether the dataset's `row_parser` took any table
+        self.has_tested_all = True  # whether every table had all the columns that `where` names
 
     def choose(self, locations: Sequence[str]) -> tuple[list[str], list[str]]:
         """As `choose_split`. From here on, a `split` column chooses among the rows too."""
@@ -145,14 +147,17 @@ class TableReader:
 
     def _add_rows(self, rows: Rows, folder: str, found: Found | None, given: dict[str, Any]) -> None:
         dataset, where = self._dataset, self._dataset.settings.where
-        dataset.honour("where", "path_column")
+        dataset.honour("path_column")
         parsed = None if found else dataset.row_parser.parse(dataset, rows, folder)
-        tested = dataclasses.replace(rows, used=set())
-        reasons = [apply_filter(tested, where)] if where else []
-        rows.used.update(tested.used)
+        tested = Filter(where, rows.table.column_names, rows.name).keys if where else []
+        is_tested = rows.present(tested) == tested  # Or else the test waits for sidecars, or for the probes.
+        reasons = [apply_filter(rows, where)] if where and is_tested else []
+        wanted = [*dataset.settings.column_keys.values(), *([] if is_tested else tested)]
+        given = given | from_rows(rows, dict.fromkeys(wanted)) | ({IS_TESTED: is_tested} if where else {})
+        self.has_tested_all &= is_tested
         if self._splits is not None:
             # A filter on that column is the user's own choice of a split.
-            has_splits = rows.flat(["split"]) and ("split" not in tested.used or dataset.settings.split)
+            has_splits = rows.flat(["split"]) and ("split" not in tested or dataset.settings.split)
             cells = rows.text("split") if has_splits else rows.no_texts()
             self._splits.append(cells)
         if parsed:

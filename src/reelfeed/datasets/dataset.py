@@ -24,7 +24,7 @@ from reelfeed.datasets.files import (
 from reelfeed.datasets.records import make_records
 from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.datasets.settings import ScanSettings
-from reelfeed.datasets.usage import JSON_KEYS, Fields, Keys, Usage
+from reelfeed.datasets.usage import COLUMNS, JSON_KEYS, Fields, Keys, Usage
 from reelfeed.workers import Ranks
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
@@ -145,7 +145,7 @@ class RawDataset:
         return Fields(keyed, self.notes.usage.track(JSON_KEYS))
 
     def track_columns(self, keys: Iterable[str]) -> Keys:
-        return self.notes.usage.track("These columns are not read", keys)
+        return self.notes.usage.track(COLUMNS, keys)
 
     def honour(self, *options: str) -> None:
         """Notes options of `scan` that had something to act on. Others that were given get a warning."""

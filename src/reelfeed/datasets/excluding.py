@@ -18,12 +18,22 @@ _TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|[*?]|\[[!^]?[^]/]+\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def match_any(paths: pa.Array, patterns: Sequence[str]) -> tuple[NDArray[np.bool_], list[str]]:
-    """Which paths fit a pattern or lie in a folder or tar that does, and the patterns that fit none."""
+def why_excluded(pattern: str) -> str:
+    return f"Left out by `exclude` {pattern!r}."
+
+
+def match_any(
+    paths: pa.Array, patterns: Sequence[str], root: str = ""
+) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which paths fit a pattern or lie in a folder or tar that does, and the patterns that fit none.
+
+    The paths start from `root`, which a pattern may spell out.
+    """
     paths, is_named, unmatched = fold_all(paths), np.zeros(len(paths), bool), []
-    for pattern in patterns:
+    for pattern in filter(None, patterns):  # An empty one takes back a run's earlier patterns.
         try:
-            fits = pc.match_substring_regex(paths, _as_regex(pattern)).fill_null(False).to_numpy()
+            regex = _as_regex(pattern.removeprefix(root) if pattern.startswith(f"{root}/") else pattern)
+            fits = pc.match_substring_regex(paths, regex).fill_null(False).to_numpy()
         except pa.ArrowInvalid:
             raise _refuse(pattern) from None
         is_named |= fits

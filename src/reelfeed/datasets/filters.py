@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,6 +26,7 @@ from reelfeed.tables import map_chunks
 
 MEASURED = ("path", "caption", "label", "kind", "width", "height", "frames", "fps", "duration", "size_bytes")
 """What a scan knows of every file, in any format."""
+IS_TESTED = "is_tested"  # a further column of records, true where `where` has had all that it names
 
 _MAX_CHARACTERS = 10_000
 _EXAMPLE = "aesthetic_score >= 5 and camera_motion in ['static', 'pan_left']"
@@ -54,6 +55,18 @@ def why_left_out(failed: pa.Array, unreadable: Sequence[pa.Array], where: str) -
     )
 
 
+@functools.lru_cache(4096)
+def is_named(key: str, test: str) -> bool:
+    """Whether a test has a column's key in it, outside quotes."""
+    return bool(key) and any(match.lastgroup for match in _spellings({"key": key}).finditer(test))
+
+
+def _spellings(keys: Mapping[str, str]) -> re.Pattern[str]:
+    """Matches text in quotes, and each key as the group of its name."""
+    groups = (f"(?P<{name}>{'[ _-]+'.join(map(re.escape, key.split('_')))})" for name, key in keys.items())
+    return re.compile(rf"{_QUOTED}|(?<![\w.])(?:{'|'.join(groups)})(?![\w.])", re.IGNORECASE)
+
+
 class Filter:
     """A test of rows. `keys` are the columns that it names, whether or not they are among the `known`."""
 
@@ -64,14 +77,9 @@ class Filter:
                 f"{subject} is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
             )
         # Headers may hold spaces or be keywords, so each gives way to a plain name outside quotes.
-        keys = sorted(filter(None, known), key=len, reverse=True)
+        keys = sorted((key for key in known if is_named(key, text)), key=len, reverse=True)
         self._stand_ins = {f"column_{index}_": key for index, key in enumerate(keys)}
-        spellings = [
-            f"(?P<{name}>{'[ _-]+'.join(map(re.escape, key.split('_')))})"
-            for name, key in self._stand_ins.items()
-        ]
-        pattern = rf"{_QUOTED}|(?<![\w.])(?:{'|'.join(spellings)})(?![\w.])"
-        plain = re.sub(pattern, lambda match: match.lastgroup or match[0], text, flags=re.IGNORECASE)
+        plain = _spellings(self._stand_ins).sub(lambda match: match.lastgroup or match[0], text)
         try:
             with warnings.catch_warnings(action="ignore"):  # Python's advice on its own syntax
                 self._test = ast.parse(plain.strip(), mode="eval").body

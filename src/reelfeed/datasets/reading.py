@@ -5,13 +5,16 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.captions import finish_captions
+from reelfeed.datasets.choosing import choose_by_values
 from reelfeed.datasets.dataset import Notes, RawDataset, RowParser, absolute
+from reelfeed.datasets.excluding import match_any, why_excluded
 from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special, stem
 from reelfeed.datasets.listed import FOLDERS, fold_all, text_column, without
 from reelfeed.datasets.lookups import is_in
@@ -43,11 +46,11 @@ from reelfeed.workers import Ranks
 
 _log = logging.getLogger(__name__)
 
-_FORMAT_OPTIONS = ("where", "path_column", "caption_column", "split", "frame_folders", "trust_table")
+_FORMAT_OPTIONS = ("path_column", "caption_column", "split", "frame_folders", "trust_table")
 # These have an effect, or are refused, whatever the dataset holds.
 _GENERAL_OPTIONS = (
     *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
-    *("verify", "scan_workers", "time_limit_seconds"),
+    *("where", "exclude", "columns", "verify", "scan_workers", "time_limit_seconds"),
 )
 _TARS = "webdataset"
 _NO_PATTERN = " A pattern can only name tars, and with braces, as shard-{000..099}.tar does."
@@ -118,7 +121,7 @@ def read_dataset(dataset: RawDataset) -> Listing:
         warn_if_absent(dataset, records)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
-    records = attach_all_masks(dataset, records)
+    records = choose_by_values(dataset, attach_all_masks(dataset, records))
     contents = dataclasses.replace(contents, records=records, label_names=tuple(contents.label_names))
     return Listing(**vars(contents), layout=name, root=dataset.root)
 
@@ -126,11 +129,24 @@ def read_dataset(dataset: RawDataset) -> Listing:
 def finish_listing(dataset: RawDataset, listing: Listing) -> Listing:
     """Adds a record for each file that was not used, completes the captions, and collects the warnings."""
     records = join_records([listing.records, _list_unused(dataset, listing)])
+    if patterns := dataset.settings.exclude:
+        records = _exclude(dataset, records, patterns)
     return dataclasses.replace(
         listing,
         records=finish_captions(dataset, records),
         warnings=(*dataset.notes.warnings, *dataset.notes.usage.warnings(), *_idle_options(dataset)),
     )
+
+
+def _exclude(dataset: RawDataset, records: pa.Table, patterns: Sequence[str]) -> pa.Table:
+    for pattern in patterns:
+        is_named, unmatched = match_any(records["path"], [pattern], dataset.root)
+        records = skip_where(records, pa.array(is_named), why_excluded(pattern))
+        if unmatched:
+            dataset.warn(
+                f"No path fits the pattern {pattern!r} of `exclude`. Paths start from {dataset.root or '/'}."
+            )
+    return records
 
 
 def _idle_options(dataset: RawDataset) -> list[str]:

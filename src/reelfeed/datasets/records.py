@@ -114,7 +114,8 @@ def join_records(parts: Iterable[pa.Table]) -> pa.Table:
 
 def skip_where(records: pa.Table, condition: pa.Array, reason: str | pa.Array) -> pa.Table:
     """Gives `reason` to the rows where `condition` is true, unless they have one already."""
-    return with_columns(records, reason=add_reasons(records["reason"], condition, reason))
+    reasons = add_reasons(records["reason"], condition, reason)
+    return records.set_column(records.schema.get_field_index("reason"), "reason", reasons)
 
 
 def add_reasons(reasons: pa.Array, condition: pa.Array, reason: str | pa.Array) -> pa.ChunkedArray:

@@ -10,7 +10,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +50,10 @@ class NoHeader(BadFile):
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Columns are named by `column_key`. `problems` has a message for each row that could not be read."""
+    """Columns are named by `column_key`. `problems` has a message for each row that could not be read.
+
+    Without a `name`, the rows are no file's, and messages name no line.
+    """
 
     name: str
     table: pa.Table
@@ -58,6 +61,7 @@ class Rows:
     unit: str = "line"
     problems: Sequence[str] = ()
     doubtful_lines: Sequence[tuple[int, int]] = ()  # the first and last of a value that seems to hold rows
+    untyped: Collection[str] = ()  # keys of the columns whose text may stand for numbers, as in a CSV file
     used: set[str] = dataclasses.field(default_factory=set)  # keys of the columns that have been taken
 
     def __len__(self) -> int:
@@ -103,14 +107,8 @@ class Rows:
         def explain(is_wrong: pa.Array, numbers: pa.Array, *parts: pa.Array) -> pa.Array:
             numbers, *parts_left = (each.filter(is_wrong) for each in (numbers, *parts))
             said = (word if isinstance(word, str) else parts_left.pop(0) for word in words)
-            messages = pc.binary_join_element_wise(
-                f"{self.name}, {self.unit} ",
-                numbers.cast(pa.string()),
-                ": ",
-                *said,
-                "",
-                null_handling="replace",
-            )
+            place = (f"{self.name}, {self.unit} ", numbers.cast(pa.string()), ": ") if self.name else ()
+            messages = pc.binary_join_element_wise(*place, *said, "", null_handling="replace")
             return pc.replace_with_mask(pa.nulls(len(is_wrong), pa.string()), is_wrong, messages)
 
         columns = (word for word in words if not isinstance(word, str))
@@ -167,7 +165,7 @@ def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
         return rows.column(key).cast(pa.float64(), safe=False), rows.no_texts()
     if kind == pa.float64() and not pc.any(pc.is_inf(column := rows.column(key))).as_py():
         return pc.if_else(pc.is_nan(column), None, column), rows.no_texts()
-    texts = _present(rows, key)  # Through text, a float32 of 5.1 stays 5.1.
+    texts = present_texts(rows, key)  # Through text, a float32 of 5.1 stays 5.1.
     numbers = _parse_numbers(texts)
     unread = pc.and_(texts.is_valid(), numbers.is_null())
     remedy = "' is not a plain number. Write it as 1234.5, with no thousands separator."
@@ -176,7 +174,7 @@ def read_numbers(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
 
 def read_seconds(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     """As `read_numbers`, and also takes `MM:SS` and `H:MM:SS.fff`."""
-    texts = _present(rows, key)
+    texts = present_texts(rows, key)
     values = _parse_numbers(texts)
     if values.null_count > texts.null_count:
         clock = pc.extract_regex(texts, _CLOCK)
@@ -198,7 +196,7 @@ def are_numbered(texts: pa.Array) -> bool:
 
 def check_labels(rows: Rows, key: str) -> tuple[pa.Array, pa.Array]:
     """Labels as text, and reasons. One typo among numbers must not turn them all into names."""
-    texts = _present(rows, key)
+    texts = present_texts(rows, key)
     if not are_numbered(texts):
         return rows.text(key), rows.no_texts()
     odd = pc.invert(pc.match_substring_regex(texts, _WHOLE_NUMBER))
@@ -270,7 +268,8 @@ def _without_blanks(lists: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, texts.drop_null(), mask=pa.array(counts == 0))
 
 
-def _present(rows: Rows, key: str) -> pa.Array:
+def present_texts(rows: Rows, key: str) -> pa.Array:
+    """As `Rows.text`, and also null where a word such as `n/a` stands for a missing number."""
     return map_chunks(
         lambda texts: pc.if_else(pc.is_in(pc.utf8_lower(texts), _MISSING), NO_TEXT, texts), rows.text(key)
     )

@@ -6,12 +6,34 @@ from typing import Any, Literal
 import webencodings
 
 from reelfeed.datasets.registry import find_formats
+from reelfeed.datasets.rows import column_key
 from reelfeed.errors import SettingsError
 from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 FOOTAGE = Need(lambda run: run.is_footage, "because the data is encoded already")
 
 CaptionLines = Literal["whole", "first", "variants"]
+
+
+# Those that mean something to every loop, or to the trainer. A loader refuses its others when it meets them.
+_BATCH_KEYS = {"sample_id", "sample_key", "dataset_id", "seed", "weight", "step", "epoch", "is_last_in_step"}
+_BATCH_KEYS |= {
+    "pixels",
+    "latents",
+    "tokens",
+    "text_embeds",
+    "text_mask",
+    "frame_mask",
+    "loss_mask",
+    "cu_seqlens",
+}
+
+
+def refuse_batch_key(name: str) -> SettingsError:
+    return SettingsError(
+        f"A batch has a {name!r} of its own, so no column can have that name. Give it another, as with "
+        f"`columns='my_{name}={name}'`."
+    )
 
 
 class _LayoutMetadata(dict[str, Any]):
@@ -86,8 +108,22 @@ class ScanSettings(Settings):
     )
     where: str | None = setting(
         None,
-        "Keep only the table rows that pass this test, such as 'score > 5 and seconds <= 10'. It may use "
-        "comparisons, in, and, or, not and brackets. Text needs quotes. In tars, it tests a sample's JSON.",
+        "Keep only the files that pass this test, such as 'score > 5 and duration <= 10'. It may name a "
+        "table's columns, the keys of a sample's JSON, and path, caption, label, kind, width, height, "
+        "frames, fps, duration and size_bytes. It may use comparisons, in, and, or, not and brackets. Text "
+        "needs quotes.",
+        resume="data",
+    )
+    exclude: tuple[str, ...] = setting(
+        (),
+        "Leave out the files whose paths fit this pattern, such as '*.gif' or 'old/**/draft_*'. A folder or "
+        "a tar stands for all that it holds. It may be given several times.",
+        resume="data",
+    )
+    columns: tuple[str, ...] = setting(
+        (),
+        "Values to carry into batches, each under its name: columns of a table, keys of a sample's JSON, or "
+        "files such as NAME.pose.npy for 'pose'. 'new=old' gives one another name in the batch.",
         resume="data",
     )
     media_root: str | None = setting(
@@ -150,8 +186,28 @@ class ScanSettings(Settings):
     def asks_for_columns(self) -> bool:
         return bool(self.where or self.path_column or self.caption_column or self.trust_table)
 
+    @property
+    def column_sources(self) -> dict[str, str]:
+        """For each name in a batch, the one in the dataset. An item may be several, between commas."""
+        sources: dict[str, str] = {}
+        for item in filter(str.strip, ",".join(self.columns).split(",")):
+            name, source = (part.strip() for part in (item.split("=", 1) * 2)[:2])
+            if not (name and source and item.isprintable()) or sources.setdefault(name, source) != source:
+                raise SettingsError(
+                    f"`columns` cannot have {item!r}. Give each name once, as 'pose' or as 'new=old'."
+                )
+            if name in _BATCH_KEYS:
+                raise refuse_batch_key(name)
+        return sources
+
+    @property
+    def column_keys(self) -> dict[str, str]:
+        """The same, by `column_key`."""
+        return {name: column_key(source) for name, source in self.column_sources.items()}
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.column_sources  # noqa: B018 (It checks them.)
         if self.layout is not None and self.layout not in find_formats():
             choices = ", ".join(find_formats())
             raise SettingsError(f"`layout` cannot be {self.layout!r}. Choose from: {choices}.")

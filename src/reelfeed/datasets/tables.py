@@ -224,7 +224,7 @@ def read_delimited(text: str, name: str, header: Header) -> Rows:
         keep[np.isin(numbers - 1, [i for i, row in zip(indices, cells, strict=True) if not any(row)])] = False
     if not keep.all():
         table, numbers = table.filter(keep), numbers[keep]
-    return Rows(name, table.rename_columns(header.keys), numbers, "line", problems, doubtful)
+    return Rows(name, table.rename_columns(header.keys), numbers, "line", problems, doubtful, header.keys)
 
 
 def _short_lines(text: str, name: str) -> tuple[pa.Array, NDArray[np.bool_], list[str]]:
@@ -376,7 +376,9 @@ def from_objects(name: str, unit: str, objects: Sequence[tuple[int, Any]], probl
                 by_spelling[key] = columns.setdefault(column_key(key), [None] * len(objects))
             by_spelling[key][row] = cell
     table = pa.Table.from_arrays([_to_array(cells) for cells in columns.values()], names=list(columns))
-    return Rows(name, table, np.array([number for number, _ in objects], np.int64), unit, problems)
+    mixed = [key for key, cells in columns.items() if not all(isinstance(cell, str | None) for cell in cells)]
+    numbers = np.array([number for number, _ in objects], np.int64)
+    return Rows(name, table, numbers, unit, problems, untyped=mixed)
 
 
 def _to_array(cells: list[Any]) -> pa.Array:

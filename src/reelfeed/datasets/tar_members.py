@@ -7,6 +7,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.files import (
@@ -21,6 +22,7 @@ from reelfeed.datasets.files import (
     unopened,
 )
 from reelfeed.datasets.probes import PROBE_SCHEMA, File, Probe, Prober, in_batches
+from reelfeed.datasets.values import MAX_VALUE_BYTES
 from reelfeed.media import DECODE_VERSION
 from reelfeed.workers import map_ahead
 
@@ -69,9 +71,12 @@ class Member(NamedTuple):
 
 
 def list_members(
-    tars: Sequence[str], text_extensions: Collection[str], prober: Prober | None
+    tars: Sequence[str], text_extensions: Collection[str], endings: tuple[str, ...], prober: Prober | None
 ) -> Iterator[list[Member]]:
-    """The members of each tar in turn. A tar that was read before, and has not changed, is not read again."""
+    """The members of each tar in turn. A tar that was read before, and has not changed, is not read again.
+
+    The `data` of texts is kept, and that of members with these `endings`, which hold values of columns.
+    """
     versions, texts = storage.listed_versions(tars), sorted(text_extensions)
     purpose = f"tar with {texts}" + f" and probes {DECODE_VERSION}" * (prober is not None)
     num_at_once = max(1, min(_TARS_AT_ONCE, len(tars)))
@@ -85,7 +90,7 @@ def list_members(
             return [Member("", tar, None, _MISSING)]
         except (OSError, ValueError) as error:  # A listed path may hold a character that no path can.
             return [_unread(tar, error)]
-        one_pass = _Pass(tar, version, texts, prober)
+        one_pass = _Pass(tar, version, texts, endings, prober)
         try:
             index = cached_table(tar, purpose, lambda: one_pass.run(num_calls), one_pass.is_spared, version)
         except OSError as error:
@@ -104,7 +109,10 @@ def _unread(tar: str, error: Exception) -> Member:
 
 
 class _Pass:
-    def __init__(self, tar: str, version: str, texts: Collection[str], prober: Prober | None) -> None:
+    def __init__(
+        self, tar: str, version: str, texts: Collection[str], endings: tuple[str, ...], prober: Prober | None
+    ) -> None:
+        self._endings = endings
         self._tar, self._version, self._texts, self._prober = tar, version, texts, prober
         self._members: dict[str, dict[str, Any]] = {}  # A later one replaces an earlier one of its name.
 
@@ -122,9 +130,20 @@ class _Pass:
 
     def is_spared(self, index: pa.Table) -> bool:
         """Whether an earlier pass has done all that this one would."""
+        if self._endings:
+            unread = index.select(["name", "size_bytes"]).filter(
+                pc.and_(index["data"].is_null(), index["reason"].is_null())
+            )
+            if any(map(self._is_kept, *(column.to_pylist() for column in unread.columns))):
+                return False
         if not (self._prober and self._prober.verify):
             return True
         return all(not each or each["is_verified"] or each["reason"] for each in index["probe"].to_pylist())
+
+    def _is_kept(self, name: str, size_bytes: int) -> bool:
+        if extension(name) in self._texts:
+            return size_bytes <= MAX_SAMPLE_TEXT_BYTES
+        return bool(self._endings) and size_bytes <= MAX_VALUE_BYTES and fold(name).endswith(self._endings)
 
     def tried_again(self, member: Member) -> Member:
         """What hung or crashed in an earlier scan gets another chance, as the time limit may be higher."""
@@ -155,7 +174,7 @@ class _Pass:
                     if member["reason"] or not info.isreg():
                         continue
                     file.seek(info.offset_data)
-                    if extension(info.name) in self._texts and info.size <= MAX_SAMPLE_TEXT_BYTES:
+                    if self._is_kept(member["name"], info.size):
                         member["data"] = file.read(info.size)
                     elif self._prober and is_media(member["name"]):
                         stamp = storage.range_version(self._version, info.offset_data, info.size)

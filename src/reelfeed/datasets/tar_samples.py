@@ -20,19 +20,20 @@ from reelfeed.datasets.files import (
     require_small,
     stem,
 )
-from reelfeed.datasets.filters import apply_filter
+from reelfeed.datasets.filters import is_named
 from reelfeed.datasets.probes import MASK_PROBE, PROBE_SCHEMA
 from reelfeed.datasets.records import RECORD_SCHEMA, SOURCE_OF
-from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.datasets.sidecars import CAPTION_EXTENSIONS, caption_extensions, captions_of, split_captions
-from reelfeed.datasets.tables import as_text, from_objects
+from reelfeed.datasets.tables import as_text
 from reelfeed.datasets.tar_members import Member
-from reelfeed.datasets.usage import JSON_KEYS
+from reelfeed.datasets.usage import JSON_KEYS, Fields
+from reelfeed.datasets.values import file_endings, parse_file, pick
 from reelfeed.media import IMAGE_EXTENSIONS
 
 # Further columns, for what can be decided only once all tars are read.
 SPLIT = pa.field("split", pa.string())
 IS_HALF = pa.field("is_half", pa.bool_())  # named as a source or a target, and without a partner
+VALUES = "values"  # of a row, and no column: what `columns` and `where` ask for, by key
 
 _PROBED = [field for field in PROBE_SCHEMA if field.name not in RECORD_SCHEMA.names]
 TAR_SCHEMA = pa.schema([*RECORD_SCHEMA, *_PROBED, MASK_PROBE, SOURCE_OF, SPLIT, IS_HALF])
@@ -66,9 +67,7 @@ def tar_records(
     tar = _Tar(dataset, dataset.show(location), members)
     media = [each for each in members if each.reason is None and is_media(each.name)]
     samples = [_cast(group) for group in tar.group(media)] if by_key else [_Sample(each) for each in media]
-    described = [tar.describe(sample) for sample in samples]
-    if by_key and samples:
-        tar.choose([records[0] for records in described])
+    described = [tar.describe(sample, with_split=by_key) for sample in samples]
 
     unused = [each for each in members if each.name not in tar.used]
     keys = {sample.target.key for sample in samples} if unused else set()
@@ -80,21 +79,6 @@ def tar_records(
         for each in unused
     ]
     return records
-
-
-class _SparseRows(Rows):
-    """A key that no sample of one tar has may still be in another tar, so here it is only blank."""
-
-    def require(self, name: str, option: str) -> str:
-        return column_key(name)
-
-    def column(self, key: str) -> pa.ChunkedArray:
-        self.used.add(key)
-        return (
-            super().column(key)
-            if self.present([key])
-            else pa.chunked_array([pa.nulls(len(self), pa.string())])
-        )
 
 
 class _Sample(NamedTuple):
@@ -140,8 +124,8 @@ def _cast(group: list[Member]) -> _Sample:
     if _SOURCE.fullmatch(target.role):
         sources = []
     sources.sort(key=lambda each: bool(_REFERENCE.fullmatch(each.role)))
-    is_named = target.role in _MAIN_ROLES or _is_for_editing(target.role)
-    reason = None if is_named or len(group) - len(sources) - len(masks) < 2 else _UNDECIDED
+    is_marked = target.role in _MAIN_ROLES or _is_for_editing(target.role)
+    reason = None if is_marked or len(group) - len(sources) - len(masks) < 2 else _UNDECIDED
     return _Sample(target, sources, next((each for each in masks if each != target), None), reason)
 
 
@@ -152,6 +136,8 @@ class _Tar:
             fold(each.name): each for each in members if each.reason is None and not is_media(each.name)
         }
         self._caption_endings = caption_extensions(dataset, _CAPTION_ENDINGS)
+        self._value_endings = file_endings(dataset.settings)
+        self._json_keys = dataset.notes.usage.track(JSON_KEYS)
         self.used: set[str] = set()
 
     def group(self, media: Sequence[Member]) -> list[list[Member]]:
@@ -181,22 +167,26 @@ class _Tar:
         path = f"{self._path}/{member.name}" if member.name else self._path
         return {"path": path, "location": member.location, "repeats": 1, "group": 0, **columns}
 
-    def describe(self, sample: _Sample) -> list[dict[str, Any]]:
+    def describe(self, sample: _Sample, with_split: bool) -> list[dict[str, Any]]:
         """The records of a sample's target and sources."""
         target, sources, mask, reason = sample
         self.used.update(each.name for each in (target, *sources, mask) if each)
-        record = self.record(target, **{**(target.probe or {}), "reason": reason}, details={})
+        record = self.record(target, **{**(target.probe or {}), "reason": reason})
+        details: dict[str, Any] = {}
         if mask:
             record |= {"mask_location": mask.location, MASK_PROBE.name: mask.probe}
         record[IS_HALF.name] = not sources and _is_for_editing(target.role)
         try:
             record |= {
-                "captions": self._captions(target, bool(sources), record["details"]),
+                "captions": self._captions(target, bool(sources), details),
                 "label": self._label(self._beside(target, [".cls"])),
             }
         except BadFile as error:
             record["reason"] = str(error)
         record["reason"] = record["reason"] or (target.probe or {}).get("reason")
+        record[SPLIT.name] = self._split(details) if with_split else None
+        if self._value_endings or self._dataset.settings.where:
+            record[VALUES] = self._values(target, details)
         links = [
             {"target": record["path"], "is_reference": bool(_REFERENCE.fullmatch(each.role))}
             for each in sources
@@ -209,26 +199,23 @@ class _Tar:
             ),
         ]
 
-    def choose(self, records: Sequence[dict[str, Any]]) -> None:
-        """Applies `where` to the JSON of these samples, and notes the split that each names."""
-        settings, tested = self._dataset.settings, set[str]()
-        if settings.where:
-            objects = [(number, record["details"]) for number, record in enumerate(records, 1)]
-            found = from_objects(self._path, "sample", objects, [])
-            rows = _SparseRows(found.name, found.table, found.numbers, found.unit, used=tested)
-            reasons = dict(zip(rows.numbers, apply_filter(rows, settings.where).to_pylist(), strict=True))
-            problems = iter(found.problems)  # One for each sample that has no row.
-            for number, record in enumerate(records, 1):
-                record["reason"] = (reasons[number] if number in reasons else next(problems)) or record[
-                    "reason"
-                ]
-            self._dataset.notes.usage.track(JSON_KEYS).used.update(tested)
-        if SPLIT.name in tested and not settings.split:  # That filter is the user's own choice of a split.
-            return
-        for record in records:
-            if isinstance(split := record.pop("details").get(SPLIT.name), str | int | float):
-                record[SPLIT.name] = (as_text(split) or "").strip() or None
-                self._dataset.notes.usage.track(JSON_KEYS).used.add(SPLIT.name)
+    def _values(self, member: Member, details: dict[str, Any]) -> dict[str, Any]:
+        """What `columns` and `where` ask for, from a sample's JSON or else from members of their own."""
+        settings = self._dataset.settings
+        found = pick(Fields(details, self._json_keys), settings.where, self._value_endings)
+        for key, endings in self._value_endings.items():
+            if key not in found and (own := self._beside(member, endings)):
+                found[key] = parse_file(own.data, f"{self._path}/{own.name}", settings.encoding)
+        return found
+
+    def _split(self, details: dict[str, Any]) -> str | None:
+        """A filter on that key is the user's own choice of a split."""
+        settings, split = self._dataset.settings, details.get(SPLIT.name)
+        if not isinstance(split, str | int | float):
+            return None
+        self._json_keys.used.add(SPLIT.name)
+        is_tested = settings.where and is_named(SPLIT.name, settings.where)
+        return None if is_tested and not settings.split else (as_text(split) or "").strip() or None
 
     def _find(self, keys: Sequence[str], endings: Sequence[str]) -> Member | None:
         for key in keys:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MOST_NAMED = 100
+COLUMNS = "These columns are not read"
 JSON_KEYS = "These JSON keys are not read"
 
 

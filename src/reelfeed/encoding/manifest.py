@@ -17,6 +17,7 @@ from reelfeed.encoding.stage import SampleField, Session, Stage, run_stage
 from reelfeed.errors import NoSamplesError
 from reelfeed.planning import Plan
 from reelfeed.planning.clock import Ints
+from reelfeed.tables import in_pieces, spill
 
 _SLOT_ORDER = ("media", "sample", "caption")  # A manifest's fingerprint depends on it.
 _OTHER_FAILED = "Another of its sample's media could not be encoded. Mend that one."
@@ -63,15 +64,21 @@ def encode_fields(
         columns=columns,
         slots=slots,
         empty_text=by_slot["texts"].keys[-1:] if "texts" in by_slot else None,
-        descriptions=plan.descriptions(kept),
+        descriptions=_with_columns(plan.descriptions(kept), plan, kept),
         provenance={
             **session.origin(),
             "plan": dataclasses.asdict(plan.settings),
+            **dict(zip(("where", "exclude"), plan.scanned_with(), strict=True)),
             "failed": session.report.failed,
         },
         extras={"on_grid": on_grid} if on_grid else {},
     )
     return contents, is_kept
+
+
+def _with_columns(described: pa.Table, plan: Plan, sample_ids: Ints) -> pa.Table:
+    columns = spill(map(plan.read_columns, in_pieces(sample_ids) if plan.column_types else ()))
+    return pa.table([*described.columns, *columns.columns], [*described.column_names, *columns.column_names])
 
 
 def no_samples(session: Session) -> Contents:

@@ -221,6 +221,18 @@ class Plan(ClipTable, Selectable):
     def read_columns(self, sample_ids: Ints) -> pa.Table:
         return self.files(sample_ids, *(COLUMN + name for name in self.column_types))
 
+    @functools.cached_property
+    def columns_digest(self) -> str:
+        """Of the columns' values. The fingerprint leaves them out, so that an edit costs no run its place."""
+        digest = xxhash.xxh3_64(str(self.column_types).encode())
+        for name in self.column_types:
+            for values in self.catalog.chunks.walk(self.clips.row, COLUMN + name):
+                _digest_values(digest, values[0].combine_chunks())
+        return digest.hexdigest()
+
+    def scanned_with(self) -> tuple[str | None, Sequence[str]]:
+        return self.catalog.settings.where, self.catalog.settings.exclude
+
     def filter_names(self) -> list[str]:
         return [*OF_BUCKET, *self.catalog.filter_names()]
 
@@ -239,7 +251,7 @@ class Plan(ClipTable, Selectable):
 
         view = type(self).deferring(
             {"model": lambda: self.model, "fields": lambda: self.fields, "reasons": reasons},
-            **{name: getattr(self, name) for name in ("catalog", "settings", "spec", "options")},
+            **{name: getattr(self, name) for name in ("catalog", "settings", "spec", "options", "location")},
             clips=Clips(*(cast(Ints, Taken(column, sample_ids)) for column in self.clips)),
             **self.shared_by_views(sample_ids),
             **values,
@@ -313,3 +325,19 @@ class Plan(ClipTable, Selectable):
         for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
             yield self.catalog.chunks.take(rows[start : start + _CAPTIONS_AT_ONCE], "captions")[0]
             release_pages()
+
+
+def _digest_values(digest: xxhash.xxh3_64, values: pa.Array) -> None:
+    """Arrow's own bytes may differ for equal values."""
+    digest.update(values.is_valid().to_numpy(zero_copy_only=False).tobytes())
+    values = values.drop_null()
+    if pa.types.is_struct(values.type):
+        for field in values.flatten():
+            _digest_values(digest, field)
+    elif pa.types.is_nested(values.type):
+        _digest_values(digest, pc.list_value_length(values))
+        _digest_values(digest, values.flatten())
+    elif pa.types.is_primitive(values.type):
+        digest.update(values.to_numpy(zero_copy_only=False).tobytes())
+    else:
+        digest.update(join_texts(values.cast(pa.large_string()), "\0"))

@@ -24,7 +24,7 @@ from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageE
 from reelfeed.planning.arrays import LazyArray
 from reelfeed.storage.mapping import Content, map_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds the user's columns. A plan without any is still written as version 1.
 TABLE_PIECE_ROWS = 8192
 ARRAY_PIECE_ROWS = 65536
 FILE_BYTES = 256 << 20  # A file is held in memory on its way to a store or from one.
@@ -106,8 +106,8 @@ class Writer:
             "places": self.array(np.concatenate(places)),  # of each piece: file, offset, bytes and checksum
         }
 
-    def finish(self, contents: Mapping[str, Any]) -> None:
-        header = {"version": FORMAT_VERSION, **contents, "file_bytes": self._sizes}
+    def finish(self, contents: Mapping[str, Any], version: int = 1) -> None:
+        header = {"version": version, **contents, "file_bytes": self._sizes}
         text = json.dumps(header | {"checksum": _digest(header)}).encode()
         if not _has_header(self._root):
             storage.write_bytes(storage.join(self._root, HEADER), [text])

@@ -69,8 +69,13 @@ class Selectable(BaseDataset):
         return self._keeping(is_kept if self.parent_ids is None else is_kept[self.parent_ids], "exclude")
 
     def narrowed(self, where: str | None, patterns: Sequence[str]) -> Self:
-        """What the options `where` and `exclude` of `scan` mean for data that has been scanned already."""
-        if not patterns:
+        """What the options `where` and `exclude` of `scan` mean for data that has been scanned already.
+
+        One recipe may serve the scan and the training, so what the scan applied is not applied again.
+        """
+        own_where, own_patterns = self.scanned_with()
+        where = None if where == own_where else where
+        if not (patterns := [each for each in patterns if each and each not in own_patterns]):
             return self.filter(where) if where else self
         is_kept, unmatched = np.empty(len(self), bool), list(patterns)
         for block in blocks(len(self)):
@@ -80,6 +85,10 @@ class Selectable(BaseDataset):
         if unmatched:
             warn_on_rank0(f"These patterns of `exclude` fit no path: {list_some(unmatched)}.")
         return self._keeping(is_kept, "`exclude`").narrowed(where, ())
+
+    @abc.abstractmethod
+    def scanned_with(self) -> tuple[str | None, Sequence[str]]:
+        """The scan's `where` and `exclude`."""
 
     @abc.abstractmethod
     def filter_names(self) -> Collection[str]:

@@ -11,7 +11,7 @@ from reelfeed.datasets.tables import read_table
 NAME = "mini-imagenet"
 SUMMARY = "an images folder beside a train.csv of filename,label"
 ORDER = 80
-OPTIONS = ("split", "where", "path_column", "caption_column")
+OPTIONS = ("split", "path_column", "caption_column")
 
 _LISTS = ("train.csv", "val.csv", "test.csv")
 

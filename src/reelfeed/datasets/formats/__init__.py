@@ -30,7 +30,7 @@ A format's file defines these six names:
 - `ORDER` is its place in the queue. Formats are asked from the lowest number up, and the first that
   recognises a dataset reads it. Stay below 100 to come before the general formats, which take any table
   (100), tar files (110), class folders (120) and at last any folder (1000).
-- `OPTIONS` names those that it honours of `split`, `where`, `path_column`, `caption_column`,
+- `OPTIONS` names those that it honours of `split`, `path_column`, `caption_column`,
   `frame_folders` and `trust_table`, whose values are in `dataset.settings`. Any other of these is refused.
   Call `dataset.honour` for an option once it has something to act on, or the user is told that it had none.
 - `recognise` says whether a dataset is in this format. It should be quick, as it is asked about every one.
@@ -40,8 +40,8 @@ A format's file defines these six names:
 `RECORD_SCHEMA` in `records.py` lists the columns of a record, such as `label`, `repeats` and `start_seconds`.
 Any other column that you give reaches `Catalog.table` as it is. Afterwards reelfeed probes the media, reports
 those that are missing, lists the files that were not used, and applies `trigger`, `caption_prefix`,
-`masks`, `subset_file` and `control`. A format that knows its media already may give the columns of
-`catalog.probing.PROBE_SCHEMA` too, and a record that has a `kind` is then not probed.
+`masks`, `subset_file`, `exclude`, `where`, `columns` and `control`. A format that knows its media already
+may give the columns of `catalog.probing.PROBE_SCHEMA` too, and a record that has a `kind` is then not probed.
 
 Larger formats can build on `sidecars.read_sidecars`, for caption files beside the media, and on
 `columns.TableReader`, for tables. If you read through `tables.read_table`, `dataset.read_json` or

@@ -18,8 +18,9 @@ from reelfeed import storage
 from reelfeed.datasets.columns import TableReader
 from reelfeed.datasets.dataset import RawDataset, absolute
 from reelfeed.datasets.files import BadFile, cached_table, extension, is_media
+from reelfeed.datasets.filters import IS_TESTED
 from reelfeed.datasets.listed import Found, find_listed
-from reelfeed.datasets.records import Contents, join_records
+from reelfeed.datasets.records import Contents, join_records, with_columns
 from reelfeed.datasets.rows import NO_TEXT, Rows, column_key, trimmed
 from reelfeed.datasets.sidecars import list_items, read_sidecars
 from reelfeed.datasets.splits import set_aside
@@ -29,7 +30,7 @@ from reelfeed.progress import progress_bar
 NAME = "huggingface"
 SUMMARY = "a metadata.jsonl, .csv or .parquet beside the media, or Parquet files with media in them"
 ORDER = 30
-OPTIONS = ("split", "where", "path_column", "caption_column", "frame_folders", "trust_table")
+OPTIONS = ("split", "path_column", "caption_column", "frame_folders", "trust_table")
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
@@ -97,7 +98,10 @@ def _read_metadata(dataset: RawDataset, locations: list[str]) -> Contents:
     listed = reader.contents()
     # A split is a folder, unless its metadata lies at the root.
     aside = [home if (home := posixpath.dirname(other)) != dataset.root else other for other in others]
-    parts = [listed.records, _without_metadata(dataset, locations, listed.records), set_aside(dataset, aside)]
+    loose = _without_metadata(dataset, locations, listed.records)
+    if dataset.settings.where:  # A test of the metadata's columns says nothing of these.
+        loose = with_columns(loose, **{IS_TESTED: reader.has_tested_all})
+    parts = [listed.records, loose, set_aside(dataset, aside)]
     unused = "No row of the metadata names it. Add one, or pass `layout='folder'` to read every file."
     return Contents(join_records(parts), listed.label_names, unused_media_reason=unused)
 

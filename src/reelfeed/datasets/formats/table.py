@@ -21,7 +21,7 @@ from reelfeed.datasets.tables import (
 NAME = "table"
 SUMMARY = "a CSV, TSV, JSON, JSONL or Parquet table with a column of paths"
 ORDER = 100
-OPTIONS = ("split", "where", "path_column", "caption_column", "frame_folders", "trust_table")
+OPTIONS = ("split", "path_column", "caption_column", "frame_folders", "trust_table")
 
 
 def recognise(dataset: RawDataset) -> bool:

@@ -4,6 +4,7 @@ Members are read where they lie, so a tar must be uncompressed.
 """
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,25 +12,26 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed.datasets import values
 from reelfeed.datasets.dataset import Notes, RawDataset
+from reelfeed.datasets.excluding import match_any, why_excluded
 from reelfeed.datasets.files import BadFile, stem
 from reelfeed.datasets.probes import MASK_PROBE, Prober
 from reelfeed.datasets.records import SOURCE_OF, Contents, join_records, skip_where, with_columns
 from reelfeed.datasets.rows import NO_TEXT
 from reelfeed.datasets.splits import choose_rows, choose_split, names_given_split, set_aside
 from reelfeed.datasets.tar_members import list_members
-from reelfeed.datasets.tar_samples import IS_HALF, SPLIT, TAR_SCHEMA, tar_records, text_extensions
-from reelfeed.datasets.usage import JSON_KEYS, list_some
+from reelfeed.datasets.tar_samples import IS_HALF, SPLIT, TAR_SCHEMA, VALUES, tar_records, text_extensions
+from reelfeed.datasets.usage import list_some
 from reelfeed.errors import SettingsError
 from reelfeed.progress import progress_bar
-from reelfeed.settings import suggest
 from reelfeed.tables import gather_table, in_chunks, spill
 from reelfeed.workers import Ranks
 
 NAME = "webdataset"
 SUMMARY = "uncompressed tar files"
 ORDER = 110
-OPTIONS = ("split", "where", "caption_column")
+OPTIONS = ("split", "caption_column")
 
 _ROWS_AT_ONCE = 16384
 _HALF = "Its key lacks a source or a target, while other keys have both. Add the missing one."
@@ -52,7 +54,14 @@ def read(dataset: RawDataset) -> Contents:
         wanted, others = list(tars), []
     # img2dataset writes these beside each tar, and they repeat what is in it.
     dataset.mark_used(stem(tar) + ending for tar in tars for ending in (".parquet", "_stats.json"))
-    return Contents(join_records([read_tars(dataset, wanted), set_aside(dataset, others)]))
+    parts = [set_aside(dataset, others)]
+    for pattern in dataset.settings.exclude:  # A tar that is left out whole need not be read.
+        is_named = match_any(pa.array(map(dataset.show, wanted), pa.string()), [pattern], dataset.root)[0]
+        parts.append(
+            dataset.records(list(itertools.compress(wanted, is_named)), reason=why_excluded(pattern))
+        )
+        wanted = list(itertools.compress(wanted, ~is_named))
+    return Contents(join_records([read_tars(dataset, wanted), *parts]))
 
 
 def read_tars(dataset: RawDataset, tars: Sequence[str], by_key: bool = True) -> pa.Table:
@@ -64,8 +73,6 @@ def read_tars(dataset: RawDataset, tars: Sequence[str], by_key: bool = True) -> 
         return join_records([])
     records = _read_all(dataset, tars, by_key)
     has_pairs, has_splits = _has_any(records, SOURCE_OF), _has_any(records, SPLIT)
-    if dataset.settings.where:
-        _require_tested_keys(dataset)
     if has_splits:
         splits = pc.unique(pa.chunked_array(pc.unique(chunk[SPLIT.name]) for chunk in in_chunks(records)))
         if has_splits := _json_chooses(dataset, tars, splits):
@@ -105,16 +112,6 @@ def _has_any(records: pa.Table, field: pa.Field) -> bool:
     return bool(records[field.name].null_count < len(records))
 
 
-def _require_tested_keys(dataset: RawDataset) -> None:
-    dataset.honour("where")
-    keys = dataset.notes.usage.track(JSON_KEYS)
-    for key in sorted(keys.used - keys.given):
-        raise SettingsError(
-            f"`where` (text needs quotes): no sample has the key {key!r} in its JSON. "
-            + suggest(key, sorted(keys.given))
-        )
-
-
 def _read_all(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> pa.Table:
     """Each rank takes a run of the tars, so that their results join up in the order of one process's."""
     ranks = dataset.ranks or Ranks()
@@ -138,11 +135,17 @@ def _read_each(dataset: RawDataset, tars: Sequence[str], by_key: bool) -> Iterat
     """Small tars share a table, as each costs memory and time at every later step."""
     records: list[dict[str, Any]] = []
     with Prober(dataset.settings) as prober, progress_bar("Reading tars", len(tars)) as advance:
-        listed = list_members(tars, text_extensions(dataset), prober if dataset.ranks else None)
+        endings = tuple(ending for some in values.file_endings(dataset.settings).values() for ending in some)
+        listed = list_members(tars, text_extensions(dataset), endings, prober if dataset.ranks else None)
         for tar, members in zip(tars, listed, strict=True):
             records += tar_records(dataset, tar, members, by_key)
             if len(records) >= _ROWS_AT_ONCE:
-                yield pa.Table.from_pylist(records, TAR_SCHEMA)
+                yield _as_table(records)
                 records = []
             advance(1)
-    yield pa.Table.from_pylist(records, TAR_SCHEMA)
+    yield _as_table(records)
+
+
+def _as_table(records: list[dict[str, Any]]) -> pa.Table:
+    own = values.from_samples([record.get(VALUES, {}) for record in records])
+    return values.with_values(pa.Table.from_pylist(records, TAR_SCHEMA), own)
