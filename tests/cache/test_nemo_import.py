@@ -1,41 +1,11 @@
 import argparse
-import json
 
 import pytest
 import torch
 
 import reelfeed as rf
 from support.footage import MODEL, contents, run_json
-
-
-def write_nemo(folder, samples, kind):
-    (folder / "64x32").mkdir(parents=True)
-    items = []
-    for number, sample in enumerate(samples):
-        torch.save(sample, folder / f"64x32/{number}.meta")
-        items.append(
-            {
-                "cache_file": f"/another/machine/64x32/{number}.meta",
-                f"{kind}_path": f"{number}",
-                "bucket_resolution": [64, 32],
-                "original_resolution": [640, 300],
-                "prompt": f"prompt {number}",
-            }
-        )
-    (folder / "metadata_shard_0000.json").write_text(json.dumps(items))
-    (folder / "metadata.json").write_text(json.dumps({"shards": ["metadata_shard_0000.json"]}))
-    return folder
-
-
-def video_sample(seed, channels=16, text_width=8, **more):
-    generator = torch.Generator().manual_seed(seed)
-    text = torch.zeros(1, 226, text_width)
-    text[:, : 3 + seed] = torch.randn(3 + seed, text_width, generator=generator)
-    return {
-        "video_latents": torch.randn(1, channels, 3, 4, 8, generator=generator).half(),
-        "text_embeddings": text,
-        **more,
-    }
+from support.nemo import video_sample, write_nemo
 
 
 def imported(capsys, tmp_path, samples, kind, *flags):

@@ -5,7 +5,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from reelfeed import families
 from reelfeed.cache import Cache, upkeep
 from reelfeed.cache.parts import as_ranges
 from reelfeed.cli.printing import count_of, print_json, print_on_rank0, print_reasons, print_table, size_of
@@ -116,9 +115,9 @@ def _import(args: argparse.Namespace) -> dict[str, Any]:
     """Copy a NeMo Automodel cache into --cache."""
     if args.cache is None:
         raise SettingsError("import needs --cache DIR, the cache to add to.")
-    from reelfeed.compat.nemo.cache import import_nemo
+    from reelfeed.compat.nemo.cache import import_cache
 
-    cache = import_nemo(args.folder, args.cache, families.load(args.model).spec if args.model else None)
+    cache = import_cache(args.folder, args.cache, args.model or None)
     if not args.json:
         print_reasons("Left out", pa.Table.from_pylist(cache.failed))
         print_on_rank0(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Outputs(Latents):
         return {"entry": "outputs", "encoder": session.encoder.name, "keeps_dtypes": session.keeps_dtypes}
 
     def load_runner(self) -> Runner:
-        return _OwnRunner(self.session)
+        return _OwnRunner(self.session, _BATCH_KEYS.union(self._plan.column_types))
 
 
 class Labels(SampleField):
@@ -91,8 +91,9 @@ class Labels(SampleField):
 class _OwnRunner(Runner):
     name, dtype = "Your `encoder`", "unknown"
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, taken: Container[str]) -> None:
         super().__init__(session)
+        self._taken = taken
         assert isinstance(session.encoder, OwnEncoder)
         self._function = session.encoder.function
         self._shapes: dict[tuple[int, ...], dict[str, tuple[int, ...]]] = {}  # of a row, by the clip's shape
@@ -113,7 +114,7 @@ class _OwnRunner(Runner):
             kind = "an empty dict" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
             raise SettingsError(f"Your `encoder` returned {kind}. {_RETURN}")
         for name, value in outputs.items():
-            _check_output(name, value, num_clips)
+            _check_output(name, value, num_clips, self._taken)
         self._check_alike(
             tuple(clip_shape), {name: tuple(value.shape[1:]) for name, value in outputs.items()}
         )
@@ -136,12 +137,12 @@ class _OwnRunner(Runner):
                 )
 
 
-def _check_output(name: object, value: object, num_clips: int) -> None:
+def _check_output(name: object, value: object, num_clips: int, taken: Container[str]) -> None:
     import torch
 
     if not (isinstance(name, str) and name and name.isprintable()):
         raise SettingsError(f"Your `encoder` returned the name {name!r}, which is no line of text. {_RETURN}")
-    if name in _BATCH_KEYS:
+    if name in taken:
         raise SettingsError(
             f"Your `encoder` returned {name!r}, which is a key that the loader itself puts into batches. "
             "Give it another name."

@@ -1,1 +1,5 @@
-"""NeMo Automodel's key names and caches."""
+"""NeMo Automodel's loaders, key names and caches."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -27,6 +27,8 @@ TEXT_FIELDS = {
     "clip_hidden": ("clip_hidden", 2),
     "audio_text_embeddings": ("audio_text_embeddings", 2),
 }
+# HunyuanVideo 1.5's second text, as its family names it.
+GLYPH_FIELDS = {"text_embeds_2": "glyph_embeds", "text_mask_2": "glyph_mask"}
 # A batch has the last name of each text field above. Every other key, such as weight, keeps its own.
 _BATCH_NAMES = {ours: theirs for theirs, (ours, _) in TEXT_FIELDS.items()}
 _IMAGE_TEXT_MULTIPLE = 8
@@ -47,6 +49,9 @@ class NemoCollate:
 
     def __call__(self, batch: Batch) -> Batch:
         renamed = {_BATCH_NAMES.get(key, key): value for key, value in batch.items()}
+        renamed |= {
+            _BATCH_NAMES[name]: batch[glyphs] for name, glyphs in GLYPH_FIELDS.items() if glyphs in batch
+        }
         latents = renamed.pop("latents")
         if self._spec.fps is not None:
             return {"video_latents": latents, "data_type": "video", **renamed}
@@ -68,12 +73,21 @@ class NemoCollate:
         crop = np.array([[width, height]] * len(rows))
         original = np.array([[row.get("width") or width, row.get("height") or height] for row in rows])
         covering = (original * (crop / original).max(axis=1, keepdims=True)).astype(np.int64)
+        offsets = (np.maximum(covering - crop, 0) // 2).tolist()
+
+        def stored(name: str, otherwise: list[Any]) -> list[Any]:
+            """A cache that was imported has NeMo's own values."""
+            return [
+                other if row.get(name) is None else row[name]
+                for row, other in zip(rows, otherwise, strict=True)
+            ]
+
         return {
             "prompts": choose_captions(captions, seeds, self._caption_dropout),
             "image_paths": [row["path"] or "" for row in rows],
-            "bucket_ids": [bucket_id] * len(rows),
-            "aspect_ratios": [width / height] * len(rows),
+            "bucket_ids": stored("bucket_id", [bucket_id] * len(rows)),
+            "aspect_ratios": stored("aspect_ratio", [width / height] * len(rows)),
             "crop_resolution": torch.from_numpy(crop),
             "original_resolution": torch.from_numpy(original),
-            "crop_offset": torch.from_numpy(np.maximum(covering - crop, 0) // 2),
+            "crop_offset": torch.from_numpy(np.array(stored("crop_offset", offsets))),
         }
