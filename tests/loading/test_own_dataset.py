@@ -1,7 +1,9 @@
 """`rf.Dataset` in the loader. Its worker processes are in test_worker_processes.py."""
 
 import json
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,3 +206,9 @@ def test_items_are_read_on_one_thread_unless_more_are_asked_for():
 def test_what_cannot_work_is_refused(arguments, options, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.Loader(rf.Dataset(**{"items": list("abc")} | arguments), **options)
+
+
+def test_the_manuals_examples_run(capsys):
+    page = (Path(__file__).parents[2] / "docs/own-dataset.md").read_text("utf-8")
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)), {})
+    assert sum(map(int, re.findall(r"Size\(\[(\d+)", capsys.readouterr().out))) == sum(range(20, 500))
