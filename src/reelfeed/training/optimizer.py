@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from reelfeed.errors import import_extra
+from reelfeed.training.method_settings import OptimizerSettings
 from reelfeed.training.options import Options
-from reelfeed.training.settings import OptimizerSettings
+
 
 _DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
 
