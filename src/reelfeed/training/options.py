@@ -19,7 +19,8 @@ from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.planning.settings import PlanSettings
 from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.settings import Resume, Settings, names_of, refuse_unknown
-from reelfeed.training.settings import LaunchSettings, OptimizerSettings, OutputSettings, TrainSettings
+from reelfeed.training.method_settings import OptimizerSettings
+from reelfeed.training.settings import LaunchSettings, OutputSettings, TrainSettings
 
 _log = logging.getLogger(__name__)
 
