@@ -22,7 +22,7 @@ from reelfeed.cli import main
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.errors import StorageError
 from reelfeed.generation import generator as samples
-from reelfeed.training import checkpoints, launching, steps
+from reelfeed.training import checkpoints, preparing, steps
 from reelfeed.workers import Ranks, groups
 from support.training import MODEL, SYNTHETIC, run
 
@@ -187,7 +187,7 @@ def training_with_a_slow_rank(folder, rank, timeout_seconds):
         _before(owner, name, lambda: (print("slow:", name), time.sleep(1.3 * timeout_seconds)))
 
     if rank == 0:
-        linger(launching, "load_checkpoint")
+        linger(preparing, "load_checkpoint")
         linger(checkpoints, "_save_lora")
         linger(denoisers, "load_frozen")
         linger(samples.PromptSampler, "write")

@@ -1,0 +1,210 @@
+"""A run as it was asked for, checked against its folder and its data before any weights are read."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+import reelfeed as rf
+from reelfeed import storage
+from reelfeed.api.outlook import BaseDataset, is_cache
+from reelfeed.denoisers.loading import trained_weights
+from reelfeed.diffusion.objective import Objective
+from reelfeed.errors import SettingsError
+from reelfeed.families import Model
+from reelfeed.families.registry import load_again
+from reelfeed.generation.generator import Request, read_requests
+from reelfeed.settings import warn_on_rank0
+from reelfeed.training import preflight
+from reelfeed.training.checkpoints import (
+    RunState,
+    list_checkpoints,
+    reading_tensors,
+)
+from reelfeed.training.data import DataRef, DataSource
+from reelfeed.training.forecast.forecaster import Forecaster, Target
+from reelfeed.training.loaders import (
+    next_epoch,
+)
+from reelfeed.training.options import Options, with_trained_experts_file
+from reelfeed.training.shapes import kind_of_data
+
+PathLike = str | os.PathLike[str]
+
+_FILES_LISTED = 100
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What was asked for, and what the output folder holds of it."""
+
+    source: DataSource
+    checkpoint: Path | None
+    before: RunState | None
+    asked: Mapping[str, Any]
+    """The options of this launch, without those that are remembered."""
+
+    @classmethod
+    def read(
+        cls,
+        data: storage.Data,
+        model: PathLike,
+        output: PathLike,
+        cache: PathLike | None,
+        objective: Objective | None,
+        on_plan: Callable[[rf.Plan], None] | None,
+        options: Mapping[str, Any],
+    ) -> Self:
+        if storage.is_remote(os.fspath(output)):
+            raise SettingsError(f"The output {output} is a URL. Name a folder that every rank can reach.")
+        if objective is not None and not callable(objective):
+            raise SettingsError(
+                f"objective must be a function of the denoiser and a batch, not {objective!r}."
+            )
+        folder = Path(storage.absolute(output))
+        checkpoint = max(list_checkpoints(folder), default=None)
+        before = RunState.read(checkpoint) if checkpoint else None
+        loaded = load_again(model, before.model if before else "")
+        if before and before.objective and objective is None:
+            raise SettingsError(
+                f"This run trains with its own objective, {before.objective}. Resume it from Python with "
+                "that objective, or choose another output folder."
+            )
+        options = with_trained_experts_file(options, before.options if before else {})
+        chosen = Options.resuming(options, before.options) if before else Options.of(options)
+        chosen.check_model(loaded)
+        _refuse_wrong_folder(folder, loaded, before)
+        source = DataSource(
+            data=storage.as_text(data),
+            cache=None if cache is None else os.fspath(cache),
+            output=folder,
+            model=loaded,
+            options=chosen,
+            on_plan=on_plan or _warn_of_skipped,
+        )
+        source.protect_data()
+        return cls(source, checkpoint, before, options)
+
+    @property
+    def takes_data_as_it_is(self) -> bool:
+        return not self.before or self.source.options.launch.new_data
+
+    def for_world(self, data_world_size: int) -> Self:
+        options = self.source.options.for_world(data_world_size)
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
+
+    def check(
+        self, target: Target, device: torch.device, can_offload: bool
+    ) -> tuple[BaseDataset, DataRef, Forecaster, list[Request]]:
+        """Finds the samples, and refuses all that can be seen to fail without weights."""
+        source, before = self.source, self.before
+        model, options = source.model, source.options
+        preflight.check_tools(options, device, target.dtype)
+        preflight.check_denoisers(model, options)
+        if self.checkpoint:
+            for expert in options.sigma_ranges(model):
+                with reading_tensors(self.checkpoint, expert):
+                    pass
+        dataset, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
+            before.data if before else {}
+        )
+        requests = []
+        if options.sample.has_prompts:
+            requests = read_requests(model, options.sample, _commonest_size(dataset))
+        if options.sample.has_prompts or isinstance(dataset, rf.Plan):
+            preflight.check_encoders(model)
+        options = options.for_data(dataset.is_editing)
+        steps_done, position, is_changed = 0, (0, 0), False
+        if before:
+            steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
+            is_changed = ref["fingerprint"] != before.data["fingerprint"]
+            if is_changed := is_changed or bool(options.changes(before.options, "data")):
+                position = next_epoch(before.loader), 0
+        forecaster = Forecaster(model, dataset, options, target, self.checkpoint, steps_done, position)
+        if is_changed and options.launch.new_data and forecaster.steps == steps_done:
+            option, least = ("epochs", position[0]) if options.train.epochs else ("steps", steps_done)
+            raise SettingsError(
+                f"`new_data` starts a new epoch, but no step is left for it. Raise `{option}` above {least}."
+            )
+        self._explain_half_used(dataset)
+        preflight.warn_of_unused_options(
+            options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
+            model,
+            can_offload,
+            **kind_of_data(source.data, is_cache(storage.absolute(source.data))),
+            is_cache_remote=storage.is_remote(
+                dataset.location if isinstance(dataset, rf.Cache) else ref.get("cache", "")
+            ),
+            is_fp32=target.dtype == torch.float32,
+            world_size=target.world_size,
+            steps_done=steps_done,
+            num_steps=forecaster.steps,
+        )
+        return dataset, ref, forecaster, requests
+
+    def _explain_half_used(self, dataset: BaseDataset) -> None:
+        options = self.source.options
+        count = options.schedule.batches_per_step or 1
+        if options.optimizer.lr_scaling != "none" and options.schedule.batch_tokens and count > 1:
+            _log.info(
+                "Under `batch_tokens`, `lr_scaling` counts only `batches_per_step`, which is %d.", count
+            )
+        is_asked = self.asked.keys() & {"holdout", "eval_samples"}
+        if is_asked and options.plan.holdout and not options.output.eval_samples and dataset.held_out.any():
+            warn_on_rank0(
+                "`holdout` keeps samples out of training, but with `eval_samples=0` no loss is measured on "
+                "them."
+            )
+
+    def check_steps(self, num_steps: int) -> None:
+        if self.before and num_steps < self.before.step:
+            epochs = self.source.options.train.epochs
+            asked, option = (f"{epochs} epochs", "epochs") if epochs else (num_steps, "steps")
+            raise SettingsError(
+                f"The run in {self.source.output} is at step {self.before.step}, past the {asked} asked "
+                f"for. Raise `{option}`, or choose another output folder."
+            )
+
+    def check_disk(self, forecaster: Forecaster, ref: DataRef) -> None:
+        needs = {self.source.output: forecaster.output_bytes}
+        if forecaster.cache_bytes and not storage.is_remote(ref["cache"]):
+            needs[Path(ref["cache"])] = forecaster.cache_bytes
+        preflight.check_disk(needs)
+
+
+def _warn_of_skipped(plan: rf.Plan) -> None:
+    for warning in plan.catalog.warnings:
+        _log.warning("Warning: %s", warning)
+    skipped = plan.skipped
+    for file in skipped.slice(0, _FILES_LISTED).to_pylist():
+        _log.warning("%(path)r is skipped: %(reason)s", file)
+    if len(skipped) > _FILES_LISTED:
+        _log.warning(
+            "So are %d more files. The plan's `skipped` lists them all.", len(skipped) - _FILES_LISTED
+        )
+
+
+def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) -> None:
+    if before and before.family != model.family:
+        raise SettingsError(
+            f"This run cannot resume: model was {before.model} and is now {model.name}. "
+            "Undo that change, or choose another output folder."
+        )
+    for expert in () if before else model.experts:
+        if weights := trained_weights(folder, model, expert):
+            raise SettingsError(
+                f"{folder} holds no checkpoint to resume, and a new run would replace {weights}. "
+                "Choose another output folder; `init_lora` starts from an existing LoRA."
+            )
+
+
+def _commonest_size(dataset: BaseDataset) -> tuple[int, int, int]:
+    frames, height, width = dataset.buckets[np.bincount(dataset.bucket_ids).argmax()].tolist()
+    return frames, height, width
