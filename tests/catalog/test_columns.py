@@ -90,7 +90,7 @@ def plain(value):
         ("t.jsonl", [[1, 2], None, [3, 4]], ("float64", [[1, 2], [NAN, NAN], [3, 4]])),
         ("t.jsonl", [[[1, 2]], [[3, 4]], [[5, 6]]], ("int64", [[[1, 2]], [[3, 4]], [[5, 6]]])),
         ("t.jsonl", [[1, 2], [], None], [("int64", [1, 2]), ("int64", []), None]),
-        ("t.jsonl", [{"a": 1}] * 3, ['{"a": 1}'] * 3),
+        ("t.jsonl", [[{"a": 1}], [], []], ['[{"a": 1}]', "[]", "[]"]),
         ("t.parquet", pa.array([1, 2, 3], pa.uint8()), ("uint8", [1, 2, 3])),
         ("t.parquet", pa.array([[1], [2], [3]], pa.list_(pa.float32(), 1)), ("float32", [[1], [2], [3]])),
         ("t.parquet", pa.array(["a", "b", "a"]).dictionary_encode(), ["a", "b", "a"]),

@@ -90,10 +90,11 @@ def _keep_usual_kind(name: str, forms: Forms, is_usable: Flags) -> tuple[Forms, 
     for form, column in _read_cells(forms.pop(CELL), is_usable).items() if CELL in forms else ():
         forms[form] = map_chunks(pc.coalesce, forms[form], column) if form in forms else column
     errors = [forms.pop(ERROR)] if ERROR in forms else []
-    empty = forms.get(_EMPTY) if TEXTS in forms else None
-    if empty and not pc.sum(pc.list_value_length(pc.struct_field(empty, "values"))).as_py():
-        is_empty = forms.pop(_EMPTY).is_valid()
-        forms[TEXTS] = pc.if_else(is_empty, pa.scalar([], forms[TEXTS].type), forms[TEXTS])
+    is_only_array = [form for form in forms if form.endswith(ARRAY)] == [_EMPTY]
+    if is_only_array and not pc.sum(pc.list_value_length(pc.struct_field(forms[_EMPTY], "values"))).as_py():
+        for form in [form for form in (TEXTS, TEXT) if form in forms][:1]:  # A list of objects is text.
+            empty = pa.scalar([] if form == TEXTS else "[]", forms[form].type)
+            forms[form] = pc.if_else(forms.pop(_EMPTY).is_valid(), empty, forms[form])
     has = {
         kind: _has_any((each for form, each in forms.items() if _kind_of(form) == kind), len(is_usable))
         for kind in (_NUMBER, _ARRAY, _TEXT)

@@ -88,10 +88,10 @@ def _untested(records: pa.Table, is_sample: NDArray[np.bool_]) -> NDArray[np.boo
 
 
 def _joined(forms: dict[str, pa.ChunkedArray], blank: pa.ChunkedArray) -> pa.Array:
-    """One column for a filter, which reads text as numbers where it needs to. An array counts as blank."""
+    """One column for a filter, which reads text as numbers where it needs to. Stray arrays are blank."""
     plain = {form: each for form, each in forms.items() if form != values.ERROR and values.ARRAY not in form}
     if len(plain) < 2:
-        return next(iter(plain.values()), blank)
+        return next(iter((plain or forms).values()), blank)
 
     def join(*columns: pa.Array) -> pa.Array:
         as_text = (join_variants(each) if pa.types.is_list(each.type) else each for each in columns)

@@ -95,8 +95,9 @@ class Rows:
         try:
             return map_chunks(lambda some: trimmed(some.cast(pa.string())), column)
         except pa.ArrowException:
+            of_table = f" of {self.name}" if self.name else ""
             raise BadFile(
-                f"Column {key!r} of {self.name} holds {column.type}, and not text. Choose another column."
+                f"Column {key!r}{of_table} holds {column.type}, and not text. Choose another column."
             ) from None
 
     def row_errors(self, condition: pa.Array, *words: str | pa.Array) -> pa.Array:

@@ -214,7 +214,7 @@ def sort_column(column: pa.ChunkedArray, is_typed: bool) -> dict[str, pa.Chunked
 def _as_stored(cell: Any, kind: pa.DataType) -> Any:
     """Lists of lists keep the type of their numbers."""
     if isinstance(cell, bytes):
-        return parse_file(cell, "a value of bytes, which is read as .npy", "utf-8")
+        return parse_file(cell, "the embedded .npy", "utf-8")
     while hasattr(kind, "value_type"):
         kind = kind.value_type
     if isinstance(cell, list) and pa.types.is_floating(kind):
