@@ -68,6 +68,10 @@ class Denoising:
         latents = batch["latents"]
         return np.full(len(latents), latents.shape[2:].numel() // math.prod(self.model.spec.patch))
 
+    def noise_levels(self, batch: Batch) -> Floats:
+        """The sigma that a call draws for each sample, (B,), likewise without waiting."""
+        return self._draw_levels(batch)[0]
+
     def _draw_levels(self, batch: Batch) -> tuple[Floats, Floats]:
         return self.levels.draw(batch["seed"].numpy(), self.count_tokens(batch))
 

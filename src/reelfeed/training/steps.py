@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from reelfeed.denoisers.precision import compute_dtype
-from reelfeed.diffusion.noise import NoiseLevels
+from reelfeed.diffusion.noise import Floats, NoiseLevels
 from reelfeed.diffusion.objective import Denoising, Objective
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.families import Batch, Model
@@ -29,6 +29,8 @@ class BatchLoss:
     ids: dict[str, Any]
     per_sample: Tensor
     weighted: Tensor
+    by_expert: Tensor  # (experts, B)
+    sigmas: list[Floats]  # (B,) for each expert
 
 
 class TrainStep:
@@ -67,9 +69,10 @@ class TrainStep:
             with meter.computing():
                 batch = self._prepare(batch)
                 with step_context(self._launch):
-                    per_sample = torch.stack(list(self._backward(batch))).mean(0)
+                    by_expert = torch.stack(list(self._backward(batch)))
             ids = {key: batch[key] for key in ("sample_id", "dataset_id", "epoch", "is_last_in_step")}
-            losses.append(BatchLoss(ids, per_sample, (per_sample * batch["weight"]).sum()))
+            per_sample, sigmas = by_expert.mean(0), [each.noise_levels(batch) for each in self._objectives]
+            losses.append(BatchLoss(ids, per_sample, (per_sample * batch["weight"]).sum(), by_expert, sigmas))
             tokens = self._objectives[0].count_tokens(batch)[batch["sample_id"].numpy() >= 0]
             meter.num_samples += len(tokens)
             meter.num_tokens += int(tokens.sum())
