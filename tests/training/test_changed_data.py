@@ -70,3 +70,12 @@ def test_a_run_on_a_list_of_tars_knows_them_again(tmp_path):
     assert run(tmp_path / "run", tmp_path / "{0..1}.tar", steps=2).step == 2
     with pytest.raises(rf.SettingsError, match="gives other samples"):
         run(tmp_path / "run", tmp_path / "{1..2}.tar", steps=3)
+
+
+def test_where_and_exclude_narrow_a_cache_and_a_run_remembers_them(tmp_path, caplog):
+    for number in range(4):
+        write_image(tmp_path / f"data/{number}.png", 32 + 16 * number, 32, tint=number)
+    plan = rf.plan(rf.scan(tmp_path / "data"), MODEL, height=32, width=32, frames=1)
+    cache = rf.encode(plan, tmp_path / "cache", decode_workers=1).location
+    assert run(tmp_path / "run", data=cache, epochs=1, where="width > 32", exclude="3.*").step == 2
+    assert run(tmp_path / "run", data=cache, epochs=2).step == 4 and "no effect" not in caplog.text

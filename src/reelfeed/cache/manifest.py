@@ -159,10 +159,6 @@ def find_manifest(
     return None
 
 
-def fingerprint_of(contents: Contents) -> str:
-    return str(_list_samples(contents)[1]["fingerprint"])
-
-
 def find_equal(folder: CacheFolder, contents: Contents) -> str | None:
     """As `find_manifest`. No fingerprint covers the user's columns, so those are compared too."""
     own = _list_samples(contents)[1]

@@ -11,6 +11,8 @@ from reelfeed.errors import SettingsError
 from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 FOOTAGE = Need(lambda run: run.is_footage, "because the data is encoded already")
+_OF_CACHES = ("where", "exclude")  # They give a view of it.
+_FOOTAGE = FOOTAGE._replace(is_met=lambda s: s.is_footage or (s.option in _OF_CACHES and not s.is_synthetic))
 
 CaptionLines = Literal["whole", "first", "variants"]
 
@@ -55,7 +57,7 @@ _LAYOUT: Any = setting(
 class ScanSettings(Settings):
     """How a dataset is found, read and probed."""
 
-    needs = (FOOTAGE,)
+    needs = (_FOOTAGE,)
 
     layout: str | None = dataclasses.field(
         default=None, metadata=_LayoutMetadata(_LAYOUT.metadata, choices=find_formats)

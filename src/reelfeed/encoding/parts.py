@@ -33,7 +33,7 @@ def checked_part(part: Any) -> tuple[int, int]:
 
 
 def job_of(session: Session, plan: Plan, num_parts: int, planner: object) -> Job:
-    """Parts belong together if all that their keys depend on is the same."""
+    """Parts belong together if their columns, and all that their keys depend on, are the same."""
     settings, encoder = session.settings, session.encoder
     model: list[object]
     if isinstance(encoder, OwnEncoder):
@@ -41,7 +41,8 @@ def job_of(session: Session, plan: Plan, num_parts: int, planner: object) -> Job
     else:
         model = [encoder.latent_identity(), encoder.text_identity(), encoder.spec.to_dict()]
     stored = [settings.posterior, settings.cache_dtype, plan.settings.short, DECODE_VERSION]
-    return Job.of(session.folder, num_parts, [plan.fingerprint, *model, *stored, planner])
+    columns = [plan.columns_digest] if plan.column_types else []
+    return Job.of(session.folder, num_parts, [plan.fingerprint, *model, *stored, planner, *columns])
 
 
 def bounds_of(plan: Plan, part: int, num_parts: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from reelfeed.cache.folder import CacheFolder
 from reelfeed.cache.index import Index
 from reelfeed.cache.joining import join
 from reelfeed.cache.keys import Keys, distinct_keys, make_keys
-from reelfeed.cache.manifest import Contents, Draft, find_manifest, fingerprint_of, write_manifest
+from reelfeed.cache.manifest import Contents, Draft, find_equal, write_manifest
 from reelfeed.cache.parts import Job, withdraw_all
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
@@ -175,7 +175,7 @@ class Session:
         elif not self._write_error:
             name = write_manifest(Index(self.folder, contents.all_keys()), contents)
             withdraw_all(self.folder)
-        elif not (name := find_manifest(self.folder, fingerprint_of(contents)) or ""):
+        elif not (name := find_equal(self.folder, contents) or ""):
             raise self._write_error
         return Cache(self.folder.root, self.ranks.from_first(name.encode()).decode())
 

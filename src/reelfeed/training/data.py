@@ -58,7 +58,7 @@ class DataSource:
                 raise SettingsError(
                     f"{self.data} is encoded already, so `{unusable}` cannot apply. Leave it out."
                 )
-            dataset = self._synthetic() if self._is_synthetic else self._open_cache(self.data)
+            dataset = self._synthetic() if self._is_synthetic else self._narrowed(self._open_cache(self.data))
         else:
             with self._blaming_other_data(earlier):
                 dataset = plan = self._plan()
@@ -94,7 +94,7 @@ class DataSource:
             # The default cache moves with its run.
             is_default = dataset.location == str(self.output / "cache")
             ref = ref | {"cache": None if is_default else dataset.location, "manifest": dataset.name}
-            ref["manifest_fingerprint"] = dataset.fingerprint
+            ref["manifest_fingerprint"] = (dataset.parent or dataset).fingerprint
         return dataset, ref
 
     def _repaired(self, encoded: rf.Cache, ref: DataRef, is_same_plan: bool) -> rf.Cache:
@@ -175,7 +175,10 @@ class DataSource:
         _log.info(
             "The samples are those of manifest %s. `new_data=True` takes up changes to the data.", cache.name
         )
-        return cache
+        return self._narrowed(cache) if is_cache(self._source) else cache
+
+    def _narrowed(self, cache: rf.Cache) -> rf.Cache:
+        return cache.narrowed(self.options.scan.where, self.options.scan.exclude)
 
     @property
     def _is_synthetic(self) -> bool:
