@@ -1,7 +1,7 @@
 """The denoisers in training: loaded, adapted, placed on the devices, and each given an optimizer."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,13 +49,41 @@ class TrainedDenoiser:
             yield
 
     def gather_weights(self, keep: bool) -> dict[str, Tensor]:
-        """Copies of the trained weights, whole and on the CPU of the ranks that `keep` them. Collective."""
+        """Copies of the weights to export, whole and on the CPU of the ranks that `keep` them. Collective."""
         weights = {}
-        for name, parameter in self.parameters.items():
-            whole = unsharded(parameter.detach())
-            if keep:
-                weights[name] = whole.to("cpu", copy=True)
+        with evaluating([self]):
+            for name, parameter in self.parameters.items():
+                whole = unsharded(parameter.detach())
+                if keep:
+                    weights[name] = whole.to("cpu", copy=True)
         return weights
+
+
+@contextlib.contextmanager
+def evaluating(experts: Sequence[TrainedDenoiser]) -> Iterator[None]:
+    """Meanwhile the denoisers have the weights that are exported, such as the average of the trained ones."""
+
+    def drop_gathered() -> None:
+        # After a forward pass, FSDP keeps a whole copy of the weights outside the blocks for the next.
+        for expert in experts:
+            if isinstance(expert.denoiser, FSDPModule):
+                expert.denoiser.reshard()
+
+    with contextlib.ExitStack() as stack:
+        for expert in experts:
+            stack.enter_context(expert.optimizer.evaluating())
+        stack.callback(drop_gathered)
+        yield
+
+
+def hidden_matrices(model: Model, denoiser: nn.Module) -> dict[str, nn.Parameter]:
+    """What Muon is made for: no vectors, convolutions, or first and last layers of the denoiser itself."""
+    in_blocks = {weight for block in model.blocks(denoiser) for weight in block.parameters()}
+    return {
+        name: weight
+        for name, weight in denoiser.named_parameters()
+        if weight.requires_grad and weight.ndim == 2 and (weight in in_blocks or ".lora_" in name)
+    }
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -143,7 +171,7 @@ def _load_expert(
         denoiser=denoiser,
         wrapped=wrapped,
         parameters=parameters,
-        optimizer=Optimizer(parameters, options.optimizer),
+        optimizer=Optimizer(parameters, options.optimizer, hidden_matrices(model, denoiser)),
         is_lora=is_lora,
         base_digest=base_digest,
     )

@@ -15,8 +15,9 @@ from reelfeed.diffusion.objective import Denoising, Objective
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.families import Batch, Model
 from reelfeed.training.blocks import attention_kernel, step_context
-from reelfeed.training.experts import TrainedDenoiser
+from reelfeed.training.experts import TrainedDenoiser, evaluating
 from reelfeed.training.meters import StepMeter, training_flops
+from reelfeed.training.optimizer_trial import memory_needs
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.texts import with_round_lengths
@@ -56,6 +57,7 @@ class TrainStep:
         ]
         self._plain_objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
         self._accumulates = (options.schedule.batches_per_step or 1) > dims.data_world_size
+        self._state_share = memory_needs(options, dtype).state
         self.scaler = torch.amp.GradScaler(dims.device.type, enabled=dtype == torch.float16)
         # A tiny model's cost model is that of the real thing, so its FLOPs would be made up.
         self._counts_flops = not model.name.startswith("tiny:")
@@ -85,9 +87,8 @@ class TrainStep:
         with contextlib.ExitStack() as stack:
             for expert in self._experts:
                 # DDP holds its gradients already.
-                stack.enter_context(
-                    expert.optimizer.rehearsing(self._accumulates and expert.wrapped is expert.denoiser)
-                )
+                with_gradients = self._accumulates and expert.wrapped is expert.denoiser
+                stack.enter_context(expert.optimizer.rehearsing(with_gradients, self._state_share))
             stack.enter_context(step_context(self._launch))
             for expert in self._experts:
                 with expert.accumulating(is_last=True):
@@ -103,7 +104,8 @@ class TrainStep:
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The loss of one step's batches. Collective."""
         total = 0.0
-        with torch.compiler.set_stance("force_eager"):  # Not worth a second set of graphs.
+        # It is not worth a second set of compiled graphs.
+        with evaluating(self._experts), torch.compiler.set_stance("force_eager"):
             for batch in map(self._prepare, batches):
                 for expert, objective in zip(self._experts, self._objectives, strict=True):
                     total += (objective(expert.denoiser, batch) * batch["weight"]).sum().item()

@@ -166,7 +166,7 @@ class Forecaster:
         memory = self._memory
         interval = settings.checkpoint_every or self.steps
         count = min(settings.keep_checkpoints + 1, -(-self.steps // interval))
-        final_bytes = memory.weights_bytes * (1 + (self.options.train.method == "lora"))
+        final_bytes = memory.weights_bytes * (1 + (self.options.train.method != "full"))
         finished_bytes = min(count, settings.keep_checkpoints) * memory.checkpoint_bytes + final_bytes
         return max(count * memory.checkpoint_bytes, finished_bytes)
 
@@ -220,7 +220,7 @@ class Forecaster:
 
         def flops(tokens: Any) -> Any:
             useful = [
-                training_flops(model, each, self.options.train.method == "lora") for each in tokens[:, None]
+                training_flops(model, each, self.options.train.method != "full") for each in tokens[:, None]
             ]
             redone = model.spec.flops(tokens) - savings.keep_attention * self._attention_flops(tokens)
             return useful + redone * savings.num_recomputed / self._memory.num_blocks

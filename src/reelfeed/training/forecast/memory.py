@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from reelfeed.api.outlook import LargestBatch
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.offloading import count_share, on_device
+from reelfeed.errors import SettingsError
 from reelfeed.families import Batch, Model
 from reelfeed.families.runtime.checkpoints import RandomCheckpoint
 from reelfeed.families.runtime.streaming import empty_denoiser
 from reelfeed.training.blocks import choose_attention, recomputed_share
-from reelfeed.training.experts import choose_trained_weights, stored_dtype
+from reelfeed.training.experts import choose_trained_weights, hidden_matrices, stored_dtype
 from reelfeed.training.forecast.tracing import Phase, Tracer
 from reelfeed.training.loaders import made_up_batch
-from reelfeed.training.optimizer import state_bytes
+from reelfeed.training.optimizer_trial import memory_needs
 from reelfeed.training.options import Options
 from reelfeed.training.settings import LaunchSettings
 from reelfeed.training.texts import with_round_lengths
@@ -112,7 +113,15 @@ class MemoryModel:
         in_blocks = {weight for block in blocks for weight in block.parameters()}
         self._rest = _Weights.of([*set(denoiser.parameters()) - in_blocks, *denoiser.buffers()])
         self._all = _Weights(*map(sum, zip(self._rest, *self._blocks, strict=True)))
-        self._state_bytes = state_bytes(options.optimizer, self._all.num_trained, self._all.trained_bytes)
+        self._needs = memory_needs(options, dtype)
+        self._state_bytes = int((self._needs.state + self._needs.average) * self._all.trained_bytes)
+        if options.optimizer.optimizer == "muon":  # AdamW has the other weights, and a second moment.
+            muon_bytes = sum(each.nbytes for each in hidden_matrices(model, denoiser).values())
+            if not muon_bytes:
+                raise SettingsError(
+                    "Muon trains matrices, and this run has none. Choose another `optimizer`."
+                )
+            self._state_bytes += self._all.trained_bytes - muon_bytes
         matrices = [layer.weight for block in blocks for layer in denoisers.frozen_matrices(block)]
         self._largest_matrix_bytes = max((matrix.nbytes for matrix in matrices), default=0)
         # Gradients are there from a batch's start if an earlier batch left them, and in DDP's buckets.
@@ -121,7 +130,7 @@ class MemoryModel:
 
     @property
     def checkpoint_bytes(self) -> int:
-        exports = 2 * self.weights_bytes * (self._options.train.method == "lora")
+        exports = 2 * self.weights_bytes * (self._options.train.method != "full")
         return self.weights_bytes + self._num_experts * self._state_bytes + exports
 
     @property
@@ -138,13 +147,15 @@ class MemoryModel:
         if options.output.save:
             share = min(1, self._num_local / self._num_shards)
             saving = int(share * (self.weights_bytes + self._num_experts * self._state_bytes))
-            if options.train.method == "lora":
+            if options.train.method != "full":
                 saving += _COPIES_TO_EXPORT * self.weights_bytes
             else:
                 saving = max(saving, self._all.trained_bytes)
         guests = self._num_untrained * (options.sample.has_prompts and self._num_shards == 1)
         sampling = guests * sum(self._matrix_bytes(savings))
-        return self._num_local * (_PROCESS_BYTES + self.offloaded_bytes(savings)) + saving + sampling
+        set_aside = int(self._needs.host_copy * self.weights_bytes) // self._num_shards
+        per_process = _PROCESS_BYTES + self.offloaded_bytes(savings) + set_aside
+        return self._num_local * per_process + saving + sampling
 
     def gpu_bytes(self, savings: Savings) -> int:
         """The peak of a step on the largest batch, counting tensors alone."""
@@ -164,7 +175,7 @@ class MemoryModel:
             visiting = sum(matrices[each] for each in on_device(phase.block, phase.direction, num_offloaded))
             peak = max(peak, level + phase.peak_bytes + visiting)
             level += phase.growth_bytes
-        return peak
+        return max(peak, level + int(self._needs.during_step * self._all.trained_bytes))
 
     def _matrix_bytes(self, savings: Savings) -> list[int]:
         return [block.fp8_bytes if savings.fp8_base else block.matrix_bytes for block in self._blocks]
