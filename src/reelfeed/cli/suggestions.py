@@ -26,7 +26,7 @@ TRANSLATIONS = (
     ("lora_alpha", "", "network_alpha"),
     ("lora_targets", "", "lora_layers"),
     ("init_lora", "", "network_weights"),
-    ("optimizer", "Its choices are adamw and adamw-8bit.", "optimizer_type use_8bit_adam"),
+    ("optimizer", "It takes a name, such as prodigy, or an import path.", "optimizer_type use_8bit_adam"),
     ("learning_rate", "", "lr unet_lr"),
     ("lr_schedule", "", "lr_scheduler"),
     ("lr_final_share", "", "lr_scheduler_min_lr_ratio"),

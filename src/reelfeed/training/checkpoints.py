@@ -175,9 +175,7 @@ def require_intact(folder: Path, loras: Sequence[Path], ranks: Ranks) -> None:
 def load_checkpoint(folder: Path, experts: Sequence[TrainedDenoiser]) -> None:
     for expert in experts:
         with reading_tensors(folder, expert.name) as stored:
-            expert.optimizer.allocate_state(stored.shapes)
-            for name, tensor in expert.optimizer.tensors().items():
-                stored.read_into(name, tensor)
+            expert.optimizer.load(stored)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from reelfeed.devices import release_memory
 from reelfeed.families import Batch, Model
 from reelfeed.generation.generator import PromptSampler
 from reelfeed.training.checkpoints import CheckpointWriter, RunState, save_weights
-from reelfeed.training.experts import TrainedDenoiser
+from reelfeed.training.experts import TrainedDenoiser, evaluating
 from reelfeed.training.faults import deferring_signals, not_finite, require_finite_weights
 from reelfeed.training.loaders import FixedSamples
 from reelfeed.training.meters import StepMeter, known_peak_tflops
@@ -203,7 +203,8 @@ def sample_during_run(
             )
 
     def denoise() -> None:
-        all_latents.extend(sampler.generate(loaded, compute_dtype(settings.precision, device)))
+        with evaluating(experts):
+            all_latents.extend(sampler.generate(loaded, compute_dtype(settings.precision, device)))
 
     def write() -> None:
         for number, (latents, request) in enumerate(zip(all_latents, sampler.requests, strict=True)):

@@ -105,7 +105,7 @@ class Options:
         conflicts = (
             ("method", is_full, ("init_lora", "fp8_base", "offload_blocks")),
             ("sharding", is_sharded, ("fp8_base", "offload_blocks")),
-            ("optimizer", self.optimizer.optimizer == "adamw-8bit" and is_sharded, ("sharding",)),
+            ("optimizer", not self.optimizer.can_shard and is_sharded, ("sharding",)),
             ("master_weights", is_pure_fp16, ("precision",)),
             ("sequence_ranks", launch.sequence_ranks > 1, ("pack", "sample_source")),
             ("from_pixels", train.from_pixels, ("pack", "num_clips")),

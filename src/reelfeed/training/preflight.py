@@ -22,6 +22,7 @@ from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.runtime.weights import find_weights, map_safetensors
 from reelfeed.settings import warn_of_unused
 from reelfeed.training.blocks import recomputed_share
+from reelfeed.training.optimizer_trial import check_optimizer
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.ulysses import require_splittable
 
@@ -82,8 +83,7 @@ def check_tools(options: Options, device: torch.device, dtype: torch.dtype) -> N
     """Packages and compilers that would otherwise be missed at the first step."""
     for tracker in options.output.trackers:
         import_extra(_TRACKER_MODULES[tracker], f"The {tracker} tracker")
-    if options.optimizer.optimizer == "adamw-8bit":
-        import_extra("torchao.optim", "adamw-8bit")
+    check_optimizer(options, dtype)
     if options.train.method == "full" and not options.train.master_weights and dtype == torch.float16:
         raise SettingsError("This GPU computes in fp16, where full training needs `master_weights=True`.")
 
