@@ -344,13 +344,11 @@ def test_a_single_file_replaces_the_denoisers_weights(folder, rename):
 def test_single_files_that_do_not_fit_are_explained(folder):
     weights = load_file(folder / "transformer" / WEIGHTS)
     torch.save(weights, folder / "pickled.ckpt")
-    save_file(weights | {"scaled_fp8": torch.zeros(2)}, folder / "fp8.safetensors")
     model = rf.families.load("tiny:wan2.2-i2v")
     for path, words in [
         (f"transformer/{WEIGHTS}", "patch_embedding.weight is"),
-        (f"vae/{WEIGHTS}", "it lacks"),
+        (f"vae/{WEIGHTS}", "holds the Wan VAE"),
         ("pickled.ckpt", "never read"),
-        ("fp8.safetensors", "scaled fp8"),
         ("absent.safetensors", "not a file"),
     ]:
         with pytest.raises(rf.ReelfeedError, match=words):

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.families.settings import make_absolute
 from reelfeed.settings import Need, Settings, setting
 
 MOST_GB = 2000  # More than this is a size in MB.
@@ -61,6 +62,7 @@ class DenoiserSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        make_absolute(self, *FILE_OPTIONS)
         if self.fit is not None:
             size = re.fullmatch(r"auto|(\d+(?:\.\d*)?) ?(?:g|gi?b)?", self.fit.strip().lower())
             if not size or not 0 < float(size[1] or 1) <= MOST_GB:

@@ -120,13 +120,19 @@ class Model(ABC):
 
     def latent_identity(self) -> str:
         """A digest of the weights and settings that latents depend on."""
-        kind = (self.encoding_version, sorted(self.spec.condition_shapes))
-        return self.checkpoint.identity(self.latent_components, repr(kind))
+        return self._identity(self.latent_components, "latent")
 
     def text_identity(self) -> str:
         """A digest of the weights and settings that text embeddings depend on."""
-        kind = (self.encoding_version, self.denoiser_class)
-        return self.checkpoint.identity(self.text_components, repr(kind))
+        return self._identity(self.text_components, "text")
+
+    def _identity(self, components: Sequence[str], stage: str) -> str:
+        identity = self.checkpoint.identity(components, self._encoding_settings(stage))
+        return self.checkpoint.aliases.get(identity, identity)
+
+    def _encoding_settings(self, stage: str) -> str:
+        kind = self.denoiser_class if stage == "text" else sorted(self.spec.condition_shapes)
+        return repr((self.encoding_version, kind))
 
     # Encoding
 

@@ -5,21 +5,39 @@ import functools
 import os
 import pkgutil
 import re
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Model
+from reelfeed.families.opening import Release, open_file, with_encoders
 from reelfeed.families.runtime.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.tiny import TinyCheckpoint
+from reelfeed.families.settings import EncoderFiles
+from reelfeed.families.spec import Config
+from reelfeed.families.wan.t2v import CONFIGS_14B
 from reelfeed.settings import suggest
 
 ENTRY_POINT_GROUP = "reelfeed.families"
 
-# Hub checkpoints besides the defaults whose configs are stated here, so that they are planned offline.
-_OTHER_SIZES = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan2.1-t2v", "wan.t2v:CONFIGS_14B")}
+# Released sizes that are not their family's default: the family, the hub id, and what its configs change.
+_SIZES: dict[str, tuple[str, str, Mapping[str, Config]]] = {
+    "wan2.1-t2v-14b": ("wan2.1-t2v", "Wan-AI/Wan2.1-T2V-14B-Diffusers", CONFIGS_14B),
+    "wan2.1-i2v-720p": (
+        "wan2.1-i2v",
+        "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers",
+        {"scheduler": {"flow_shift": 5.0}},
+    ),
+    "hunyuan-video-1.5-480p": (
+        "hunyuan-video-1.5",
+        "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
+        {"scheduler": {"shift": 5.0}, "transformer": {"target_size": 640}},
+    ),
+}
+_DEFAULT_SIZES = ("wan2.1-t2v-1.3b", "wan2.1-i2v-480p", "hunyuan-video-1.5-720p")
 _SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.
 _registered: dict[str, type[Model]] = {}
 
@@ -40,17 +58,36 @@ def names() -> list[str]:
     return list(dict.fromkeys([*_built_in(), *_registered, *installed]))
 
 
-def load(model: str | os.PathLike[str]) -> Model:
+def load(
+    model: str | os.PathLike[str],
+    *,
+    vae_file: str | os.PathLike[str] | None = None,
+    text_encoder_file: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    image_encoder_file: str | os.PathLike[str] | None = None,
+) -> Model:
     """Finds a model. No weights are read yet.
 
     Args:
-        model: A family's name, a hub id or a diffusers folder. `tiny:<family>` is a miniature with random
+        model: The name of a family or of one of its sizes, a hub id, a diffusers folder or a safetensors
+            file. `<family>:<file>` says which family a file is of. `tiny:<family>` is a miniature with random
             weights, for tests, and `random:<family>` a full-size denoiser with random weights, for timing.
             A family's name or a hub id may end in `@` and a branch, a tag or a commit.
+        vae_file: A safetensors file to use in place of the model's own VAE.
+        text_encoder_file: The same for one or more of its text encoders, in any order.
+        image_encoder_file: The same for the image encoder of wan2.1-i2v.
 
     Returns:
         An instance of the family's subclass of `Model`.
     """
+    files = {
+        "vae_file": vae_file,
+        "text_encoder_file": text_encoder_file or (),
+        "image_encoder_file": image_encoder_file,
+    }
+    return with_encoders(_find(model), EncoderFiles.pick(files))
+
+
+def _find(model: str | os.PathLike[str]) -> Model:
     name = os.fspath(model)
     prefix, _, rest = name.partition(":")
     if prefix == "tiny":
@@ -59,31 +96,42 @@ def load(model: str | os.PathLike[str]) -> Model:
     if prefix == "random":
         family = find_family(rest)
         return family(name, RandomCheckpoint(family))
+    releases = [*names(), *_SIZES, *_DEFAULT_SIZES] if rest or name not in _built_in() else [name]
+    if rest and prefix in releases:
+        return open_file(Path(os.path.abspath(os.path.expanduser(rest))), prefix, _find_release)
     base, *revisions = name.split("@")
     revision = revisions[-1] if revisions else ""  # A run adds the commit to the name that it was given.
-    if (
-        isinstance(model, str)
-        and (base in _built_in() or base in names())
-        and not (revision and os.path.isdir(name))
-    ):
-        family = find_family(base)
-        return family(name, HubCheckpoint(family.default_checkpoint, family.real_configs, revision))
+    if isinstance(model, str) and base in releases and not (revision and os.path.isdir(name)):
+        family, hub_id, configs = _find_release(base)
+        return family(name, HubCheckpoint(hub_id, configs, revision))
 
     path = Path(name).expanduser()
     if path.is_dir():
         return _recognise(str(path.resolve()), FolderCheckpoint(path.resolve()))
-    if path.is_file():
-        raise SettingsError(
-            f"The model {name!r} is a file. Name its family or a diffusers folder as the model, and give a "
-            "single-file checkpoint as `denoiser_file`."
-        )
-    if isinstance(model, str) and base in _OTHER_SIZES and names() == list(_built_in()):
-        family_name, configs = _OTHER_SIZES[base]
-        declared = pkgutil.resolve_name(f"reelfeed.families.{configs}")
-        return find_family(family_name)(name, HubCheckpoint(base, declared, revision))
+    if path.is_file() or path.suffix in (".safetensors", ".sft", ".gguf", ".ckpt"):
+        # Not resolved, since a link's name may say more than its target's.
+        return open_file(Path(os.path.abspath(path)), None, _find_release)
+    sizes = {hub_id: size for size, (_, hub_id, _) in _SIZES.items()}
+    if isinstance(model, str) and base in sizes and names() == list(_built_in()):
+        family, hub_id, configs = _find_release(sizes[base])
+        return family(name, HubCheckpoint(hub_id, configs, revision))
     if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
         return _recognise(name, HubCheckpoint(base, revision=revision))
-    raise SettingsError(f"The model {name!r} is not a family, a folder or a hub id. {suggest(name, names())}")
+    raise SettingsError(
+        f"The model {name!r} is not a family, a folder or a hub id, and no file. {suggest(name, releases)}"
+    )
+
+
+def _find_release(name: str) -> Release:
+    if name in _SIZES and name not in _registered:
+        family_name, hub_id, changes = _SIZES[name]
+        family = find_family(family_name)
+        configs = {part: {**config, **changes.get(part, {})} for part, config in family.real_configs.items()}
+        return Release(family, hub_id, configs)
+    family = find_family(
+        name.rpartition("-")[0] if name in _DEFAULT_SIZES and name not in _registered else name
+    )
+    return Release(family, family.default_checkpoint, family.real_configs)
 
 
 def pinned_name(model: Model) -> str:

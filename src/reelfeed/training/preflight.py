@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 
+from reelfeed.denoisers import files as denoiser_files
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.settings import FILE_OPTIONS
 from reelfeed.errors import ReelfeedError, SettingsError, import_extra
 from reelfeed.families import Model
-from reelfeed.families.runtime.checkpoints import FolderCheckpoint, weight_files
+from reelfeed.families.runtime.checkpoints import weight_files
+from reelfeed.families.runtime.encoder_files import find_encoder_weights
+from reelfeed.families.runtime.files import FileCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.lora import stored_ranks
 from reelfeed.families.runtime.tiny import TinyCheckpoint
-from reelfeed.families.runtime.weights import find_weights, map_safetensors
+from reelfeed.families.runtime.weights import map_safetensors
 from reelfeed.settings import warn_of_unused
 from reelfeed.training.blocks import recomputed_share
 from reelfeed.training.optimizer_trial import check_optimizer
@@ -56,22 +59,22 @@ def warn_of_unused_options(options: Options, model: Model, can_offload: bool, **
 
 
 def check_denoisers(model: Model, options: Options) -> None:
-    """Reads the headers of the weights that the user keeps. Those on the hub are checked as they arrive."""
-    for expert in model.experts if options.sample.has_prompts else options.sigma_ranges(model):
-        source = denoisers.single_file(model, expert, options.denoiser)
-        if not source and isinstance(model.checkpoint, FolderCheckpoint):
-            source = model.checkpoint.folder([expert]) / expert
-        if source and denoisers.can_stream(model):
-            find_weights(model.load_denoiser(expert, device="meta"), source, model.name, on_meta=True)
+    used = model.experts if options.sample.has_prompts else options.sigma_ranges(model)
+    denoiser_files.check_denoisers(model, options.denoiser, used)
     if options.launch.sequence_ranks > 1:
         require_splittable(model.load_denoiser(device="meta"), options.launch.sequence_ranks)
 
 
 def check_encoders(model: Model) -> None:
-    if isinstance(model.checkpoint, HubCheckpoint | TinyCheckpoint):
+    checkpoint, components = model.checkpoint, [*model.text_components, *model.latent_components]
+    if isinstance(checkpoint, FileCheckpoint):
+        for encoder in checkpoint.encoders.values():
+            find_encoder_weights(encoder)
+        components = [name for name in components if checkpoint.origin(name)]
+        checkpoint = checkpoint.base
+    if isinstance(checkpoint, HubCheckpoint | TinyCheckpoint):
         return
-    components = (*model.text_components, *model.latent_components)
-    for folder in (model.checkpoint.folder(components) / name for name in components):
+    for folder in (checkpoint.folder(components) / name for name in components):
         files = weight_files(folder)
         if not files and (folder / "config.json").is_file() and "tokenizer" not in folder.name:
             raise ReelfeedError(f"{folder} holds no weights. Copy or download it again, as safetensors.")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -44,6 +45,9 @@ class Checkpoint(ABC):
 
     commit: str | None = None  # of the hub's repository, once anything was fetched from it
 
+    # For an identity of its components, that which a cache has for the same weights in another form.
+    aliases: Mapping[str, str] = types.MappingProxyType({})
+
     @abstractmethod
     def folder(self, components: Sequence[str] = ()) -> Path:
         """A local folder that holds every config, and all files of these components."""
@@ -66,6 +70,10 @@ class Checkpoint(ABC):
     def known_configs(self) -> Mapping[str, Config]:
         """Enough of `configs` to build the denoiser, with no download if the family states them."""
         return self.declared_configs or self.configs
+
+    def denoiser_path(self, expert: str) -> Path:
+        """The folder or the single file of an expert's weights."""
+        return self.folder([expert]) / expert
 
     def identity(self, components: Sequence[str], settings: str) -> str:
         """A digest of the components' content, which is the same wherever they are copied."""

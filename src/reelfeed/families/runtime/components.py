@@ -54,6 +54,8 @@ def building_modules(seed: int = 0) -> Iterator[None]:
 def load_components(
     checkpoint: Checkpoint, names: Sequence[str], device: torch.device | str, dtype: torch.dtype
 ) -> dict[str, Any]:
+    if load := getattr(checkpoint, "load", None):  # One of single files knows where each comes from.
+        return {name: load(name, torch.device(device), dtype) for name in names}
     folder = checkpoint.folder(names)
     return {name: _load_component(checkpoint, folder, name, device, dtype) for name in names}
 
@@ -93,14 +95,14 @@ def _load_component(
         with building_modules():
             if not issubclass(component_class, nn.Module):
                 return component_class.from_pretrained(folder / name)
-            placement = _placement(torch.device(device)) if library == "transformers" else {}
+            limits = placement(torch.device(device)) if library == "transformers" else {}
             module, report = component_class.from_pretrained(
                 folder / name,
                 dtype=dtype,
                 use_safetensors=True,
                 variant=find_variant(folder / name),
                 output_loading_info=True,
-                **placement,
+                **limits,
             )
     except (OSError, ValueError, AttributeError, SafetensorError) as error:
         raise ReelfeedError(
@@ -111,14 +113,14 @@ def _load_component(
             f"The weights in {folder / name} lack {min(report['missing_keys'])}, so they do not match "
             "the config beside them. Copy or download both again."
         )
-    if not placement:
+    if not limits:
         return module.to(device)
     # With no room for any layer, transformers would leave all of the computing to the CPU.
     is_all_on_host = all(weight.is_cpu for weight in module.parameters())
     return accelerate.cpu_offload(module, torch.device(device)) if is_all_on_host else module
 
 
-def _placement(device: torch.device) -> dict[str, Any]:
+def placement(device: torch.device) -> dict[str, Any]:
     """Loads straight onto a GPU. Layers that it has no room for stay on the host, and visit it to compute."""
     if device.type != "cuda":
         return {}

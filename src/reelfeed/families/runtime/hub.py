@@ -1,7 +1,9 @@
 """Checkpoints on the Hugging Face hub, fetched one component at a time."""
 
+import contextlib
+import contextvars
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,18 @@ from reelfeed.families.runtime.checkpoints import (
     variant_files,
     weight_files,
 )
+
+_offline = contextvars.ContextVar("offline", default=False)
+
+
+@contextlib.contextmanager
+def staying_offline() -> Iterator[None]:
+    """Within it, a checkpoint has only the files that were fetched before."""
+    token = _offline.set(True)
+    try:
+        yield
+    finally:
+        _offline.reset(token)
 
 
 class HubCheckpoint(Checkpoint):
@@ -47,9 +61,10 @@ class HubCheckpoint(Checkpoint):
         from huggingface_hub import errors, snapshot_download
 
         hub_id, revision = self._hub_id, self.commit or self._revision or None
+        local: dict[str, Any] = {"local_files_only": True} if _offline.get() else {}
         try:
             folder = snapshot_download(
-                hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=list(ignored)
+                hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=list(ignored), **local
             )
         except errors.GatedRepoError:
             raise ReelfeedError(
@@ -67,9 +82,11 @@ class HubCheckpoint(Checkpoint):
             ) from None
         except errors.LocalEntryNotFoundError:
             hub_id += f"@{revision}" if revision else ""
+            wanted = {pattern.partition("/")[0] for pattern in patterns} - {INDEX_FILE, "*"}
+            only = " --only tokenizer" if wanted and all("tokenizer" in name for name in wanted) else ""
             raise ReelfeedError(
                 f"{hub_id} is not on this machine, and the hub cannot be reached. Run `reelfeed download "
-                f"{hub_id}` while online (HF_HUB_OFFLINE unset), or name a diffusers folder as the model."
+                f"{hub_id}{only}` while online (HF_HUB_OFFLINE unset), or name a diffusers folder as the model."
             ) from None
         except Exception as error:  # the hub's transports share no base class
             raise ReelfeedError(

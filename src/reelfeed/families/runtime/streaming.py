@@ -1,6 +1,6 @@
 """Loading a denoiser one tensor at a time, so that the host never holds all of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reelfeed.families.runtime.checkpoints import Checkpoint, RandomCheckpoint, read_json
 from reelfeed.families.runtime.components import empty_module
-from reelfeed.families.runtime.weights import draw_weights, find_weights, is_kept_in_fp32
+from reelfeed.families.runtime.weights import Stored, draw_weights, find_weights, is_kept_in_fp32
 from reelfeed.families.spec import Config
 
 _FIRST_VALUES = 64
@@ -41,8 +41,10 @@ class DenoiserStream:
     `weights` is its state dict to be. Without it, the weights are random.
     """
 
-    def __init__(self, model: HasDenoiser, denoiser: nn.Module, weights: dict[str, Tensor] | None) -> None:
-        self.denoiser, self._weights = denoiser, weights
+    def __init__(
+        self, model: HasDenoiser, denoiser: nn.Module, weights: Mapping[str, Tensor | Stored] | None
+    ) -> None:
+        self.denoiser, self._weights = denoiser, dict(weights or {})
         self._tensors: dict[str, Tensor] = denoiser.state_dict(keep_vars=True)
         self._ends = {id([*block.parameters()][-1]): block for block in model.blocks(denoiser)}
         self.first_values: dict[str, Tensor] = {}
@@ -55,7 +57,7 @@ class DenoiserStream:
         """`source` is a single file or a denoiser's folder, in place of the model's own weights."""
         checkpoint = model.checkpoint
         if source is None and not isinstance(checkpoint, RandomCheckpoint):
-            source = checkpoint.folder([expert]) / expert
+            source = checkpoint.denoiser_path(expert)
         if source and source.is_dir():
             config: Config = read_json(source / "config.json")
         else:
@@ -65,11 +67,12 @@ class DenoiserStream:
 
     def load(self, device: torch.device) -> Iterator[nn.Module]:
         """Fills the denoiser on `device`. Yields each block once it is whole, to be shrunk or sharded."""
-        read: Callable[[str], Tensor] = (
+        read: Callable[[str], Tensor | Stored] = (
             self._weights.pop if self._weights else draw_weights(self._tensors, device)
         )
         for name in list(self._tensors):
             stored, tensor = read(name), self._tensors.pop(name)
+            stored = stored.read() if isinstance(stored, Stored) else stored
             self.first_values[name] = stored.flatten()[:_FIRST_VALUES].to("cpu", copy=True)
             tensor.data = torch.empty(stored.shape, dtype=tensor.dtype, device=device).copy_(stored)
             block = self._ends.get(id(tensor))

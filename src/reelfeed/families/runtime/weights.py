@@ -1,18 +1,19 @@
-"""A denoiser's weights as files hold them: mapped into memory, and checked against its shapes."""
+"""Weights as files hold them: mapped into memory, and checked against a module's shapes."""
 
+import dataclasses
 import math
 import mmap
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from reelfeed.errors import ReelfeedError
+from reelfeed.families.formats.header import find_scales, read_header
+from reelfeed.families.formats.parts import Part, read_parts
 from reelfeed.families.runtime.checkpoints import weight_files
 
 _FOLDER_STEM = "diffusion_pytorch_model"
@@ -32,6 +33,26 @@ _DTYPES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A weight that is still on the disk: these `rows` of a mapped tensor, times its `scale`."""
+
+    tensor: Tensor
+    rows: slice | Tensor | None = None
+    scale: Tensor | None = None
+    shape: torch.Size | None = None
+
+    def read(self) -> Tensor:
+        """Without a scale or reordered rows, it is still a view of the file."""
+        values, scale = self.tensor, self.scale
+        if self.rows is not None:
+            values = values[self.rows]
+        if scale is not None:
+            scale = scale.float().reshape(-1, *[1] * (values.ndim - 1))
+            values = values.to(torch.float32, copy=True).mul_(scale if len(scale) == 1 else scale[self.rows])
+        return values if self.shape is None else values.reshape(self.shape)
+
+
 def is_kept_in_fp32(denoiser: nn.Module, name: str) -> bool:
     """Whether diffusers leaves this parameter or module in float32 when the rest is narrower."""
     return not set(getattr(denoiser, "_keep_in_fp32_modules", None) or ()).isdisjoint(name.split("."))
@@ -42,70 +63,98 @@ def map_safetensors(path: Path, what: str) -> dict[str, Tensor]:
 
     The library's own mapping can be written to, so the system refuses it for a file larger than its memory.
     """
-    if not path.is_file():
-        raise ReelfeedError(f"The {what} {path} is not a file. Check the path.")
+    header = read_header(path, what)
     try:
-        header: Any = safetensors.safe_open(path, "np")
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (safetensors.SafetensorError, OSError) as error:
+    except OSError as error:
         raise ReelfeedError(
-            f"The {what} {path} is not a whole safetensors file ({error}). Download it again; "
-            "pickled checkpoints (.ckpt, .pt, .bin) are never read, so convert those first."
+            f"The {what} {path} cannot be mapped: {error}. Copy it to a local disk."
         ) from None
 
     tensors, end = {}, len(memory)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        for name in reversed(header.offset_keys()):  # The format allows no gaps, and nothing after the last.
-            stored = header.get_slice(name)
-            if (dtype := _DTYPES.get(stored.get_dtype())) is None:
+        # The format allows no gaps, and nothing after the last.
+        for name, (stored, shape) in reversed(header.items()):
+            if (dtype := _DTYPES.get(stored)) is None:
                 raise ReelfeedError(
-                    f"The {what} {path} holds {name} as {stored.get_dtype()}, which cannot be read. "
+                    f"The {what} {path} holds {name} as {stored}, which cannot be read. "
                     "Use its bf16 or fp16 file."
                 )
-            count = math.prod(shape := stored.get_shape())
+            count = math.prod(shape)
             if math.prod(filter(None, shape)) >= 2**63:  # The size of an empty tensor does not bound these.
-                raise ReelfeedError(f"The {what} {path} gives {name} the shape {shape}. Download it again.")
+                raise ReelfeedError(
+                    f"The {what} {path} gives {name} the shape {list(shape)}. Download it again."
+                )
             end -= count * dtype.itemsize
             flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=end) if count else torch.empty(0)
             tensors[name] = flat.view(shape)
     return dict(reversed(tensors.items()))
 
 
-def find_weights(denoiser: Any, source: Path, model_name: str, *, on_meta: bool = False) -> dict[str, Tensor]:
-    """The denoiser's state dict, from a diffusers component's folder or a single file.
-
-    With `on_meta`, only headers are read.
-    """
+def find_weights(denoiser: Any, source: Path, model_name: str) -> dict[str, Stored]:
+    """The denoiser's state dict, from a diffusers component's folder or a single file. It reads headers."""
     shapes = {name: tensor.shape for name, tensor in denoiser.state_dict().items()}
-    is_folder = source.is_dir()
-    weights = _map_folder(source) if is_folder else map_safetensors(source, "weights file")
-    if any(name.endswith(("scale_weight", "weight_scale", "scaled_fp8")) for name in weights):
-        raise ReelfeedError(
-            f"{source} holds scaled fp8 weights, which cannot be read. Use its bf16 or fp16 file."
-        )
-    if on_meta:
-        weights = {name: tensor.to("meta") for name, tensor in weights.items()}
-
     mismatch = f"{source} does not fit the denoiser of {model_name}"
-    remedy = "Name as the model a checkpoint of the same family and size."
-    if is_folder:
+    remedy = "Name the file itself as `model`, or else a checkpoint of the same family and size."
+    if source.is_dir():
+        weights = _map_folder(source)
         mismatch = f"The weights in {source} do not match the config beside them"
         remedy = "Copy or download both again."
-    elif not shapes.keys() <= weights.keys():
-        try:
-            weights = _with_diffusers_names(denoiser, weights)
-        except (KeyError, IndexError, RuntimeError) as error:
-            raise ReelfeedError(f"{mismatch}: its keys cannot be converted ({error}). {remedy}") from error
-    for name, shape in shapes.items():
-        if name not in weights:
-            raise ReelfeedError(f"{mismatch}: it lacks {name}. {remedy}")
-        if weights[name].shape != shape:
-            raise ReelfeedError(
-                f"{mismatch}: {name} is {tuple(weights[name].shape)}, not {tuple(shape)}. {remedy}"
+    else:
+        header = read_header(source, "weights file")
+        if not shapes.keys() <= header.keys() or find_scales(header, source):
+            parts = read_parts(source, "denoiser_file", "denoiser")
+            return match_part(
+                next(each for each in parts if each.role == "denoiser"), denoiser, mismatch, remedy
             )
-    return {name: weights[name] for name in shapes}
+        weights = map_safetensors(source, "weights file")  # A user's family may have any architecture.
+    for name, shape in shapes.items():
+        _require_shape(name, weights[name].shape if name in weights else None, shape, mismatch, remedy)
+    return {name: Stored(weights[name]) for name in shapes}
+
+
+def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str, Stored]:
+    """A module's state dict, from one of a file's networks. It reads the header."""
+    from reelfeed.families.formats.names import is_transposed, plain_name, trace_rows
+
+    try:
+        traced = trace_rows(part, module)
+    except (KeyError, IndexError, RuntimeError, AttributeError) as error:
+        raise ReelfeedError(
+            f"{mismatch}: it holds {part}, and {error} cannot be converted. {remedy}"
+        ) from error
+    mapped, weights, unused = map_safetensors(part.path, "weights file"), {}, set(part.shapes)
+    for name, wanted in module.state_dict().items():
+        if plain_name(name) not in traced:
+            _require_shape(name, None, wanted.shape, f"{mismatch}, as it holds {part}", remedy)
+        stored_name, rows = traced[plain_name(name)]
+        tensor = mapped[part.prefix + stored_name]
+        tensor = tensor.T if is_transposed(stored_name) else tensor
+        shape = (len(rows), *tensor.shape[1:])
+        # One library's linear layer is another's convolution of one cell.
+        is_alike = [size for size in shape if size != 1] == [size for size in wanted.shape if size != 1]
+        _require_shape(name, wanted.shape if is_alike else shape, wanted.shape, mismatch, remedy)
+        first, is_in_order = int(rows[0]), bool((rows.diff() == 1).all())
+        scale = mapped[part.scales[stored_name]] if stored_name in part.scales else None
+        weights[name] = Stored(
+            tensor, slice(first, first + len(rows)) if is_in_order else rows, scale, wanted.shape
+        )
+        unused.discard(stored_name)
+    # A text encoder's file may have layers for other tasks, but a denoiser needs all of its own.
+    if part.role == "denoiser" and (extra := sorted(name for name in unused if name.endswith(".weight"))):
+        raise ReelfeedError(f"{mismatch}: it also has {extra[0]}, which would be left out. {remedy}")
+    return weights
+
+
+def _require_shape(
+    name: str, found: Sequence[int] | None, wanted: Sequence[int], mismatch: str, remedy: str
+) -> None:
+    if found is None:
+        raise ReelfeedError(f"{mismatch}: it lacks {name}. {remedy}")
+    if tuple(found) != tuple(wanted):
+        raise ReelfeedError(f"{mismatch}: {name} is {tuple(found)}, not {tuple(wanted)}. {remedy}")
 
 
 def draw_weights(shapes: Mapping[str, Tensor], device: torch.device) -> Callable[[str], Tensor]:
@@ -135,19 +184,3 @@ def _map_folder(folder: Path) -> dict[str, Tensor]:
             )
         weights |= map_safetensors(path, "weights file")
     return weights
-
-
-def _with_diffusers_names(denoiser: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-    if loadable := SINGLE_FILE_LOADABLE_CLASSES.get(type(denoiser).__name__):
-        with _NoNeedlessCopies():
-            weights = loadable["checkpoint_mapping_fn"](checkpoint=weights, config=denoiser.config)
-    return weights
-
-
-class _NoNeedlessCopies(TorchFunctionMode):
-    """FLUX's converter passes most of its weights through `torch.cat([weight])`, which would load them."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0][0] if function is torch.cat and len(args[0]) == 1 else function(*args, **kwargs or {})

@@ -1,0 +1,107 @@
+"""The files of a run's denoisers: checked from their headers, and found again from the run's folder."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from reelfeed.denoisers.loading import can_stream, single_file
+from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
+from reelfeed.errors import SettingsError
+from reelfeed.families import Model
+from reelfeed.families.formats.denoisers import noise_level_in, scheduler_marks
+from reelfeed.families.formats.encoders import slots_of
+from reelfeed.families.formats.parts import read_parts
+from reelfeed.families.registry import load_again
+from reelfeed.families.runtime.checkpoints import FolderCheckpoint
+from reelfeed.families.runtime.files import FileCheckpoint
+from reelfeed.families.runtime.weights import find_weights
+from reelfeed.families.settings import EncoderFiles
+from reelfeed.settings import names_of, warn_on_rank0
+
+_DEEPEST = 4  # A LoRA's file lies at most so many folders below its run's.
+
+
+def check_denoisers(model: Model, settings: DenoiserSettings, experts: Iterable[str]) -> None:
+    """Reads the headers of the weights that the user keeps. Those on the hub are checked as they arrive."""
+    checkpoint = model.checkpoint
+    if isinstance(checkpoint, FileCheckpoint) and not checkpoint.denoisers:
+        checkpoint = checkpoint.base
+    for expert in experts:
+        source = file = single_file(model, expert, settings)
+        if not source and isinstance(checkpoint, FolderCheckpoint | FileCheckpoint):
+            source = checkpoint.denoiser_path(expert)
+        if source and can_stream(model):
+            find_weights(model.load_denoiser(expert, device="meta"), source, model.name)
+        if file and can_stream(model) and slots_of(model.denoiser_class, model.spec):
+            _check_replacement(model, expert, file)
+
+
+def model_of_run(
+    model: str | Path | None, weights: Iterable[Path], given: Mapping[str, Any]
+) -> tuple[Model, dict[str, Any]]:
+    """The model to sample `weights` with, and the options with the files that their run had.
+
+    Files that are given win. With another model than the run's, only those that it lacks are taken.
+    """
+    recorded = next(filter(None, map(_read_state, weights)), {})
+    name, options = recorded.get("model", ""), recorded.get("options", {})
+    if model is None and not name:
+        raise SettingsError(
+            "Name the `model`. It can be left out only if `weights` names a run with a checkpoint."
+        )
+    loaded = load_again(name if model is None else model, name)
+    names: list[str] = []
+    if _without_commit(loaded.name) == _without_commit(name):
+        names = [*names_of(EncoderFiles), *FILE_OPTIONS]
+    elif loaded.family == recorded.get("family") and isinstance(files := loaded.checkpoint, FileCheckpoint):
+        names = [] if files.encoders else names_of(EncoderFiles)
+    if given.get("denoiser_file") and not options.get("denoiser_file") and "second_denoiser_file" in names:
+        names.remove("second_denoiser_file")  # A lone file is the trained expert's.
+    taken = {each: options[each] for each in names if options.get(each) and not given.get(each)}
+    return loaded, {**given, **taken}
+
+
+def _without_commit(name: str) -> str:
+    return re.sub("@[0-9a-f]{40}$", "", name)
+
+
+def _read_state(weights: Path) -> dict[str, Any]:
+    """Of the checkpoint that holds these weights, or else of their run's newest. Empty if there is none."""
+    path = weights.expanduser().absolute()
+    for folder in [path, *path.parents[:_DEEPEST]] if path.is_file() else [path, *path.parents[:2]]:
+        for state in [folder / "state.json", *sorted(folder.glob("checkpoints/step-*/state.json"))[::-1]]:
+            try:
+                stored = json.loads(state.read_bytes())
+                return {
+                    "model": str(stored["model"]),
+                    "family": stored["family"],
+                    "options": {**stored["options"]},
+                }
+            except (OSError, ValueError, KeyError, TypeError, RecursionError):
+                continue
+    return {}
+
+
+def _check_replacement(model: Model, expert: str, file: Path) -> None:
+    """A file that only replaces the denoiser may bring more, which the model would not honour."""
+    parts = read_parts(file, "denoiser_file", "denoiser")
+    if marks := scheduler_marks(next(part for part in parts if part.role == "denoiser")):
+        scheduler = model.checkpoint.configs["scheduler"]
+        if any(scheduler.get(name, False) != value for name, value in marks.items()):
+            raise SettingsError(
+                f"{file} is marked for v-prediction, and {model.name} has another noise schedule. Name the "
+                "file itself as `model`, and leave `denoiser_file` out."
+            )
+    if len(parts) > 1:
+        warn_on_rank0(
+            f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its own, "
+            "name the file itself as `model`."
+        )
+    level = "high" if expert == model.denoiser_components[0] else "low"
+    if len(model.experts) > 1 and noise_level_in(file.name) not in (None, level):
+        warn_on_rank0(
+            f"{file} is taken as the {level}-noise expert, though its name says otherwise. `denoiser_file` is "
+            "the high-noise one, and `second_denoiser_file` the low-noise one."
+        )

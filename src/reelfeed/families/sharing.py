@@ -1,0 +1,74 @@
+"""Lets the same weights share a cache, whether they came as a diffusers folder or as single files.
+
+A folder's cache keys cover its files' bytes, and those of single files their values. So where a cache was
+encoded in the other form, the weights are compared once, and its keys are then taken over.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from reelfeed.errors import ReelfeedError
+from reelfeed.families.base import Model
+from reelfeed.families.registry import load
+from reelfeed.families.runtime.files import FileCheckpoint, hold_the_same
+from reelfeed.families.runtime.hub import staying_offline
+from reelfeed.storage import DiskMemo
+
+_STAGES = ("latent", "text")
+_DIGEST_LENGTH = 32  # A family may add a setting after it.
+
+
+def origin_of(model: Model) -> dict[str, Any]:
+    """What a manifest says of the model that encoded it."""
+    origin: dict[str, Any] = {"model": model.name}
+    origin |= {f"{stage}_identity": _identity(model, stage) for stage in _STAGES}
+    if isinstance(model.checkpoint, FileCheckpoint):
+        origin["encoder_files"] = model.checkpoint.options
+    return origin
+
+
+def load_origin(origin: Mapping[str, Any]) -> Model:
+    return load(origin["model"], **origin.get("encoder_files", {}))
+
+
+def find_aliases(
+    model: Model, origins: Iterable[Mapping[str, Any]], stages: Iterable[str] = _STAGES
+) -> dict[str, str]:
+    """For `model.checkpoint.aliases`: the identities under which these origins had the model's weights."""
+    model.checkpoint.aliases, aliases = {}, {}
+    has_files, origins = isinstance(model.checkpoint, FileCheckpoint), list(origins)
+    for stage in stages:
+        others = {
+            each.get(f"{stage}_identity"): each for each in origins if has_files or "encoder_files" in each
+        }
+        own = _identity(model, stage) if others else ""
+        if all(each.get(f"{stage}_identity") != own for each in origins):
+            for theirs, origin in others.items():
+                if theirs and _is_same(model, stage, own, theirs, origin):
+                    aliases[own[:_DIGEST_LENGTH]] = theirs[:_DIGEST_LENGTH]
+                    break
+    return aliases
+
+
+def _identity(model: Model, stage: str) -> str:
+    return str(getattr(model, f"{stage}_identity")())
+
+
+def _is_same(model: Model, stage: str, own: str, theirs: str, origin: Mapping[str, Any]) -> bool:
+    """A match is remembered, so that it outlasts the other form's files."""
+    memo, pair = DiskMemo("same-weights"), "-".join(sorted([own, theirs]))
+    if memo.read(pair):
+        return True
+    with contextlib.suppress(ReelfeedError), staying_offline():  # Its files may be gone.
+        other = load_origin(origin)
+        is_alike = (
+            own[_DIGEST_LENGTH:] == theirs[_DIGEST_LENGTH:]
+            and other._encoding_settings(stage) == model._encoding_settings(stage)
+            and _identity(other, stage) == theirs
+        )
+        components = getattr(model, f"{stage}_components")
+        if is_alike and all(hold_the_same(model.checkpoint, other.checkpoint, name) for name in components):
+            memo.write(pair, b"same")
+            return True
+    return False
