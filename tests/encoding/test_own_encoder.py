@@ -139,6 +139,17 @@ def test_labels_masks_and_padding_come_as_from_the_plan(data, tmp_path):
             assert batch[name].equal(source[name]), name
 
 
+def test_columns_and_views(data, tmp_path):
+    shutil.copytree(data, tmp_path / "data")
+    (tmp_path / "data/list.csv").write_text("path,score\nvideo0.mp4,1\nvideo1.mp4,7\nimage0.png,9")
+    plan = rf.plan(rf.scan(tmp_path / "data/list.csv", columns=["score"]), **SIZES)
+    view = encode(plan, tmp_path / "cache", part=(0, 1)).filter("score > 5")
+    assert sorted(batch["score"].item() for batch in rf.Loader(view)) == [7, 7, 9]
+    assert_gives_outputs_of(view, plan.filter("score > 5"))
+    with pytest.raises(rf.SettingsError, match="'score', which is a key"):
+        encode(plan, tmp_path / "other", lambda pixels: {"score": pixels})
+
+
 def test_a_mix_needs_one_identity(data, plan, cache, tmp_path):
     small = encode(rf.plan(rf.scan(data), height=4, width=4, frames=1), tmp_path)
     assert sum(len(batch["sum/all"]) for batch in rf.Loader(rf.mix([cache, small]), 4)) == 8 + len(small)
