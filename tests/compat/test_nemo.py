@@ -217,6 +217,12 @@ def test_nemos_folder_is_read_once_never_written_and_never_stale(source, tmp_pat
     assert len(list(videos(cache_dir=source)[0])) == 9
 
 
+def test_a_video_whose_name_is_not_utf8_is_kept(tmp_path):
+    listing = write_nemo(tmp_path, [video_sample(0)], "video") / "metadata_shard_0000.json"
+    listing.write_text(listing.read_text().replace('"video_path": "0"', r'"video_path": "caf\udce9"'))
+    assert videos(cache_dir=tmp_path)[0].dataset.describe([0])[0]["path"] == r"caf\udce9"
+
+
 def test_what_cannot_be_honoured_is_named(source, tmp_path):
     for builder, arguments, message in (
         (images, {"train_text_encoder": True}, "`train_text_encoder`"),

@@ -194,9 +194,8 @@ def _read_json(source: str, name: str, key: str | None = None) -> list[Any]:
 def _files(source: str, shard: str) -> list[_File]:
     items = _read_json(source, _last_parts(str(shard), 1)[0])
     for item in items:
-        if not (
-            isinstance(item, dict) and isinstance(item.get("cache_file"), str) and _is_pair(_bucket(item))
-        ):
+        name = item.get("cache_file") if isinstance(item, dict) else None
+        if not (isinstance(name, str) and name and _is_pair(_bucket(item))):
             raise ReelfeedError(f"{shard} has an item without cache_file or bucket_resolution. Redo it.")
     # The stored path may be another machine's. The file lies in <width>x<height>/, or at the top.
     locations = [storage.join(source, *_last_parts(item["cache_file"], 2)) for item in items]
@@ -287,7 +286,7 @@ def _infer_spec(item: dict[str, Any], latents: Fields, text: Fields, is_image: b
         latent_channels=channels,
         space_ratio=space_ratio,
         time_ratio=(item["num_frames"] - 1) // (frames - 1)
-        if 1 < frames <= (item.get("num_frames") or 0)
+        if type(item.get("num_frames")) is int and 1 < frames <= item["num_frames"]
         else _USUAL_TIME_RATIO,
         patch=(1, patch, patch),
         pixel_multiple=space_ratio * patch,
@@ -338,12 +337,16 @@ def _keyed(fields: Fields) -> tuple[bytes, dict[str, Stored]]:
 
 
 def _describe(item: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
-    width, height = item.get("original_resolution") or _bucket(item)
+    def text(value: object) -> str:
+        """A file's name need not be UTF-8."""
+        return str(value).encode(errors="backslashreplace").decode()
+
+    width, height = size if _is_pair(size := item.get("original_resolution", ())) else _bucket(item)
     return {
-        "path": item.get("image_path") or item.get("video_path") or item["cache_file"],
+        "path": text(item.get("image_path") or item.get("video_path") or item["cache_file"]),
         "start_seconds": None,
         "end_seconds": None,
-        "captions": [item.get("prompt") or ""],
+        "captions": [text(item.get("prompt") or "")],
         "width": width,
         "height": height,
         "bucket_id": item.get("bucket_id") if type(item.get("bucket_id")) is int else None,
