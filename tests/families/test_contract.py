@@ -282,7 +282,7 @@ def test_our_sampler_recovers_our_latents_with_an_exact_denoiser(tiny):
 
     size = {"frames": tiny.frames, "height": HEIGHT, "width": WIDTH}
     image = tiny.pixels[0, 0] if tiny.case.image else None
-    latents = model.sample(denoisers, *tiny.texts, **size, device="cpu", image=image, steps=2, predict=exact)
+    latents = model.sample(denoisers, *tiny.texts, **size, device="cpu", image=image, steps=3, predict=exact)
 
     torch.testing.assert_close(latents, tiny.clean, atol=1e-3, rtol=0)
     assert list(dict.fromkeys(used)) == list(denoisers.values())

@@ -400,7 +400,7 @@ class Model(ABC):
         seed: int = 0,
         predict: Predict | None = None,
     ) -> Tensor:
-        """Generates one image or video: by Euler's method for flow models, and DDIM for noise prediction.
+        """Generates one image or video: by UniPC for Wan, DDIM for noise prediction, and else Euler's method.
 
         Args:
             denoisers: Modules by their names in `experts`. An expert that is left out is loaded.
@@ -413,7 +413,7 @@ class Model(ABC):
             dtype: The dtype in which they take their inputs, by default float32.
             image: The first frame, uint8 (3, height, width).
             steps: The number of steps, by default `sampling_steps`.
-            guidance: The guidance scale, by default `sampling_guidance`.
+            guidance: The guidance scale, by default `sampling_guidance`, or each expert's own.
             seed: The seed of the starting noise.
             predict: Stands in for the model's own `predict`, to add conditions such as an edit's sources.
 
@@ -424,7 +424,9 @@ class Model(ABC):
 
         spec, device, dtype = self.spec, torch.device(device), dtype or torch.float32
         steps = self.sampling_steps if steps is None else steps
-        guidance = self.sampling_guidance if guidance is None else guidance
+        scales = {
+            name: self._default_guidance(name) if guidance is None else guidance for name in self.experts
+        }
         size, predict = (frames, height, width), predict or self.predict
         spec.check_size(*size)
         if steps < 1:
@@ -438,32 +440,44 @@ class Model(ABC):
 
         conditions = self.sampling_conditions(size, image if image is None else image.to(device), device)
         if self.has_embedded_guidance:
-            conditions["guidance"] = torch.tensor([float(guidance)])
-        texts = [text] if self.has_embedded_guidance or guidance == 1 else [text, negative_text]
+            conditions["guidance"] = torch.tensor([float(max(scales.values()))])
+        texts = [text] if self.has_embedded_guidance or {*scales.values()} == {1} else [text, negative_text]
         batches = [
             {name: value.to(device) for name, value in (spec.pad_texts([item]) | conditions).items()}
             for item in texts
         ]
 
         generator = torch.Generator().manual_seed(seed)
-        clean = noise = torch.randn(1, *spec.latent_shape(*size), generator=generator).to(device)
-        loaded = dict(denoisers)
+        latents = torch.randn(1, *spec.latent_shape(*size), generator=generator).to(device)
+        loaded, levels = dict(denoisers), self.sampling_sigmas(steps, spec.num_tokens(*size))
+        advance = self._solver(levels)
         with torch.no_grad():
-            for step, level in enumerate(self.sampling_sigmas(steps, spec.num_tokens(*size))):
+            for step, level in enumerate(levels):
                 expert = next(name for name, (lowest, _) in self.experts.items() if level >= lowest)
                 if expert not in loaded:
                     loaded = dict(denoisers)  # frees an expert that was loaded for earlier steps
                     loaded[expert] = self.load_denoiser(expert, device=device, dtype=dtype)
                 sigma = torch.tensor([level], device=device)
-                noisy = self.add_noise(clean, noise, sigma) if step else noise
                 outputs = [
-                    predict(loaded[expert], noisy.to(dtype), sigma, batch).float() for batch in batches
+                    predict(loaded[expert], latents.to(dtype), sigma, batch).float() for batch in batches
                 ]
-                prediction = outputs[-1].lerp(outputs[0], guidance)
-                clean, noise = _unmix(self, noisy, prediction, sigma)
+                latents = advance(step, latents, outputs[-1].lerp(outputs[0], scales[expert]))
 
-        mask = self.loss_mask({"latents": clean, **batches[0]})
-        return clean if mask is None else torch.where(mask, clean, batches[0]["latents"])
+        mask = self.loss_mask({"latents": latents, **batches[0]})
+        return latents if mask is None else torch.where(mask, latents, batches[0]["latents"])
+
+    def _default_guidance(self, expert: str) -> float:
+        return self.sampling_guidance
+
+    def _solver(self, levels: list[float]) -> Callable[[int, Tensor, Tensor], Tensor]:
+        """From a step's number, latents and prediction to the next step's latents, or else the clean ones."""
+
+        def advance(step: int, noisy: Tensor, prediction: Tensor) -> Tensor:
+            sigmas = noisy.new_tensor(levels[step : step + 2])
+            clean, noise = _unmix(self, noisy, prediction, sigmas[:1])
+            return self.add_noise(clean, noise, sigmas[1:]) if len(sigmas) > 1 else clean
+
+        return advance
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The noise level at the start of each step. The last step ends on clean latents."""

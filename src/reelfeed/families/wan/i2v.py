@@ -111,3 +111,5 @@ class Wan22ImageToVideo(Wan22TextToVideo, Wan21ImageToVideo):
     real_configs = wan_configs(DENOISER_14B | CONDITIONED, VAE, shift=3.0, boundary_ratio=0.9)
     tiny_configs = wan_configs(TINY_DENOISER | CONDITIONED, TINY_VAE, shift=3.0, boundary_ratio=0.9)
     sampling_guidance = 3.5
+    _low_noise_guidance = 3.5
+    _sampling_shift = 5.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.errors import ReelfeedError
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The denoiser attends to the padding too, so its length is part of the conditioning.
 TEXT_TOKENS = 512
 IMAGE_TOKENS = 257
+_FIRST_SIGMA = 0.999  # where Wan's own sampling starts, before the shift
 
 _SHARED = {"patch_size": (1, 2, 2), "in_channels": 16, "out_channels": 16}
 _REAL = _SHARED | {"attention_head_dim": 128, "text_dim": 4096}
@@ -85,6 +86,7 @@ class Wan21TextToVideo(Model):
     tiny_configs = wan_configs(TINY_DENOISER, TINY_VAE, shift=3.0)
     vae_dtype = "float16"
     can_pack = True
+    _sampling_shift: ClassVar[float | None] = None  # None: that of the checkpoint's scheduler
 
     @classmethod
     def recognises(cls, configs: Mapping[str, Config]) -> bool:
@@ -151,6 +153,28 @@ class Wan21TextToVideo(Model):
     def default_shift(self, num_tokens: int) -> float:
         scheduler = self.checkpoint.configs.get("scheduler", {})
         return float(scheduler.get("flow_shift") or scheduler.get("shift") or 3.0)
+
+    def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
+        shift = self._sampling_shift or self.default_shift(num_tokens)
+        levels = (_FIRST_SIGMA * (1 - step / steps) for step in range(steps))
+        return [shift * level / (1 + (shift - 1) * level) for level in levels]
+
+    def _solver(self, levels: list[float]) -> Callable[[int, Tensor, Tensor], Tensor]:
+        import diffusers
+        import numpy as np
+
+        solver: Any = diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True
+        )
+        solver.set_timesteps(sigmas=np.array(levels))
+        solver.set_begin_index(0)  # Under a large shift, several steps may round to one timestep.
+
+        def advance(step: int, noisy: Tensor, prediction: Tensor) -> Tensor:
+            # Its earlier predictions then take no room on the device.
+            latents: Tensor = solver.step(prediction.cpu(), solver.timesteps[step], noisy.cpu()).prev_sample
+            return latents.to(noisy.device)
+
+        return advance
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
         return self._call(denoiser, noisy, 1000 * sigma, batch)
@@ -227,6 +251,12 @@ class Wan22TextToVideo(Wan21TextToVideo):
     tiny_configs = wan_configs(TINY_DENOISER, TINY_VAE, shift=3.0, boundary_ratio=0.875)
     sampling_steps = 40
     sampling_guidance = 4.0
+    # As in Wan's own configs. The scheduler of the diffusers checkpoint has a shift of 3.
+    _sampling_shift: ClassVar[float | None] = 12.0
+    _low_noise_guidance: ClassVar[float] = 3.0
+
+    def _default_guidance(self, expert: str) -> float:
+        return self.sampling_guidance if expert == self.denoiser_components[0] else self._low_noise_guidance
 
     @property
     def experts(self) -> dict[str, tuple[float, float]]:
