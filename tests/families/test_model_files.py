@@ -109,7 +109,7 @@ def test_sdxls_marks_set_its_target_and_its_schedule(tmp_path):
         targets.append(rf.families.load(path).target(clean, noise, last).item())
     signal = 0.00466  # The last of SDXL's cumulative alphas
     assert targets == pytest.approx([3, 3 * signal**0.5 - 2 * (1 - signal) ** 0.5, -2], abs=1e-3)
-    with pytest.raises(rf.SettingsError, match="marked for v-prediction.*as `model`"):
+    with pytest.raises(rf.SettingsError, match=r"marked for v-prediction.*as `model`"):
         rf.dry_run("synthetic:1x32x32", "tiny:sdxl", tmp_path / "run", denoiser_file=path)
 
 
@@ -153,12 +153,12 @@ def test_either_of_wan22s_files_finds_the_other(wan22, tmp_path):
             torch.testing.assert_close(loaded, weights_of(source, expert), rtol=0.07, atol=1e-5)
 
     unnamed = shutil.copy(high, tmp_path / "flow_highres.safetensors")
-    with pytest.raises(rf.SettingsError, match=f"tensors are alike.*model=wan2.1-t2v:{unnamed}"):
+    with pytest.raises(rf.SettingsError, match=f"tensors are alike.* wan2.1-t2v:{unnamed}"):
         rf.families.load(unnamed)
     assert rf.families.load(f"wan2.1-t2v:{unnamed}").family == "wan2.1-t2v"
-    with pytest.raises(rf.SettingsError, match="for low noise.*`second_denoiser_file`"):
+    with pytest.raises(rf.SettingsError, match=r"for low noise.*`second_denoiser_file`"):
         rf.dry_run("synthetic:1x32x32", f"wan2.2-t2v:{unnamed}", tmp_path / "run")
-    with pytest.raises(rf.SettingsError, match="wan2.1-t2v or wan2.2-t2v, and not of wan2.2-i2v"):
+    with pytest.raises(rf.SettingsError, match=r"wan2.1-t2v or wan2.2-t2v, and not of wan2.2-i2v"):
         rf.families.load(f"wan2.2-i2v:{unnamed}")
 
 
@@ -238,7 +238,8 @@ def test_a_released_size_is_told_from_its_header(size, name, tmp_path):
 def test_sizes_and_files_plan_offline_and_without_torch(wan22):
     script = (
         "import sys; from reelfeed.families import load; "
-        "assert load('wan2.1-t2v-14b').spec == load('Wan-AI/Wan2.1-T2V-14B-Diffusers').spec != load('wan2.1-t2v').spec; "
+        "large = load('Wan-AI/Wan2.1-T2V-14B-Diffusers').spec; "
+        "assert load('wan2.1-t2v-14b').spec == large != load('wan2.1-t2v').spec; "
         f"assert load(**{wan22!r}).spec.family == 'wan2.2-t2v'; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

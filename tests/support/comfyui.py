@@ -290,13 +290,10 @@ def _unet(weights, config):
     lines, layers = [], config["layers_per_block"] + 1
     for level in range(len(config["block_out_channels"])):
         for place in range(layers):
+            block = level * layers + place
             for ours, theirs in (("resnets", 0), ("attentions", 1)):
-                lines += [
-                    rf"^down_blocks\.{level}\.{ours}\.{place} input_blocks.{level * layers + place + 1}.{theirs}"
-                ]
-                lines += [
-                    rf"^up_blocks\.{level}\.{ours}\.{place} output_blocks.{level * layers + place}.{theirs}"
-                ]
+                lines += [rf"^down_blocks\.{level}\.{ours}\.{place} input_blocks.{block + 1}.{theirs}"]
+                lines += [rf"^up_blocks\.{level}\.{ours}\.{place} output_blocks.{block}.{theirs}"]
         lines += [rf"^down_blocks\.{level}\.downsamplers\.0\.conv input_blocks.{(level + 1) * layers}.0.op"]
         lines += [rf"^up_blocks\.{level}\.upsamplers\.0 output_blocks.{(level + 1) * layers - 1}.2"]
     return _renamed(weights, r"""

@@ -15,8 +15,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--only",
         choices=(*_STAGES, "tokenizer"),
         action="append",
-        help="Fetch the text encoders, the VAE (latent) or the denoiser, and not all three. tokenizer is all that "
-        "a model of single files needs. May be repeated.",
+        help="Fetch the text encoders, the VAE (latent) or the denoiser, and not all three. tokenizer is "
+        "all that a model of single files needs. May be repeated.",
     )
 
 

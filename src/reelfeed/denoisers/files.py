@@ -1,6 +1,7 @@
 """The files of a run's denoisers: checked from their headers, and found again from the run's folder."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from reelfeed.families import Model
 from reelfeed.families.formats.denoisers import noise_level_in, scheduler_marks
 from reelfeed.families.formats.encoders import slots_of
 from reelfeed.families.formats.parts import read_parts
+from reelfeed.families.opening import with_encoders
 from reelfeed.families.registry import load_again
 from reelfeed.families.runtime.checkpoints import FolderCheckpoint
 from reelfeed.families.runtime.files import FileCheckpoint
@@ -39,9 +41,9 @@ def check_denoisers(model: Model, settings: DenoiserSettings, experts: Iterable[
 
 
 def model_of_run(
-    model: str | Path | None, weights: Iterable[Path], given: Mapping[str, Any]
+    model: str | os.PathLike[str] | None, weights: Iterable[Path], given: Mapping[str, Any]
 ) -> tuple[Model, dict[str, Any]]:
-    """The model to sample `weights` with, and the options with the files that their run had.
+    """The model to sample `weights` with, and the options, both with the files that their run had.
 
     Files that are given win. With another model than the run's, only those that it lacks are taken.
     """
@@ -60,7 +62,8 @@ def model_of_run(
     if given.get("denoiser_file") and not options.get("denoiser_file") and "second_denoiser_file" in names:
         names.remove("second_denoiser_file")  # A lone file is the trained expert's.
     taken = {each: options[each] for each in names if options.get(each) and not given.get(each)}
-    return loaded, {**given, **taken}
+    options = {**given, **taken}
+    return with_encoders(loaded, EncoderFiles.pick(options)), options
 
 
 def _without_commit(name: str) -> str:
@@ -96,12 +99,12 @@ def _check_replacement(model: Model, expert: str, file: Path) -> None:
             )
     if len(parts) > 1:
         warn_on_rank0(
-            f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its own, "
-            "name the file itself as `model`."
+            f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its "
+            "own, name the file itself as `model`."
         )
     level = "high" if expert == model.denoiser_components[0] else "low"
     if len(model.experts) > 1 and noise_level_in(file.name) not in (None, level):
         warn_on_rank0(
-            f"{file} is taken as the {level}-noise expert, though its name says otherwise. `denoiser_file` is "
-            "the high-noise one, and `second_denoiser_file` the low-noise one."
+            f"{file} is taken as the {level}-noise expert, though its name says otherwise. `denoiser_file` "
+            "is the high-noise one, and `second_denoiser_file` the low-noise one."
         )

@@ -59,7 +59,7 @@ def open_file(path: Path, named: str | None, find_release: Callable[[str], Relea
     first = family.denoiser_components[0]
     own = {
         **configs,
-        **dict.fromkeys(family.denoiser_components, {**configs[first], **sizes}),
+        **{expert: {**configs[first], **sizes} for expert in family.denoiser_components},
         "scheduler": {**configs["scheduler"], **denoisers.scheduler_marks(denoiser)},
     }
     checkpoint = FileCheckpoint(base, own, _experts(path, family), borrowed)
@@ -81,7 +81,7 @@ def with_encoders(model: Model, files: EncoderFiles) -> Model:
             for name, encoder in _place(model, parts).items():
                 if placed.setdefault(name, encoder).part.path != encoder.part.path:
                     raise SettingsError(
-                        f"{placed[name].part.path} and {path} both hold {encoder.slot}. Give one of them as `{option}`."
+                        f"{placed[name].part.path} and {path} both hold {encoder.slot}. Give one."
                     )
     before = model.checkpoint
     checkpoint = before.copy() if isinstance(before, FileCheckpoint) else FileCheckpoint(before)
@@ -98,16 +98,16 @@ def _choose(path: Path, candidates: tuple[str, ...]) -> str:
             versions = {"2"}
         if len(versions) != 1:
             raise SettingsError(
-                f"{path} holds Wan 2.1 or one of Wan 2.2's experts. Their tensors are alike, and its name does "
-                f"not say which. Put the family before it, as in `model={candidates[0]}:{path}`, or likewise "
-                f"{candidates[1]}."
+                f"{path} holds Wan 2.1 or one of Wan 2.2's experts. Their tensors are alike, and its name "
+                f"does not say which. Put its family before it in `model`: {candidates[0]}:{path} or "
+                f"{candidates[1]}:{path}"
             )
         return candidates[int(versions.pop()) - 1]
     word, relative = _LOOKALIKES.get(family, ("(?!)", ""))
     if re.search(rf"(?<![a-z])({word})(?![a-z])", name):
         raise SettingsError(
             f"By its name, {path} holds {relative}, which no family trains. Its tensors are like those of "
-            f"{family}. To train it as that all the same, give `model={family}:{path}`."
+            f"{family}. To train it as that all the same, give `model` as {family}:{path}"
         )
     other_size = {"wan2.1-i2v": "720p", "hunyuan-video-1.5": "480p"}.get(family)
     return f"{family}-{other_size}" if other_size and other_size in name else family

@@ -4,13 +4,23 @@ import dataclasses
 import os
 from typing import Any
 
-from reelfeed.settings import Settings, names_of, setting
+from reelfeed.datasets.settings import FOOTAGE
+from reelfeed.settings import Need, Settings, names_of, setting
+
+_ENCODES = Need(
+    lambda s: FOOTAGE.is_met(s) or s.prompt or s.prompt_file,
+    "because the data is encoded already, and no prompt is sampled",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderFiles(Settings):
     vae_file: str | None = setting(
-        None, "A safetensors file to use in place of the model's own VAE.", resume="free", is_path=True
+        None,
+        "A safetensors file to use in place of the model's own VAE.",
+        resume="free",
+        is_path=True,
+        needs=[_ENCODES],
     )
     text_encoder_file: tuple[str, ...] = setting(
         (),
@@ -18,12 +28,14 @@ class EncoderFiles(Settings):
         "any order.",
         resume="free",
         is_path=True,
+        needs=[_ENCODES],
     )
     image_encoder_file: str | None = setting(
         None,
         "For wan2.1-i2v: a safetensors file to use in place of its CLIP image encoder.",
         resume="free",
         is_path=True,
+        needs=[_ENCODES],
     )
 
     def __post_init__(self) -> None:

@@ -42,13 +42,20 @@ def find_aliases(
         others = {
             each.get(f"{stage}_identity"): each for each in origins if has_files or "encoder_files" in each
         }
-        own = _identity(model, stage) if others else ""
+        # Even with nothing to compare, this checks the files before anything is encoded.
+        own = _identity(model, stage) if others or has_files else ""
         if all(each.get(f"{stage}_identity") != own for each in origins):
             for theirs, origin in others.items():
                 if theirs and _is_same(model, stage, own, theirs, origin):
                     aliases[own[:_DIGEST_LENGTH]] = theirs[:_DIGEST_LENGTH]
                     break
     return aliases
+
+
+def has_vae_of(model: Model, origin: Mapping[str, Any]) -> bool:
+    """Whether the model's latents are those of a manifest. True if that does not say."""
+    stored = origin.get("latent_identity")
+    return stored in (None, model.latent_identity()) or bool(find_aliases(model, [origin], ["latent"]))
 
 
 def _identity(model: Model, stage: str) -> str:

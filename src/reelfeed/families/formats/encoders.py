@@ -118,8 +118,8 @@ def _sized(role: Role, width: int) -> str:
 
 
 def _vocabulary(part: Part) -> tuple[int, ...]:
-    tables = ("shared", "encoder.embed_tokens", "embed_tokens", "token_embedding")
-    tables += ("embeddings.token_embedding", "text_model.embeddings.token_embedding")
+    tables = ["shared", "encoder.embed_tokens", "embed_tokens", "token_embedding"]
+    tables += ["embeddings.token_embedding", "text_model.embeddings.token_embedding"]
     return part.shape(*(f"{table}.weight" for table in tables))
 
 

@@ -73,11 +73,11 @@ def load_encoder(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> 
 
 def load_tokenizer(part: Part) -> Any:
     """From the SentencePiece model among the weights, with the ids that SentencePiece itself gives."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import sentencepiece_model_pb2
     from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-    stored: Any = sentencepiece_model_pb2.ModelProto()
+    stored = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     try:
         stored.ParseFromString(
             map_safetensors(part.path, "text encoder")[part.prefix + TOKENIZER].numpy().tobytes()

@@ -49,7 +49,7 @@ class FileCheckpoint(Checkpoint):
         return None if self.denoisers else self.base.commit
 
     @property
-    def configs(self) -> Mapping[str, Config]:  # type: ignore[override]
+    def configs(self) -> Mapping[str, Config]:
         others = {
             name: each for name, each in (self._own_configs or self.base.configs).items() if name != "vae"
         }
@@ -89,8 +89,9 @@ class FileCheckpoint(Checkpoint):
             )
             (file,) = self.denoisers.values()
             raise SettingsError(
-                f"{file} is one of two experts, and no file beside it is named like it for {level} noise. Give "
-                f"that one as `{option}`. Without it, you can only train the other, with `experts` and no prompt."
+                f"{file} is one of two experts, and no file beside it is named like it for {level} noise. "
+                f"Give that one as `{option}`. Without it, you can only train the other, with `experts` and "
+                "no prompt."
             )
         return self.denoisers[expert]
 

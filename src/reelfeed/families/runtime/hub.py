@@ -86,7 +86,8 @@ class HubCheckpoint(Checkpoint):
             only = " --only tokenizer" if wanted and all("tokenizer" in name for name in wanted) else ""
             raise ReelfeedError(
                 f"{hub_id} is not on this machine, and the hub cannot be reached. Run `reelfeed download "
-                f"{hub_id}{only}` while online (HF_HUB_OFFLINE unset), or name a diffusers folder as the model."
+                f"{hub_id}{only}` while online (HF_HUB_OFFLINE unset), or name a diffusers folder as the "
+                "model."
             ) from None
         except Exception as error:  # the hub's transports share no base class
             raise ReelfeedError(
