@@ -46,7 +46,7 @@ def test_help_is_short_in_any_terminal_and_help_all_has_every_flag(capsys, monke
         ("--gradient-accumulation-steps", "Use --batches-per-step."),
         ("--blocks_to_swap", "Use --offload-blocks. It is a share"),
         ("--resume", "resumes by itself"),
-        ("--vae", "come from --model"),
+        ("--vae", "Use --vae-file."),
         ("--learning_rate", "Did you mean '--learning-rate'?"),
         ("--resolutoin", "Did you mean '--resolution'?"),
         ("--ema", "'--ema' is not understood. See"),

@@ -33,6 +33,7 @@ from reelfeed.tools import check, sweep
 from reelfeed.tools.sweep import running
 from reelfeed.training.options import SETTINGS_CLASSES
 from reelfeed.workers import SupervisedPool
+from support.comfyui import write_comfyui_files
 from support.edits import write_edits
 from support.media import write_image, write_video
 from support.option_cases import EFFECTS, ELSEWHERE, REFUSALS, SMALL, USUAL, WAN, WARNINGS
@@ -55,6 +56,7 @@ open(sys.argv[1] + "/metrics.jsonl", "w").write("".join(json.dumps(row) + "\\n" 
 def root(tmp_path_factory):
     """The files that the cases name."""
     root = tmp_path_factory.mktemp("options")
+    write_comfyui_files(root / "i2v", "wan2.1-i2v")
     pictures = ["still/a", "masks/a", "splits/train/a", "splits/test/b", "frames/v/1", "frames/v/2"]
     pictures += ["footage/cats/a", "footage/dogs/b", "mirror/still/a", "damaged/a"]
     for tint, name in enumerate(pictures):

@@ -185,6 +185,10 @@ ELSEWHERE = {
     "sample": {"offload_blocks": "options/test_every_option.py::test_sampling_offloads_where_it_can"},
     "sweep": {"skip_larger": "sweep/test_sweep.py::test_out_of_memory_skips_only_larger_runs_that_are_otherwise_equal"},
 }
+for _command in ("encode", "train", "sample"):
+    ELSEWHERE[_command] = ELSEWHERE.get(_command, {}) | dict.fromkeys(
+        ("vae_file", "text_encoder_file", "image_encoder_file"),
+        "training/test_own_files.py::test_each_command_reads_each_encoder_from_its_file")
 
 # Each option is named, with these words, in a warning.
 WARNINGS = [
@@ -199,6 +203,9 @@ WARNINGS = [
     row("train", "the data is encoded already", {"data": "../cache"}, short_side=32),
     row("train", "the data is encoded already", {"data": "synthetic:", "frames": 1, "resolution": 32}, fps=8),
     row("train", "the data is encoded already", {}, max_pixels=1024),
+    row("train", "and no prompt is sampled", {"model": I2V}, vae_file="../i2v/vae/wan_2.1_vae.safetensors",
+        text_encoder_file="../i2v/text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
+        image_encoder_file="../i2v/clip_vision/clip_vision_h.safetensors"),
     row(PLANNING, "the data has no videos", STILL, frames=5, clips="chunks", fps=8, short="pad", every_length=True),
     row("plan", "the data has no videos", STILL | {"clips": "random"}, frame_step=2, keyframe_starts=True),
     row("plan", "the data has no videos", STILL, spacing="vjepa2"),

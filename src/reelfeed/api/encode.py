@@ -25,6 +25,7 @@ from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.stage import EncodeReport, OwnEncoder, SampleField, Session
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.families import Model
+from reelfeed.families.opening import with_encoders
 from reelfeed.planning import Plan
 from reelfeed.settings import takes_options, warn_of_unused
 from reelfeed.workers import Ranks
@@ -130,6 +131,7 @@ def encode_with_report(
         )
     part = None if part is None else checked_part(part)
     warn_of_unused([settings])
+    encoder = with_encoders(encoder, settings) if isinstance(encoder, Model) else encoder
     storage.refuse_inside(os.fspath(cache), plan.catalog.data, "cache")
     with Ranks.together(distributed) as ranks:
         if ranks.world_size > 1:

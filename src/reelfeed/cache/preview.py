@@ -11,6 +11,7 @@ from PIL import Image
 from reelfeed import families, storage
 from reelfeed.cache.dataset import Cache
 from reelfeed.errors import SettingsError
+from reelfeed.families.sharing import has_vae_of, load_origin
 
 _STRIP_FRAMES = 6
 
@@ -27,8 +28,9 @@ def write_previews(
     model_name = model_name or cache.provenance.get("model")
     if model_name is None:
         raise SettingsError(f"{cache!r} does not record its model. Name it with `model`.")
-    model = families.load(model_name)
-    if cache.provenance.get("latent_identity") not in (None, model.latent_identity()):
+    is_own = model_name == cache.provenance.get("model")
+    model = load_origin(cache.provenance) if is_own else families.load(model_name)
+    if not has_vae_of(model, cache.provenance):
         raise SettingsError(f"{cache!r} was encoded with another VAE than {model_name}'s. Correct `model`.")
 
     sample_ids = np.unique(np.linspace(0, len(cache) - 1, min(count, len(cache))).astype(np.int64))

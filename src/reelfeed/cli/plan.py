@@ -30,7 +30,9 @@ from reelfeed.planning.stored import refuse_other_data
 from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
 from reelfeed.settings import warn_of_unused
 
-MODEL_HELP = "A family such as wan2.1-t2v, a hub id, a diffusers folder, or tiny:<family> for a miniature."
+MODEL_HELP = (
+    "A family such as wan2.1-t2v, a safetensors file, a hub id, a diffusers folder, or tiny:<family>."
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

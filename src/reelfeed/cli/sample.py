@@ -7,6 +7,7 @@ from reelfeed.cli.flags import add_settings, given, sharing_recipe
 from reelfeed.cli.plan import MODEL_HELP
 from reelfeed.cli.printing import print_on_rank0
 from reelfeed.denoisers.settings import DenoiserSettings
+from reelfeed.families.settings import EncoderFiles
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.settings import names_of, warn_on_rank0
 
@@ -14,7 +15,7 @@ DEVICE_HELP = "Such as cpu or cuda:1. Default: a GPU, if there is one."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="M", help=MODEL_HELP)
+    parser.add_argument("--model", metavar="M", help=f"{MODEL_HELP} Default: that of the run in --weights.")
     parser.add_argument(
         "--weights", metavar="PATH", help="A run's folder, a checkpoint of a LoRA, or a LoRA's file."
     )
@@ -27,10 +28,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help=DEVICE_HELP)
     add_settings(parser, SampleSettings)
     add_settings(parser, DenoiserSettings)
+    add_settings(parser, EncoderFiles, "encoders")
 
 
 def run(args: argparse.Namespace) -> None:
-    options = given(args, SampleSettings, DenoiserSettings)
+    options = given(args, SampleSettings, DenoiserSettings, EncoderFiles)
     if args.passed_over and not args.weights:
         _warn_of_training_keys(args.config, list(args.passed_over))
         if args.passed_over.get("experts") == "low":  # With weights, those say so.

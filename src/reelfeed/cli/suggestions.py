@@ -5,13 +5,15 @@ from collections.abc import Collection
 
 # Our option, what to know about it, and its names in kohya's scripts, musubi-tuner and diffusers' examples.
 TRANSLATIONS = (
-    ("model", "", "pretrained_model_name_or_path"),
-    ("denoiser_file", "You still need --model, for the VAE and the text encoder.", "dit"),
+    ("model", "", "pretrained_model_name_or_path dit"),
+    ("model", "The low-noise file is found beside it, or given as --second-denoiser-file.", "dit_high_noise"),
+    ("vae_file", "", "vae ae"),
     (
-        "second_denoiser_file",
-        "--denoiser-file is the high-noise expert here, and this the other.",
-        "dit_high_noise",
+        "text_encoder_file",
+        "Give it once for each.",
+        "t5 t5xxl clip_l text_encoder text_encoder1 text_encoder2",
     ),
+    ("image_encoder_file", "", "clip"),
     ("output", "", "output_dir"),
     ("steps", "", "max_train_steps"),
     ("epochs", "", "max_train_epochs num_train_epochs"),
@@ -75,10 +77,6 @@ WITHOUT_FLAG = (
     (
         "A run resumes by itself if --output holds a checkpoint, so leave it out.",
         "resume resume_from_checkpoint",
-    ),
-    (
-        "The VAE and the text encoders come from --model, so leave it out.",
-        "vae ae t5 t5xxl clip clip_l text_encoder text_encoder1 text_encoder2",
     ),
     ("--model says which model this is, so leave it out.", "task"),
     (

@@ -30,7 +30,7 @@ _KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
 
 
 _ORDINARY_FLAGS = {
-    "the run": ("data", "model", "output", "config", "steps", "epochs"),
+    "the run": ("data", "model", "vae_file", "text_encoder_file", "output", "config", "steps", "epochs"),
     "the data": (
         "trigger",
         "resolution",
@@ -46,7 +46,6 @@ _ORDINARY_FLAGS = {
         "learning_rate",
         "lr_warmup_steps",
         "init_lora",
-        "denoiser_file",
         "seed",
     ),
     "memory": ("fit", "dry_run", "gpu", "fp8_base", "offload_blocks"),

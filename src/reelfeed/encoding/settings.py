@@ -5,7 +5,8 @@ from typing import Literal
 
 from reelfeed.datasets.settings import FOOTAGE
 from reelfeed.errors import SettingsError
-from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
+from reelfeed.families.settings import EncoderFiles
+from reelfeed.settings import MOST_WORKERS, Need, setting
 
 Precision = Literal["bfloat16", "float16", "float32"]
 
@@ -14,7 +15,7 @@ _OF_PLANNER = (FOOTAGE, CACHE, Need(lambda s: s.planner, "without `planner`"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncodeSettings(Settings):
+class EncodeSettings(EncoderFiles):
     device: str | None = setting(
         None,
         "Where the models run, such as cpu or cuda:1. Default: this rank's GPU, or else the CPU.",

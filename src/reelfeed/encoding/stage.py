@@ -25,11 +25,13 @@ from reelfeed.cache.manifest import Contents, Draft, find_equal, write_manifest
 from reelfeed.cache.parts import Job, withdraw_all
 from reelfeed.cache.writer import ShardWriter
 from reelfeed.devices import choose_device
+from reelfeed.encoding.aliases import take_over_keys
 from reelfeed.encoding.files import file_identities
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import StorageError
 from reelfeed.families import Model, ModelSpec
 from reelfeed.families.registry import is_full_size
+from reelfeed.families.sharing import origin_of
 from reelfeed.planning import ClipTable, Plan
 from reelfeed.progress import progress_bar
 from reelfeed.workers import Ranks
@@ -109,6 +111,8 @@ class Session:
                 stack.enter_context(leases.writing(folder))
             except StorageError as error:
                 write_error = error
+            if isinstance(encoder, Model):
+                take_over_keys(encoder, folder, ranks)
             yield cls(folder, encoder, settings, ranks, write_error)
 
     @property
@@ -116,15 +120,11 @@ class Session:
         assert isinstance(self.encoder, Model)
         return self.encoder
 
-    def origin(self) -> dict[str, str]:
+    def origin(self) -> dict[str, Any]:
         """What a manifest says of the encoder."""
         if isinstance(self.encoder, OwnEncoder):
             return {"encoder": self.encoder.name}
-        return {
-            "model": self.encoder.name,
-            "latent_identity": self.encoder.latent_identity(),
-            "text_identity": self.encoder.text_identity(),
-        }
+        return origin_of(self.encoder)
 
     @functools.cached_property
     def device(self) -> "torch.device":

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from reelfeed import families
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.files import check_denoisers, model_of_run
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
@@ -32,6 +32,7 @@ from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.families.registry import is_full_size
 from reelfeed.families.runtime.streaming import empty_denoiser
+from reelfeed.families.settings import EncoderFiles
 from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.progress import showing_messages
@@ -46,9 +47,9 @@ if TYPE_CHECKING:
     from reelfeed._options import SampleOptions
 
 
-@takes_options(SampleSettings, DenoiserSettings)
+@takes_options(SampleSettings, DenoiserSettings, EncoderFiles)
 def sample(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None,
     *,
     weights: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] = "samples",
@@ -58,15 +59,17 @@ def sample(
     """Generates an image or a video for each prompt, as `reelfeed sample` does, and returns the files.
 
     Args:
-        model: A family's name, a hub id, a diffusers folder or `tiny:<family>`.
+        model: A family's name, a hub id, a diffusers folder, a safetensors file or `tiny:<family>`.
+            None stands for that of the run in `weights`. A run's own model gets that run's files.
         weights: What was trained: a run's folder, a checkpoint of a LoRA, or a LoRA's file.
         output: A folder, or the .mp4 or .png file of a single prompt.
         device: Such as cpu or cuda:1. Default: a GPU, if there is one.
     """
-    refuse_unknown(options, names_of(SampleSettings, DenoiserSettings))
-    picked = SampleSettings.pick(options), DenoiserSettings.pick(options)
+    refuse_unknown(options, names_of(SampleSettings, DenoiserSettings, EncoderFiles))
+    loaded, chosen = model_of_run(model, [Path(weights)] if weights else [], options)
+    picked = SampleSettings.pick(chosen), DenoiserSettings.pick(chosen)
     with showing_messages():
-        return _generate(families.load(model), weights, Path(output).expanduser(), *picked, device)
+        return _generate(loaded, weights, Path(output).expanduser(), *picked, device)
 
 
 def _generate(
@@ -97,6 +100,7 @@ def _generate(
         file for file, name in zip(FILE_OPTIONS, model.experts, strict=False) if name not in replaced
     ]
     warn_of_unused([settings], {"files_loaded": files_loaded, "can_offload": denoisers.can_offload(device)})
+    check_denoisers(model, settings, [name for name in model.experts if name not in replaced])
     with explaining_faults():
         sampler = PromptSampler(model, requests, device)
         if settings.fit:

@@ -20,6 +20,7 @@ from reelfeed.editing.sampling import require_editable
 from reelfeed.encoding.settings import CACHE
 from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
 from reelfeed.families import Model
+from reelfeed.families.sharing import has_vae_of
 from reelfeed.settings import warn_of_no_effect
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
@@ -252,7 +253,7 @@ class DataSource:
         stored_vae = (
             None if self.model.name.startswith("random:") else cache.provenance.get("latent_identity")
         )
-        if stored_vae and stored_vae != self.model.latent_identity():
+        if stored_vae and not has_vae_of(self.model, cache.provenance):
             _log.warning(
                 "Warning: %s was encoded by %s, whose VAE is not that of %s. Unless the two give the same "
                 "latents, encode the data for this model.",

@@ -17,6 +17,7 @@ from reelfeed.denoisers.loading import trained_weights
 from reelfeed.diffusion.objective import Objective
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.families.opening import with_encoders
 from reelfeed.families.registry import load_again
 from reelfeed.generation.generator import Request, read_requests
 from reelfeed.settings import warn_on_rank0
@@ -79,6 +80,7 @@ class Run:
             )
         options = with_trained_experts_file(options, before.options if before else {})
         chosen = Options.resuming(options, before.options) if before else Options.of(options)
+        loaded = with_encoders(loaded, chosen.encode)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
         source = DataSource(
