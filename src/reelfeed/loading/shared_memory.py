@@ -25,9 +25,6 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.requires_grad:
             return NotImplemented
-        if value.is_cpu and value.layout == torch.strided and value.is_shared():
-            # As from torch's own collate. A copy would cost as much again.
-            return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
         try:
             array = (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
         except (TypeError, RuntimeError):  # Such as a sparse one, which torch can pickle itself.
