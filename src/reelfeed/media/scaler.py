@@ -42,7 +42,13 @@ class Scaler:
     """Converts frames that have the size, format and tags of `template`, which has been through `retag`."""
 
     def __init__(
-        self, template: VideoFrame, tags: ColourTags, view: View, codec_name: str, background: Colour
+        self,
+        template: VideoFrame,
+        tags: ColourTags,
+        view: View,
+        codec_name: str,
+        background: Colour,
+        is_channels_last: bool,
     ) -> None:
         left, top, width, height = view.box
         steps: list[Step] = [("crop", f"{width}:{height}:{left}:{top}:exact=1")]
@@ -54,14 +60,16 @@ class Scaler:
         if _has_alpha(template):  # Composite first, or colours that the alpha hides would bleed into edges.
             self._flatten = FilterChain(template, [*steps, ("scale", _FLAGS + siting), ("format", "gbrap")])
             template, steps, siting = _planar_frame(width, height), [], ""
-        kernel = _kernel(shrink) if is_common else _FLAGS
+        is_unscaled = (width, height) == (view.width, view.height)
+        self._is_packed = is_channels_last and is_common and is_unscaled and not siting
+        kernel = "flags=bicubic" if self._is_packed else _kernel(shrink) if is_common else _FLAGS
         steps.append(("scale", f"{size}:{kernel}{siting}"))
         if is_common and shrink > 1 and _HAS_FAST_COLOUR:
             steps += [("format", "yuv444p"), ("scale", _FAST_COLOUR)]
         if tags.needs_table:
             steps += [("format", "rgb48le"), ("haldclut", "clut=first")]
         else:
-            steps.append(("format", "gbrp"))
+            steps.append(("format", "rgb24" if self._is_packed else "gbrp"))
         steps += _turning_steps(view.orientation)
         self._chain = FilterChain(template, steps, tags.table() if tags.needs_table else None)
         self._planes_of = mapped_planes if tags.needs_table else rgb_planes
@@ -76,7 +84,11 @@ class Scaler:
             frame = self._composite(self._flatten.pull())
         frame.pts, self._num_frames = self._num_frames, self._num_frames + 1
         self._chain.push(frame)
-        for channel, plane in enumerate(self._planes_of(self._chain.pull())):
+        converted = self._chain.pull()
+        if self._is_packed:
+            out.transpose(1, 2, 0)[:] = converted.to_ndarray()[:: self._row_step]
+            return
+        for channel, plane in enumerate(self._planes_of(converted)):
             out[channel] = plane[:: self._row_step]
 
     def close(self) -> None:
