@@ -72,8 +72,8 @@ class PixelReader(Reader):
         is_uncropped = settings.crop_scale is None and any(map(_is_whole, datasets))
         if (num_views or 1) > 1 and is_uncropped:
             raise SettingsError(
-                "With `short_side`, all of `num_views` would show the whole frame. Give `crop_scale`, or plan "
-                "with `height` and `width`."
+                "With `short_side`, all of `num_views` would show the whole frame. Give `crop_scale`, or "
+                "plan with `height` and `width`."
             )
         stacks = {plan.settings.num_clips for plan in datasets}
         if len(stacks) > 1:
@@ -125,7 +125,7 @@ class PixelReader(Reader):
         stacks = [self._allocate(request, rows, *shape) for shape, rows in rows_by_shape.items()]
         length = len(request.split_rows(self.samples_per_task)[0])
         parts = [
-            _Stack(*(column[start : start + length] for column in stack))
+            _Stack._make(column[start : start + length] for column in stack)
             for stack in stacks
             for start in range(0, len(stack.rows), length)
         ]

@@ -54,8 +54,8 @@ class ViewSettings(Settings):
 
     num_views: int | None = setting(
         None,
-        "For loading pixels: give this many crops of each clip, which is decoded once. They are spread evenly "
-        "from one edge of the picture to the other or, with `crop_scale`, each is drawn at random.",
+        "For loading pixels: give this many crops of each clip, which is decoded once. They are spread "
+        "evenly from one edge of the picture to the other or, with `crop_scale`, each is drawn at random.",
         minimum=1,
         maximum=1024,
     )
