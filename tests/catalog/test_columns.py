@@ -124,6 +124,19 @@ def test_a_bad_value_costs_only_its_sample(tmp_path, cells, reason):
     assert row["path"] == "1.png" and reason in row["reason"] and len(batch_of(catalog)["x"]) == 2
 
 
+def test_a_point_beside_decimal_commas_is_not_guessed_at(tmp_path):
+    rows = "path;width;height;score;count\n0.png;32;32;6,5;1.250\n1.png;48;32;4,25;12"
+    write(tmp_path, PICTURES | {"de.csv": rows, "en.csv": rows.replace(",", ".")})
+    german, english = (
+        rf.scan(tmp_path / f"{n}.csv", trust_table=True, columns="count") for n in ("de", "en")
+    )
+    assert "line 2: '1.250' is unclear" in german.skipped["reason"][0].as_py()
+    assert [plain(batch_of(each)["count"]) for each in (german, english)] == [
+        ("int64", [12]),
+        ("float64", [1.25, 12]),
+    ]
+
+
 @pytest.mark.parametrize("in_tar", [False, True])
 def test_json_and_files_beside_a_sample_give_columns(tmp_path, monkeypatch, in_tar):
     files = {}

@@ -87,7 +87,8 @@ def _kind_of(form: str) -> str:
 def _keep_usual_kind(name: str, forms: Forms, is_usable: Flags) -> tuple[Forms, pa.ChunkedArray]:
     """The forms of the kind that most samples have, and why the other samples cannot be used."""
     forms = dict(forms)
-    for form, column in _read_cells(forms.pop(CELL), is_usable).items() if CELL in forms else ():
+    is_sound = is_usable & forms[ERROR].is_null().to_numpy() if ERROR in forms else is_usable
+    for form, column in _read_cells(forms.pop(CELL), is_sound).items() if CELL in forms else ():
         forms[form] = map_chunks(pc.coalesce, forms[form], column) if form in forms else column
     errors = [forms.pop(ERROR)] if ERROR in forms else []
     is_only_array = [form for form in forms if form.endswith(ARRAY)] == [_EMPTY]

@@ -64,8 +64,30 @@ def from_rows(rows: Rows, keys: Iterable[str]) -> dict[str, pa.ChunkedArray]:
     for key in keys:
         if (column := _find_column(rows, key)) is not None:
             forms = sort_column(column, is_typed=key not in rows.untyped)
+            is_cells = key in rows.untyped and column.type == pa.string()
+            if is_cells and (doubts := _doubtful_points(rows, key)):
+                forms[ERROR] = doubts
             columns |= {f"{_PREFIX}{form}:{key}": values for form, values in forms.items()}
     return columns
+
+
+def _doubtful_points(rows: Rows, key: str) -> pa.ChunkedArray | None:
+    """In a table whose other columns have decimal commas, `1.250` may be a thousand and more."""
+
+    def fits(key: str, pattern: str) -> pa.ChunkedArray:
+        return map_chunks(lambda some: pc.match_substring_regex(some, pattern), rows.table[key])
+
+    is_doubtful = fits(key, r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$")
+    if not pc.any(is_doubtful).as_py() or pc.any(pc.and_not(fits(key, r"\."), is_doubtful)).as_py():
+        return None
+    kinds = dict(zip(rows.table.column_names, rows.table.schema.types, strict=True))
+    others = (
+        each for each in kinds if kinds[each] == pa.string() and rows.table.column_names.count(each) == 1
+    )
+    if not any(pc.any(fits(each, r"^\s*[+-]?[\d.]+,(\d\d?|\d{4,})\s*$")).as_py() for each in others):
+        return None
+    remedy = "' is unclear beside decimal commas. Write it with no thousands separator."
+    return rows.row_errors(is_doubtful, "'", rows.text(key), remedy)
 
 
 def from_samples(samples: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:
