@@ -106,6 +106,30 @@ def test_set_epoch_does_not_rewind_a_state_just_loaded():
     assert take(again, None) == take(loader, None)
 
 
+def test_a_loop_that_resumes_with_the_number_of_a_finished_epoch_gets_the_next():
+    state, label, batches = rf.Loader(DATA, batch_size=6).state_dict(), 0, []
+    while len(batches) < 25:  # It is stopped after each step, before it can count the epoch.
+        loader = resumed(state, batch_size=6)
+        loader.set_epoch(label)
+        batches += take(loader, 1)
+        state = loader.state_dict()
+    take(loader, None if state["step_in_epoch"] else 0)
+    assert batches == take(rf.Loader(DATA, batch_size=6, epochs=None), 25)
+    loader.set_epoch(label + 1)
+    assert take(loader, 1)[0][1] == batches[-1][1] + 1
+
+
+@pytest.mark.parametrize("start", [iter, rf.Loader.steps])
+def test_an_error_comes_again_and_is_never_taken_for_the_end(start):
+    loader = rf.Loader(DATA, collate=lambda batch: 1 / (batch["step"] - 1))
+    batches = start(loader)
+    next(batches)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+    assert loader.state_dict()["step"] == 1
+
+
 def test_an_endless_run_can_be_given_an_end():
     endless = rf.Loader(DATA, epochs=None)
     with pytest.raises(TypeError, match="no end"):
@@ -153,7 +177,8 @@ def test_a_state_of_other_data_or_settings_is_refused(changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade reelfeed"),
+        ({"version": 3}, "Upgrade reelfeed"),
+        ({"version": 2}, "damaged"),
         ({"schedule_version": 2}, "version 2 of the schedule"),
         ({"epoch": -1}, "damaged: its epoch is -1"),
         ({"step": "3"}, "damaged: its step is '3'"),

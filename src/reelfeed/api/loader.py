@@ -23,10 +23,11 @@ from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.buffers import BufferPool
 from reelfeed.loading.columns import Columns
+from reelfeed.loading.history import History
 from reelfeed.loading.mixing import Mix, describe_rows
 from reelfeed.loading.pixels.reader import Transform
 from reelfeed.loading.prefetcher import Prefetcher
-from reelfeed.loading.reader import Batch, Split
+from reelfeed.loading.reader import Batch, Reader, Split
 from reelfeed.loading.settings import LatentSettings, LoaderSettings
 from reelfeed.loading.shuffle_buffer import warn_of_short_reads
 from reelfeed.loading.state import Position
@@ -63,6 +64,28 @@ class _Arguments(Settings):
     split: Split = setting("train", "Which samples to load.")
     pin_memory: bool = setting(False, "Pin batches that stay on the CPU.")
     full_batches: bool = setting(False, "Fill every batch with repeats.")
+
+
+class _Pass(Iterator[Any]):
+    """A generator that has raised says that it has ended. A loop would take that for the epoch's end."""
+
+    def __init__(self, items: Generator[Any, None, None]) -> None:
+        self._items = items
+        self._error: BaseException | None = None
+
+    def __next__(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        try:
+            return next(self._items)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def close(self) -> None:
+        self._items.close()
 
 
 class Loader:
@@ -189,10 +212,11 @@ class Loader:
             mix = Mix(mix.datasets)  # Each held-out sample is visited once.
         mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
         buffer_bytes = self._settings.shuffle_buffer_bytes
-        runs = None
+        self._options, self._runs = options, None
         if settings.shuffle == "shards":
-            runs = Runs(buffer_bytes, [dataset.describe_storage() for dataset in mix.datasets])
-        self._schedule = Schedule(mixture, self._given_settings, self._replica.total, runs)
+            self._runs = Runs(buffer_bytes, [dataset.describe_storage() for dataset in mix.datasets])
+        schedule = Schedule(mixture, self._given_settings, self._replica.total, self._runs)
+        self._history = History(mix, split, settings.pack, schedule)
         warn_of_short_reads(self._schedule, self._replica.total, buffer_bytes, is_resumed=False)
         self._identity = states.identify(
             mix.datasets,
@@ -212,34 +236,26 @@ class Loader:
         self._stats = Stats(_log_path(self._settings.stats_dir, rank, mix.datasets))
         self._failure_budget = FailureBudget(self._stats, self._replica, self._settings.max_failures)
         self._buffers = BufferPool(self._is_pinned)
-        self._position, self._is_just_loaded = Position(), False
+        self._position, self._is_just_loaded, self._epoch_lag = Position(), False, 0
         self._prefetcher: Prefetcher | None = None
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, from the last complete step to the end of the pass."""
-        with closing(self._run(min_window=1)) as delivered:
-            for task, batch in delivered:
-                if task.is_last_in_step:
-                    self._position = task.step.next_position
-                yield batch
+        return _Pass(self._batches())
 
     def steps(self) -> Iterator[list[Any]]:
         """The same batches, as one list for each optimizer step."""
-        batches = []
-        with closing(self._run(min_window=self._batches_in_step())) as delivered:
-            for task, batch in delivered:
-                batches.append(batch)
-                if task.is_last_in_step:
-                    self._position = task.step.next_position
-                    yield batches
-                    batches = []
+        return _Pass(self._steps())
 
     def __len__(self) -> int:
         """This rank's batches in a whole pass, fillers included."""
         if self._epochs is None:
             raise TypeError("A loader with epochs=None has no end, and so no length.")
-        first = self._position.epoch - self._position.epoch_in_pass
-        return self._schedule.count_steps(range(first, first + self._epochs)) * self._batches_in_step()
+        step, epoch, step_in_epoch, in_pass = self._position
+        epochs, num_steps = range(epoch - in_pass, epoch - in_pass + self._epochs), 0
+        if self._schedule.start:  # Of the epochs before a change, only the sum of all their steps is known.
+            epochs, num_steps = epochs[in_pass:], (step - step_in_epoch) * in_pass // max(1, epoch)
+        return (num_steps + self._schedule.count_steps(epochs)) * self._batches_in_step()
 
     def preview(self) -> Iterator[list[NDArray[np.int64]]]:
         """For each step left in the pass, the sample ids of all ranks' batches, group after group.
@@ -250,7 +266,7 @@ class Loader:
             self._schedule,
             self._position,
             self._epochs,
-            lambda epoch, step: [epoch.sample_ids(step.position.step_in_epoch)],
+            lambda epoch, step: [epoch.sample_ids(step.number)],
         )
 
     def describe(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -271,22 +287,42 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A small dict in JSON's types, equal on all ranks. It counts the steps handed over in full."""
-        return states.save(self._position, self._schedule, self._identity)
+        history = self._history.save(self._position)
+        return states.save(self._position, self._schedule, self._identity, history, self._epoch_lag)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state, on any number of ranks, with its `batches_per_step` and `balance_ranks`."""
-        position, adopted = states.restore(state, self._identity)
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Goes on from a state, on any number of ranks, with its `batches_per_step` and `balance_ranks`.
+
+        Args:
+            state: What `state_dict` returned.
+            allow_changes: Go on even if the data or the settings are now others, such as a grown cache, a
+                view, new mix weights or another batch size. Each dataset then goes on with the samples that
+                its cycle has not had yet. A `batches_per_step` that you gave counts as such a change.
+        """
+        position, adopted, epoch_lag = states.read(state)
+        is_changed = states.has_changed(state, self._identity, allow_changes)
+        given, runs = self._given_settings, self._runs
+        if allow_changes and given.batches_per_step not in (None, adopted["batches_per_step"]):
+            adopted = {}
+        elif allow_changes and given.balance_ranks:
+            adopted["balance_ranks"] = given.balance_ranks
+        settings = dataclasses.replace(given, **adopted).for_world(self._replica.total)  # type: ignore[arg-type]
+        is_changed |= allow_changes and any(getattr(settings, name) != state[name] for name in states.ADOPTED)
+        if runs and not is_changed:
+            runs = runs._replace(buffer_bytes=states.read_buffer_bytes(state))
         schedule = self._schedule
-        runs = schedule.runs and states.restore_runs(state, schedule.runs)
-        if runs != schedule.runs or any(
-            getattr(schedule.settings, name) != adopted[name] for name in adopted
-        ):
-            settings = ScheduleSettings.from_options(dataclasses.asdict(schedule.settings) | adopted)
+        if schedule.start or runs != schedule.runs or settings != schedule.settings:
             schedule = Schedule(schedule.mixture, settings, self._replica.total, runs)
-        if position.step_in_epoch >= schedule.epoch(position.epoch).num_steps:
+
+        history = self._history.afresh(schedule)
+        if is_changed:
+            history, position = history.changed(state, position, self._open_earlier_reader)
+        elif state["version"] > 1:
+            history = history.resumed(state, position, self._open_earlier_reader)
+        if position.step_in_epoch >= history.schedule.count_steps(range(position.epoch, position.epoch + 1)):
             raise states.damaged("step_in_epoch", position.step_in_epoch)
         for name, value in adopted.items():
-            if (asked := getattr(self._given_settings, name)) not in (None, value):
+            if (asked := getattr(given, name)) not in (None, value):
                 _logger.warning("The loaded state brings `%s=%d`, in place of %d.", name, value, asked)
         warn_of_short_reads(
             schedule, self._replica.total, self._settings.shuffle_buffer_bytes, is_resumed=True
@@ -294,20 +330,66 @@ class Loader:
         if self._epochs is not None:
             position = position._replace(epoch_in_pass=position.epoch_in_pass % self._epochs)
         self._end_pass()
-        self._schedule, self._position, self._is_just_loaded = schedule, position, True
+        self._history, self._position, self._epoch_lag = history, position, epoch_lag
+        self._is_just_loaded = True
 
     def set_epoch(self, epoch: int) -> None:
-        """Jumps to the start of an epoch. A state just loaded within that epoch keeps its place."""
+        """Jumps to the start of an epoch. A state just loaded within that epoch keeps its place.
+
+        So does a state from that epoch's very end. The loader then goes on with the next epoch, and stays
+        one ahead of the numbers that you give.
+        """
         if isinstance(epoch, bool) or not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
             raise SettingsError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
         self._end_pass()
-        if epoch != self._position.epoch or (self._position.step_in_epoch and not self._is_just_loaded):
-            self._position = Position(step=self._schedule.count_steps(range(epoch)), epoch=int(epoch))
+        epoch, now, schedule = int(epoch) + self._epoch_lag, self._position, self._schedule
+        if self._is_just_loaded and (epoch + 1, 0) == (now.epoch, now.step_in_epoch):
+            self._epoch_lag += 1
+        elif epoch != now.epoch or (now.step_in_epoch and not self._is_just_loaded):
+            if schedule.start and epoch >= now.epoch:
+                step = self._count_steps_to(epoch) + schedule.first_step(epoch)
+                self._position = Position(step, epoch, schedule.first_step(epoch))
+                return
+            if schedule.start:  # Going back repeats samples in any case, so what was seen no longer counts.
+                schedule = Schedule(schedule.mixture, schedule.settings, self._replica.total, schedule.runs)
+                self._history = self._history.afresh(schedule)
+            self._position = Position(step=schedule.count_steps(range(epoch)), epoch=epoch)
 
     def close(self) -> None:
         """Ends the running pass, as leaving a `for` loop does, and also the processes of `num_workers`."""
         self._end_pass()
         self._reader.close()
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._history.schedule
+
+    def _count_steps_to(self, epoch: int) -> int:
+        """The step at which an epoch begins, if it is the current one or a later one."""
+        now = self._position
+        return now.step - now.step_in_epoch + self._schedule.count_steps(range(now.epoch, epoch))
+
+    def _open_earlier_reader(self, datasets: Sequence[BaseDataset], settings: ScheduleSettings) -> Reader:
+        """Only for its workloads, which may depend on the settings."""
+        options = {name: value for name, value in self._options.items() if name != "pad_multiple"}
+        return self._open_reader(datasets, self._identity["split"], settings, options, None, None)
+
+    def _batches(self) -> Generator[Any, None, None]:
+        with closing(self._run(min_window=1)) as delivered:
+            for task, batch in delivered:
+                if task.is_last_in_step:
+                    self._position = task.step.next_position
+                yield batch
+
+    def _steps(self) -> Generator[list[Any], None, None]:
+        batches = []
+        with closing(self._run(min_window=self._batches_in_step())) as delivered:
+            for task, batch in delivered:
+                batches.append(batch)
+                if task.is_last_in_step:
+                    self._position = task.step.next_position
+                    yield batches
+                    batches = []
 
     def _end_pass(self) -> None:
         if self._prefetcher is not None:

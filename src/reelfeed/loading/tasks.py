@@ -41,6 +41,7 @@ class Step(NamedTuple):
     ends_window: bool
     visits_in_epoch: int
     dropped_in_epoch: int
+    number: int  # in its `Epoch`, which after a change holds only the rest of the epoch
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +79,16 @@ def remaining_steps(
     """What `expand` gives for each step from `position` to the end of its pass of `epochs` epochs."""
     while True:
         epoch, ends_pass = schedule.epoch(position.epoch), position.epoch_in_pass + 1 == epochs
-        for done in range(position.step_in_epoch + 1, epoch.num_steps + 1):
-            following = position._replace(step=position.step + 1, step_in_epoch=done)
+        for done in range(
+            position.step_in_epoch - schedule.first_step(epoch.number) + 1, epoch.num_steps + 1
+        ):
+            following = position._replace(step=position.step + 1, step_in_epoch=position.step_in_epoch + 1)
             if ends_epoch := done == epoch.num_steps:
                 in_pass = 0 if ends_pass else position.epoch_in_pass + 1
                 following = Position(position.step + 1, epoch.number + 1, 0, in_pass)
             ends_window = ends_epoch or done % epoch.steps_per_window == 0
             yield from expand(
-                epoch, Step(position, following, ends_window, epoch.num_visits, epoch.num_dropped)
+                epoch, Step(position, following, ends_window, epoch.num_visits, epoch.num_dropped, done - 1)
             )
             position = following
         if ends_pass:
@@ -97,7 +100,7 @@ def assign_batches(
     epoch: Epoch, step: Step, replica: Replica, full_batches: bool = False
 ) -> Iterator[BatchTask]:
     """A replica's batches of a step. They are assigned in turn, so those of one group run side by side."""
-    number = step.position.step_in_epoch
+    number = step.number
     own, step_size = epoch.batches_of(number)[replica.number :: replica.total], epoch.count_visits(number)
     num_turns = replica.batches_in_step(epoch.batches_per_step)
     for turn in range(num_turns):
@@ -126,7 +129,7 @@ class FailureBudget:
         self._failures: list[MediaError] = []
 
     def record(self, task: BatchTask, failures: Sequence[MediaError]) -> None:
-        position, _, _, num_visits, num_dropped = task.step
+        position, _, _, num_visits, num_dropped, _ = task.step
         if position.epoch != self._epoch or position.step < self._step:
             self._epoch, self._num_read, self._failures = position.epoch, 0, []
             self._stats.add(dropped=num_dropped)

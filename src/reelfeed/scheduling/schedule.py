@@ -1,6 +1,6 @@
 """The schedule: which visits each batch of each step holds. The number of ranks plays no part in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +9,12 @@ from reelfeed.errors import SettingsError
 from reelfeed.scheduling.balance import arrange, interleave
 from reelfeed.scheduling.batching import Batches, cut_batches, find_capacities
 from reelfeed.scheduling.blocks import Integers, blocks, count_values, group_by, look_up
+from reelfeed.scheduling.changes import ChangedStream, Seen, Start
 from reelfeed.scheduling.hashing import count_seeds, derive_seeds, permutation, uniform
 from reelfeed.scheduling.seating import Seating
 from reelfeed.scheduling.settings import ScheduleSettings
 from reelfeed.scheduling.stream import EpochVisits, Stream, Visits
-from reelfeed.scheduling.workload import Mixture, Runs
+from reelfeed.scheduling.workload import Mixture, Runs, Workload
 
 # Raised whenever the same data and settings would give another order, other seeds or other weights.
 SCHEDULE_VERSION = 1
@@ -30,15 +31,25 @@ class Schedule:
     """Every epoch of a mixture. `world_size` only fills in the defaults of `settings`.
 
     `runs` changes which samples fill the batches, and nothing else, so a forecast can do without it.
+    With `start`, it takes over from other schedules, in which the datasets' samples have been `seen`.
     """
 
     def __init__(
-        self, mixture: Mixture, settings: ScheduleSettings, world_size: int, runs: Runs | None = None
+        self,
+        mixture: Mixture,
+        settings: ScheduleSettings,
+        world_size: int,
+        runs: Runs | None = None,
+        start: Start | None = None,
+        seen: Sequence[Seen] = (),
     ) -> None:
-        self.mixture, self.runs = mixture, runs
+        self.mixture, self.runs, self.start = mixture, runs, start
         self.settings = settings.for_world(world_size)
         self.batches_per_step = settings.batches_per_step or world_size
-        self.streams = [Stream(mixture, i, self.settings, runs) for i in range(len(mixture.workloads))]
+        self.streams = [
+            open_stream(workload, index, self.settings, runs, start, seen[index] if seen else None)
+            for index, workload in enumerate(mixture.workloads)
+        ]
         self._latest: Epoch | None = None
         self._num_steps: dict[int, int] = {}
         if settings.batch_tokens is not None:
@@ -52,9 +63,43 @@ class Schedule:
         return self._latest
 
     def count_steps(self, epochs: range) -> int:
-        if epochs and self.mixture.is_same_every_epoch:
-            return len(epochs) * (self._latest or self.epoch(epochs[0])).num_steps
+        """The epoch of `start` counts with the steps that came before it."""
+        start, latest = self.start, self._latest
+        if start and start.epoch in epochs:
+            own = self._num_steps.get(start.epoch) or self.epoch(start.epoch).num_steps
+            return start.step_in_epoch + own + self.count_steps(epochs[1:])
+        if epochs and self._are_epochs_alike():
+            is_usual = latest and not (start and latest.number == start.epoch)
+            return len(epochs) * (latest if latest and is_usual else self.epoch(epochs[0])).num_steps
         return sum(self._num_steps.get(number) or self.epoch(number).num_steps for number in epochs)
+
+    def first_step(self, epoch: int) -> int:
+        """How many steps of an epoch other schedules have made."""
+        return self.start.step_in_epoch if self.start and self.start.epoch == epoch else 0
+
+    def _are_epochs_alike(self) -> bool:
+        """Apart from that of `start`."""
+        mixture, start = self.mixture, self.start
+        if start is None:
+            return mixture.is_same_every_epoch
+        rows = zip(mixture.workloads, mixture.visits_per_epoch, start.visits, start.leads, strict=True)
+        return mixture.is_same_every_epoch and all(
+            not usual or (first >= lead and (first - lead) % workload.cycle_length == 0)
+            for workload, usual, first, lead in rows
+        )
+
+
+def open_stream(
+    workload: Workload,
+    index: int,
+    settings: ScheduleSettings,
+    runs: Runs | None,
+    start: Start | None,
+    seen: Seen,
+) -> Stream:
+    if start is None:
+        return Stream(workload, index, settings, runs, settings.seed)
+    return ChangedStream(workload, index, settings, runs, start, seen)
 
 
 class Epoch:
@@ -71,7 +116,10 @@ class Epoch:
         self._mixture, self._loss_mean, self._is_packed = mixture, settings.loss_mean, settings.pack
         self._capacities = find_capacities(mixture, settings)
         self._seed = seed = count_seeds(derive_seeds(settings.seed, "epoch"), number)
-        self._visits = visits = EpochVisits(mixture, schedule.streams, number)
+        usual = mixture.visits_per_epoch
+        start = schedule.start or Start(0, 0, 0, usual, ())
+        places, due = start.find_places(number, usual), start.visits if number == start.epoch else usual
+        self._visits = visits = EpochVisits(mixture, schedule.streams, places, due)
 
         queue = np.concatenate(list(map(visits.find_buckets().take, visits.queue())))
         self.table, self.kinds = _order_batches(queue, mixture, settings, seed)  # as `cut_batches` gives them
@@ -125,6 +173,16 @@ class Epoch:
     def cells(self) -> Iterator[tuple[Batches, Visits]]:
         """The whole epoch, a part at a time. Without runs, these are whole steps in their order."""
         return map(self._fill, range(self._num_cells))
+
+    def visits_before(self, step: int) -> Iterator[Visits]:
+        """Those of all earlier steps, a cell at a time."""
+        for cell in range(-(-step // self.steps_per_window) * self._num_lanes):
+            window, lane = divmod(cell, self._num_lanes)
+            batches, visits = self._fill(cell)
+            rows = (step - window * self.steps_per_window) * len(
+                range(lane, self.batches_per_step, self._num_lanes)
+            )
+            yield visits[: batches.bounds[min(rows, len(batches))]]
 
     def sample_ids(self, step: int) -> list[NDArray[np.int64]]:
         """Those of each batch of a step."""

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.scheduling.blocks import BLOCK, Integers, blocks, join_ranges, order_by
 from reelfeed.scheduling.hashing import count_seeds, derive_seeds, random_bits
 from reelfeed.scheduling.settings import ScheduleSettings
-from reelfeed.scheduling.workload import Mixture, Runs
+from reelfeed.scheduling.workload import Mixture, Runs, Workload
 
 _END_OF_CYCLE = np.uint64(2**64 - 1)
 _RUNS_PER_BUFFER, _LONGEST_RUN_BYTES = 32, 64 << 20
@@ -45,9 +45,11 @@ class Visits:
 class Stream:
     """One dataset's stream. With `runs`, a cycle shuffles whole runs, and keeps the order within each."""
 
-    def __init__(self, mixture: Mixture, index: int, settings: ScheduleSettings, runs: Runs | None) -> None:
-        self._workload = workload = mixture.workloads[index]
-        seed = count_seeds(derive_seeds(settings.seed, "dataset"), index)
+    def __init__(
+        self, workload: Workload, index: int, settings: ScheduleSettings, runs: Runs | None, seed: ArrayLike
+    ) -> None:
+        self._workload = workload
+        seed = count_seeds(derive_seeds(seed, "dataset"), index)
         self.visit_seed = derive_seeds(seed, "visit")
         self._order_seed = derive_seeds(seed, "order") if settings.shuffle else None
         repeats = workload.repeats
@@ -138,17 +140,20 @@ class Stream:
 class EpochVisits:
     """The visits of one epoch, numbered dataset after dataset."""
 
-    def __init__(self, mixture: Mixture, streams: Sequence[Stream], epoch: int) -> None:
+    def __init__(
+        self, mixture: Mixture, streams: Sequence[Stream], places: Sequence[int], counts: Sequence[int]
+    ) -> None:
+        """It takes `counts` visits from each stream, from `places` on."""
         self._mixture = mixture
-        self._counts = np.array(mixture.visits_per_epoch)
+        self._counts = np.array(counts)
         self._ends = np.cumsum(self._counts)
         self._visit_seeds = np.array([stream.visit_seed for stream in streams])
-        self._number_to_place = epoch * self._counts - (self._ends - self._counts)
+        self._number_to_place = np.array(places) - (self._ends - self._counts)
         parts = [
             part
-            for stream, count in zip(streams, mixture.visits_per_epoch, strict=True)
+            for stream, place, count in zip(streams, places, counts, strict=True)
             if count
-            for part in stream.stretch(epoch * count, count)
+            for part in stream.stretch(place, count)
         ]
         self._sample_ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
 
