@@ -138,8 +138,8 @@ class Loader:
         Args:
             data: A `Cache`, a `Plan`, a `Dataset`, synthetic data, or a `mix` of several.
             rank: This process's number, from 0. The default comes from `torch.distributed` or, before there
-                is a process group, from the variable RANK.
-            world_size: The number of ranks. The default comes from the same place, or from WORLD_SIZE.
+                is a process group, from torchrun's RANK or from Slurm's `srun`.
+            world_size: The number of ranks. The default comes from the same place.
             device: Where batches arrive. Copies to a GPU run ahead of your loop. The default is the CPU.
             epochs: How many epochs one pass, that is one `for` loop, runs through. None never ends.
             full_batches: For a loop that ignores `weight`. Every batch then has `batch_size` real samples:

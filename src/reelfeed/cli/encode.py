@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import re
 
 import pyarrow as pa
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None and not is_saved_plan(args.data):
         raise SettingsError("--model is required, unless DATA is a saved plan.")
     part = None if args.part is None else _parse_part(args.part)
+    if part:  # Each of srun's tasks may have a part of its own. Only torchrun's ranks share one.
+        os.environ.pop("SLURM_STEP_NUM_TASKS", None)
     planned = plan.plan_from(args)
     # Every part would list the same files, which takes time in proportion to the whole plan.
     skipped = planned.skipped if part is None or part[0] == 0 else None

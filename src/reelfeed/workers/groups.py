@@ -28,10 +28,13 @@ _has_failed = False
 
 
 def find_rank() -> tuple[int, int]:
-    """This process's rank and the number of ranks: by torch's group, or before there is one, by torchrun."""
+    """This process's rank and the number of ranks: by torch's group, or else by torchrun or by srun."""
     dist = sys.modules.get("torch.distributed")  # Without that import there can be no group.
     if dist and dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
+    # SLURM_NTASKS would not do: a batch script has it too, and runs only once.
+    if "WORLD_SIZE" not in os.environ and (num_tasks := os.environ.get("SLURM_STEP_NUM_TASKS")):
+        return int(os.environ.get("SLURM_PROCID", 0)), int(num_tasks)
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -59,6 +62,9 @@ def host_group(thread: str) -> Any:
         raise ReelfeedError(
             f"WORLD_SIZE is set, but the ranks cannot meet: {str(error).rstrip('.')}. Start them all, as "
             "torchrun does, or unset it. If they are slow to start, raise REELFEED_ARRIVAL_SECONDS."
+            if "WORLD_SIZE" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ
+            else f"srun started several tasks, but they cannot meet: {str(error).rstrip('.')}. Set "
+            "MASTER_ADDR and MASTER_PORT, or set WORLD_SIZE=1 to let each work alone."
         ) from error
 
 
@@ -100,8 +106,8 @@ def _start_default_group() -> None:
             timeout = _GPU_TIMEOUT
 
     # That timeout would also limit how late a rank may arrive, so they meet first.
-    limit = _arrival_limit()
-    store, rank, world_size = next(rendezvous("env://", timeout=limit))
+    limit, given = _arrival_limit(), (-1, -1) if "WORLD_SIZE" in os.environ else find_rank()
+    store, rank, world_size = next(rendezvous("env://", *given, timeout=limit))
     store.set(f"reelfeed/arrived/{rank}", "")
     _await_ranks(store, world_size, limit)
     store.set_timeout(timeout)
