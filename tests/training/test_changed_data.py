@@ -3,6 +3,7 @@
 import pytest
 
 import reelfeed as rf
+from reelfeed.loading import history
 from support.datasets import make_tar, write
 from support.media import write_image
 from support.training import MODEL, SYNTHETIC, losses, run
@@ -79,3 +80,27 @@ def test_where_and_exclude_narrow_a_cache_and_a_run_remembers_them(tmp_path, cap
     cache = rf.encode(plan, tmp_path / "cache", decode_workers=1).location
     assert run(tmp_path / "run", data=cache, epochs=1, where="width > 32", exclude="3.*").step == 2
     assert run(tmp_path / "run", data=cache, epochs=2).step == 4 and "no effect" not in caplog.text
+
+
+def test_a_run_takes_up_new_parts_in_mid_epoch_and_repeats_nothing(tmp_path, monkeypatch):
+    def objective(denoiser, batch):
+        keys.extend(batch["sample_key"].tolist())
+        return plan.model.predict(denoiser, batch["noisy"], batch["sigma"], batch).flatten(1).mean(1)
+
+    monkeypatch.setattr(history, "_MOST_LISTED_SAMPLES", 0)  # As with millions of samples.
+    for number in range(6):
+        write_image(tmp_path / f"data/{number}.png", 32, 32, tint=number)
+    plan, keys = rf.plan(rf.scan(tmp_path / "data", scan_workers=1), MODEL, resolution=32), []
+    options = {"partial": True, "objective": objective, "eval_samples": 0}
+    for part, length in ((1, {"steps": 2}), (0, {"epochs": 1})):
+        rf.encode(plan, tmp_path / "cache", part=(part, 2), decode_workers=1)
+        run(tmp_path / "run", tmp_path / "cache", new_data=not part, **options, **length)
+    assert sorted(keys) == sorted(plan.sample_keys[:]) and losses(tmp_path / "run", "epoch") == [0] * 6
+
+
+def test_a_place_that_cannot_be_kept_starts_the_next_epoch_with_a_warning(tmp_path, caplog):
+    run(tmp_path, synthetic_samples=4, steps=1)
+    with pytest.raises(rf.SettingsError, match="Raise `epochs` above 1"):
+        run(tmp_path, synthetic_samples=2, epochs=1, new_data=True)
+    run(tmp_path, synthetic_samples=2, epochs=2, new_data=True)
+    assert losses(tmp_path, "epoch") == [0, 1, 1] and "So epoch 1 starts now" in caplog.text

@@ -145,7 +145,7 @@ def test_a_run_stays_on_its_manifest_until_told(footage_run, tmp_path):
 
     run(moved, tmp_path / "grown", steps=9, new_data=True)
     run(moved, tmp_path / "grown", steps=13, new_data=True)  # Nothing is new now, so the epoch goes on.
-    assert losses(moved, "epoch") == [0] * 4 + [1] * 2 + [2] * 6 + [3]
+    assert losses(moved, "epoch") == [0] * 4 + [1] * 6 + [2] * 3
 
 
 def test_a_lost_cache_is_named_and_found_again(footage_run, tmp_path):

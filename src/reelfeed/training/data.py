@@ -289,6 +289,6 @@ class DataSource:
     def _other_data(self, ref: DataRef) -> SettingsError:
         return SettingsError(
             f"This run cannot resume: {self.data} gives other samples than it was trained on, from "
-            f"{ref['source']}. Give it those, add `new_data=True` to go on in a new epoch, or choose another "
+            f"{ref['source']}. Give it those, add `new_data=True` to go on with these, or choose another "
             "output folder."
         )

@@ -262,14 +262,10 @@ class _Run:
         if before:
             steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
             is_changed = ref["fingerprint"] != before.data["fingerprint"]
-            if is_changed := is_changed or bool(options.changes(before.options, "data")):
-                position = next_epoch(before.loader), 0
+            is_changed = is_changed or bool(options.changes(before.options, "data"))
         forecaster = Forecaster(model, dataset, options, target, self.checkpoint, steps_done, position)
-        if is_changed and options.launch.new_data and forecaster.steps == steps_done:
-            option, least = ("epochs", position[0]) if options.train.epochs else ("steps", steps_done)
-            raise SettingsError(
-                f"`new_data` starts a new epoch, but no step is left for it. Raise `{option}` above {least}."
-            )
+        if is_changed and options.launch.new_data:
+            self.require_a_step(forecaster.steps)
         self._explain_half_used(dataset)
         preflight.warn_of_unused_options(
             options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
@@ -298,6 +294,14 @@ class _Run:
             warn_on_rank0(
                 "`holdout` keeps samples out of training, but with `eval_samples=0` no loss is measured on "
                 "them."
+            )
+
+    def require_a_step(self, num_steps: int) -> None:
+        if (before := self.before) and num_steps == before.step:
+            has_epochs = self.source.options.train.epochs
+            option, least = ("epochs", next_epoch(before.loader)) if has_epochs else ("steps", before.step)
+            raise SettingsError(
+                f"`new_data` takes up changes, but no step is left for them. Raise `{option}` above {least}."
             )
 
     def check_steps(self, num_steps: int) -> None:
@@ -363,10 +367,11 @@ def _prepare(run: _Run, dims: ParallelDims, objective: Objective | None) -> Loop
         dataset, ref = source.encode(dataset, ref)
 
     loader = training_loader(dataset, options, dims)
-    if before:
-        resume_loader(loader, before.loader, may_restart=options.launch.new_data)
-    num_steps = count_steps(dataset, options, dims, before.step if before else 0, loader)
+    kept_place = not before or resume_loader(loader, before.loader, may_change=options.launch.new_data)
+    num_steps = count_steps(options, before.step if before else 0, loader)
     run.check_steps(num_steps)
+    if not kept_place:
+        run.require_a_step(num_steps)
     if before:
         _log.info("Resuming after step %d of %d.", before.step, num_steps)
 

@@ -21,40 +21,37 @@ from reelfeed.training.texts import with_host_masks
 _log = logging.getLogger(__name__)
 
 
-def training_loader(
-    dataset: BaseDataset, options: Options, dims: ParallelDims, epochs: int | None = None
-) -> rf.Loader:
+def training_loader(dataset: BaseDataset, options: Options, dims: ParallelDims) -> rf.Loader:
     reading = options.loader.given | (options.pixels if options.train.from_pixels else options.latents).given
     reading |= _editing_options(dataset, options) | {"caption_dropout": options.latents.caption_dropout}
     return rf.Loader(
-        dataset, epochs=epochs, collate=with_host_masks, **options.schedule.given, **reading, **_place(dims)
+        dataset, epochs=None, collate=with_host_masks, **options.schedule.given, **reading, **_place(dims)
     )
 
 
-def count_steps(
-    dataset: BaseDataset, options: Options, dims: ParallelDims, steps_done: int, loader: rf.Loader
-) -> int:
+def count_steps(options: Options, steps_done: int, loader: rf.Loader) -> int:
     """Epochs count from where `loader` stands, since those before it may have had other lengths."""
     if options.train.epochs is None:
         return options.train.steps or DEFAULT_STEPS
     state = loader.state_dict()
-    batches_in_step = -(-state["batches_per_step"] // dims.data_world_size)
-    from_start = len(training_loader(dataset, options, dims, options.train.epochs)) // batches_in_step
-    return int(steps_done + from_start - state["step"])
+    epochs_over = max(0, state["epoch"] - options.train.epochs)  # Any at all put the run past its end.
+    return int(steps_done + loader._count_steps_to(options.train.epochs) - state["step"] - epochs_over)
 
 
-def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_restart: bool) -> None:
-    """With `may_restart`, other samples or another schedule start the next epoch instead of being refused."""
-    fresh = loader.state_dict()
-    if all(fresh[name] == state[name] for name in ("batches_per_step", "balance_ranks")):
-        try:
-            return loader.load_state_dict(state)
-        except ReelfeedError:
-            if not may_restart:
-                raise
-    epoch = next_epoch(state)
-    _log.info("The samples or their schedule have changed, so epoch %d starts now.", epoch)
-    return loader.set_epoch(epoch)
+def resume_loader(loader: rf.Loader, state: Mapping[str, Any], may_change: bool) -> bool:
+    """Returns whether it kept its place. With `may_change`, it otherwise starts the next epoch."""
+    try:
+        loader.load_state_dict(state, allow_changes=may_change)
+    except ReelfeedError as error:
+        if not may_change:
+            raise ReelfeedError(
+                f"{error} To go on with the data as it is now, add `new_data=True`."
+            ) from error
+        epoch, cause = next_epoch(state), str(error).partition(". ")[0]
+        _log.warning("Warning: %s. So epoch %d starts now, and samples may return early.", cause, epoch)
+        loader.set_epoch(epoch)
+        return False
+    return True
 
 
 def next_epoch(state: Mapping[str, Any]) -> int:

@@ -90,8 +90,8 @@ class Options:
             )
         if (changed := changes("data")) and not now.launch.new_data:
             raise SettingsError(
-                f"This run cannot resume: {changed}. Undo that change, add `new_data=True` to go on in a new "
-                "epoch, or choose another output folder."
+                f"This run cannot resume: {changed}. Undo that change, add `new_data=True` to go on with "
+                "it, or choose another output folder."
             )
         if changed := changes("free", "data"):
             _log.info("Changed since the checkpoint: %s.", changed)

@@ -306,7 +306,8 @@ class LaunchSettings(Settings):
     )
     new_data: bool = setting(
         False,
-        "On resuming, takes up the data as it is now, and starts a new epoch if it has changed.",
+        "On resuming, takes up the data as it is now. The epoch goes on with the samples that it has not had "
+        "yet, the new ones among them.",
         resume="launch",
         needs=[
             Need(lambda s: s.steps_done, "because there is no checkpoint to resume"),

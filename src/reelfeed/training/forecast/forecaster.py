@@ -138,7 +138,9 @@ class Forecaster:
         train = options.train
         self.steps = train.steps or DEFAULT_STEPS
         if train.epochs:
+            # After a change in mid-epoch this is an estimate, since only the loader knows what is left.
             behind = self._outlook.count_steps(position[0]) + position[1]
+            behind = min(behind, self._outlook.count_steps(position[0] + 1) - 1)
             self.steps = steps_done + self._outlook.count_steps(train.epochs) - behind
 
     @functools.cached_property
