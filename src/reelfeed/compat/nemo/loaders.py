@@ -71,7 +71,7 @@ class DataLoader(rf.Loader):
                 for batch in batches:
                     yield {key: value for key, value in batch.items() if key not in _NOT_IN_NEMO}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         if isinstance(state, Mapping) and state.keys() & {
             "batches_yielded",
             "_sampler_iter_state",
@@ -80,8 +80,8 @@ class DataLoader(rf.Loader):
             raise SettingsError(
                 "This state is of NeMo's own loader, whose order differs. Start an epoch with set_epoch."
             )
-        super().load_state_dict(state)
-        self._finished_epoch = None if state["step_in_epoch"] else state["epoch"] - 1
+        super().load_state_dict(state, allow_changes=allow_changes)
+        self._finished_epoch = None if self._position.step_in_epoch else self._position.epoch - 1
         self._is_over = False
 
     def set_epoch(self, epoch: int) -> None:
