@@ -61,10 +61,11 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
         dataset, ref = source.encode(dataset, ref)
 
     loader = training_loader(dataset, options, dims)
-    if before:
-        resume_loader(loader, before.loader, may_restart=options.launch.new_data)
-    num_steps = count_steps(dataset, options, dims, before.step if before else 0, loader)
+    kept_place = not before or resume_loader(loader, before.loader, may_change=options.launch.new_data)
+    num_steps = count_steps(options, before.step if before else 0, loader)
     run.check_steps(num_steps)
+    if not kept_place:
+        run.require_a_step(num_steps)
     if before:
         _log.info("Resuming after step %d of %d.", before.step, num_steps)
 
