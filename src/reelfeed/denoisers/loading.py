@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -16,6 +16,7 @@ from reelfeed.denoisers.precision import compute_dtype, exempt_from_autocast, st
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.errors import DamagedError
 from reelfeed.families import Model
+from reelfeed.families.runtime import dora
 from reelfeed.families.runtime.streaming import DenoiserStream
 from reelfeed.families.runtime.weights import is_kept_in_fp32
 
@@ -77,7 +78,7 @@ def prepare_layers(denoiser: nn.Module) -> None:
     """For a denoiser that runs under autocast, once it has its LoRA."""
     exempt_from_autocast(denoiser)
     for name, layer in denoiser.named_modules():
-        if isinstance(layer, LoraLayer):  # peft would cast to fp32, and autocast back again.
+        if isinstance(layer, BaseTunerLayer):  # peft would cast to fp32, and autocast back again.
             layer.cast_input_dtype_enabled = is_kept_in_fp32(denoiser, name)
 
 
@@ -110,6 +111,7 @@ def load(
         fully_shard(module, mesh=shard_mesh, mp_policy=policy, ignored_params=wide)
 
     for block in stream.load(device):
+        dora.settle(block)
         layers = frozen_matrices(block)
         for layer in layers if settings.fp8_base else ():
             store_in_fp8(layer)
@@ -117,6 +119,7 @@ def load(
             offloader.add(block, layers)
         if shard_mesh:
             shard(block)
+    dora.settle(denoiser)
     if shard_mesh:
         shard(denoiser)
 

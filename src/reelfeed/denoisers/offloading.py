@@ -56,6 +56,12 @@ def on_device(index: int, direction: int, num_offloaded: int) -> set[int]:
     return set(range(num_offloaded)[max(first, 0) :][:2])
 
 
+def bring_to_device(block: nn.Module) -> None:
+    """Its matrices can then be read, until another block is used."""
+    if fetch := vars(block).get("_fetch"):
+        fetch()
+
+
 class Offloader:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.Stream(device)
@@ -69,6 +75,7 @@ class Offloader:
         index = len(self._slabs)
         self._slabs.append(_Slab(layers, self._device))
         before_each_pass(block, functools.partial(self._use, index))
+        vars(block)["_fetch"] = functools.partial(self._use, index, 1)
 
     def _use(self, index: int, direction: int) -> None:
         main, wanted = torch.accelerator.current_stream(self._device), [index]

@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.offloading import bring_to_device
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.families.runtime import lora
+from reelfeed.families.runtime import dora, lora, variants
+from reelfeed.settings import warn_on_rank0
 from reelfeed.training.blocks import choose_attention, prepare_blocks
 from reelfeed.training.optimizer import Optimizer
 from reelfeed.training.options import Options
@@ -34,7 +36,8 @@ class TrainedDenoiser:
     wrapped: nn.Module  # what a training step calls: the denoiser, or DDP around it
     parameters: dict[str, nn.Parameter]  # those that are trained
     optimizer: Optimizer
-    is_lora: bool
+    blocks: list[nn.Module]
+    is_lora: bool  # or one of its variants
     base_digest: str
 
     @contextlib.contextmanager
@@ -56,6 +59,8 @@ class TrainedDenoiser:
                 whole = unsharded(parameter.detach())
                 if keep:
                     weights[name] = whole.to("cpu", copy=True)
+            if keep and any(dora.layers_of(self.denoiser)):  # Its export depends on the frozen weights.
+                weights |= dora.comfyui_scales(self.denoiser, self.blocks, bring_to_device)
         return weights
 
 
@@ -121,11 +126,40 @@ def choose_trained_weights(
         if not start.is_file():
             start = denoisers.require_sound(start, denoisers.lora_path(start, model, expert))
         model.load_lora(denoiser, start)
+        if (found := lora.method_of(denoiser)) != train.method:
+            raise SettingsError(
+                f"`init_lora` {start} was trained with `method={found!r}`. Set that here too."
+            )
+    elif train.method in ("lokr", "dora"):
+        _add_variant(model, denoiser, options)
     elif train.method == "lora":
         seed, targets = options.schedule.seed, train.lora_targets
         if checkpoint and targets:  # Earlier releases let a run begin with targets that match nothing.
             targets = tuple(each for each in targets if not lora.unmatched_targets(denoiser, [each]))
         model.add_lora(denoiser, train.lora_rank, train.lora_alpha, seed=seed, targets=targets)
+
+
+def _add_variant(model: Model, denoiser: nn.Module, options: Options) -> None:
+    train, seed, rename = options.train, options.schedule.seed, model.comfyui_layers
+    layers = variants.linear_layers(
+        denoiser, model.blocks(denoiser), train.lora_targets or model.lora_targets
+    )
+    for target in train.lora_targets or ():
+        if not any(lora.ends_in(name, [target]) for name in layers):
+            raise SettingsError(
+                f"`method={train.method!r}` adapts linear layers of the repeated blocks, and none ends in "
+                f"{target}. Give ends of their names in `lora_targets`, such as to_q."
+            )
+    alpha = train.lora_alpha or train.lora_rank
+    if train.method == "dora":
+        variants.add_dora(denoiser, layers, train.lora_rank, alpha, seed, rename)
+        return
+    if not train.lora_targets and (stacked := variants.stacked_layers(layers, rename)):
+        layers = {name: count for name, count in layers.items() if name not in stacked}
+        if not next(denoiser.parameters()).is_meta:  # The forecast comes here too.
+            ends = ", ".join(sorted({name.rpartition(".")[2] for name in stacked}))
+            warn_on_rank0(f"The LoKr leaves out {ends}: ComfyUI stacks these layers, and could not load it.")
+    variants.add_lokr(denoiser, layers, train.lora_rank, alpha, train.lokr_factor, seed, rename)
 
 
 def _load_expert(
@@ -136,7 +170,7 @@ def _load_expert(
     dims: ParallelDims,
     checkpoint: Path | None,
 ) -> TrainedDenoiser:
-    settings, device, is_lora = options.denoiser, dims.device, options.train.method == "lora"
+    settings, device, is_lora = options.denoiser, dims.device, options.train.method != "full"
     dtype = stored_dtype(options, compute_dtype(settings.precision, device))
     keep_fp32 = is_lora or not dims.shard_mesh  # FSDP wants all trained weights in one type.
     stream = denoisers.open_stream(
@@ -172,6 +206,7 @@ def _load_expert(
         wrapped=wrapped,
         parameters=parameters,
         optimizer=Optimizer(parameters, options.optimizer, hidden_matrices(model, denoiser)),
+        blocks=model.blocks(denoiser),
         is_lora=is_lora,
         base_digest=base_digest,
     )

@@ -20,7 +20,7 @@ _OPTIONS_OF_ARGUMENTS = {
 }
 
 _NEW_LORA = (
-    Need(lambda s: s.method == "lora", "with `method='full'`"),
+    Need(lambda s: s.method != "full", "with `method='full'`"),
     Need(
         lambda s: not s.init_lora or (s.option == "lora_rank" and s.init_lora_ranks == {s.lora_rank}),
         "because `init_lora` brings its own layers, rank and alpha",
@@ -41,8 +41,11 @@ _DECAY = Need(lambda s: s.lr_warmup_steps < s.num_steps, "because the run ends w
 class MethodSettings(Settings):
     """Which weights are trained."""
 
-    method: Literal["lora", "full"] = setting(
-        "lora", "Whether to train a LoRA or every weight.", resume="fixed"
+    method: Literal["lora", "lokr", "dora", "full"] = setting(
+        "lora",
+        "Whether to train a LoRA, one of its variants LoKr and DoRA, or every weight. The options of a LoRA "
+        "hold for the variants too.",
+        resume="fixed",
     )
     lora_rank: int = setting(
         16, "The rank of a new LoRA.", resume="fixed", minimum=1, maximum=8192, needs=[*_NEW_LORA]
@@ -56,6 +59,15 @@ class MethodSettings(Settings):
         "family's.",
         resume="fixed",
         needs=[*_NEW_LORA],
+    )
+    lokr_factor: int | None = setting(
+        None,
+        "The largest side of a new LoKr's first factor. A lower one gives more weights to train. Default: "
+        "about the square root of the layer's side.",
+        resume="fixed",
+        minimum=1,
+        maximum=8192,
+        needs=[Need(lambda s: s.method == "lokr", "without `method='lokr'`"), _NEW_LORA[1]],
     )
     init_lora: str | None = setting(
         None,

@@ -150,14 +150,6 @@ class Optimizer:
             if name != _OUTLINE:
                 stored.read_into(name, tensor)
 
-    def allocate_state(self, stored_names: Container[str]) -> None:
-        for name, weight in self._parameters.items():
-            if f"{name}/step" in stored_names:
-                weight.grad = torch.zeros_like(weight)
-        for part in self._parts:
-            part.step()
-        self._clear_gradients()
-
     def _state(self) -> dict[str, Any]:
         names = {weight: name for name, weight in self._parameters.items()}
         state: dict[str, Any] = {"/num_averaged": self._num_averaged}
