@@ -104,6 +104,8 @@ class Options:
         is_pure_fp16 = is_full and not train.master_weights and self.denoiser.precision == "fp16"
         conflicts = (
             ("method", is_full, ("init_lora", "fp8_base", "offload_blocks")),
+            # FSDP would round its magnitudes to 16 bits, by more than a step changes them.
+            ("method", train.method == "dora" and is_sharded, ("sharding",)),
             ("sharding", is_sharded, ("fp8_base", "offload_blocks")),
             ("optimizer", not self.optimizer.can_shard and is_sharded, ("sharding",)),
             ("master_weights", is_pure_fp16, ("precision",)),
