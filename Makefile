@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SURFACE := tests/golden/public-surface.txt
 
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The fast tests cover the way from files to batches, and the public names.
 QUICK := $(addprefix tests/,datasets catalog media planning scheduling loading released/test_surface.py cli/test_help.py)
 
