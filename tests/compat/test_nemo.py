@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import io
+import itertools
 import shutil
 from unittest import mock
 
@@ -169,6 +170,23 @@ def test_nemos_loop_resumes_after_every_step_and_again(source, place):
         assert again == steps[done:]
         if later:
             assert train(source, later[0], **place)[0] == steps[done + 1 :]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 2), (2, 1)])
+def test_a_run_goes_on_with_other_ranks_but_not_with_other_settings(source, before, after):
+    def loaders(world_size, **arguments):
+        arguments |= {"cache_dir": source, "drop_last": False, "dp_world_size": world_size}
+        return [videos(dp_rank=rank, **arguments)[0] for rank in range(world_size)]
+
+    first, second = loaders(before), loaders(after)
+    seen = [numbers(batch)[0] for loader in first for batch in itertools.islice(loader, 2)]
+    for loader in second:
+        loader.load_state_dict(first[0].state_dict())
+        loader.batch_sampler.set_epoch(0)
+        seen += [numbers(batch)[0] for batch in loader]
+    assert set(seen) == set(range(11)) and len(seen) == 11 + (11 - 2 * before) % after
+    with pytest.raises(rf.ReelfeedError, match="batch_size was 1"):
+        loaders(after, batch_size=2)[0].load_state_dict(first[0].state_dict())
 
 
 def test_every_row_is_real_and_what_is_dropped_or_repeated_is_counted(source):

@@ -12,6 +12,7 @@ import reelfeed as rf  # The loader lies above this package, since it knows NeMo
 from reelfeed.compat.nemo.cache import open_either
 from reelfeed.compat.nemo.keys import GLYPH_FIELDS
 from reelfeed.errors import SettingsError
+from reelfeed.loading import state as states
 from reelfeed.settings import MOST_WORKERS, Settings, setting, warn_on_rank0
 
 Parameters = ParamSpec("Parameters")
@@ -50,6 +51,7 @@ class DataLoader(rf.Loader):
             given.batch_size,
             rank=given.dp_rank,
             world_size=given.dp_world_size,
+            batches_per_step=given.dp_world_size,
             device=given.device,
             shuffle=given.shuffle,
             drop_last=given.drop_last,
@@ -80,7 +82,11 @@ class DataLoader(rf.Loader):
             raise SettingsError(
                 "This state is of NeMo's own loader, whose order differs. Start an epoch with set_epoch."
             )
-        super().load_state_dict(state, allow_changes=allow_changes)
+        states.read(state)
+        states.has_changed(state, self._identity, allow_changes)
+        # That has refused any other change. On other ranks, the state's own steps would leave some idle.
+        is_resized = state["batches_per_step"] != self.batch_sampler.num_replicas
+        super().load_state_dict(state, allow_changes=allow_changes or is_resized)
         self._finished_epoch = None if self._position.step_in_epoch else self._position.epoch - 1
         self._is_over = False
 
