@@ -14,8 +14,10 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.loading import history
+from reelfeed.scheduling import schedule
 from support.latents import SHAPES, made_up, random_samples, some_shapes, summary, write_cache
 from support.media import write_image
+from support.released import GOLDEN
 
 NUM_CASES, NUM_CHANGES = (int(os.environ["CHANGE_CASES"]), 20) if "CHANGE_CASES" in os.environ else (8, 6)
 
@@ -348,3 +350,25 @@ def test_a_state_without_a_history_finds_its_manifest(caches):
     seen, state = take(loader, 4), loader.state_dict()
     del state["history"]
     assert sorted(seen + take(changed(state, caches[0][1]))) == sorted(np.asarray(caches[0][1].sample_keys))
+
+
+@pytest.mark.parametrize("shuffle", [True, "shards"])
+def test_the_seen_are_known_in_an_epoch_of_many_windows(shuffle, monkeypatch):
+    monkeypatch.setattr(schedule, "_WINDOW_SLOTS", 1000)
+    data = rf.Dataset(range(9000), shapes=some_shapes(9000))
+    options = {"shuffle_buffer_bytes": 2**20} if shuffle == "shards" else {}
+    loader = rf.Loader(data, 16, shuffle=shuffle, batches_per_step=5, balance_ranks=2, **options)
+    seen = [ids for step in islice(loader.preview(), 57) for ids in step]
+    after = changed(loader.state_dict() | {"step": 57, "step_in_epoch": 57}, data, batch_size=99)
+    assert sorted(np.concatenate([*seen, *chain(*after.preview())])) == list(range(9000))
+
+
+def test_samples_with_sources_keep_their_place(large):
+    cache, options = rf.Cache(GOLDEN / "editing-cache-v2/cache"), {"image_dropout": 0.5}
+    loader = rf.Loader(cache, 1, **options)
+    seen, state = take(loader, 2), loader.state_dict()
+    assert sorted(seen + take(changed(state, cache, batch_tokens=400, **options))) == sorted(
+        cache.sample_keys[:]
+    )
+    with pytest.raises(rf.ReelfeedError, match=r"image_dropout was 0\.5.*not even `allow_changes`"):
+        changed(state, cache)
