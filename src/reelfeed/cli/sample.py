@@ -20,6 +20,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--weights", metavar="PATH", help="A run's folder, a checkpoint of a LoRA, or a LoRA's file."
     )
     parser.add_argument(
+        "--second-weights",
+        metavar="PATH",
+        help="The low-noise expert's, in a model with two. --weights is then the high-noise expert's.",
+    )
+    parser.add_argument(
+        "--lora-strength",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="What the LoRA's change to the weights is multiplied by, as in ComfyUI. Default: 1.",
+    )
+    parser.add_argument(
         "--output",
         default="samples",
         metavar="PATH",
@@ -33,12 +45,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = given(args, SampleSettings, DenoiserSettings, EncoderFiles)
-    if args.passed_over and not args.weights:
+    if args.passed_over and not (args.weights or args.second_weights):
         _warn_of_training_keys(args.config, list(args.passed_over))
         if args.passed_over.get("experts") == "low":  # With weights, those say so.
             options |= DenoiserSettings.pick(options).for_low_expert().given
+    options |= {name: getattr(args, name) for name in ("weights", "second_weights", "lora_strength")}
     with sharing_recipe(args, DenoiserSettings):
-        paths = rf.sample(args.model, weights=args.weights, output=args.output, device=args.device, **options)
+        paths = rf.sample(args.model, output=args.output, device=args.device, **options)
     print_on_rank0(*map(str, paths))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+import safetensors
 import torch
 from torch import nn
 
@@ -30,14 +31,17 @@ from reelfeed.devices import (
 )
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.families.formats.denoisers import noise_level_in
 from reelfeed.families.registry import is_full_size
 from reelfeed.families.runtime.streaming import empty_denoiser
+from reelfeed.families.runtime.weights import map_safetensors
 from reelfeed.families.settings import EncoderFiles
 from reelfeed.generation.generator import PromptSampler, Request, read_requests
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.progress import showing_messages
 from reelfeed.settings import names_of, refuse_unknown, takes_options, warn_of_unused
 
+_MOST_STRENGTH = 100
 _WIDEST_ACTIVATIONS = 8  # Without gradients, a block holds less than so many outputs of its widest layer.
 
 _log = logging.getLogger(__name__)
@@ -52,6 +56,8 @@ def sample(
     model: str | os.PathLike[str] | None,
     *,
     weights: str | os.PathLike[str] | None = None,
+    second_weights: str | os.PathLike[str] | None = None,
+    lora_strength: float = 1.0,
     output: str | os.PathLike[str] = "samples",
     device: str | None = None,
     **options: "Unpack[SampleOptions]",
@@ -62,19 +68,29 @@ def sample(
         model: A family's name, a hub id, a diffusers folder, a safetensors file or `tiny:<family>`.
             None stands for that of the run in `weights`. A run's own model gets that run's files.
         weights: What was trained: a run's folder, a checkpoint of a LoRA, or a LoRA's file.
+        second_weights: The low-noise expert's, in a model with two. `weights` is then the other's alone.
+        lora_strength: What the LoRA's change to the weights is multiplied by, as in ComfyUI.
         output: A folder, or the .mp4 or .png file of a single prompt.
         device: Such as cpu or cuda:1. Default: a GPU, if there is one.
     """
     refuse_unknown(options, names_of(SampleSettings, DenoiserSettings, EncoderFiles))
-    loaded, chosen = model_of_run(model, [Path(weights)] if weights else [], options)
+    loaded, chosen = model_of_run(model, [Path(each) for each in (weights, second_weights) if each], options)
     picked = SampleSettings.pick(chosen), DenoiserSettings.pick(chosen)
+    if not isinstance(lora_strength, int | float) or not abs(lora_strength) <= _MOST_STRENGTH:
+        raise SettingsError(
+            f"`lora_strength` must be from -{_MOST_STRENGTH} to {_MOST_STRENGTH}, not {lora_strength!r}."
+        )
     with showing_messages():
-        return _generate(loaded, weights, Path(output).expanduser(), *picked, device)
+        trained = _find_pair(loaded, weights, second_weights)
+        if lora_strength != 1 and not any(map(Path.is_file, trained.values())):
+            raise SettingsError("`lora_strength` needs a LoRA. Name one with `weights`.")
+        return _generate(loaded, trained, lora_strength, Path(output).expanduser(), *picked, device)
 
 
 def _generate(
     model: Model,
-    weights: str | os.PathLike[str] | None,
+    trained: dict[str, Path],
+    lora_strength: float,
     output: Path,
     request: SampleSettings,
     settings: DenoiserSettings,
@@ -83,7 +99,6 @@ def _generate(
     settings.check_files(model)
     spec, device = model.spec, choose_device(device_name, needs_gpu=is_full_size(model))
     _log.info("Device: %s.", describe_device(device))
-    trained = _find_weights(model, Path(weights).expanduser()) if weights else {}
     has_only_low_lora = next(iter(model.experts)) not in trained and any(map(Path.is_file, trained.values()))
     if has_only_low_lora and settings.for_low_expert() != settings:
         settings = settings.for_low_expert()
@@ -108,7 +123,15 @@ def _generate(
             settings = _fitted(model, settings, most_tokens * (1 + len(request.sample_source)), device)
 
         def load(expert: str) -> nn.Module:
-            return denoisers.load_frozen(model, expert, settings, device, sampler.packs, trained.get(expert))
+            return denoisers.load_frozen(
+                model,
+                expert,
+                settings,
+                device,
+                sampler.packs,
+                trained.get(expert),
+                lora_strength=lora_strength,
+            )
 
         experts = _OneAtATime(load, device)
         calls = {name: functools.partial(experts.call, name) for name in model.experts}
@@ -184,14 +207,56 @@ class _OneAtATime:
         release_memory(self._device)
 
 
-def _find_weights(model: Model, weights: Path) -> dict[str, Path]:
+def _find_pair(
+    model: Model, weights: str | os.PathLike[str] | None, second: str | os.PathLike[str] | None
+) -> dict[str, Path]:
+    """By expert: the LoRA's file, or the denoiser's folder."""
+    if not second:
+        return _find_weights(model, Path(weights).expanduser()) if weights else {}
+    if len(model.experts) < 2:
+        raise SettingsError(f"{model.family} has one denoiser. Leave `second_weights` out.")
+    trained = {}
+    for expert, option, given in zip(
+        model.experts, ("weights", "second_weights"), (weights, second), strict=False
+    ):
+        if given:
+            found = _find_weights(model, Path(given).expanduser(), expert)
+            if expert not in found:
+                raise SettingsError(
+                    f"`{option}` names {given}, which is the other expert's. Give the high-noise expert's as "
+                    "`weights`, and the low-noise one's as `second_weights`."
+                )
+            trained[expert] = found[expert]
+    return trained
+
+
+def _expert_of(model: Model, file: Path, presumed: str | None) -> str:
+    """By the file's metadata, or else by its place on the command line, or else by its name."""
+    experts = {denoisers.expert_label(model, name): name for name in model.experts}
+    if len(experts) == 1:
+        return experts[""]
+    map_safetensors(file, "LoRA")  # Its errors say what is wrong with a file.
+    with safetensors.safe_open(file, "pt") as opened:
+        stated = (opened.metadata() or {}).get(denoisers.EXPERT_KEY, "")
+    if expert := experts.get(stated) or presumed or experts.get(noise_level_in(file.name) or ""):
+        return expert
+    raise SettingsError(
+        f"{file} is one file, and {model.family} has two experts. Name its run's folder, or give the "
+        "high-noise expert's file as `weights` and the low-noise one's as `second_weights`."
+    )
+
+
+def _find_weights(model: Model, weights: Path, presumed: str | None = None) -> dict[str, Path]:
     """By expert: what a run's folder, a checkpoint of a LoRA, or one file holds for it."""
     if weights.is_file():
-        if len(model.experts) > 1:
-            raise SettingsError(
-                f"{weights} is one file, and {model.family} has two experts. Name its run's folder."
+        expert = _expert_of(model, weights, presumed)
+        if len(model.experts) > 1 and not presumed:
+            _log.info(
+                "%s is for the %s-noise expert, and the other gets no LoRA.",
+                weights,
+                denoisers.expert_label(model, expert),
             )
-        return dict.fromkeys(model.experts, weights)
+        return {expert: weights}
     found = {
         name: denoisers.require_sound(weights, path)
         for name in model.experts
