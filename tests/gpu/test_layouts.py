@@ -41,4 +41,4 @@ def test_two_ranks_go_from_footage_to_a_sample(tmp_path):
     run(tmp_path / "one", **options)
     one, two = (losses(tmp_path / name, "fixed_noise_loss") for name in ("one", "two"))
     assert two == pytest.approx(one, rel=0.02)
-    assert len(list((tmp_path / "two" / "samples").iterdir())) == 1
+    assert len(list((tmp_path / "two" / "samples").iterdir())) == 2

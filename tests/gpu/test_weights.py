@@ -217,7 +217,7 @@ def test_an_untrained_expert_waits_on_the_host_while_it_samples(tmp_path, monkey
     monkeypatch.setattr(PromptSampler, "generate", noted)
     run(tmp_path, model="tiny:wan2.2-t2v", experts="low", steps=1, **SAMPLE)
     assert on_device == {"transformer": False, "transformer_2": True}
-    assert len(list(tmp_path.glob("samples/*"))) == 1
+    assert len(list(tmp_path.glob("samples/*"))) == 2
 
 
 @pytest.mark.parametrize("stage", ["generate", "write"])

@@ -188,7 +188,7 @@ def training_with_a_slow_rank(folder, rank, timeout_seconds):
 
     if rank == 0:
         linger(preparing, "load_checkpoint")
-        linger(checkpoints, "_save_lora")
+        linger(checkpoints, "save_lora")
         linger(denoisers, "load_frozen")
         linger(samples.PromptSampler, "write")
     run(folder / "run", steps=2, **options)

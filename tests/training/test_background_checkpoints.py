@@ -61,7 +61,7 @@ def test_a_write_that_fails_stops_the_run_at_once(tmp_path, monkeypatch):
     ("after", "whole"),
     [
         ("parallel.shards.save_file", [2]),
-        ("checkpoints._save_lora", [2]),
+        ("checkpoints.save_lora", [2]),
         ("checkpoints.RunState.write", [2]),
         ("checkpoints.list_checkpoints", [2, 4]),
     ],

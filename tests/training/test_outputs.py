@@ -106,7 +106,7 @@ def test_full_weights_load_in_diffusers_as_a_single_file_and_for_sampling(tmp_pa
 
 def test_samples_during_training_equal_those_of_the_sample_command(lora_run, tmp_path, capsys):
     output, _ = lora_run
-    early, last = sorted((output / "samples").iterdir())
+    _, early, last = sorted((output / "samples").iterdir())
     assert (early.name, last.name) == ("step-000000006-0.mp4", "step-000000010-0.mp4")
     info = rf.probe(last)
     assert (info.fps, info.num_frames, info.height, info.width) == (16, 5, 32, 48)

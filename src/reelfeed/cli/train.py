@@ -25,6 +25,7 @@ from reelfeed.workers import find_rank
 
 if TYPE_CHECKING:
     from reelfeed.training.forecast.forecaster import Forecast
+    from reelfeed.training.loop import TrainResult
 
 _KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
 
@@ -49,7 +50,7 @@ _ORDINARY_FLAGS = {
         "seed",
     ),
     "memory": ("fit", "dry_run", "gpu", "fp8_base", "offload_blocks"),
-    "samples and checkpoints": ("prompt", "sample_every", "checkpoint_every", "keep_checkpoints"),
+    "samples and checkpoints": ("prompt", "sample_every", "checkpoint_every", "resume_from"),
 }
 _EXAMPLE = """\
   reelfeed train clips/ --model wan2.1-t2v --output run/ --trigger ohwx \\
@@ -153,6 +154,29 @@ def _run(args: argparse.Namespace) -> None:
         )
     if result.weights:
         print_on_rank0(f"Weights: {result.weights}")
+    _print_choice(result)
+
+
+def _print_choice(result: "TrainResult") -> None:
+    """Which step is the best, and which of its files is for what."""
+    if result.best_step:
+        print_on_rank0(f"Step {result.best_step} has the lowest held-out loss, {result.best_loss:.4f}.")
+    if result.loras:
+        step = result.best_step or result.step
+        print_on_rank0(f"For ComfyUI, copy the LoRA of step {step} into models/loras:")
+        print_on_rank0(*(f"  {path}" for path in result.loras))
+        if len(result.loras) > 1:
+            print_on_rank0(
+                "Load the file that ends in high on the high-noise model, and the other on the low-noise one."
+            )
+        print_on_rank0(
+            "The LoRAs of the other steps lie beside it"
+            + ("." if result.best_step else ", and with --holdout a run names the best."),
+            "Files named pytorch_lora_weights.safetensors are for diffusers, not for ComfyUI.",
+            "The folder checkpoints/ is for resuming.",
+        )
+    if result.page:
+        print_on_rank0(f"Losses and samples: {result.page}")
 
 
 def _print_forecast(forecast: "Forecast") -> None:

@@ -1,25 +1,22 @@
 """Filling in the page, within its limit of size."""
 
-import base64
-import hashlib
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
-from importlib import resources
 from typing import Any
 
 import jinja2
 import numpy as np
 import pyarrow as pa
-from markupsafe import Markup, escape
-from rich.filesize import decimal
+from markupsafe import Markup
 
 from reelfeed import storage
 from reelfeed.planning import Plan
 from reelfeed.report.findings import Finding, describe_buckets, describe_losses, find_causes, find_concerns
 from reelfeed.report.previews import choose_samples, draw_previews, in_turns, with_findings
 from reelfeed.report.statuses import file_statuses
+from reelfeed.report.templates import load_templates, style_and_script
 from reelfeed.scheduling import Forecast
 from reelfeed.tables import parquet_bytes
 
@@ -27,10 +24,6 @@ MAX_LISTED_FILES = 10_000
 # Together with the rest of the page, these stay under 20 MB whatever the pictures and texts are.
 PREVIEW_BYTES = 11_000_000
 LISTING_BYTES = 7_000_000
-
-_MAX_TEXT_CHARACTERS = 1000
-_OPTION = re.compile(r"`([^`]{1,60})`|(?<= )(--[a-z][a-z-]{1,24})")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def write_report(
@@ -47,7 +40,7 @@ def write_report(
     previews = draw_previews(plan, choose_samples(plan))
     statuses = with_findings(file_statuses(plan), previews)
     table_name = posixpath.basename(table_location.replace(os.sep, "/"))
-    page = _render(_templates(spell), plan, forecast, statuses, previews, table_name)
+    page = _render(load_templates(spell), plan, forecast, statuses, previews, table_name)
     storage.write_bytes(location, [page.encode()])
     storage.write_bytes(table_location, [parquet_bytes(statuses)])
 
@@ -75,7 +68,6 @@ def _render(
     lines = _within(LISTING_BYTES, parts.file_line, listed)
     lines.sort(key=lambda line: (line[0]["reason"] is None, not line[0]["concerns"], line[0]["row"]))
 
-    script = _asset("page.js")
     return templates.get_template("page.html").render(
         plan=plan,
         forecast=forecast,
@@ -92,9 +84,7 @@ def _render(
         stills=[markup for (preview, _), markup in cards if preview["is_still"]],
         lines=[markup for _, markup in lines],
         table_name=table_name,
-        style=Markup(_asset("page.css")),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        **style_and_script(["page.css"], "page.js"),
     )
 
 
@@ -132,44 +122,3 @@ def _within(
             break
         kept.append((item, markup))
     return kept
-
-
-def _templates(spell: Callable[[str], str]) -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {
-        "text": _text,
-        "abridged": storage.abridged,
-        "advice": lambda text: _advice(spell(text)),
-        "number": "{:,}".format,
-        "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
-        "size": decimal,
-        "time": _time,
-    }
-    return templates
-
-
-def _asset(name: str) -> str:
-    return (resources.files("reelfeed.report") / "assets" / name).read_text(encoding="utf-8")
-
-
-def _text(text: str) -> str:
-    """A user's text, of bounded length. Escaping is the template's job."""
-    cut = text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "\u2026"
-    return _UNPRINTABLE.sub("\ufffd", cut)
-
-
-def _advice(text: str) -> Markup:
-    """Escaped text with its options marked up, so that no line breaks inside one."""
-    return Markup(_OPTION.sub(r"<code>\1\2</code>", str(escape(_text(text)))))
-
-
-def _time(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

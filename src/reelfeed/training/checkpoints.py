@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
-import logging
 import re
 import shutil
 import threading
@@ -18,16 +17,16 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from reelfeed import storage
-from reelfeed.denoisers.loading import lora_path
-from reelfeed.errors import DamagedError, ReelfeedError, StorageError, require_known_version
+from reelfeed.errors import DamagedError, StorageError, require_known_version
 from reelfeed.families import Model
 from reelfeed.training.experts import TrainedDenoiser
+from reelfeed.training.loras import diffusers_folder, keep_loras, save_lora
+from reelfeed.training.options import Options
 from reelfeed.training.parallel.shards import Shard, ShardReader
 from reelfeed.workers import Ranks
 
 _PARTIAL = ".partial"
 _LAST_WRITE_SECONDS = 600
-_log = logging.getLogger(__name__)
 
 
 FORMAT_VERSION = 2
@@ -84,23 +83,43 @@ def checkpoint_path(output: Path, step: int) -> Path:
     return output / "checkpoints" / f"step-{step:09}"
 
 
+def step_of(path: Path) -> int:
+    """Of a checkpoint or a sample."""
+    return int(path.name.split("-")[1])
+
+
 def list_checkpoints(output: Path) -> list[Path]:
     """The complete checkpoints of a run, oldest first."""
     return sorted(path for path in output.glob("checkpoints/*") if _CHECKPOINT_NAME.fullmatch(path.name))
 
 
 class CheckpointWriter:
-    """Writes checkpoints on a thread, one at a time. Training waits only for their copy to the host."""
+    """Writes checkpoints on a thread, one at a time. Training waits only for their copy to the host.
+
+    `name` begins the names of the LoRAs that are kept. No checkpoint up to `branch_step` is pruned.
+    """
 
     def __init__(
-        self, output: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks, keep: int
+        self,
+        output: Path,
+        model: Model,
+        experts: Sequence[TrainedDenoiser],
+        ranks: Ranks,
+        options: Options,
+        name: str,
+        branch_step: int,
     ) -> None:
-        self._output, self._model, self._experts, self._keep = output, model, experts, keep
+        self._output, self._model, self._experts, self._options = output, model, experts, options
+        self._name, self._branch_step = name, branch_step
         self._ranks = ranks.for_thread()
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> None:
-        pass
+        """An earlier release left its LoRAs only in the checkpoints."""
+        with _writing(self._output / "loras", self._ranks):
+            for folder in () if self._ranks.rank else list_checkpoints(self._output):
+                if not diffusers_folder(self._output, step_of(folder)).exists():
+                    keep_loras(folder, self._output, self._name, self._model, step_of(folder))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A run that fails still gets the checkpoint that it had begun."""
@@ -151,7 +170,7 @@ class CheckpointWriter:
         with _writing(folder, ranks, partial):
             written = [shard.write(partial / "tensors" / name) for name, shard in shards.items()]
             for expert, weights in () if ranks.rank else loras:
-                written += _save_lora(partial, self._model, expert, weights)
+                written += save_lora(partial, self._model, expert, weights, self._options, state.step)
             if ranks.rank == 0:
                 written.append(state.write(partial))
             own = storage.checksums_of(partial, filter(None, written))
@@ -159,9 +178,11 @@ class CheckpointWriter:
         with _writing(folder, ranks, partial):
             if ranks.rank == 0:
                 storage.write_checksums(partial, checksums)
+                keep_loras(partial, self._output, self._name, self._model, state.step)
                 partial.rename(folder)
-                for old in list_checkpoints(self._output)[: -self._keep]:
-                    _remove(old)
+                for old in list_checkpoints(self._output)[: -self._options.output.keep_checkpoints]:
+                    if step_of(old) > self._branch_step:
+                        _remove(old)
 
 
 def require_intact(folder: Path, loras: Sequence[Path], ranks: Ranks) -> None:
@@ -189,7 +210,9 @@ def reading_tensors(folder: Path, expert: str) -> Iterator[ShardReader]:
         raise DamagedCheckpointError(folder, f"tensors/{expert} is unreadable ({error})") from error
 
 
-def save_weights(folder: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks) -> None:
+def save_weights(
+    folder: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks, options: Options, step: int
+) -> None:
     """Writes each expert as diffusers reads it, and a LoRA for ComfyUI too."""
     written: list[Path] = []
     for expert in experts:
@@ -200,7 +223,7 @@ def save_weights(folder: Path, model: Model, experts: Sequence[TrainedDenoiser],
                 continue
             (folder / storage.CHECKSUMS_FILE).unlink(missing_ok=True)  # It lists the earlier weights.
             if expert.is_lora:
-                written += _save_lora(folder, model, expert, weights)
+                written += save_lora(folder, model, expert, weights, options, step)
             else:
                 plain: Any = model.load_denoiser(expert.name, device="meta")
                 plain.load_state_dict(weights, assign=True)
@@ -210,20 +233,6 @@ def save_weights(folder: Path, model: Model, experts: Sequence[TrainedDenoiser],
     with _writing(folder, ranks):
         if ranks.rank == 0:
             storage.write_checksums(folder, storage.checksums_of(folder, written))
-
-
-def _save_lora(folder: Path, model: Model, expert: TrainedDenoiser, weights: dict[str, Tensor]) -> list[Path]:
-    """Returns the files that it wrote."""
-    model.save_lora(expert.denoiser, path := lora_path(folder, model, expert.name), weights=weights)
-    for_comfyui = folder / "comfyui" / f"{expert.name}.safetensors"
-    try:
-        model.save_lora(expert.denoiser, for_comfyui, names="comfyui", weights=weights)
-    except StorageError:
-        raise
-    except ReelfeedError as error:  # Some layers have no name there, which is no reason to lose a run.
-        _log.warning("The LoRA has no copy for ComfyUI: %s", error)
-        return [path]
-    return [path, for_comfyui]
 
 
 @contextlib.contextmanager

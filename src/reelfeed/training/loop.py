@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +22,16 @@ from reelfeed.generation.generator import PromptSampler
 from reelfeed.training.checkpoints import CheckpointWriter, RunState, save_weights
 from reelfeed.training.experts import TrainedDenoiser, evaluating
 from reelfeed.training.faults import deferring_signals, not_finite, require_finite_weights
+from reelfeed.training.history import list_branches
 from reelfeed.training.loaders import FixedSamples
+from reelfeed.training.loras import kept_loras
 from reelfeed.training.meters import StepMeter, known_peak_tflops
 from reelfeed.training.metrics import MetricsLog
 from reelfeed.training.optimizer import learning_rate
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
-from reelfeed.training.steps import TrainStep
+from reelfeed.training.recording import PAGE_FILE, Recorder
+from reelfeed.training.steps import BatchLoss, TrainStep
 
 # Passed round as a signal is, so that all ranks stop in one step. Saving then raises the cause.
 _WRITE_FAILED = 255
@@ -45,6 +49,12 @@ class TrainResult:
         loss_after: The same after the last step.
         weights: The folder with the final weights, if they were written.
         stop_signal: The signal that stopped the run early, at a checkpoint.
+        best_step: The saved step with the lowest held-out loss, since the last change to the data or to the
+            loss. None without `holdout`.
+        best_loss: That loss.
+        loras: The LoRA for ComfyUI of the best step, or else of the last. Two experts have a file each, high
+            noise first.
+        page: The page that shows the run.
     """
 
     step: int
@@ -52,6 +62,10 @@ class TrainResult:
     loss_after: float | None
     weights: Path | None
     stop_signal: int | None
+    best_step: int | None = None
+    best_loss: float | None = None
+    loras: tuple[Path, ...] = ()
+    page: Path | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -68,54 +82,77 @@ class Loop:
     state: RunState
     """As of the newest checkpoint, or the start."""
     num_steps: int
+    branch_step: int
 
     def run(self) -> TrainResult:
-        settings, step, stop_signal = self.options.output, self.state.step, 0
+        saves, ranks, step = self.options.output.save, self.dims.ranks, self.state.step
         lacks_baseline = self.state.loss_before is None and step < self.num_steps
         loss_now = self._evaluate() if lacks_baseline or step == self.num_steps else None
-        if lacks_baseline:
-            self.state = dataclasses.replace(self.state, loss_before=loss_now)
+        folder = self.output if saves else None
+        with Recorder(folder, self.model.name, self.loader, self.dims, step, self.num_steps) as recorder:
+            if lacks_baseline and self.fixed_samples:
+                self.state = dataclasses.replace(self.state, loss_before=loss_now)
+                recorder.note(step, **{self.fixed_samples.metric: loss_now})
+            step, loss_now, stop_signal = self._train(recorder, loss_now)
+            if not stop_signal:
+                self._sample(step, recorder)
+        is_finished = step == self.num_steps
+        best_step, best_loss = json.loads(ranks.from_first(json.dumps(recorder.best()).encode()))
+        kept = kept_loras(self.output).get(best_step or step, []) if saves else []
+        return TrainResult(
+            step=step,
+            loss_before=self.state.loss_before,
+            loss_after=loss_now if is_finished else None,
+            weights=folder if is_finished else None,
+            stop_signal=None if is_finished else stop_signal,
+            best_step=best_step,
+            best_loss=best_loss,
+            loras=tuple(filter(Path.is_file, kept)),
+            page=folder / PAGE_FILE if folder else None,
+        )
+
+    def _train(self, recorder: Recorder, loss_now: float | None) -> tuple[int, float | None, int]:
+        """Returns the step that it reached, the latest loss on fixed noise, and the signal that ended it."""
+        settings, step, stop_signal = self.options.output, self.state.step, 0
+        name = "-branch".join([self.output.name, *(last.name for last in list_branches(self.output)[-1:])])
         writer = CheckpointWriter(
-            self.output, self.model, self.experts, self.dims.ranks, settings.keep_checkpoints
+            self.output, self.model, self.experts, self.dims.ranks, self.options, name, self.branch_step
         )
         with (
             deferring_signals() as signals,
             contextlib.closing(self.loader),
             self._metrics_log() as log,
-            writer,
+            writer if settings.save else contextlib.nullcontext(),
         ):
+            if step == 0 and settings.sample_every:
+                self._sample(step, recorder)
             batches = iter(self.loader)
             while step < self.num_steps and not stop_signal:
                 step += 1
-                row, stop_signal = self._step(
+                row, stop_signal, batch_losses, sample_losses = self._step(
                     step, batches, lambda: _WRITE_FAILED if writer.has_failed else max(signals, default=0)
                 )
-                if self.fixed_samples and self._is_due(step, settings.eval_every):
+                if self.fixed_samples and self._is_evaluated(step, self.fixed_samples):
                     loss_now = row[self.fixed_samples.metric] = self._evaluate()
                 if log:
                     log.write(row)
-                if settings.save and (stop_signal or self._is_due(step, settings.checkpoint_every)):
-                    self._save(step, log, writer)
+                if settings.save:
+                    saves = bool(stop_signal) or self._is_due(step, settings.checkpoint_every)
+                    recorder.add_step(row, batch_losses, sample_losses, is_due=saves)
+                    if saves:
+                        self._save(step, log, writer)
                 if step < self.num_steps and not stop_signal and self._is_due(step, settings.sample_every):
-                    self._sample(step)
+                    self._sample(step, recorder)
 
             writer.wait()
-            is_finished = step == self.num_steps
-            if is_finished and settings.save:
-                save_weights(self.output, self.model, self.experts, self.dims.ranks)
-        if not stop_signal:
-            self._sample(step)
-        return TrainResult(
-            step=step,
-            loss_before=self.state.loss_before,
-            loss_after=loss_now if is_finished else None,
-            weights=self.output if is_finished and settings.save else None,
-            stop_signal=None if is_finished else stop_signal,
-        )
+            if step == self.num_steps and settings.save:
+                save_weights(self.output, self.model, self.experts, self.dims.ranks, self.options, step)
+        return step, loss_now, stop_signal
 
     def _step(
         self, step: int, batches: Iterator[Batch], stop_signal: Callable[[], int]
-    ) -> tuple[dict[str, Any], int]:
+    ) -> tuple[dict[str, Any], int, list[BatchLoss], list[float]]:
+        """The row of metrics, any rank's signal, and this rank's batches with their samples' losses."""
         rate = learning_rate(self.options, step, self.num_steps)
         peak_tflops = self.options.launch.peak_tflops or known_peak_tflops(self.dims.device)
         with self._profiling(step):
@@ -124,7 +161,8 @@ class Loop:
             with meter.computing():
                 total_norm = self.train_step.update(rate)
             total = torch.stack([batch.weighted for batch in losses]).sum()
-            loss, norm = torch.stack([total, total_norm]).tolist()  # The step's one wait for the device.
+            figures = [torch.stack([total, total_norm]), *(batch.by_expert.flatten() for batch in losses)]
+            loss, norm, *sample_losses = torch.cat(figures).tolist()  # The step's one wait for the device.
             measured, received = meter.finish(loss, stop_signal(), peak_tflops)
         grad_norm = _finite_or_none(norm)
         # In fp16, gradients overflow now and then: the scaler has skipped that update.
@@ -134,10 +172,23 @@ class Loop:
             what = "gradient" if math.isfinite(measured["loss"]) else "loss"
             raise not_finite(what, step, losses, self.loader, self.dims.ranks)
         row = {"step": step, "epoch": losses[0].ids["epoch"], "loss": measured.pop("loss")}
-        return row | {"learning_rate": rate, "grad_norm": grad_norm} | measured, received
+        return (
+            row | {"learning_rate": rate, "grad_norm": grad_norm} | measured,
+            received,
+            losses,
+            sample_losses,
+        )
 
     def _is_due(self, step: int, interval: int) -> bool:
         return step == self.num_steps or (interval > 0 and step % interval == 0)
+
+    def _is_evaluated(self, step: int, samples: FixedSamples) -> bool:
+        """With held-out samples, each LoRA is measured too, so that any of them can be the best."""
+        settings = self.options.output
+        intervals = [settings.eval_every]
+        if settings.save and settings.eval_every and samples.metric == "holdout_loss":
+            intervals.append(settings.checkpoint_every)
+        return any(self._is_due(step, interval) for interval in intervals)
 
     def _evaluate(self) -> float | None:
         return _finite_or_none(self.train_step.evaluate(self.fixed_samples)) if self.fixed_samples else None
@@ -154,9 +205,10 @@ class Loop:
         )
         writer.save(self.state)
 
-    def _sample(self, step: int) -> None:
+    def _sample(self, step: int, recorder: Recorder) -> None:
         if self.sampler:
             sample_during_run(self.sampler, self.experts, self.options.denoiser, self.dims, self.output, step)
+            recorder.note(step, prompts=[request.prompt for request in self.sampler.requests])
 
     def _metrics_log(self) -> contextlib.AbstractContextManager[MetricsLog | None]:
         if not self.dims.is_first:

@@ -36,7 +36,8 @@ _SHOWN = {
     "fixed_noise_loss": "loss on fixed noise {:.4f}",
 }
 _SHOWN_IN_BAR = ("loss", "samples_per_second", "mfu")
-_WANDB_FILE = "wandb-run.json"
+METRICS_FILE = "metrics.jsonl"
+WANDB_FILE = "wandb-run.json"
 
 _log = logging.getLogger(__name__)
 
@@ -54,8 +55,10 @@ class MetricsLog:
         config: Row,
     ) -> None:
         with contextlib.ExitStack() as stack:
-            _drop_lines_after(output / "metrics.jsonl", steps_done)
-            self._file = stack.enter_context((output / "metrics.jsonl").open("ab"))
+            path = output / METRICS_FILE
+            if (num_lost := steps_done - drop_lines_after(path, steps_done)) > 0:
+                _log.warning("Warning: %s has lost %d of its %d steps.", path, num_lost, steps_done)
+            self._file = stack.enter_context(path.open("ab"))
             self._sinks: list[Sink] = []
             if "tensorboard" in settings.trackers:
                 self._sinks.append(stack.enter_context(_tensorboard(output, steps_done)))
@@ -106,17 +109,24 @@ def _show(row: Row) -> str:
     return "  ".join(text.format(row[key]) for key, text in _SHOWN.items() if row.get(key) is not None)
 
 
-def _drop_lines_after(path: Path, last_step: int) -> None:
-    """A line that is damaged, or was cut off by a crash, goes too."""
-    content, kept = path.read_bytes() if path.exists() else b"", []
-    for line in content.splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            if json.loads(line)["step"] <= last_step:
-                kept.append(line + b"\n")
-    if len(kept) < last_step:
-        _log.warning("Warning: %s has lost %d of its %d steps.", path, last_step - len(kept), last_step)
-    if b"".join(kept) != content:
+def read_rows(path: Path) -> Iterator[tuple[bytes, Row]]:
+    """Each line with its row, but for those that are damaged, or were cut off by a crash."""
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            row = json.loads(line)
+            is_sound = isinstance(row["step"], int) and 0 <= row["step"] < 2**63
+        except (ValueError, KeyError, TypeError):
+            continue
+        if is_sound:
+            yield line + b"\n", row
+
+
+def drop_lines_after(path: Path, last_step: int) -> int:
+    """Damaged lines go too. Returns how many are left."""
+    kept = [line for line, row in read_rows(path) if row["step"] <= last_step]
+    if path.exists() and b"".join(kept) != path.read_bytes():
         storage.write_bytes(str(path), kept)
+    return len(kept)
 
 
 def _scalars(row: Row) -> dict[str, float]:
@@ -153,14 +163,14 @@ def _tensorboard(output: Path, steps_done: int) -> Iterator[Sink]:
 def _wandb(output: Path, steps_done: int, config: Row) -> Iterator[Sink]:
     wandb = import_extra("wandb", "The wandb tracker")
     run_id = os.environ.get("WANDB_RUN_ID") or _wandb_id(output, steps_done)
-    storage.write_bytes(str(output / _WANDB_FILE), [json.dumps({"version": 1, "id": run_id}).encode()])
+    storage.write_bytes(str(output / WANDB_FILE), [json.dumps({"version": 1, "id": run_id}).encode()])
     with wandb.init(dir=output, name=output.name, id=run_id, resume="allow", config=dict(config)) as run:
         yield lambda row: run.log(_scalars(row), step=row["step"])
 
 
 def _wandb_id(output: Path, steps_done: int) -> str:
     """W&B drops the steps that a run has seen, so only a run that resumes may keep its id."""
-    path = output / _WANDB_FILE
+    path = output / WANDB_FILE
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if steps_done:
             return str(json.loads(path.read_bytes())["id"])

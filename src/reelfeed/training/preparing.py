@@ -109,6 +109,10 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
         )
         _log.info("Trying the largest batch first: %s.", largest)
         train_step.rehearse(made_up_batch(largest, model.spec, dims.device))
+    if run.branch and run.begins_branch:  # Only now, so that a launch that is refused moves nothing.
+        if dims.is_first:
+            run.branch.begin(source.output, model)
+        dims.ranks.wait()
     return Loop(
         output=source.output,
         model=model,
@@ -121,6 +125,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
         sampler=sampler,
         state=state,
         num_steps=num_steps,
+        branch_step=run.branch.step if run.branch else 0,
     )
 
 

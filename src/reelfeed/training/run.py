@@ -22,6 +22,7 @@ from reelfeed.families.registry import load_again
 from reelfeed.generation.generator import Request, read_requests
 from reelfeed.settings import warn_on_rank0
 from reelfeed.training import preflight
+from reelfeed.training.branches import Branch
 from reelfeed.training.checkpoints import (
     RunState,
     list_checkpoints,
@@ -33,6 +34,7 @@ from reelfeed.training.loaders import (
     next_epoch,
 )
 from reelfeed.training.options import Options, with_trained_experts_file
+from reelfeed.training.settings import LaunchSettings
 from reelfeed.training.shapes import kind_of_data
 
 PathLike = str | os.PathLike[str]
@@ -51,6 +53,9 @@ class Run:
     before: RunState | None
     asked: Mapping[str, Any]
     """The options of this launch, without those that are remembered."""
+    branch: Branch | None
+    """The one that this launch is on."""
+    begins_branch: bool
 
     @classmethod
     def read(
@@ -71,6 +76,13 @@ class Run:
             )
         folder = Path(storage.absolute(output))
         checkpoint = max(list_checkpoints(folder), default=None)
+        branch, begins_branch = Branch.current(folder), False
+        if step := LaunchSettings.pick(options).resume_from:
+            # The same command again goes on with its branch, as it does with any run.
+            if begins_branch := branch != (asked := Branch.asked_for(step, options)):
+                branch, checkpoint = asked, asked.find_checkpoint(folder)
+            else:
+                _log.info("The run has branched at step %d with these options already, so it goes on.", step)
         before = RunState.read(checkpoint) if checkpoint else None
         loaded = load_again(model, before.model if before else "")
         if before and before.objective and objective is None:
@@ -80,6 +92,10 @@ class Run:
             )
         options = with_trained_experts_file(options, before.options if before else {})
         chosen = Options.resuming(options, before.options) if before else Options.of(options)
+        if begins_branch and not chosen.output.save:
+            raise SettingsError(
+                "`resume_from` begins a branch, which `save=False` would not keep. Give only one."
+            )
         loaded = with_encoders(loaded, chosen.encode)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
@@ -92,7 +108,7 @@ class Run:
             on_plan=on_plan or _warn_of_skipped,
         )
         source.protect_data()
-        return cls(source, checkpoint, before, options)
+        return cls(source, checkpoint, before, options, branch, begins_branch)
 
     @property
     def takes_data_as_it_is(self) -> bool:

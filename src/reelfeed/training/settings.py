@@ -64,13 +64,29 @@ class OutputSettings(Settings):
     """What a run writes, and when. An interval of 0 means only at the end."""
 
     save: bool = setting(
-        True, "Writes checkpoints and final weights. Benchmarks turn this off.", resume="launch"
+        True,
+        "Writes checkpoints, final weights and the run's page. Benchmarks turn this off.",
+        resume="launch",
     )
     checkpoint_every: int = setting(
-        250, "Steps between checkpoints.", resume="free", minimum=0, needs=[_SAVING]
+        250,
+        "Steps between checkpoints, each with a LoRA that is kept.",
+        resume="free",
+        minimum=0,
+        needs=[_SAVING],
     )
     keep_checkpoints: int = setting(
-        2, "How many of the newest checkpoints stay.", resume="free", minimum=1, needs=[_SAVING]
+        2,
+        "How many of the newest checkpoints stay, to resume from. Every LoRA stays.",
+        resume="free",
+        minimum=1,
+        needs=[_SAVING],
+    )
+    save_dtype: Literal["float32", "bfloat16", "float16"] = setting(
+        "float32",
+        "The type of the weights in a LoRA's files. 16 bits halve their size. Resuming stays exact.",
+        resume="free",
+        needs=[_SAVING, Need(lambda s: s.method != "full", "with `method='full'`")],
     )
     eval_every: int = setting(
         250,
@@ -206,6 +222,12 @@ class LaunchSettings(Settings):
                 "because that step is not among those to run",
             )
         ],
+    )
+    resume_from: int | None = setting(
+        None,
+        "Goes on from the checkpoint of this step. What the run has done since then moves to branches/.",
+        resume="launch",
+        minimum=1,
     )
     new_data: bool = setting(
         False,
