@@ -3,7 +3,6 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -22,14 +21,6 @@ from reelfeed.families.runtime.streaming import DenoiserStream
 from reelfeed.families.runtime.weights import is_kept_in_fp32
 
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
-EXPERT_KEY = "reelfeed.expert"  # In a LoRA's metadata, it holds the `expert_label`.
-
-
-def expert_label(model: Model, expert: str) -> str:
-    """As users know it, by its noise: high or low. Empty for a model with one denoiser."""
-    if len(model.experts) == 1:
-        return ""
-    return "high" if expert == next(iter(model.experts)) else "low"
 
 
 def lora_path(folder: Path, model: Model, expert: str) -> Path:
@@ -141,7 +132,6 @@ def load_frozen(
     packs: bool = False,
     trained: Path | None = None,
     shard_mesh: DeviceMesh | None = None,
-    lora_strength: float = 1.0,
 ) -> nn.Module:
     """An expert to sample with. `trained` is a LoRA's file, or a denoiser's folder."""
     source = trained if trained and trained.is_dir() else single_file(model, expert, settings)
@@ -149,21 +139,7 @@ def load_frozen(
     stream.denoiser.requires_grad_(False)  # Before the LoRA is added, which is then left as it is.
     if trained and trained.is_file():
         model.load_lora(stream.denoiser, trained)
-        _scale_lora(stream.denoiser, lora_strength)
     if packs:
         model.enable_packing(stream.denoiser)
     load(model, stream, settings, device, shard_mesh)
     return stream.denoiser
-
-
-def _scale_lora(denoiser: nn.Module, strength: float) -> None:
-    """Multiplies the change that the LoRA makes to each weight, as ComfyUI's strength does."""
-
-    def blend(layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        return torch.lerp(layer.base_layer(*inputs).to(output), output, strength)
-
-    for layer in denoiser.modules() if strength != 1 else ():
-        if getattr(layer, "lora_magnitude_vector", None):  # A DoRA's change is not linear in its scaling.
-            layer.register_forward_hook(blend)
-        elif isinstance(layer, BaseTunerLayer):
-            layer.scaling = {name: scale * strength for name, scale in layer.scaling.items()}

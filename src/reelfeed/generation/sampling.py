@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.adapters import EXPERT_KEY, expert_label, scale_lora
 from reelfeed.denoisers.files import check_denoisers, model_of_run
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
@@ -123,15 +124,11 @@ def _generate(
             settings = _fitted(model, settings, most_tokens * (1 + len(request.sample_source)), device)
 
         def load(expert: str) -> nn.Module:
-            return denoisers.load_frozen(
-                model,
-                expert,
-                settings,
-                device,
-                sampler.packs,
-                trained.get(expert),
-                lora_strength=lora_strength,
+            frozen = denoisers.load_frozen(
+                model, expert, settings, device, sampler.packs, trained.get(expert)
             )
+            scale_lora(frozen, lora_strength)
+            return frozen
 
         experts = _OneAtATime(load, device)
         calls = {name: functools.partial(experts.call, name) for name in model.experts}
@@ -232,12 +229,12 @@ def _find_pair(
 
 def _expert_of(model: Model, file: Path, presumed: str | None) -> str:
     """By the file's metadata, or else by its place on the command line, or else by its name."""
-    experts = {denoisers.expert_label(model, name): name for name in model.experts}
+    experts = {expert_label(model, name): name for name in model.experts}
     if len(experts) == 1:
         return experts[""]
     map_safetensors(file, "LoRA")  # Its errors say what is wrong with a file.
     with safetensors.safe_open(file, "pt") as opened:
-        stated = (opened.metadata() or {}).get(denoisers.EXPERT_KEY, "")
+        stated = (opened.metadata() or {}).get(EXPERT_KEY, "")
     if expert := experts.get(stated) or presumed or experts.get(noise_level_in(file.name) or ""):
         return expert
     raise SettingsError(
@@ -254,7 +251,7 @@ def _find_weights(model: Model, weights: Path, presumed: str | None = None) -> d
             _log.info(
                 "%s is for the %s-noise expert, and the other gets no LoRA.",
                 weights,
-                denoisers.expert_label(model, expert),
+                expert_label(model, expert),
             )
         return {expert: weights}
     found = {

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from reelfeed import storage
-from reelfeed.denoisers.loading import EXPERT_KEY, expert_label, lora_path
+from reelfeed.denoisers.adapters import EXPERT_KEY, expert_label
+from reelfeed.denoisers.loading import lora_path
 from reelfeed.errors import ReelfeedError, StorageError
 from reelfeed.families import Model
 from reelfeed.training.experts import TrainedDenoiser
