@@ -1,6 +1,7 @@
 """V-JEPA 2's signatures and layouts, as its loops, transforms and collator rely on them."""
 
 import inspect
+import itertools
 import json
 import random
 import shutil
@@ -163,6 +164,26 @@ def test_ranks_get_equally_many_batches_of_real_samples(folder, drop_last, num_s
     assert len(first) == len(second) == len(loaders[0])
     assert len(set(labels(first + second))) == num_seen
     assert len(labels(first + second)) == num_seen + sum(loader.stats()["repeats"] for loader in loaders)
+
+
+def test_a_state_goes_on_with_more_ranks_and_every_rank_gets_new_samples(folder):
+    loader, _ = videos(folder, batch_size=1)
+    seen = labels(itertools.islice(loader, 3))
+    for rank in range(3):
+        resumed, sampler = videos(folder, batch_size=1, rank=rank, world_size=3)
+        with pytest.raises(rf.SettingsError, match="allow_changes"):
+            resumed.load_state_dict(loader.state_dict())
+        resumed.load_state_dict(loader.state_dict(), allow_changes=True)
+        sampler.set_epoch(5)
+        seen += labels(resumed)
+    assert sorted(seen) == list(range(9))
+
+
+def test_an_error_in_the_transform_is_no_end_of_the_data(folder):
+    batches = iter(videos(folder, transform=lambda clip: 1 / 0)[0])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
 
 
 def test_bad_files_are_named_and_never_shown(folder, tmp_path, caplog):

@@ -9,6 +9,7 @@ from typing import Any
 import reelfeed as rf  # The loader lies above this package.
 from reelfeed.compat.vjepa2.batches import BatchMaker
 from reelfeed.compat.vjepa2.reader import ItemsReader
+from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
 from reelfeed.loading.mixing import Mix
 from reelfeed.loading.reader import Reader
@@ -18,16 +19,17 @@ from reelfeed.loading.tasks import BatchTask
 class Loader(rf.Loader):
     """An `rf.Loader` whose batches are what the collator returns."""
 
+    _reader: ItemsReader
+
     def __init__(
         self, data: Mix, make_batch: BatchMaker, num_workers: int, persistent_workers: bool, **options: Any
     ) -> None:
-        self._items = ItemsReader(data.datasets, make_batch, num_workers)  # type: ignore[arg-type]
-        self._keeps_workers = persistent_workers
+        self._make_batch, self._num_workers = make_batch, num_workers
+        self._keeps_workers, self._keeps_place = persistent_workers, False
         self._begun = [0, -1]  # The epoch of the latest pass, and how often it had been run just before.
         collate = operator.itemgetter("collated")
-        super().__init__(
-            data, pack=True, full_batches=True, collate=collate, prefetch=2 * num_workers or 1, **options
-        )
+        options |= {"batches_per_step": options["world_size"], "prefetch": 2 * num_workers or 1}
+        super().__init__(data, pack=True, full_batches=True, collate=collate, **options)
 
     def set_epoch(self, epoch: int) -> None:
         """Starts that epoch's order, unless a state has just been loaded in the middle of a pass.
@@ -35,7 +37,7 @@ class Loader(rf.Loader):
         V-JEPA 2 counts epochs of `ipe` steps, whatever the data's size. So its number says nothing about a
         loaded place, and it asks for the same order again when the data runs out, for new clips and crops.
         """
-        if self._is_just_loaded and self._position.step_in_epoch:
+        if self._is_just_loaded and self._keeps_place:
             return
         is_replay = epoch == self._begun[0] == self._position.epoch - 1
         self._is_just_loaded = False
@@ -45,15 +47,22 @@ class Loader(rf.Loader):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"replay": list(self._begun)}
 
-    def load_state_dict(self, state: Mapping[str, Any], **options: Any) -> None:
-        begun = state.get("replay") if isinstance(state, Mapping) else [0, 0]
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        _, adopted, _ = states.read(state)
+        # The loop steps after every batch, so ranks beyond the state's would train on repeats alone.
+        if (num_ranks := adopted["batches_per_step"]) != self._replica.total and not allow_changes:
+            raise SettingsError(
+                f"The state is of {num_ranks} ranks, and `world_size` is {self._replica.total}. "
+                "Pass `allow_changes=True` to go on with the samples that have not been seen."
+            )
+        begun = state.get("replay")
         if not isinstance(begun, list) or list(map(type, begun)) != [int, int]:
             raise states.damaged("replay", begun)
-        super().load_state_dict(state, **options)
-        self._begun = list(begun)
+        super().load_state_dict(state, allow_changes=allow_changes)
+        self._begun, self._keeps_place = list(begun), state["step_in_epoch"] > 0
 
     def _open_reader(self, datasets: Sequence[Any], *_: Any) -> Reader:
-        return self._items
+        return ItemsReader(datasets, self._make_batch, self._num_workers)
 
     def _tasks(self) -> Iterator[BatchTask]:
         """Without `drop_last`, a batch may be short there too, and an evaluation wants few repeats."""
@@ -67,10 +76,10 @@ class Loader(rf.Loader):
     def _run(self, min_window: int) -> Generator[tuple[BatchTask, Any], None, None]:
         if self._begun[0] != self._position.epoch or self._begun[1] < 0:
             self._begun = [self._position.epoch, 0]
-        self._items.replay = self._begun[1]
+        self._reader.replay = self._begun[1]
         with closing(super()._run(min_window)) as delivered:
             for each in delivered:
-                turn = self._items.turn
+                turn = self._reader.turn
                 yield each
                 turn.release()
         if not self._keeps_workers:
