@@ -168,6 +168,8 @@ EFFECTS = [
 # Only a GPU, several ranks, a compiler, a remote store or lost shards show these, as the named tests do.
 ELSEWHERE = {
     "train": {
+        "save_dtype": "training/test_runs.py::test_files_say_what_they_are",
+        "resume_from": "training/test_runs.py::test_a_branch_deletes_nothing_and_goes_on_after_a_stop",
         "sharding": "gpu/test_layouts.py::test_two_ranks_train_and_resume_as_one_does",
         "shard_ranks": "gpu/test_layouts.py::test_two_ranks_train_and_resume_as_one_does",
         "sequence_ranks": "gpu/test_layouts.py::test_two_ranks_train_and_resume_as_one_does",
@@ -183,7 +185,11 @@ ELSEWHERE = {
         "max_failures": "options/test_every_option.py::test_a_run_stops_at_its_budget_of_failures",
     },
     "plan": {"save": "planning/test_saved.py::test_the_commands_take_a_saved_plan"},
-    "sample": {"offload_blocks": "options/test_every_option.py::test_sampling_offloads_where_it_can"},
+    "sample": {
+        "offload_blocks": "options/test_every_option.py::test_sampling_offloads_where_it_can",
+        "second_weights": "training/test_runs.py::test_sampling_takes_a_pair_of_files_and_a_strength",
+        "lora_strength": "training/test_runs.py::test_sampling_takes_a_pair_of_files_and_a_strength",
+    },
     "sweep": {"skip_larger": "sweep/test_sweep.py::test_out_of_memory_skips_only_larger_runs_that_are_otherwise_equal"},
 }
 for _command in ("encode", "train", "sample"):
@@ -252,6 +258,8 @@ WARNINGS = [
     row("train sweep", "`timesteps='logit-normal'`", {}, logit_mean=1, logit_std=2),
     row("train", "`timesteps='mode'`", {}, mode_scale=1),
     row("train sweep", "with `save=False`", {"save": False}, checkpoint_every=5, keep_checkpoints=5),
+    row("train", "with `save=False`", {"save": False}, save_dtype="float16"),
+    row("train", "with `method='full'`", {"method": "full"}, save_dtype="float16"),
     row("train", "with `eval_samples=0`", {}, eval_every=5),
     row("train", "without a `prompt`", {}, sample_every=5, negative_prompt="a", sample_image="a", sample_guidance=2,
         sample_seed=1, **SMALL),

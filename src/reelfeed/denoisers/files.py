@@ -73,7 +73,7 @@ def _without_commit(name: str) -> str:
 def _read_state(weights: Path) -> dict[str, Any]:
     """Of the checkpoint that holds these weights, or else of their run's newest. Empty if there is none."""
     path = weights.expanduser().absolute()
-    for folder in [path, *path.parents[:_DEEPEST]] if path.is_file() else [path, *path.parents[:2]]:
+    for folder in [path, *path.parents[:_DEEPEST]] if path.is_file() else [path, *path.parents[:3]]:
         for state in [folder / "state.json", *sorted(folder.glob("checkpoints/step-*/state.json"))[::-1]]:
             try:
                 stored = json.loads(state.read_bytes())

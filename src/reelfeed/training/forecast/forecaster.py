@@ -170,7 +170,10 @@ class Forecaster:
         count = min(settings.keep_checkpoints + 1, -(-self.steps // interval))
         final_bytes = memory.weights_bytes * (1 + (self.options.train.method != "full"))
         finished_bytes = min(count, settings.keep_checkpoints) * memory.checkpoint_bytes + final_bytes
-        return max(count * memory.checkpoint_bytes, finished_bytes)
+        kept_bytes = (
+            final_bytes * -(-self.steps // interval) * (self.options.train.method != "full")
+        )  # in loras/
+        return max(count * memory.checkpoint_bytes, finished_bytes) + kept_bytes
 
     def forecast(self) -> Forecast:
         """First applies `fit`, if it is set, to `options`."""
