@@ -73,7 +73,7 @@ def make(
     name = "adamw" if is_fallback else settings.optimizer
     cls, named = find_class(name), _NAMED.get(name)
     known, own = _parameters_of(cls), {} if is_fallback else settings.arguments
-    for argument in sorted(own.keys() - known.keys()):
+    if argument := min(own.keys() - known.keys(), default=""):
         raise SettingsError(
             f"`optimizer_args` has {argument}, which {name} does not take. {suggest(argument, known)}"
         )

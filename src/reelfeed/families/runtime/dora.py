@@ -18,7 +18,6 @@ class Magnitude(DoraLinearLayer):  # type: ignore[misc]
 
     holds: Literal["nothing", "dora_scale", "lengths"] = "lengths"
     """What `weight` holds. `settle` turns the first two into the last."""
-    strength = 1.0
 
     def forward(
         self,
@@ -35,8 +34,7 @@ class Magnitude(DoraLinearLayer):  # type: ignore[misc]
         gain = self.weight / _lengths(base_layer, lora_A.weight, lora_B.weight, scaling)  # (outputs,)
         dtype, bias = base_result.dtype, base_layer.bias
         unbiased = base_result if bias is None else base_result - bias.to(dtype)
-        of_base, of_lora = self.strength * (gain - 1), self.strength * scaling * gain
-        added: Tensor = of_base.to(dtype) * unbiased + of_lora.to(dtype) * lora_B(lora_A(x))
+        added: Tensor = (gain - 1).to(dtype) * unbiased + (scaling * gain).to(dtype) * lora_B(lora_A(x))
         return added
 
 
