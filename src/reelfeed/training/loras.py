@@ -123,7 +123,12 @@ def _finish(path: Path, dtype: torch.dtype, metadata: Mapping[str, str]) -> None
         own = file.metadata() or {}
     tensors = safetensors.torch.load(path.read_bytes())
     # An alpha has no axes, and bfloat16 would round one above 256.
-    narrowed = {name: tensor.to(dtype) if tensor.ndim else tensor for name, tensor in tensors.items()}
+    # A DoRA's lengths scale whole rows, so rounding them could outweigh what was trained.
+    exact = (".dora_scale", ".lora_magnitude_vector")
+    narrowed = {
+        name: tensor.to(dtype) if tensor.ndim and not name.endswith(exact) else tensor
+        for name, tensor in tensors.items()
+    }
     if all(tensor.isfinite().all() for tensor in narrowed.values()):
         tensors = narrowed
     else:
