@@ -16,7 +16,8 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 nav:
   - index.md
-  - Get started: [first-lora.md, own-loop.md, how-it-works.md, troubleshooting.md, other-trainers.md, migrating.md]
+  - Get started: [first-lora.md, own-loop.md, how-it-works.md, troubleshooting.md]
+  - Switch from another tool: [other-trainers.md, migrating.md, migrating-nemo.md, migrating-vjepa2.md]
   - Prepare data: [datasets.md, columns.md, planning.md, report.md, cache.md, media.md]
   - Train: [training.md, memory.md, families.md, editing.md]
   - Feed your own loop: [loader.md, own-dataset.md, pixels.md, scaling.md]

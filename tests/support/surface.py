@@ -19,13 +19,28 @@ _DOCUMENTED = {
     "sample_keys filter exclude",
     "FrameRule": "__init__ step first first_latents step_latents",
 }
+_DROP_INS = {
+    "bernini": "bernini_process_sample",
+    "nemo": "build_text_to_image_multiresolution_dataloader build_video_multiresolution_dataloader "
+    "import_cache",
+    "veomni": "build_dummy_dataset",
+    "vjepa2": "init_data init_data_miniimagenet",
+}
 # Users only read these, so how they are built is no promise.
 _RESULTS = {"Forecast", "TrainResult", "MediaInfo", "Clip", "NoSamplesError"}
 _INTERNAL = {"padded_length", "token_mask", "check_size", "system_prompt"}
 
 
 def public_surface():
-    return sorted({*_module_lines("rf", rf), *_command_lines()})
+    return sorted({*_module_lines("rf", rf), *_drop_in_lines(), *_command_lines()})
+
+
+def _drop_in_lines():
+    for system, names in _DROP_INS.items():
+        module = importlib.import_module(f"reelfeed.compat.{system}")
+        for name in names.split():
+            yield (path := f"{module.__name__}.{name}")
+            yield from _argument_lines(path, getattr(module, name))
 
 
 def _module_lines(prefix, module):
