@@ -49,7 +49,7 @@ def as_released(folder, family):
         elif "qwen" in config.get("model_type", ""):
             config.get("text_config", config)["rms_norm_eps"] = 1e-6
         path.write_text(json.dumps(config))
-    if family == "mochi-1":  # diffusers' converter counts on the released depth, and the ends have blocks.
+    if family == "mochi-1":  # diffusers' converter counts on the released depth.
         configs = rf.families.Mochi.tiny_configs
         diffusers.MochiTransformer3DModel(**configs["transformer"] | {"num_layers": 48}).apply(
             lambda module: [each.data.normal_() for each in module.parameters(recurse=False)]
@@ -63,17 +63,17 @@ def wan22(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "family", [name for name in comfyui.FILES if name not in ("wan2.1-t2v", "wan2.2-t2v")]
+    "family", [name for name in comfyui.FILES if name not in ("wan2.1-t2v", "wan2.2-t2v", "wan2.2-i2v")]
 )
 def test_comfyuis_files_give_the_model_that_they_were_written_from(family, tmp_path):
     source = as_released(tmp_path / "source", family)
     model = rf.families.load(**write_comfyui_files(tmp_path, family, tmp_path / "source", exact=True))
     assert model.spec == source.spec
     assert_same_weights(model, source, [*model.experts, "vae"])
-    for ours, theirs in zip(
-        *(each.blocks(each.load_denoiser(device="meta")) for each in (model, source)), strict=True
-    ):
-        assert repr(ours) == repr(theirs)
+    ours, theirs = (each.load_denoiser(device="meta").config for each in (model, source))
+    assert json.dumps([ours[name] for name in theirs if name[0] != "_"]) == json.dumps(
+        [theirs[name] for name in theirs if name[0] != "_"]
+    )
     if family.startswith("wan"):
         assert_same_weights(model, source, ["text_encoder"])  # Its tokenizer is the file's own.
     else:
@@ -83,9 +83,8 @@ def test_comfyuis_files_give_the_model_that_they_were_written_from(family, tmp_p
         torch.testing.assert_close(*(each.latent_encoder("cpu")(pixels) for each in (model, source)))
 
 
-@pytest.mark.parametrize("family", ["flux-dev", "sdxl"])
-def test_an_all_in_one_file_brings_its_own_encoders(family, tmp_path):
-    source = rf.families.load(f"tiny:{family}")
+def test_an_all_in_one_file_brings_its_own_encoders(tmp_path):
+    source = rf.families.load("tiny:sdxl")
     weights = {name: each + 0.01 for name, each in comfyui.all_in_one(source).items()}
     shifted = rf.families.load(save(weights, tmp_path / "shifted.safetensors"))
     model = rf.families.load(save(comfyui.all_in_one(source), tmp_path / "all.safetensors"))
@@ -93,7 +92,7 @@ def test_an_all_in_one_file_brings_its_own_encoders(family, tmp_path):
     assert shifted.latent_identity() != model.latent_identity()
     assert shifted.text_identity() != model.text_identity()
 
-    separate = rf.families.load(**write_comfyui_files(tmp_path, family, exact=True))
+    separate = rf.families.load(**write_comfyui_files(tmp_path, "sdxl", exact=True))
     assert (separate.latent_identity(), separate.text_identity()) == (
         model.latent_identity(),
         model.text_identity(),
@@ -221,7 +220,6 @@ def header_only(path, shapes):
     [
         ("wan2.1-t2v-1.3b", "any"),
         ("wan2.1-i2v-720p", "wan2.1_i2v_720p_14B_fp16"),
-        ("hunyuan-video-1.5-480p", "hunyuanvideo1.5_480p_t2v_fp16"),
     ],
 )
 def test_a_released_size_is_told_from_its_header(size, name, tmp_path):

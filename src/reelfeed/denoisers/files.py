@@ -1,6 +1,7 @@
 """The files of a run's denoisers: checked from their headers, and found again from the run's folder."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -24,6 +25,8 @@ from reelfeed.settings import names_of, warn_on_rank0
 
 _DEEPEST = 4  # A LoRA's file lies at most so many folders below its run's.
 
+_log = logging.getLogger(__name__)
+
 
 def check_denoisers(model: Model, settings: DenoiserSettings, experts: Iterable[str]) -> None:
     """Reads the headers of the weights that the user keeps. Those on the hub are checked as they arrive."""
@@ -34,6 +37,8 @@ def check_denoisers(model: Model, settings: DenoiserSettings, experts: Iterable[
         source = file = single_file(model, expert, settings)
         if not source and isinstance(checkpoint, FolderCheckpoint | FileCheckpoint):
             source = checkpoint.denoiser_path(expert)
+        if source and source.is_file() and len(model.experts) > 1:
+            _log.info("The %s-noise expert is %s.", _level(model, expert), source)
         if source and can_stream(model):
             find_weights(model.load_denoiser(expert, device="meta"), source, model.name)
         if file and can_stream(model) and slots_of(model.denoiser_class, model.spec):
@@ -47,6 +52,7 @@ def model_of_run(
 
     Files that are given win. With another model than the run's, only those that it lacks are taken.
     """
+    weights = [path.expanduser() for path in weights]
     recorded = next(filter(None, map(_read_state, weights)), {})
     name, options = recorded.get("model", ""), recorded.get("options", {})
     if model is None and not name:
@@ -56,14 +62,23 @@ def model_of_run(
     loaded = load_again(name if model is None else model, name)
     names: list[str] = []
     if _without_commit(loaded.name) == _without_commit(name):
-        names = [*names_of(EncoderFiles), *FILE_OPTIONS]
+        names = names_of(EncoderFiles)
+        for option, expert in zip(FILE_OPTIONS, loaded.experts, strict=False):
+            if not any((path / expert / "config.json").is_file() for path in weights):  # trained in full
+                names.append(option)
     elif loaded.family == recorded.get("family") and isinstance(files := loaded.checkpoint, FileCheckpoint):
         names = [] if files.encoders else names_of(EncoderFiles)
     if given.get("denoiser_file") and not options.get("denoiser_file") and "second_denoiser_file" in names:
         names.remove("second_denoiser_file")  # A lone file is the trained expert's.
+    if options.get("experts") == "low" and not options.get("second_denoiser_file"):
+        options.pop("denoiser_file", None)  # It was the other expert's, and would now pass for this one's.
     taken = {each: options[each] for each in names if options.get(each) and not given.get(each)}
     options = {**given, **taken}
     return with_encoders(loaded, EncoderFiles.pick(options)), options
+
+
+def _level(model: Model, expert: str) -> str:
+    return "high" if expert == model.denoiser_components[0] else "low"
 
 
 def _without_commit(name: str) -> str:
@@ -72,7 +87,7 @@ def _without_commit(name: str) -> str:
 
 def _read_state(weights: Path) -> dict[str, Any]:
     """Of the checkpoint that holds these weights, or else of their run's newest. Empty if there is none."""
-    path = weights.expanduser().absolute()
+    path = weights.absolute()
     for folder in [path, *path.parents[:_DEEPEST]] if path.is_file() else [path, *path.parents[:3]]:
         for state in [folder / "state.json", *sorted(folder.glob("checkpoints/step-*/state.json"))[::-1]]:
             try:
@@ -102,7 +117,7 @@ def _check_replacement(model: Model, expert: str, file: Path) -> None:
             f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its "
             "own, name the file itself as `model`."
         )
-    level = "high" if expert == model.denoiser_components[0] else "low"
+    level = _level(model, expert)
     if len(model.experts) > 1 and noise_level_in(file.name) not in (None, level):
         warn_on_rank0(
             f"{file} is taken as the {level}-noise expert, though its name says otherwise. `denoiser_file` "
