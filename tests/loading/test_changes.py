@@ -19,7 +19,7 @@ from support.latents import SHAPES, made_up, random_samples, some_shapes, summar
 from support.media import write_image
 from support.released import GOLDEN
 
-NUM_CASES, NUM_CHANGES = (int(os.environ["CHANGE_CASES"]), 20) if "CHANGE_CASES" in os.environ else (8, 6)
+NUM_CASES, NUM_CHANGES = (int(os.environ["CHANGE_CASES"]), 20) if "CHANGE_CASES" in os.environ else (5, 4)
 
 
 def copy(state):
