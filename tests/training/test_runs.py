@@ -16,8 +16,10 @@ from safetensors.torch import load_file, save_file
 
 import reelfeed as rf
 from reelfeed.cli.main import main
+from reelfeed.denoisers.adapters import scale_lora
 from reelfeed.training import metrics as metrics_module
 from reelfeed.training import recording
+from reelfeed.training.branches import Branch
 from reelfeed.training.checkpoints import CheckpointWriter
 from reelfeed.training.history import History
 from reelfeed.training.outliers import Visits
@@ -101,6 +103,12 @@ def test_every_lora_stays_and_only_checkpoints_are_pruned(finished, cache, tmp_p
     ).read_bytes()
 
 
+def test_a_new_run_does_not_replace_them(finished, cache, tmp_path):
+    shutil.copytree(finished[0] / "loras", tmp_path / "loras")
+    with pytest.raises(rf.SettingsError, match="would replace the LoRAs"):
+        run(tmp_path, cache, **OPTIONS)
+
+
 def test_the_loras_of_a_released_checkpoint_outlast_it(tmp_path):
     output = Path(shutil.copytree(GOLDEN / "checkpoint-v2/lora", tmp_path / "run"))
     with CheckpointWriter(output, rf.families.load(MODEL), [], Ranks.join(False), None, "run", 0):
@@ -154,6 +162,20 @@ def test_sampling_takes_a_pair_of_files_and_a_strength(pair, tmp_path):
         picture(lora_strength=2)
     with pytest.raises(rf.SettingsError, match="must be from -100"):
         picture(weights=high, lora_strength=float("nan"))
+
+
+@pytest.mark.parametrize("method", ["lokr", "dora"])
+def test_strength_multiplies_the_change_of_other_methods_too(method, tmp_path):
+    run(tmp_path, steps=1, method=method, learning_rate=0.1, lora_targets="to_q")
+    model = rf.families.load(MODEL)
+    denoiser = model.load_denoiser()
+    model.load_lora(denoiser, tmp_path)
+    layer = denoiser.eval().blocks[0].attn1.to_q
+    inputs = torch.eye(layer.base_layer.in_features)
+    plain, whole = layer.base_layer(inputs), layer(inputs)
+    scale_lora(denoiser, 0.25)
+    assert (whole - plain).abs().max() > 1e-3
+    torch.testing.assert_close(layer(inputs), plain + 0.25 * (whole - plain))
 
 
 def test_the_closing_message_names_the_best_step(finished, cache, copy, capsys):
@@ -214,6 +236,17 @@ def test_a_branch_that_is_refused_moves_nothing(cache, copy, options, message):
     assert not (copy / "branches").exists()
 
 
+def test_what_a_release_stored_of_a_run_opens_and_a_later_version_is_refused(tmp_path):
+    output = Path(shutil.copytree(GOLDEN / "run-history-v1", tmp_path / "run"))
+    assert [each.step for each in History(output).curves()[0]] == [0, 2, 4, 6, 8]
+    assert Visits(output).outliers()[0].path == "clip3.mp4"
+    assert Branch.current(output).step == 6
+
+    (output / "history.jsonl").write_text('{"version": 2, "step": 0}')
+    with pytest.raises(rf.ReelfeedError, match="Upgrade"):
+        History(output)
+
+
 def test_a_bad_file_leads_the_list(finished, cache):
     first, second, *_ = Visits(finished[0]).outliers()
     assert first.path == rf.Cache(cache).describe([BAD_SAMPLE])[0]["path"]
@@ -237,7 +270,7 @@ def test_a_page_that_fails_or_has_lost_its_files_does_not_end_the_run(cache, cop
         (copy / name).write_bytes(b"\xff{")
     monkeypatch.setattr(recording, "write_run_page", lambda *_, **__: 1 / 0)
     assert run(copy, cache, steps=9, prompt="").step == 9
-    assert caplog.text.count("page could not be written") == caplog.text.count("starts anew") == 1
+    assert caplog.text.count("page could not be written") == caplog.text.count("is unreadable") == 1
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")

@@ -34,10 +34,10 @@ class Branch:
     @classmethod
     def asked_for(cls, step: int, given: Mapping[str, Any]) -> Self:
         """A command that differs only in its machine or its length asks for the same branch."""
+        of_machine = {name for name, rule in RESUME_RULES.items() if rule == "launch"} - {"new_data"}
+        passed_over = of_machine | {"steps", "epochs"}
         options = {
-            name: value
-            for name, value in given.items()
-            if RESUME_RULES.get(name) != "launch" and name not in ("steps", "epochs") and value is not None
+            name: value for name, value in given.items() if name not in passed_over and value is not None
         }
         return cls(step, json.loads(json.dumps(options, default=str)))
 

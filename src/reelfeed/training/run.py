@@ -33,6 +33,7 @@ from reelfeed.training.forecast.forecaster import Forecaster, Target
 from reelfeed.training.loaders import (
     next_epoch,
 )
+from reelfeed.training.loras import kept_loras
 from reelfeed.training.options import Options, with_trained_experts_file
 from reelfeed.training.settings import LaunchSettings
 from reelfeed.training.shapes import kind_of_data
@@ -225,6 +226,11 @@ def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) ->
                 f"{folder} holds no checkpoint to resume, and a new run would replace {weights}. "
                 "Choose another output folder; `init_lora` starts from an existing LoRA."
             )
+    if not before and len(kept_loras(folder)) > 1:  # One may be left by a first checkpoint that failed.
+        raise SettingsError(
+            f"{folder} holds no checkpoint to resume, and a new run would replace the LoRAs in "
+            f"{folder / 'loras'}. Choose another output folder, or move those."
+        )
 
 
 def _commonest_size(dataset: BaseDataset) -> tuple[int, int, int]:
