@@ -37,6 +37,7 @@ _MOST_CHOICES_LISTED = 30
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _wrap_entry = textwrap.TextWrapper(100, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
 _unreported = contextvars.ContextVar[set[str] | None]("unreported", default=None)
+_held = contextvars.ContextVar[dict[str, str] | None]("held", default=None)
 _type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ def setting(
     needs: Sequence[Need] = (),
     is_path: bool = False,
     is_number: bool = False,
+    from_text: Callable[[str], Any] | None = None,
     minimum: float | None = None,
     above: float | None = None,
     maximum: float | None = None,
@@ -73,11 +75,12 @@ def setting(
     """Declares a field of a `Settings` class. The bounds hold for each item of a tuple.
 
     A count that costs memory or time must state a `maximum`. Every option of `train` must state `resume`.
-    With `is_number`, a text field also takes a number.
+    With `is_number`, a text field also takes a number. With `from_text`, a field of numbers also takes text,
+    which that function reads or refuses with a `ValueError` that says what it wants.
     """
     bounds = {"minimum": minimum, "above": above, "maximum": maximum}
     metadata = {"help": help, "resume": resume, "is_path": is_path, "is_number": is_number, **bounds}
-    return dataclasses.field(default=default, metadata=metadata | {"needs": needs})
+    return dataclasses.field(default=default, metadata=metadata | {"needs": needs, "from_text": from_text})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -173,7 +176,9 @@ def warn_of_unused(given: Sequence[Settings], *situations: Mapping[str, Any]) ->
 def warn_of_no_effect(names: Sequence[str], reason: str) -> None:
     if (unreported := _unreported.get()) is not None:
         unreported.difference_update(names)
-    if names:
+    if (held := _held.get()) is not None:
+        held.update(dict.fromkeys(names, reason))
+    elif names:
         *most, last = (f"`{name}`" for name in names)
         subject = f"{', '.join(most)} and {last} have" if most else f"{last} has"
         warn_on_rank0(f"{subject} no effect {reason}.")
@@ -193,6 +198,18 @@ def warning_only_of(names: Iterable[str]) -> Iterator[None]:
         yield
     finally:
         _unreported.reset(token)
+
+
+@contextlib.contextmanager
+def holding_unused(further: Iterable[str]) -> Iterator[dict[str, str]]:
+    """Collects why options have no effect, in place of warning. `further` ones are also the user's."""
+    outer, reasons = _unreported.get(), dict[str, str]()
+    tokens = _unreported.set(None if outer is None else outer.union(further)), _held.set(reasons)
+    try:
+        yield reasons
+    finally:
+        _unreported.reset(tokens[0])
+        _held.reset(tokens[1])
 
 
 class _UnknownFactError(Exception):
@@ -258,7 +275,7 @@ def takes_options(*classes: type[Settings]) -> Callable[[Function], Function]:
         for cls in classes:
             hints = typing.get_type_hints(cls)
             for field in dataclasses.fields(cls):
-                accepted = _accepted(hints[field.name], field.metadata["is_path"])
+                accepted = _accepted(hints[field.name], field)
                 accepted = float | accepted if field.metadata["is_number"] else accepted
                 option = inspect.Parameter(field.name, _KEYWORD, default=field.default, annotation=accepted)
                 if (
@@ -275,14 +292,16 @@ def takes_options(*classes: type[Settings]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _accepted(hint: Any, is_path: bool) -> Any:
+def _accepted(hint: Any, field: dataclasses.Field[Any]) -> Any:
     """What a caller may pass for a field of this type."""
     accepted = without_none(hint)
     if typing.get_origin(accepted) is tuple:
-        item = _accepted(typing.get_args(accepted)[0], is_path)
+        item = _accepted(typing.get_args(accepted)[0], field)
         accepted = item | types.GenericAlias(Sequence, item)
-    elif is_path:
+    elif field.metadata["is_path"]:
         accepted = str | os.PathLike[str]
+    elif field.metadata["from_text"]:
+        accepted |= str
     return accepted | None if type(None) in typing.get_args(hint) else accepted
 
 
@@ -309,6 +328,11 @@ def _check(value: Any, hint: Any, field: dataclasses.Field[Any]) -> Any:
         return os.fspath(value)
     if field.metadata.get("is_number") and isinstance(value, numbers.Real):
         return str(value)
+    if isinstance(value, str) and (from_text := field.metadata.get("from_text")):
+        try:
+            value = from_text(value)
+        except ValueError as error:
+            raise SettingsError(f"`{field.name}` must be {error}, not {value!r}.") from None
 
     kind, wanted = _KINDS[hint]
     if not isinstance(value, kind) or (isinstance(value, bool) and hint is not bool):

@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn
 
@@ -35,6 +35,11 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, usage=argparse.SUPPRESS, **options)
         self.add_argument("--config", metavar="FILE", help="A YAML recipe of flags. Flags given here win.")
         self._short_help: tuple[Mapping[str, Sequence[str]], str] | None = None
+        self._takes_several = False
+
+    def take_several_datasets(self) -> None:
+        """Further words after DATA, or a recipe's `datasets`, then make `data` a list."""
+        self._takes_several = True
 
     def shorten_help(self, groups: Mapping[str, Sequence[str]], example: str) -> None:
         """Makes --help show only these flags, by title, and adds --help-all."""
@@ -78,6 +83,12 @@ class Parser(argparse.ArgumentParser):
             vars(args).update(
                 {name: value for name, value in vars(from_recipe).items() if getattr(args, name) is None}
             )
+        if self._takes_several and isinstance(args.data, str) and args.data in arguments:
+            for word in _further_data(args.data, arguments, unknown):
+                args.data = [*([args.data] if isinstance(args.data, str) else args.data), word]
+                unknown.remove(word)
+            if "datasets" in texts:
+                warn_on_rank0(f"The command's DATA takes the place of the datasets in {args.config}.")
         for word in unknown:
             remedy = (
                 answer(word, self._option_string_actions)
@@ -98,6 +109,8 @@ class Parser(argparse.ArgumentParser):
     def name_passed_over(self, path: str, texts: Mapping[str, Any]) -> dict[str, Any]:
         """The part of a training recipe that is not for this command."""
         others = {key: text for key, text in texts.items() if key not in self._recipe_actions()}
+        if self._takes_several:
+            others.pop("datasets", None)
         if others:
             _log.info("This command does not use these keys of %s: %s.", path, ", ".join(others))
         return others
@@ -110,13 +123,19 @@ class Parser(argparse.ArgumentParser):
         """The values of the recipe at `path`, each in its flag's type."""
         values, actions = {}, self._recipe_actions()
         for key, text in texts.items():
+            if key == "datasets" and self._takes_several:
+                if texts.get("data") is not None:
+                    raise SettingsError(f"{path} has both data and datasets. List all under datasets.")
+                values["data"] = _read_datasets(path, text)
+                continue
             if key not in actions:
                 if key in _training_keys():
                     continue
                 raise SettingsError(f"{path} has the unknown key {key!r}. {answer(key, actions)}".rstrip())
             try:
                 if key == "data" and isinstance(text, list):
-                    values[key] = storage.as_text(text)
+                    is_several = self._takes_several and not all(map(storage.is_tar_name, map(str, text)))
+                    values[key] = _read_datasets(path, text) if is_several else storage.as_text(text)
                 elif text is not None:
                     is_one_prompt = key == "prompt" and isinstance(text, str)  # Sweeps know their runs by it.
                     values[key] = text if is_one_prompt else _convert(actions[key], text)
@@ -150,6 +169,45 @@ class Parser(argparse.ArgumentParser):
         return {action.dest: action for action in own if not isinstance(action, argparse._StoreFalseAction)}
 
 
+def _further_data(first: str, arguments: Sequence[str], unknown: Sequence[str]) -> list[str]:
+    """The words right after DATA. A stray word elsewhere is more likely a part of a flag's value."""
+
+    def is_data(word: str) -> bool:
+        return word in unknown and not word.startswith("-") and not storage.is_tar_name(word)
+
+    starts = (place + 1 for place, word in enumerate(arguments) if word == first)
+    return max((list(itertools.takewhile(is_data, arguments[start:])) for start in starts), key=len)
+
+
+def _read_datasets(path: str, items: Any) -> list[dict[str, Any]]:
+    """The entries of a recipe's `datasets`, with each value in its option's type."""
+    from reelfeed.api.several import ENTRY_SETTINGS, read_entries
+
+    if not isinstance(items, list) or not items:
+        raise SettingsError(f"{path}: datasets must be a list, with lines such as `- data: photos/`.")
+    parser, entries = Parser(), []
+    parser.add_argument("data")
+    for cls in ENTRY_SETTINGS:
+        add_settings(parser, cls)
+    actions = parser._recipe_actions()
+    for number, item in enumerate(items, 1):
+        texts, name = item if isinstance(item, dict) else {"data": item}, f"{path}, dataset {number}"
+        for key in (key for key in texts if key not in actions):
+            if key in _training_keys():
+                raise SettingsError(f"{name}: {key} holds for the whole run. Move it out of datasets.")
+            if texts[key] is None:
+                raise SettingsError(
+                    f"{name} has the unknown key {key!r}. Put a space after each colon. Between braces, text "
+                    "with commas needs quotes, and a list needs [brackets]."
+                )
+        entries.append(parser.convert(name, texts))
+    try:
+        read_entries(entries)
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from error
+    return entries
+
+
 def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: str | None = None) -> None:
     """A flag for each field. One that is not given is left out of the result, so that `given` can tell."""
     group = parser.add_argument_group(title or cls.__name__.removesuffix("Settings").lower())
@@ -158,7 +216,10 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
         hint = without_none(hints[field.name])
         shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         default = "" if shown is None or shown is False or shown == "" else f" Default: {shown}."
-        shape: dict[str, Any] = {"type": _Converter(hint), "metavar": _metavar(hint)}
+        shape: dict[str, Any] = {
+            "type": _Converter(hint, field.metadata["from_text"]),
+            "metavar": _metavar(hint),
+        }
         if choices := field.metadata.get("choices"):
             shape["metavar"] = "{" + ",".join(choices()) + "}"
         elif field.metadata["is_path"]:
@@ -210,15 +271,15 @@ class _Repeated(argparse.Action):
 class _Converter:
     """From a flag's text, or a recipe's list of texts, to a field's type. `Settings` checks the value."""
 
-    def __init__(self, hint: Any) -> None:
-        self.hint = hint
+    def __init__(self, hint: Any, from_text: Callable[[str], Any] | None = None) -> None:
+        self.hint, self._from_text = hint, from_text
 
     def __call__(self, text: str | list[str]) -> Any:
         if typing.get_origin(self.hint) is tuple and isinstance(text, str | list):
             item = typing.get_args(self.hint)[0]
             if isinstance(text, str):  # Text may hold commas of its own.
                 text = [text] if item is str else text.strip("[]").split(",")
-            return tuple(map(_Converter(item), text))
+            return tuple(map(_Converter(item, self._from_text), text))
         if not isinstance(text, str):
             raise argparse.ArgumentTypeError(f"one value is wanted, not {text}")
         if typing.get_origin(self.hint) is Literal:
@@ -228,9 +289,10 @@ class _Converter:
                 (choice for choice in typing.get_args(self.hint) if str(choice) == text.strip()), text
             )
         try:
-            return _BOOLEANS[text.lower()] if self.hint is bool else self.hint(text)
-        except (KeyError, ValueError):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number"}[self.hint]
+            return _BOOLEANS[text.lower()] if self.hint is bool else (self._from_text or self.hint)(text)
+        except (KeyError, ValueError) as error:
+            kinds = {bool: "true or false", int: "a whole number", float: "a number"}
+            wanted = error if self._from_text else kinds[self.hint]
             raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
 
 
@@ -267,6 +329,7 @@ def _training_keys() -> set[str]:
 
     return {
         "data",
+        "datasets",
         "model",
         "output",
         "cache",

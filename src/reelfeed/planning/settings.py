@@ -1,6 +1,8 @@
 """The options of `plan`, and how a model completes them."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -32,6 +34,17 @@ _BUCKETS = (
 )
 
 
+def side_of(size: str) -> int:
+    """The side of the smallest square with the area of `632`, `832x480` or `480p`."""
+    text = re.sub(r"\s", "", size.lower())
+    if not (match := re.fullmatch(r"([+-]?\d{1,30})|(\d{1,9})[x\u00d7*](\d{1,9})|(\d{1,9})p", text)):
+        raise ValueError("a whole number, or a size such as 480p or 832x480")
+    side, width, height, lines = (int(each or 0) for each in match.groups())
+    # Video models take 480p for 832x480: 16:9, with the width cut to a multiple of 32.
+    area = width * height or lines * max(lines, lines * 16 // 9 // 32 * 32)
+    return math.isqrt(area - 1) + 1 if area else side
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
     """Which clips are cut from each file, and at what size."""
@@ -40,10 +53,11 @@ class PlanSettings(Settings):
 
     resolution: tuple[int, ...] = setting(
         (),
-        "The size of samples, as the side of a square of the same area: 632 is about 480p (832x480), and "
-        "960 about 720p. Each file keeps its own aspect, as nearly as the buckets allow. With several "
-        "values, a file gives a sample at each. Default: the model's, or 256 without one.",
+        "The size of samples, as an area: 832x480, 480p, or the side of a square, such as 632. Each file "
+        "keeps its own aspect, as nearly as the buckets allow. With several values, a file gives a sample at "
+        "each. Default: the model's, or 256 without one.",
         resume="data",
+        from_text=side_of,
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
     )
@@ -81,6 +95,7 @@ class PlanSettings(Settings):
         "Editing: like `resolution`, for references, which are sources that keep their own aspect. "
         "Default: the lowest `resolution`.",
         resume="data",
+        from_text=side_of,
         minimum=1,
         maximum=MAX_SIDE_PIXELS,
         needs=[Need(lambda s: s.is_editing, "because the samples have no sources")],
@@ -285,6 +300,12 @@ class PlanSettings(Settings):
         return self.clips == "random" or self.num_clips is not None or self.spacing != "even"
 
 
+def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """One way to give a size or a pace takes the place of the others."""
+    displaced = [name for ways in (_SIZES, _PACES) if own.keys() & ways for name in ways]
+    return {name: value for name, value in defaults.items() if name not in displaced} | dict(own)
+
+
 def resolve_settings(
     options: PlanSettings | Mapping[str, Any], from_dataset: Mapping[str, Any], spec: ModelSpec | None
 ) -> PlanSettings:
@@ -294,7 +315,7 @@ def resolve_settings(
         _check_against(user, spec)
         from_dataset = _rounded_down(from_dataset, spec)
     displaced = _SIZES if any(getattr(user, name) not in (None, ()) for name in _SIZES) else ()
-    kept = {name: value for name, value in from_dataset.items() if name not in displaced}
+    kept = {name: value for name, value in from_dataset.items() if name not in (*displaced, "batch_size")}
     settings = PlanSettings.from_options(kept | user.given)
 
     defaults: dict[str, Any] = dict(_WITHOUT_MODEL)
