@@ -90,11 +90,9 @@ def test_musubi(tmp_path):
         assert list(usable(listing, "repeats").values()) == [3, 3, 1, 1]
         assert list(usable(listing, "group").values()) == [0, 0, 1, 1]
         assert set(skipped(listing)) == {"stills/b.jpg", "stills/deep/d.jpg"}
-        assert listing.warnings == (
-            "dataset.toml: these keys are not honoured: batch_size, cache_directory.",
-        )
+        assert listing.warnings == ("dataset.toml: these keys are not honoured: cache_directory.",)
     assert listing.groups == (
-        {"height": 540, "width": 960, "upscale": True},
+        {"height": 540, "width": 960, "upscale": True, "batch_size": 4},
         {
             "resolution": (720,),
             "upscale": True,
@@ -102,6 +100,7 @@ def test_musubi(tmp_path):
             "frames": (1, 25, 45),
             "every_length": True,
             "clips_per_video": 4,
+            "batch_size": 4,
         },
     )
 
@@ -293,7 +292,7 @@ def test_what_may_have_been_meant_otherwise_gets_a_warning(tmp_path, data, files
 SD_SCRIPTS = """
 [general]
 caption_extension = '.txt'
-shuffle_caption = true
+color_aug = true
 [[datasets]]
 resolution = 512
 enable_bucket = true
@@ -333,4 +332,4 @@ def test_sd_scripts(tmp_path):
         ]
         assert list(usable(listing, "repeats").values()) == [2, 2, 4, 1, 1]
         assert listing.groups == ({"resolution": (512,), "upscale": True}, {})
-        assert listing.warnings == ("d.toml: these keys are not honoured: shuffle_caption.",)
+        assert listing.warnings == ("d.toml: these keys are not honoured: color_aug.",)

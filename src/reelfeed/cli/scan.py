@@ -70,7 +70,12 @@ def print_catalog(catalog: Catalog) -> None:
         f"{where} {storage.abridged(catalog.data)} (layout: {catalog.layout})."
     )
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
-        print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: the name stands in.")
+        settings, stand_in = catalog.settings, "the name"
+        if settings.default_caption is not None:
+            stand_in = repr(settings.default_caption)
+        elif settings.trigger and not settings.regularization and catalog.layout != "kohya":
+            stand_in = "the trigger"
+        print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: {stand_in} stands in.")
     for warning in catalog.warnings:
         print_on_rank0(f"Warning: {as_flags(warning)}")
 

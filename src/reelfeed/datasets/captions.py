@@ -1,7 +1,8 @@
-"""The last steps for every caption: one from the file's name if there is none, and the trigger word."""
+"""The last steps for every caption: a stand-in if there is none, variants of its tags, and the trigger."""
 
 import re
 import unicodedata
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ from reelfeed.datasets.files import MEDIA_ENDING
 from reelfeed.datasets.records import IS_PRIOR, as_lists, map_captions, with_columns
 from reelfeed.datasets.rows import whole_characters
 from reelfeed.datasets.settings import ScanSettings
+from reelfeed.datasets.tags import TAG_OPTIONS, varies_tags, with_tag_variants
 from reelfeed.tables import in_chunks, spill
 
 _PLACEHOLDER = r"(?i)\[trigger\]"  # as ai-toolkit has it
@@ -18,6 +20,8 @@ _GAP = r"[^\w\p{Latin}\p{Greek}\p{Cyrillic}]"  # Scripts such as Chinese put no 
 
 
 def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
+    if varies_tags(records, dataset.settings):
+        dataset.notes.honoured_options.update(("keep_tags", "tag_variants"))
     records = spill(_finish(dataset.settings, chunk.combine_chunks()) for chunk in in_chunks(records))
     texts = (pc.list_flatten(chunk["captions"]) for chunk in in_chunks(records))
     if num_left := sum(pc.sum(pc.match_substring_regex(some, _PLACEHOLDER)).as_py() or 0 for some in texts):
@@ -31,7 +35,7 @@ def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
 def with_trigger(texts: pa.Array, settings: ScanSettings) -> pa.Array:
     """Applies `caption_prefix`, and then `trigger`."""
     prefix = whole_characters(settings.caption_prefix).strip()
-    trigger = unicodedata.normalize("NFC", whole_characters(settings.trigger)).strip()
+    trigger = _trigger_of(settings)
     if not (prefix or trigger):
         return texts
     has_place = pc.match_substring_regex(texts, _PLACEHOLDER)
@@ -43,9 +47,24 @@ def with_trigger(texts: pa.Array, settings: ScanSettings) -> pa.Array:
         texts, _PLACEHOLDER, (trigger or prefix.rstrip(",")).replace("\\", r"\\")
     )
     if trigger:
-        has_word = pc.match_substring_regex(texts, f"(^|{_GAP}){re.escape(trigger)}({_GAP}|$)")
-        texts = pc.if_else(pc.or_(has_place, has_word), texts, _put_first(trigger, texts))
+        texts = pc.if_else(pc.or_(has_place, _has_word(texts, trigger)), texts, _put_first(trigger, texts))
     return texts
+
+
+def _trigger_of(settings: ScanSettings) -> str:
+    return unicodedata.normalize("NFC", whole_characters(settings.trigger)).strip()
+
+
+def _has_word(texts: pa.Array, word: str) -> pa.Array:
+    return pc.match_substring_regex(texts, f"(^|{_GAP}){re.escape(word)}({_GAP}|$)")
+
+
+def _holds_trigger(settings: ScanSettings, tags: pa.Array) -> pa.Array:
+    """A trigger may itself be several tags."""
+    found = pc.match_substring_regex(tags, _PLACEHOLDER)
+    for word in filter(None, map(str.strip, _trigger_of(settings).split(","))):
+        found = pc.or_(found, _has_word(tags, word))
+    return found
 
 
 def _put_first(word: str, texts: pa.Array) -> pa.Array:
@@ -59,17 +78,34 @@ def _without_placeholder(texts: pa.Array) -> pa.Array:
 def _finish(settings: ScanSettings, records: pa.Table) -> pa.Table:
     captions = records["captions"]
     has_caption = pc.coalesce(records["has_caption"], captions.is_valid())
-    if captions.null_count:
-        captions = pc.coalesce(captions, as_lists(_from_names(records["path"])))
-    own = map_captions(captions, _tidy) if settings.trigger else captions  # so that the word is recognised
-    captions = map_captions(own, lambda texts: with_trigger(texts, settings))
+    is_prior = pa.repeat(settings.regularization, len(records))
     if IS_PRIOR in records.column_names:
-        is_prior, records = pc.fill_null(records[IS_PRIOR], False), records.drop_columns(IS_PRIOR)
+        is_prior = pc.or_(is_prior, pc.fill_null(records[IS_PRIOR], False))
+    if settings.default_caption is not None:  # It also replaces a folder's name, unless that names a class.
+        is_class = records[IS_PRIOR].fill_null(False) if IS_PRIOR in records.column_names else False
+        captions = pc.if_else(pc.or_(has_caption, is_class), captions, pa.scalar(None, captions.type))
+    if captions.null_count:
+        captions = pc.coalesce(captions, as_lists(_stand_ins(settings, records["path"], is_prior)))
+    own = map_captions(captions, _tidy) if settings.trigger else captions  # so that the word is recognised
+    if varies_tags(records, settings) and len(records):
+        own = with_tag_variants(own.combine_chunks(), records, settings, partial(_holds_trigger, settings))
+    records = records.drop_columns(
+        [name for name in (IS_PRIOR, *TAG_OPTIONS) if name in records.column_names]
+    )
+    captions = map_captions(own, lambda texts: with_trigger(texts, settings))
+    if pc.any(is_prior).as_py():
         captions = pc.if_else(is_prior, map_captions(own, _without_placeholder), captions)
     captions = map_captions(captions, _tidy)
     if records["reason"].null_count < len(records):
         captions = pc.if_else(records["reason"].is_null(), captions, pa.scalar([], captions.type))
     return with_columns(records, captions=captions, has_caption=has_caption)
+
+
+def _stand_ins(settings: ScanSettings, paths: pa.Array, is_prior: pa.Array) -> pa.Array:
+    """The captions of files that have none. An empty one later becomes the trigger alone."""
+    if settings.default_caption is not None:
+        return pa.repeat(whole_characters(settings.default_caption).strip(), len(paths))
+    return pc.if_else(is_prior, _from_names(paths), "") if _trigger_of(settings) else _from_names(paths)
 
 
 def _from_names(paths: pa.Array) -> pa.Array:

@@ -50,6 +50,7 @@ _FORMAT_OPTIONS = ("path_column", "caption_column", "split", "frame_folders", "t
 # These have an effect, or are refused, whatever the dataset holds.
 _GENERAL_OPTIONS = (
     *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
+    *("regularization", "default_caption", "shuffle_tags", "tag_dropout"),
     *("where", "exclude", "columns", "verify", "scan_workers", "time_limit_seconds"),
 )
 _TARS = "webdataset"

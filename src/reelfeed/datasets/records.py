@@ -69,7 +69,7 @@ class Contents:
     label_names: Sequence[str] = ()
     """The name of each label, where labels came from names and not from numbers."""
     groups: tuple[dict[str, Any], ...] = ({},)
-    """Options of `plan` that the dataset itself gives. The `group` of a record chooses among them."""
+    """Options of `plan`, and `batch_size`, that the dataset itself gives. A record's `group` chooses."""
     control_folders: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """What the dataset itself gives for the option `control`, by group."""
     encoded: EncodedMedia | None = None

@@ -79,6 +79,41 @@ class ScanSettings(Settings):
         "The trigger word. It replaces [trigger] in a caption, or else goes first unless the caption has it "
         "already. Regularisation images do not get it.",
         resume="data",
+        needs=[Need(lambda s: not s.regularization, "on regularisation images")],
+    )
+    default_caption: str | None = setting(
+        None,
+        "The caption of files that have none. Default: the `trigger` alone, or else the file's name.",
+        resume="data",
+    )
+    regularization: bool = setting(
+        False,
+        "These are regularisation images: examples of the subject's class, which the model should keep apart "
+        "from the subject. They get no `trigger` and no `caption_prefix`.",
+        resume="data",
+    )
+    shuffle_tags: bool = setting(
+        False,
+        "Give each caption variants in which its tags, the parts between commas, are in other orders.",
+        resume="data",
+    )
+    tag_dropout: float = setting(
+        0.0, "The chance that a variant of a caption lacks each tag.", resume="data", minimum=0, maximum=1
+    )
+    keep_tags: int = setting(
+        0,
+        "So many tags at the start of a caption are never shuffled or dropped. Nor is the `trigger`.",
+        resume="data",
+        minimum=0,
+        maximum=10**6,
+    )
+    tag_variants: int = setting(
+        8,
+        "How many variants `shuffle_tags` and `tag_dropout` give a caption, the written one included. Each "
+        "is cached, and every visit draws one.",
+        resume="data",
+        minimum=2,
+        maximum=64,
     )
     caption_prefix: str = setting(
         "",

@@ -46,7 +46,7 @@ def find_concerns(plan: Plan, statuses: pa.Table) -> list[Finding]:
         Finding(
             "uncaptioned",
             "Uncaptioned",
-            "Their captions are made from a file or folder name. Add a caption for each.",
+            "A name, the trigger or the default caption stands in. Add a caption for each.",
             where(pc.invert(statuses["has_caption"])),
         ),
         Finding(

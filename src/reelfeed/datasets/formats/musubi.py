@@ -66,7 +66,7 @@ def _read_section(dataset: RawDataset, section: Section, group: int) -> Contents
     if len(keys) != 1 or not section.get(keys[0], "").strip():
         raise BadFile(f"{section.name} needs exactly one of {', '.join(_MEDIA_KEYS)}.")
     is_video = keys[0].startswith("video")
-    options = size_options(section) | (_clip_options(section) if is_video else {})
+    options = size_options(section) | batch_options(section) | (_clip_options(section) if is_video else {})
     control = section.location("control_directory")
     reader = TableReader(dataset)
     if keys[0].endswith("directory"):
@@ -107,6 +107,11 @@ def _control_options(section: Section) -> dict[str, Any]:
         if section.get(key, False):
             options.setdefault("reference_resolution", _ANY_SIZE)
     return options
+
+
+def batch_options(section: Section) -> dict[str, Any]:
+    size = section.count("batch_size", 1)
+    return {"batch_size": size} if size > 1 else {}
 
 
 def size_options(section: Section) -> dict[str, Any]:

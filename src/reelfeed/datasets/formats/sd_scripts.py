@@ -1,6 +1,7 @@
 """sd-scripts' dataset TOML: `[[datasets]]`, each with `[[datasets.subsets]]` of folders."""
 
 import dataclasses
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,7 +10,7 @@ from reelfeed.datasets.columns import TableReader
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, Folder
 from reelfeed.datasets.formats.kohya import EXTENSIONS, read_concept, with_priors
-from reelfeed.datasets.formats.musubi import size_options
+from reelfeed.datasets.formats.musubi import batch_options, size_options
 from reelfeed.datasets.records import Contents, join_records, map_captions, skip_where, with_columns
 from reelfeed.datasets.rows import Rows, read_captions
 from reelfeed.datasets.tables import read_table
@@ -34,7 +35,9 @@ def read(dataset: RawDataset) -> Contents:
     parts, groups, searched = [], [], []
     for group, section in enumerate(read_sections(dataset, location, "datasets")):
         # The resolution may also be a flag of sd-scripts.
-        groups.append(size_options(section) if "resolution" in section.values else {})
+        groups.append(
+            (size_options(section) if "resolution" in section.values else {}) | batch_options(section)
+        )
         samples: list[pa.Table] = []
         priors: list[pa.Table] = []
         for subset in section.entries("subsets"):
@@ -67,8 +70,22 @@ def _read_subset(subset: Section, folder: Folder | None) -> pa.Table:
         records["captions"],
         lambda texts: pc.utf8_trim_whitespace(pc.binary_join_element_wise(before, texts, after, " ")),
     )
-    records = with_columns(records, captions=captions)
+    records = with_columns(records, captions=captions, **_tag_options(subset))
     return skip_where(records, pc.equal(records["repeats"], 0), f"{subset.name} has num_repeats = 0.")
+
+
+def _tag_options(subset: Section) -> dict[str, Any]:
+    """Under another separator than a comma, the keys stay unread, and so are named as not honoured."""
+    if str(subset.values.unnoted.get("caption_separator", ",")).strip() != ",":
+        return {}
+    shuffles, rate = subset.get("shuffle_caption", False), subset.raw("caption_tag_dropout_rate", 0)
+    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
+        raise subset.refuse("caption_tag_dropout_rate", "a number from 0 to 1")
+    settings = subset.dataset.settings
+    if not (shuffles or rate or settings.shuffle_tags or settings.tag_dropout):
+        return {}
+    num_kept = subset.count("keep_tokens", 0, minimum=0)
+    return {"shuffle_tags": shuffles, "tag_dropout": float(rate), "keep_tags": num_kept}
 
 
 def _with_tags(rows: Rows, separator: str) -> Rows:
