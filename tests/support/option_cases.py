@@ -197,8 +197,18 @@ for _command in ("encode", "train", "sample"):
         ("vae_file", "text_encoder_file", "image_encoder_file"),
         "training/test_own_files.py::test_each_command_reads_each_encoder_from_its_file")
 
+for _command in ("scan", "plan", "encode", "train"):
+    ELSEWHERE[_command] = ELSEWHERE.get(_command, {}) | dict.fromkeys(
+        ("default_caption", "regularization"), "datasets/test_captions.py::test_what_stands_in_for_a_caption"
+    ) | dict.fromkeys(
+        ("shuffle_tags", "keep_tags", "tag_variants"), "datasets/test_captions.py::test_shuffled_tags_keep_the_first_and_the_trigger"
+    ) | {"tag_dropout": "datasets/test_captions.py::test_tags_are_dropped_at_their_rate_and_the_trigger_goes_first"}
+
 # Each option is named, with these words, in a warning.
 WARNINGS = [
+    row("train", "the data is encoded already", {}, default_caption="a", regularization=True, shuffle_tags=True,
+        tag_dropout=0.5, keep_tags=1, tag_variants=2),
+    row("train", "on regularisation images", {"data": "../still", "regularization": True}, trigger="a"),
     row("train", "the data is encoded already", {}, layout="folder", encoding="gbk", split="test",
         caption_prefix="a", trigger="a", caption_extension=".a", caption_lines="first", caption_column="a", path_column="a",
         where="a > 1", exclude="a", columns="a", media_root="a", subset_file="a", frame_folders=True, masks="a", control="a", verify=True,

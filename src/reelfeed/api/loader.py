@@ -42,7 +42,7 @@ from reelfeed.loading.tasks import (
 )
 from reelfeed.loading.transfer import Transfer, parse_device
 from reelfeed.planning import BaseDataset, Plan
-from reelfeed.scheduling import Mixture, Runs, Schedule, ScheduleSettings
+from reelfeed.scheduling import Runs, Schedule, ScheduleSettings
 from reelfeed.settings import Settings, refuse_unknown, setting, takes_options, warn_of_unused
 
 if TYPE_CHECKING:
@@ -177,9 +177,9 @@ class Loader:
         self._replica = Replica(rank // sequence_parallel, world_size // sequence_parallel)
 
         mix = data if isinstance(data, Mix) else Mix((data,))
-        self._datasets = mix.datasets
+        self._data = mix
         if world_size > 1:
-            require_same_parts(self._datasets)
+            require_same_parts(mix.datasets)
         settings = ScheduleSettings.pick(options).replace(
             batch_size=batch_size,
             batch_tokens=batch_tokens,
@@ -209,8 +209,8 @@ class Loader:
                 raise SettingsError(
                     "No sample is held out. Give the plan or the Dataset a `holdout`, or a larger one."
                 )
-            mix = Mix(mix.datasets)  # Each held-out sample is visited once.
-        mixture = Mixture(self._reader.workloads, mix.weights, mix.repeats, mix.samples_per_epoch)
+            mix = Mix(mix.datasets, batch_sizes=mix.batch_sizes)  # Each held-out sample is visited once.
+        mixture = mix.scheduled(self._reader.workloads)
         buffer_bytes = self._settings.shuffle_buffer_bytes
         self._options, self._runs = options, None
         if settings.shuffle == "shards":
@@ -225,6 +225,7 @@ class Loader:
             weights=mix.weights,
             repeats=mix.repeats,
             samples_per_epoch=mix.samples_per_epoch,
+            **({"batch_sizes": mix.batch_sizes} if mix.batch_sizes else {}),
             **self._reader.order_options,
         )
         if not (collate is None or collate == "nemo" or callable(collate)):
@@ -271,7 +272,7 @@ class Loader:
 
     def describe(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         """For each row: `path`, `start_seconds`, `end_seconds` and `captions`. A filler's path is None."""
-        return describe_rows(self._datasets, batch)
+        return describe_rows(self._data, batch)
 
     def dropped(self) -> dict[str, torch.Tensor]:
         """The `sample_id` and `dataset_id` of what `drop_last` leaves out of the current epoch."""

@@ -12,8 +12,9 @@ from reelfeed.cache import Cache, is_cache
 from reelfeed.cache.dataset import find_twin
 from reelfeed.editing.cache import EditingIndex
 from reelfeed.families import ModelSpec
+from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan
-from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
+from reelfeed.scheduling import Schedule, ScheduleSettings
 from reelfeed.synthetic.latent_samples import TEXT_TOKENS, SyntheticLatents
 
 __all__ = ["BaseDataset", "LargestBatch", "Outlook", "find_twin", "is_cache"]
@@ -46,17 +47,17 @@ class LargestBatch:
 
 
 class Outlook:
-    def __init__(
-        self, dataset: BaseDataset, settings: ScheduleSettings, max_latent_frames: int | None
-    ) -> None:
+    def __init__(self, mix: Mix, settings: ScheduleSettings, max_latent_frames: int | None) -> None:
         """Samples with sources count with all of them, though dropout leaves some out."""
-        if isinstance(dataset, Cache) and dataset.is_editing:
-            workload = EditingIndex(dataset).workload(
-                "train", (0, 0, 0), max_latent_frames, has_planner=False
-            )
-        else:
-            workload = dataset.workload()
-        self._dataset, self._schedule = dataset, Schedule(Mixture([workload]), settings, world_size=1)
+        workloads = [
+            EditingIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, has_planner=False)
+            if isinstance(dataset, Cache) and dataset.is_editing
+            else dataset.workload()
+            for dataset in mix.datasets
+        ]
+        if len(workloads) > 1:  # Only those of samples with sources have further columns.
+            workloads = [dataclasses.replace(each, shapes=each.shapes[:, :3]) for each in workloads]
+        self._datasets, self._schedule = mix.datasets, Schedule(mix.scheduled(workloads), settings, 1)
 
     def count_steps(self, epochs: int) -> int:
         return self._schedule.count_steps(range(epochs))
@@ -91,7 +92,8 @@ class Outlook:
             else (spec.frames.count_frames(count), side, side)
             for shape, count in zip(shapes, tokens, strict=True)
         ]
-        return LargestBatch(tuple(made_up), sum(tokens), _longest_text_tokens(self._dataset), settings.pack)
+        text_tokens = max(map(_longest_text_tokens, self._datasets))
+        return LargestBatch(tuple(made_up), sum(tokens), text_tokens, settings.pack)
 
 
 def _longest_text_tokens(dataset: BaseDataset) -> int:

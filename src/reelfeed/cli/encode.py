@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import os
 import re
+from typing import Any
 
 import pyarrow as pa
 
+from reelfeed import storage
+from reelfeed.api import several
 from reelfeed.api.encode import encode_with_report
 from reelfeed.api.saved import is_saved_plan
 from reelfeed.cache import Cache
@@ -17,7 +20,7 @@ from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, pr
 from reelfeed.encoding import EncodeReport, EncodeSettings
 from reelfeed.encoding.parts import checked_part
 from reelfeed.errors import SettingsError
-from reelfeed.planning import PlanSettings
+from reelfeed.planning import Plan, PlanSettings
 from reelfeed.workers import Ranks
 
 _LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "write": "writing to the cache"}
@@ -25,6 +28,7 @@ _LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "writ
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     scan.add_flags(parser)
+    parser.take_several_datasets()
     parser.add_argument("--model", metavar="M", help=f"{plan.MODEL_HELP} A saved plan knows its own.")
     parser.add_argument("--cache", required=True, metavar="DIR", help="The cache's folder or URL.")
     parser.add_argument(
@@ -39,28 +43,44 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 @Ranks.together(distributed=True)  # One call, so that the ranks are also watched while they plan.
 def run(args: argparse.Namespace) -> None:
-    settings = EncodeSettings.pick(vars(args))
-    if args.model is None and not is_saved_plan(args.data):
+    settings, entries = EncodeSettings.pick(vars(args)), several.read_entries(args.data)
+    if args.model is None and not all(is_saved_plan(entry.data) for entry in entries):
         raise SettingsError("--model is required, unless DATA is a saved plan.")
     part = None if args.part is None else _parse_part(args.part)
     if part:  # Each of srun's tasks may have a part of its own. Only torchrun's ranks share one.
         os.environ.pop("SLURM_STEP_NUM_TASKS", None)
-    planned = plan.plan_from(args)
+    for entry in entries:
+        storage.refuse_inside(args.cache, entry.data, "cache")
+    plans, caches = plan.plans_from(args, entries), [args.cache]
+    if len(entries) > 1:
+        caches = [storage.join(args.cache, name) for name in several.name_folders(entries)]
+    results = several.for_each(entries, {}, lambda n: _encode(plans[n], caches[n], settings, part, args.json))
+    if args.json and len(entries) > 1:
+        rows = zip(entries, caches, results, strict=True)
+        print_json({"caches": [{"data": entry.data, "cache": cache} | own for entry, cache, own in rows]})
+    elif args.json:
+        print_json(results[0])
+
+
+def _encode(
+    planned: Plan, location: str, settings: EncodeSettings, part: tuple[int, int] | None, as_json: bool
+) -> dict[str, Any]:
+    """Prints how it went, or returns that for JSON."""
     # Every part would list the same files, which takes time in proportion to the whole plan.
     skipped = planned.skipped if part is None or part[0] == 0 else None
-    if not args.json and skipped is not None:
+    if not as_json and skipped is not None:
         scan.print_catalog(planned.catalog)
         print_reasons("Skipped", skipped)
-    cache, report = encode_with_report(planned, args.cache, settings, is_distributed(), part)
-    if args.json:
+    cache, report = encode_with_report(planned, location, settings, is_distributed(), part)
+    if as_json:
         about = {
             "manifest": None if cache is None else cache.name,
             "limit": report.limit,
             "skipped": None if skipped is None else skipped.to_pylist(),
         }
-        print_json(dataclasses.asdict(report) | about)
-    else:
-        print_encoded(cache, report)
+        return dataclasses.asdict(report) | about
+    print_encoded(cache, report)
+    return {}
 
 
 def _parse_part(text: str) -> tuple[int, int]:

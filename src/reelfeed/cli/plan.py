@@ -2,12 +2,15 @@
 
 import argparse
 import dataclasses
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import families, storage
+from reelfeed.api import several
 from reelfeed.api.plan import plan
 from reelfeed.api.saved import is_saved_plan, open_as_data
 from reelfeed.cli import scan
@@ -27,7 +30,8 @@ from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.planning.stored import refuse_other_data
-from reelfeed.scheduling import Forecast, ScheduleSettings, Shares, forecast
+from reelfeed.scheduling import Forecast, Schedule, ScheduleSettings, Shares, forecast
+from reelfeed.scheduling.workload import BatchSizes
 from reelfeed.settings import warn_of_unused
 
 MODEL_HELP = (
@@ -37,6 +41,7 @@ MODEL_HELP = (
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     scan.add_flags(parser)
+    parser.take_several_datasets()
     parser.add_argument("--model", metavar="M", help=f"{MODEL_HELP} Without one, the plan is for pixels.")
     parser.add_argument("--report", metavar="FILE", help="Write a page that shows what will train.")
     parser.add_argument(
@@ -53,32 +58,76 @@ def run(args: argparse.Namespace) -> None:
     schedule = ScheduleSettings.pick(vars(args))
     if not 1 <= args.world_size <= 10**6:
         raise SettingsError(f"--world-size must be at least 1 and at most a million, not {args.world_size}.")
-    if args.report:
-        storage.refuse_inside(args.report, args.data, "report")
-    if args.save:
-        storage.refuse_inside(args.save, args.data, "plan")
-        refuse_other_data(args.save)
-    result = plan_from(args)
-    if args.save and is_first_rank():
-        result.save(args.save)
+    entries = several.read_entries(args.data)
+    folders = several.name_folders(entries) if len(entries) > 1 else [""]
+    saves = [args.save and (storage.join(args.save, name) if name else args.save) for name in folders]
+    stem, ending = os.path.splitext(args.report or "")
+    reports = [args.report and (f"{stem}-{name}{ending}" if name else args.report) for name in folders]
+    for entry, save in zip(entries, saves, strict=True):
+        if args.report:
+            storage.refuse_inside(args.report, entry.data, "report")
+        if args.save:
+            storage.refuse_inside(args.save, entry.data, "plan")
+            refuse_other_data(save)
+    plans = plans_from(args, entries)
+    is_editing = any(each.is_editing for each in plans)
     # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
     order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
-    facts = {"world_size": args.world_size, "order_matters": order_matters or result.is_editing}
+    facts = {"world_size": args.world_size, "order_matters": order_matters or is_editing}
     with sharing_recipe(args, ScheduleSettings):
         warn_of_unused([schedule], facts)
-    outlook = forecast_plan(result, schedule, args.world_size)
-    if args.report and is_first_rank():
-        from reelfeed.report import write_report
+    is_sized = schedule.batch_size or schedule.batch_tokens
+    sizes = [None if is_sized else several.config_batch_sizes(each, schedule.pack) for each in plans]
+    mix, summaries = several.mix_of(entries, plans, sizes), []
+    for result, size, save, report in zip(plans, mix.batch_sizes or sizes, saves, reports, strict=True):
+        if save and is_first_rank():
+            result.save(save)
+        outlook = forecast_plan(result, schedule, args.world_size, size)
+        if report and is_first_rank():
+            from reelfeed.report import write_report
 
-        write_report(result, args.report, outlook, as_flags)
-    if args.json:
-        print_json(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
+            write_report(result, report, outlook, as_flags)
+        if args.json:
+            summaries.append(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
+            continue
+        print_plan(result, outlook)
+        if save:
+            print_on_rank0(f"Saved plan: {save}")
+        if report:
+            print_on_rank0(f"Report: {report}")
+        if mix.names:
+            print_on_rank0()
+    if mix.names:
+        _print_together(mix, summaries, schedule.replace(pack=schedule.pack or is_editing), args.world_size)
+    elif args.json:
+        print_json(summaries[0])
+
+
+def _print_together(
+    mix: several.Mix, summaries: list[dict[str, Any]], schedule: ScheduleSettings, world_size: int
+) -> None:
+    """As JSON, if there are `summaries` of the datasets."""
+    mixture = mix.scheduled([each.workload() for each in mix.datasets])
+    num_steps = Schedule(mixture, schedule, world_size).count_steps(range(1))
+    if not summaries:
+        print_on_rank0(*several.describe_shares(mix), f"Together: {count_of(num_steps, 'step')} per epoch.")
         return
-    print_plan(result, outlook)
-    if args.save:
-        print_on_rank0(f"Saved plan: {args.save}")
-    if args.report:
-        print_on_rank0(f"Report: {args.report}")
+    rows = zip(mix.names or (), mixture.visits_per_epoch, summaries, strict=True)
+    plans = [{"data": name, "samples_per_epoch": count} | summary for name, count, summary in rows]
+    print_json({"steps_per_epoch": num_steps, "plans": plans})
+
+
+def plans_from(args: argparse.Namespace, entries: Sequence[several.Entry]) -> list[Plan]:
+    """The plan of each dataset, under its own options."""
+    shared = given(args, ScanSettings, PlanSettings)
+    others = {name: value for name, value in vars(args).items() if name not in shared}
+    several.warn_of_overruled(entries, vars(args))
+
+    def make(number: int) -> Plan:
+        entry = entries[number]
+        return plan_from(argparse.Namespace(**others | entry.over(shared) | {"data": entry.data}))
+
+    return several.for_each(entries, shared, make)
 
 
 def plan_from(args: argparse.Namespace) -> Plan:
@@ -90,10 +139,12 @@ def plan_from(args: argparse.Namespace) -> Plan:
     return plan(scan.scan_from(args), args.model, **options)
 
 
-def forecast_plan(result: Plan, schedule: ScheduleSettings, world_size: int) -> Forecast:
+def forecast_plan(
+    result: Plan, schedule: ScheduleSettings, world_size: int, batch_sizes: BatchSizes = None
+) -> Forecast:
     if result.is_editing:  # Samples with sources are always packed.
         schedule = dataclasses.replace(schedule, pack=True)
-    return forecast(result.workload(), schedule, world_size, result.group_ids)
+    return forecast(result.workload().with_batch_sizes(batch_sizes), schedule, world_size, result.group_ids)
 
 
 def print_plan(result: Plan, outlook: Forecast) -> None:

@@ -64,8 +64,9 @@ def add_flags(parser: Parser) -> None:
         "data",
         metavar="DATA",
         help="Your images and videos: a folder, a table or another trainer's TOML file. Or a saved plan, "
-        "a cache, or synthetic:FRAMESxHEIGHTxWIDTH.",
+        "a cache, or synthetic:FRAMESxHEIGHTxWIDTH. Several may follow each other.",
     )
+    parser.take_several_datasets()
     parser.add_argument(
         "--model",
         required=True,
@@ -110,6 +111,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     For example, `rf.train(**rf.read_recipe("wan.yaml") | {"data": "footage/", "output": "run/"})`.
     It leaves out `dry_run` and `json`, since in Python the function that you call decides those.
+    A recipe's `datasets` come as a list under `data`.
 
     Args:
         path: The recipe's file or URL.

@@ -153,6 +153,8 @@ class History:
         stage = _describe(
             self._mix.datasets, schedule, dataclasses.replace(schedule.settings, pack=self._pack)
         )
+        for note, sizes in zip(stage.notes, self._mix.batch_sizes or (), strict=False):
+            note["batch_sizes"] = sizes
         # The notes are made anew, since the data may have moved.
         return self._stages[-1]._replace(notes=stage.notes) if self._stages else stage
 
@@ -289,7 +291,11 @@ class _Replay:
             if dataset is None:
                 raise _lost(note, "that is gone")
         reader = self._open_reader([each for each in datasets if each is not None], settings)
-        mixture = Mixture(reader.workloads, stage.visits_per_epoch, None, sum(stage.visits_per_epoch))
+        workloads = [
+            each.with_batch_sizes(note.get("batch_sizes"))
+            for each, note in zip(reader.workloads, stage.notes, strict=True)
+        ]
+        mixture = Mixture(workloads, stage.visits_per_epoch, None, sum(stage.visits_per_epoch))
         if states.digest_costs(mixture) != stage.bucket_costs:
             raise _lost(stage.notes[0], "its samples now fall into other buckets")
         return Schedule(mixture, dataclasses.replace(settings, pack=reader.pack), 1, runs, stage.start, seen)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from reelfeed.errors import SettingsError
 from reelfeed.planning import BaseDataset
+from reelfeed.scheduling import Mixture, Workload
+from reelfeed.scheduling.workload import BatchSizes
 from reelfeed.settings import Settings, setting
 
 
@@ -17,6 +20,7 @@ class _Proportions(Settings):
     weights: tuple[float, ...] | None = setting(None, "Each dataset's share of the samples.", minimum=0)
     repeats: tuple[int, ...] | None = setting(None, "Cycles through each dataset in an epoch.", minimum=0)
     samples_per_epoch: int | None = setting(None, "Samples in an epoch.", minimum=1)
+    batch_sizes: tuple[int, ...] | None = setting(None, "Each dataset's own.", minimum=1, maximum=2**31)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,18 @@ class Mix:
     weights: tuple[float, ...] | None = None
     repeats: tuple[int, ...] | None = None
     samples_per_epoch: int | None = None
+    batch_sizes: tuple[BatchSizes, ...] | None = None
+    names: tuple[str, ...] | None = None  # They go before the paths of files, which may be alike.
+
+    @property
+    def is_editing(self) -> bool:
+        return any(each.is_editing for each in self.datasets)
+
+    def scheduled(self, workloads: Sequence[Workload]) -> Mixture:
+        """The datasets' workloads in these proportions and batch sizes."""
+        sizes = self.batch_sizes or [None] * len(workloads)
+        sized = [each.with_batch_sizes(own) for each, own in zip(workloads, sizes, strict=True)]
+        return Mixture(sized, self.weights, self.repeats, self.samples_per_epoch)
 
 
 def mix(
@@ -35,6 +51,7 @@ def mix(
     samples_per_epoch: int | None = None,
     *,
     repeats: Iterable[int] | None = None,
+    batch_sizes: Iterable[int | None] | None = None,
 ) -> Mix:
     """Joins several datasets into one that a `Loader` reads, such as videos with a share of images.
 
@@ -48,6 +65,8 @@ def mix(
         samples_per_epoch: The length of an epoch. The default is as many samples as the datasets hold, their
             repeats included.
         repeats: In place of `weights`, how many times an epoch goes through each dataset. The default is 1.
+        batch_sizes: The most samples in a batch of each dataset, or None to leave that to the loader. Two
+            datasets share batches only if these are equal. It does not go with `pack`.
 
     Returns:
         The mix, to pass to `Loader` as its `data`.
@@ -57,22 +76,29 @@ def mix(
     datasets = tuple(datasets)
     if not datasets or any(isinstance(dataset, Mix) for dataset in datasets):
         raise SettingsError("A mix needs at least one dataset, and holds no other mix. List them all in one.")
+    sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else [batch_sizes] * bool(batch_sizes)
     given = _Proportions.from_options(
         {"weights": weights, "repeats": repeats, "samples_per_epoch": samples_per_epoch}
+        | {"batch_sizes": None if batch_sizes is None else [1 if each is None else each for each in sizes]}
     )
     if given.weights is not None and given.repeats is not None:
         raise SettingsError("`weights` and `repeats` both set the datasets' shares. Give only one.")
-    for name, values in (("weights", given.weights), ("repeats", given.repeats)):
+    for name, values in (
+        ("weights", given.weights),
+        ("repeats", given.repeats),
+        ("batch_sizes", given.batch_sizes),
+    ):
         if values is not None and len(values) != len(datasets):
             raise SettingsError(
                 f"There are {len(datasets)} datasets and {len(values)} {name}. Give one each."
             )
         if values is not None and not 0 < sum(values) < math.inf:
             raise SettingsError(f"`{name}` must be finite and not all 0, not {list(values)}.")
-    return Mix(datasets, given.weights, given.repeats, given.samples_per_epoch)
+    own = tuple(None if each is None else int(each) for each in sizes) if any(sizes) else None
+    return Mix(datasets, given.weights, given.repeats, given.samples_per_epoch, own)
 
 
-def describe_rows(datasets: Sequence[BaseDataset], batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+def describe_rows(mix: Mix, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     """From the ids in a batch back to files and captions."""
     owners, ids = (np.array(batch[key].tolist(), np.int64) for key in ("dataset_id", "sample_id"))
     rows: list[dict[str, Any]] = [
@@ -80,6 +106,8 @@ def describe_rows(datasets: Sequence[BaseDataset], batch: Mapping[str, Any]) -> 
     ]
     for owner in set(owners[ids >= 0].tolist()):
         mine = np.flatnonzero((owners == owner) & (ids >= 0))
-        for row, description in zip(mine, datasets[owner].describe(ids[mine]), strict=True):
+        for row, description in zip(mine, mix.datasets[owner].describe(ids[mine]), strict=True):
             rows[row] = description
+            if mix.names and description["path"]:
+                rows[row] = description | {"path": posixpath.join(mix.names[owner], description["path"])}
     return rows

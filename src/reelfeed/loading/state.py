@@ -17,7 +17,7 @@ STATE_VERSION = 2
 # A state brings these along, because their defaults follow the number of ranks.
 ADOPTED = ("batches_per_step", "balance_ranks")
 _OF_MIX = ("weights", "repeats", "samples_per_epoch")
-_CHANGEABLE = {"data", "bucket_costs", "stored_order", *_OF_MIX, *names_of(ScheduleSettings)}
+_CHANGEABLE = {"data", "bucket_costs", "batch_sizes", "stored_order", *_OF_MIX, *names_of(ScheduleSettings)}
 
 
 class Position(NamedTuple):
@@ -56,7 +56,8 @@ def name_data(datasets: Sequence[BaseDataset]) -> str:
 
 
 def digest_costs(mixture: Mixture) -> str:
-    return _digest([mixture.tokens.tolist(), mixture.cost.tolist()])
+    sizes = [mixture.batch_sizes.tolist()] if mixture.batch_sizes.any() else []
+    return _digest([mixture.tokens.tolist(), mixture.cost.tolist(), *sizes])
 
 
 def digest_order(storage: Storage) -> str | None:

@@ -68,13 +68,14 @@ def cut_batches(
 
 def find_capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.int64]:
     """(K,) the most samples in a batch of each bucket."""
+    own = mixture.batch_sizes
     if settings.batch_tokens:
-        return np.maximum(1, settings.batch_tokens // mixture.tokens)
-    batch_size = settings.batch_size or 1
+        return np.where(own > 0, own, np.maximum(1, settings.batch_tokens // mixture.tokens))
+    sizes = np.where(own > 0, own, settings.batch_size or 1)
     if settings.base_resolution:
         base_area = settings.base_resolution[0] * settings.base_resolution[-1]
-        return np.maximum(1, batch_size * base_area // (mixture.shapes[:, 1] * mixture.shapes[:, 2]))
-    return np.full(len(mixture.tokens), batch_size)
+        return np.maximum(1, sizes * base_area // (mixture.shapes[:, 1] * mixture.shapes[:, 2]))
+    return sizes
 
 
 def _even_sizes(

@@ -52,6 +52,11 @@ class Schedule:
         ]
         self._latest: Epoch | None = None
         self._num_steps: dict[int, int] = {}
+        if settings.pack and mixture.batch_sizes.any():
+            raise SettingsError(
+                "A pack joins samples of all datasets, so none can have a batch size of its own. Give one "
+                "`batch_size` or `batch_tokens` for all."
+            )
         if settings.batch_tokens is not None:
             _require_fit(mixture, settings.batch_tokens)
 
@@ -307,7 +312,7 @@ def _find_due(slots: Integers, queue: Integers) -> Integers:
 def _require_fit(mixture: Mixture, batch_tokens: int) -> None:
     if mixture.tokens.max() <= batch_tokens:
         return
-    counts = mixture.count_samples() * (mixture.tokens > batch_tokens)
+    counts = mixture.count_samples() * (mixture.tokens > batch_tokens) * (mixture.batch_sizes == 0)
     if counts.any():
         largest = np.where(counts, mixture.tokens, 0).argmax()
         frames, height, width = mixture.shapes[largest, :3]

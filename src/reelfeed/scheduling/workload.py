@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,9 @@ from reelfeed.scheduling.blocks import Integers, blocks
 
 MAX_VISITS_PER_EPOCH = 2**31 - 1
 _LEAST_SAMPLE_BYTES = 32 << 10  # Holding a sample has its own cost, however small it is.
+
+BatchSizes = int | Sequence[Sequence[int]] | None
+"""A dataset's own batch size, or pairs of a number of samples and their size. 0 and None are the loader's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +33,31 @@ class Workload:
     # `bucket_ids` then holds the largest bucket that each sample can fall in.
     visit_buckets: Callable[[NDArray[np.int64], NDArray[np.int64]], Integers] | None = None
 
+    batch_sizes: Integers | None = None  # (K,) where a bucket has its own, and else 0
+
+    def with_batch_sizes(self, sizes: BatchSizes) -> "Workload":
+        """Samples of one bucket get a bucket for each batch size among them."""
+        if sizes is None or isinstance(sizes, int):
+            return replace(self, batch_sizes=np.full(len(self.tokens), sizes)) if sizes else self
+        distinct, places = np.unique(sizes_of_samples(sizes), return_inverse=True)
+        rows = np.tile(np.arange(len(self.tokens)), len(distinct))
+        return replace(
+            self,
+            bucket_ids=(places * len(self.tokens) + self.bucket_ids).astype(np.int32),
+            tokens=self.tokens[rows],
+            cost=self.cost[rows],
+            shapes=self.shapes[rows],
+            batch_sizes=distinct.repeat(len(self.tokens)),
+        )
+
     @cached_property
     def cycle_length(self) -> int:
         return len(self.bucket_ids) if self.repeats is None else int(self.repeats.sum(dtype=np.int64))
+
+
+def sizes_of_samples(stretches: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    counts, sizes = np.transpose(stretches)
+    return np.asarray(sizes.repeat(counts), np.int64)
 
 
 class Storage(NamedTuple):
@@ -67,11 +92,22 @@ class Mixture:
         self.workloads = tuple(workloads)
         self.visits_per_epoch = _share_out(self.workloads, weights, repeats, samples_per_epoch)
 
-        rows = [np.column_stack([each.shapes, each.tokens, each.cost]).astype(float) for each in workloads]
+        rows = [
+            np.column_stack(
+                [
+                    each.shapes,
+                    each.tokens,
+                    each.cost,
+                    0 * each.tokens if each.batch_sizes is None else each.batch_sizes,
+                ]
+            ).astype(float)
+            for each in workloads
+        ]
         buckets, merged_ids = np.unique(np.concatenate(rows), axis=0, return_inverse=True)
-        self.shapes = buckets[:, :-2].astype(np.int64)
-        self.tokens = buckets[:, -2].astype(np.int64)
-        self.cost = buckets[:, -1]
+        self.shapes = buckets[:, :-3].astype(np.int64)
+        self.tokens = buckets[:, -3].astype(np.int64)
+        self.cost = buckets[:, -2]
+        self.batch_sizes = buckets[:, -1].astype(np.int64)  # 0 where the settings decide
         # NumPy sorts integers of up to 16 bits by radix, in linear time.
         merged_ids = merged_ids.reshape(-1).astype(np.min_scalar_type(len(buckets)))
         self.merged_ids = np.split(merged_ids, np.cumsum([len(each) for each in rows])[:-1])

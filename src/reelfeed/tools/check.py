@@ -114,7 +114,7 @@ def _train(model: Model, options: Options, dims: ParallelDims) -> Iterator[_Step
     experts = load_experts(model, options, dims)
     train_step = TrainStep(model, experts, options, dims)
     with contextlib.closing(
-        training_loader(rf.synthetic.latents(shapes * 3, model.name), options, dims)
+        training_loader(rf.mix([rf.synthetic.latents(shapes * 3, model.name)]), options, dims)
     ) as loader:
         batches = iter(loader)
         for _ in range(_STEPS):

@@ -41,6 +41,7 @@ class DataSource:
 
     data: str
     cache: str | None
+    default_cache: Path
     output: Path
     model: Model
     options: Options
@@ -68,7 +69,7 @@ class DataSource:
                 warn_of_no_effect(["cache"] * bool(self.cache), CACHE.otherwise)
             else:
                 was_data = earlier.get("cache") == earlier.get("source")  # DATA is never written to.
-                location = self.cache or (None if was_data else earlier.get("cache")) or self.output / "cache"
+                location = self.cache or (None if was_data else earlier.get("cache")) or self.default_cache
                 ref["cache"] = storage.absolute(location)
         if not isinstance(dataset, rf.Plan):
             warn_of_stills(dataset, self.model)
@@ -93,7 +94,7 @@ class DataSource:
                 dataset = self._cache(encoded.location, encoded.name)
         if isinstance(dataset, rf.Cache):
             # The default cache moves with its run.
-            is_default = dataset.location == str(self.output / "cache")
+            is_default = dataset.location == str(self.default_cache)
             ref = ref | {"cache": None if is_default else dataset.location, "manifest": dataset.name}
             ref["manifest_fingerprint"] = (dataset.parent or dataset).fingerprint
         return dataset, ref
@@ -154,7 +155,7 @@ class DataSource:
                     fingerprint = self._plan().fingerprint
                 if fingerprint != ref["fingerprint"]:
                     raise self._other_data(ref)
-        location = ref["cache"] or str(self.output / "cache")
+        location = ref["cache"] or str(self.default_cache)
 
         def can_encode() -> bool:
             return self._source != location and not is_cache(self._source) and self._is_there

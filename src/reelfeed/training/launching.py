@@ -10,7 +10,7 @@ import filelock
 import torch
 
 import reelfeed as rf
-from reelfeed import storage
+from reelfeed.api.several import Datasets
 from reelfeed.devices import (
     capping_memory,
     choose_device,
@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 @takes_options(*SETTINGS_CLASSES)
 def train(
-    data: storage.Data,
+    data: Datasets,
     model: PathLike,
     output: PathLike,
     cache: PathLike | None = None,
@@ -56,7 +56,9 @@ def train(
     Under torchrun, every rank makes this call. An interrupt ends it after the step, with a checkpoint.
 
     Args:
-        data: Anything that `scan` reads, a cache, or `synthetic:` with shapes such as 81x480x832.
+        data: Anything that `scan` reads, a cache, or `synthetic:` with shapes such as 81x480x832. Or a
+            list of these, of which each may also be a dict with `data`, any options of `scan` and `plan`, a
+            `batch_size` and a `weight`. A list of only tars is one dataset.
         model: A family's name, a hub id, a diffusers folder, `tiny:<family>` or `random:<family>`.
         output: The run's folder. If it holds a checkpoint, the run resumes.
         cache: The cache's folder or URL. Default: `cache/` in the output.
@@ -90,7 +92,7 @@ def train(
 
 @takes_options(*SETTINGS_CLASSES)
 def dry_run(
-    data: storage.Data,
+    data: Datasets,
     model: PathLike,
     output: PathLike,
     cache: PathLike | None = None,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import reelfeed as rf
-from reelfeed.api.outlook import BaseDataset, LargestBatch
+from reelfeed.api.outlook import LargestBatch
+from reelfeed.api.several import Mix
 from reelfeed.diffusion.noise import draw_noise
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import ReelfeedError
@@ -21,11 +22,11 @@ from reelfeed.training.texts import with_host_masks
 _log = logging.getLogger(__name__)
 
 
-def training_loader(dataset: BaseDataset, options: Options, dims: ParallelDims) -> rf.Loader:
+def training_loader(mix: Mix, options: Options, dims: ParallelDims) -> rf.Loader:
     reading = options.loader.given | (options.pixels if options.train.from_pixels else options.latents).given
-    reading |= _editing_options(dataset, options) | {"caption_dropout": options.latents.caption_dropout}
+    reading |= _editing_options(mix, options) | {"caption_dropout": options.latents.caption_dropout}
     return rf.Loader(
-        dataset, epochs=None, collate=with_host_masks, **options.schedule.given, **reading, **_place(dims)
+        mix, epochs=None, collate=with_host_masks, **options.schedule.given, **reading, **_place(dims)
     )
 
 
@@ -84,21 +85,19 @@ def made_up_batch(largest: LargestBatch, spec: ModelSpec, device: torch.device) 
 class FixedSamples:
     """The same few visits every time, on any number of ranks: held-out samples, if there are any."""
 
-    def __init__(self, dataset: BaseDataset, options: Options, dims: ParallelDims) -> None:
-        num_held_out = int(dataset.held_out.sum())
+    def __init__(self, mix: Mix, options: Options, dims: ParallelDims) -> None:
+        num_held_out = sum(int(each.held_out.sum()) for each in mix.datasets)
         self.metric = "holdout_loss" if num_held_out else "fixed_noise_loss"
         self._loader = rf.Loader(
-            dataset,
+            Mix(mix.datasets, names=mix.names),
             batch_size=1,
             pack=options.schedule.pack,
-            batches_per_step=min(options.output.eval_samples, num_held_out or len(dataset)),
+            batches_per_step=min(options.output.eval_samples, num_held_out or sum(map(len, mix.datasets))),
             balance_ranks=1,
             collate=with_host_masks,
             split="holdout" if num_held_out else "train",
             **{
-                name: value
-                for name, value in _editing_options(dataset, options).items()
-                if "dropout" not in name
+                name: value for name, value in _editing_options(mix, options).items() if "dropout" not in name
             },
             **_place(dims),
         )
@@ -112,8 +111,8 @@ class FixedSamples:
                     return
 
 
-def _editing_options(dataset: BaseDataset, options: Options) -> dict[str, Any]:
-    return options.editing.given | {"planner_stream": False} if dataset.is_editing else {}
+def _editing_options(mix: Mix, options: Options) -> dict[str, Any]:
+    return options.editing.given | {"planner_stream": False} if mix.is_editing else {}
 
 
 def _place(dims: ParallelDims) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import json
 import logging
 import math
 
-import reelfeed as rf
 from reelfeed.api.outlook import Outlook
 from reelfeed.denoisers.loading import can_offload, lora_path
 from reelfeed.denoisers.precision import compute_dtype
@@ -50,17 +49,16 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
     # Unlike a dry run, this one stays on the device that it has, even the CPU.
     dtype = compute_dtype(source.options.denoiser.precision, dims.device)
     target = dataclasses.replace(Target.of(source.options, dims.device, dims.ranks.world_size), dtype=dtype)
-    dataset, ref, forecaster, requests = run.check(target, dims.device, can_offload(dims.device))
+    mix, ref, forecaster, requests = run.check(target, dims.device, can_offload(dims.device))
     options = _check_memory(forecaster, model, dims)
     attention_kernel(options.launch.attention, dtype, dims.device)
     preflight.check_compiling(options, dims.device)
     if dims.is_first:
         run.check_disk(forecaster, ref)
     del forecaster
-    if run.takes_data_as_it_is or (isinstance(dataset, rf.Plan) and "manifest" in ref):
-        dataset, ref = source.encode(dataset, ref)
+    mix, ref = source.encode(mix, ref, is_new=run.takes_data_as_it_is)
 
-    loader = training_loader(dataset, options, dims)
+    loader = training_loader(mix, options, dims)
     kept_place = not before or resume_loader(loader, before.loader, may_change=options.launch.new_data)
     num_steps = count_steps(options, before.step if before else 0, loader)
     run.check_steps(num_steps)
@@ -73,7 +71,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
     experts = load_experts(model, options, dims, checkpoint)
     encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
     train_step = TrainStep(
-        model, experts, options, dims, EditDenoising if dataset.is_editing else Denoising, objective, encoder
+        model, experts, options, dims, EditDenoising if mix.is_editing else Denoising, objective, encoder
     )
     state = RunState(
         step=before.step if before else 0,
@@ -104,9 +102,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
             train_step.scaler.load_state_dict(before.grad_scaler)
     dims.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
     if dims.device.type != "cpu" and state.step < num_steps:
-        largest = Outlook(dataset, options.schedule, options.editing.max_latent_frames).largest_batch(
-            model.spec
-        )
+        largest = Outlook(mix, options.schedule, options.editing.max_latent_frames).largest_batch(model.spec)
         _log.info("Trying the largest batch first: %s.", largest)
         train_step.rehearse(made_up_batch(largest, model.spec, dims.device))
     if run.branch and run.begins_branch:  # Only now, so that a launch that is refused moves nothing.
@@ -121,7 +117,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
         experts=experts,
         train_step=train_step,
         loader=loader,
-        fixed_samples=FixedSamples(dataset, options, dims) if options.output.eval_samples else None,
+        fixed_samples=FixedSamples(mix, options, dims) if options.output.eval_samples else None,
         sampler=sampler,
         state=state,
         num_steps=num_steps,

@@ -12,7 +12,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed import storage
-from reelfeed.api.outlook import BaseDataset, is_cache
+from reelfeed.api.several import Datasets, Mix, read_entries
 from reelfeed.denoisers.loading import trained_weights
 from reelfeed.diffusion.objective import Objective
 from reelfeed.errors import SettingsError
@@ -28,7 +28,7 @@ from reelfeed.training.checkpoints import (
     list_checkpoints,
     reading_tensors,
 )
-from reelfeed.training.data import DataRef, DataSource
+from reelfeed.training.data import DataRef
 from reelfeed.training.forecast.forecaster import Forecaster, Target
 from reelfeed.training.loaders import (
     next_epoch,
@@ -36,7 +36,7 @@ from reelfeed.training.loaders import (
 from reelfeed.training.loras import kept_loras
 from reelfeed.training.options import Options, with_trained_experts_file
 from reelfeed.training.settings import LaunchSettings
-from reelfeed.training.shapes import kind_of_data
+from reelfeed.training.sources import DataSources
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +49,7 @@ _log = logging.getLogger(__name__)
 class Run:
     """What was asked for, and what the output folder holds of it."""
 
-    source: DataSource
+    source: DataSources
     checkpoint: Path | None
     before: RunState | None
     asked: Mapping[str, Any]
@@ -61,7 +61,7 @@ class Run:
     @classmethod
     def read(
         cls,
-        data: storage.Data,
+        data: Datasets,
         model: PathLike,
         output: PathLike,
         cache: PathLike | None,
@@ -100,12 +100,13 @@ class Run:
         loaded = with_encoders(loaded, chosen.encode)
         chosen.check_model(loaded)
         _refuse_wrong_folder(folder, loaded, before)
-        source = DataSource(
-            data=storage.as_text(data),
+        source = DataSources(
+            entries=read_entries(data),
             cache=None if cache is None else os.fspath(cache),
             output=folder,
             model=loaded,
             options=chosen,
+            asked=options,
             on_plan=on_plan or _warn_of_skipped,
         )
         source.protect_data()
@@ -121,7 +122,7 @@ class Run:
 
     def check(
         self, target: Target, device: torch.device, can_offload: bool
-    ) -> tuple[BaseDataset, DataRef, Forecaster, list[Request]]:
+    ) -> tuple[Mix, DataRef, Forecaster, list[Request]]:
         """Finds the samples, and refuses all that can be seen to fail without weights."""
         source, before = self.source, self.before
         model, options = source.model, source.options
@@ -131,40 +132,37 @@ class Run:
             for expert in options.sigma_ranges(model):
                 with reading_tensors(self.checkpoint, expert):
                     pass
-        dataset, ref = (source.find if self.takes_data_as_it_is else source.reopen)(
-            before.data if before else {}
-        )
+        mix, ref = (source.find if self.takes_data_as_it_is else source.reopen)(before.data if before else {})
         requests = []
         if options.sample.has_prompts:
-            requests = read_requests(model, options.sample, _commonest_size(dataset))
-        if options.sample.has_prompts or isinstance(dataset, rf.Plan):
+            requests = read_requests(model, options.sample, _commonest_size(mix))
+        if options.sample.has_prompts or any(isinstance(each, rf.Plan) for each in mix.datasets):
             preflight.check_encoders(model)
-        options = options.for_data(dataset.is_editing)
+        options = options.for_data(mix.is_editing)
         steps_done, position, is_changed = 0, (0, 0), False
         if before:
             steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
             is_changed = ref["fingerprint"] != before.data["fingerprint"]
             is_changed = is_changed or bool(options.changes(before.options, "data"))
-        forecaster = Forecaster(model, dataset, options, target, self.checkpoint, steps_done, position)
+        forecaster = Forecaster(model, mix, options, target, self.checkpoint, steps_done, position)
         if is_changed and options.launch.new_data:
             self.require_a_step(forecaster.steps)
-        self._explain_half_used(dataset)
+        self._explain_half_used(mix)
+        caches = [each.location for each in mix.datasets if isinstance(each, rf.Cache)]
         preflight.warn_of_unused_options(
             options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.
             model,
             can_offload,
-            **kind_of_data(source.data, is_cache(storage.absolute(source.data))),
-            is_cache_remote=storage.is_remote(
-                dataset.location if isinstance(dataset, rf.Cache) else ref.get("cache", "")
-            ),
+            **source.facts,
+            is_cache_remote=any(map(storage.is_remote, [*caches, ref.get("cache") or ""])),
             is_fp32=target.dtype == torch.float32,
             world_size=target.world_size,
             steps_done=steps_done,
             num_steps=forecaster.steps,
         )
-        return dataset, ref, forecaster, requests
+        return mix, ref, forecaster, requests
 
-    def _explain_half_used(self, dataset: BaseDataset) -> None:
+    def _explain_half_used(self, mix: Mix) -> None:
         options = self.source.options
         count = options.schedule.batches_per_step or 1
         if options.optimizer.lr_scaling != "none" and options.schedule.batch_tokens and count > 1:
@@ -172,7 +170,8 @@ class Run:
                 "Under `batch_tokens`, `lr_scaling` counts only `batches_per_step`, which is %d.", count
             )
         is_asked = self.asked.keys() & {"holdout", "eval_samples"}
-        if is_asked and options.plan.holdout and not options.output.eval_samples and dataset.held_out.any():
+        holds_out = any(each.held_out.any() for each in mix.datasets)
+        if is_asked and options.plan.holdout and not options.output.eval_samples and holds_out:
             warn_on_rank0(
                 "`holdout` keeps samples out of training, but with `eval_samples=0` no loss is measured on "
                 "them."
@@ -233,6 +232,7 @@ def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) ->
         )
 
 
-def _commonest_size(dataset: BaseDataset) -> tuple[int, int, int]:
+def _commonest_size(mix: Mix) -> tuple[int, int, int]:
+    dataset = max(mix.datasets, key=lambda each: np.bincount(each.bucket_ids).max())
     frames, height, width = dataset.buckets[np.bincount(dataset.bucket_ids).argmax()].tolist()
     return frames, height, width

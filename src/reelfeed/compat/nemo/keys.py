@@ -7,7 +7,7 @@ import torch
 
 from reelfeed.errors import SettingsError
 from reelfeed.loading.latents import LatentReader
-from reelfeed.loading.mixing import describe_rows
+from reelfeed.loading.mixing import Mix, describe_rows
 from reelfeed.loading.reader import Batch, Reader, choose_captions
 
 # NeMo's name -> ours, and the number of axes without the batch's.
@@ -64,7 +64,7 @@ class NemoCollate:
 
     def _metadata(self, batch: Batch) -> dict[str, Any]:
         """Sizes are width and height, and offsets left and top."""
-        rows, seeds = describe_rows(self._datasets, batch), batch["seed"].numpy()
+        rows, seeds = describe_rows(Mix(tuple(self._datasets)), batch), batch["seed"].numpy()
         captions = [row["captions"] or [""] for row in rows]
 
         dataset = self._datasets[batch["dataset_id"].tolist()[0]]

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import reelfeed as rf
-from reelfeed.api.outlook import BaseDataset, Outlook
+from reelfeed.api.outlook import Outlook
+from reelfeed.api.several import Mix
 from reelfeed.denoisers.loading import can_stream
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.devices import host_memory, room_bytes
@@ -120,7 +121,7 @@ class Forecaster:
     def __init__(
         self,
         model: Model,
-        dataset: BaseDataset,
+        mix: Mix,
         options: Options,
         target: Target,
         checkpoint: Path | None,
@@ -128,9 +129,9 @@ class Forecaster:
         position: tuple[int, int] = (0, 0),
     ) -> None:
         """`position` is the epoch in which the run goes on, and the steps that it has done of that."""
-        self._model, self._dataset, self._target, self._steps_done = model, dataset, target, steps_done
+        self._model, self._mix, self._target, self._steps_done = model, mix, target, steps_done
         self.options, self.chosen = options, dict[str, Any]()
-        self._outlook = Outlook(dataset, options.schedule, options.editing.max_latent_frames)
+        self._outlook = Outlook(mix, options.schedule, options.editing.max_latent_frames)
         self._batch = self._outlook.largest_batch(model.spec)
         self._checkpoint = checkpoint
         if can_stream(model):
@@ -153,11 +154,12 @@ class Forecaster:
     @property
     def cache_bytes(self) -> int | None:
         """Of the whole cache, if this run is to encode it."""
-        if not isinstance(self._dataset, rf.Plan) or self.options.train.from_pixels:
+        plans = [each for each in self._mix.datasets if isinstance(each, rf.Plan)]
+        if not plans or self.options.train.from_pixels:
             return None
         settings = self.options.encode
         factor = (1 + (settings.cache_dtype == "float32")) * (1 + (settings.posterior == "sample"))
-        return factor * (self._dataset.expected_cache_bytes() or 0)
+        return factor * sum(plan.expected_cache_bytes() or 0 for plan in plans)
 
     @property
     def output_bytes(self) -> int:
