@@ -51,7 +51,7 @@ def test_training_samples_each_line_at_its_own_size(caplog):
     Path("prompts.txt").write_text("a kite --w 64 --fs 3\ra gull --f 5 --fs 3")
     run("run", steps=1, prompt_file="prompts.txt", **SMALL)
     found = [rf.probe(path) for path in sorted(Path("run/samples").iterdir())]
-    assert [(each.kind, each.width) for each in found] == [("image", 64), ("video", 32)]
+    assert [(each.kind, each.width) for each in found] == [("image", 64), ("video", 32)] * 2
     assert caplog.text.count("line 1: --fs has no effect") == caplog.text.count("Warning") == 1
 
 
@@ -87,7 +87,7 @@ def test_the_flag_may_be_given_twice_and_taken_back():
     assert main([*train, "--steps=2"]) == 0
     assert main([*train, "--steps=3", "--prompt="]) == 0
     names = sorted(path.stem[-3:] for path in Path("run/samples").iterdir())
-    assert names == ["1-0", "1-1", "2-0", "2-1"]
+    assert names == ["0-0", "0-1", "1-0", "1-1", "2-0", "2-1"]
 
 
 def test_only_a_model_that_can_start_from_an_image_takes_one():

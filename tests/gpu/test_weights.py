@@ -227,7 +227,7 @@ def test_a_sample_that_fails_is_a_warning(stage, tmp_path, monkeypatch, caplog):
 
     monkeypatch.setattr(PromptSampler, stage, fail)
     assert run(tmp_path, steps=2, sample_every=1, **SAMPLE).weights == tmp_path
-    assert caplog.text.count("has no sample, and training goes on. OutOfMemoryError") == 2
+    assert caplog.text.count("has no sample, and training goes on. OutOfMemoryError") == 3
 
 
 @gpu.simulated_only

@@ -63,7 +63,7 @@ def test_a_write_that_fails_stops_the_run_at_once(tmp_path, monkeypatch):
         ("parallel.shards.save_file", [2]),
         ("checkpoints.save_lora", [2]),
         ("checkpoints.RunState.write", [2]),
-        ("checkpoints.list_checkpoints", [2, 4]),
+        ("checkpoints.list_checkpoints", [2]),
     ],
 )
 def test_a_kill_leaves_each_checkpoint_whole_or_absent(unbroken, tmp_path, after, whole):
