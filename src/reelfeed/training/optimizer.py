@@ -151,7 +151,7 @@ class Optimizer:
                 stored.read_into(name, tensor)
 
     def _state(self) -> dict[str, Any]:
-        names = {weight: name for name, weight in self._parameters.items()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self._parameters.items()}
         state: dict[str, Any] = {"/num_averaged": self._num_averaged}
         for part in self._parts:
             state |= {names[key]: value for key, value in part.state.items() if key in names and value}
@@ -172,7 +172,7 @@ class Optimizer:
 
     def _set_state(self, state: Mapping[str, Any]) -> None:
         self._num_averaged = state["/num_averaged"]
-        names = {weight: name for name, weight in self._parameters.items()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self._parameters.items()}
         for part, shared in zip(self._parts, state["/shared"], strict=True):
             weights = [weight for group in part.param_groups for weight in group["params"]]
             part.state.clear()

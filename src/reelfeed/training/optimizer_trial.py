@@ -64,8 +64,8 @@ def _try_to_make(settings: OptimizerSettings) -> None:
 def _try(settings: OptimizerSettings, method: str, dtype: torch.dtype) -> Needs:
     # Some libraries have kernels for a GPU only.
     device = torch.accelerator.current_accelerator(check_available=True) if settings.is_imported else None
-    shapes = {"matrix": (128, 128) if method == "full" else (16, 512), "zeros": (64, 64)}
-    shapes |= {"vector": (64,)} if method in ("full", "dora") else {}
+    shapes = {"matrix": [128, 128] if method == "full" else [16, 512], "zeros": [64, 64]}
+    shapes |= {"vector": [64]} if method in ("full", "dora") else {}
 
     def draw(name: str, seed: int) -> Tensor:
         return torch.randn(shapes[name], generator=torch.Generator().manual_seed(seed)).to(device, dtype)
