@@ -36,8 +36,13 @@ def test_an_option_that_a_state_lacks_had_its_default():
         loader.load_state_dict({key: state[key] for key in state.keys() - {"seed"}})
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", released.RUNS)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        *((name, version) for name in released.RUNS for version in (1, 2)),
+        *((name, 3) for name in released.LATEST_RUNS),
+    ],
+)
 def test_a_checkpoint_resumes_with_the_same_losses(name, version, model, tmp_path):
     output = shutil.copytree(GOLDEN / f"checkpoint-v{version}" / name, tmp_path / "run")
     losses = released.train(model, output, released.STEPS_IN_ALL)

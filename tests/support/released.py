@@ -2,7 +2,7 @@
 
 A fixture is written once, by the release whose format it pins, and never again:
 
-    PYTHONPATH=RELEASE/src:tests python -m support.released tests/golden checkpoint-v2
+    PYTHONPATH=RELEASE/src:tests python -m support.released tests/golden checkpoint-v3
 """
 
 import json
@@ -24,6 +24,12 @@ SHAPES = "synthetic:1x32x48,1x48x80,5x48x48"
 RUNS = {
     "lora": "--lora-rank 2 --batch-size 2 --batches-per-step 2 --timesteps logit-normal",
     "full": "--method full --batch-tokens 40 --pack --loss-weighting bell",
+}
+# Version 3 added the state of other optimizers, the average of the weights, and the variants of a LoRA.
+_FEW = "--lora-rank 2 --lora-targets attn1.to_q"
+LATEST_RUNS = {
+    "dora": f"{_FEW} --method dora --optimizer prodigy --optimizer-args d0=0.5 --ema-decay 0.5",
+    "lokr": f"{_FEW} --method lokr --optimizer schedule-free",
 }
 STEPS_STORED, STEPS_IN_ALL = 2, 5
 EDITING = {"batch_tokens": 400, "image_dropout": 0.5, "caption_dropout": 0.3, "mask_ratio": 0.5, "epochs": 2}
@@ -84,7 +90,7 @@ def _write_state(folder, scratch):
 
 def _write_checkpoints(folder, scratch):
     model = write_model(scratch / "model")
-    for name, flags in RUNS.items():
+    for name, flags in LATEST_RUNS.items():
         flags += " --synthetic-samples 7 --eval-samples 2 --learning-rate 0.01"
         train(model, scratch / name, STEPS_STORED, flags)
         shutil.copytree(scratch / name / "checkpoints", folder / name / "checkpoints")

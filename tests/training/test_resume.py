@@ -241,8 +241,8 @@ def test_a_checkpoint_is_json_and_safetensors_alone(four_steps):
 
 def test_a_newer_format_is_refused(earlier):
     path = checkpoints(earlier)[-1] / "state.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
-    with pytest.raises(rf.ReelfeedError, match="format version 3"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(rf.ReelfeedError, match="format version 99"):
         run(earlier, steps=5)
 
 

@@ -29,7 +29,7 @@ _PARTIAL = ".partial"
 _LAST_WRITE_SECONDS = 600
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _STATE_FILE = "state.json"
 _CHECKPOINT_NAME = re.compile(r"step-\d{9}")
 
