@@ -333,7 +333,7 @@ def _lost(note: Note, cause: str) -> ReelfeedError:
         f"The state's place cannot be kept: it lies in {name_of(note)}, and {cause}. To tell which samples "
         "have been seen, the loader needs the data as it was. Restore that manifest or plan, or keep the "
         "data in the mix with a weight of 0. An rf.Dataset may only grow at its end, under the same "
-        "`version`. Otherwise give up the place: load no state and call set_epoch, and samples may return early."
+        "`version`. Otherwise give up the place: load no state and call set_epoch. Samples may then repeat."
     )
 
 
