@@ -11,12 +11,20 @@ class ScanOptions(TypedDict, total=False):
     encoding: str
     split: str | None
     trigger: str
+    default_caption: str | None
+    regularization: bool
+    shuffle_tags: bool
+    tag_dropout: float
+    keep_tags: int
+    tag_variants: int
     caption_prefix: str
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
     caption_column: str | None
     path_column: str | None
     where: str | None
+    exclude: str | Sequence[str]
+    columns: str | Sequence[str]
     media_root: str | PathLike[str] | None
     subset_file: str | PathLike[str] | None
     frame_folders: bool
@@ -28,11 +36,12 @@ class ScanOptions(TypedDict, total=False):
     time_limit_seconds: float
 
 class PlanOptions(TypedDict, total=False):
-    resolution: int | Sequence[int]
+    resolution: int | str | Sequence[int | str]
     height: int | None
     width: int | None
     max_pixels: int | None
-    reference_resolution: int | None
+    short_side: int | None
+    reference_resolution: int | str | None
     upscale: bool
     buckets: Literal['aspect', 'nemo']
     pixel_multiple: int | None
@@ -56,6 +65,9 @@ class PlanOptions(TypedDict, total=False):
     max_file_bytes: int | None
 
 class EncodeOptions(TypedDict, total=False):
+    vae_file: str | PathLike[str] | None
+    text_encoder_file: str | PathLike[str] | Sequence[str | PathLike[str]]
+    image_encoder_file: str | PathLike[str] | None
     device: str | None
     posterior: Literal['mode', 'sample']
     cache_dtype: Literal['bfloat16', 'float16', 'float32']
@@ -74,10 +86,12 @@ class LoaderOptions(TypedDict, total=False):
     shuffle_buffer_bytes: int
     max_failures: int | None
     stats_dir: str | PathLike[str] | None
+    num_workers: int
     crop_scale: float | Sequence[float] | None
     crop_ratio: float | Sequence[float]
     flip: float
     decode_processes: int | None
+    num_views: int | None
     caption_dropout: float
     pad_multiple: int
     image_dropout: float
@@ -93,15 +107,16 @@ class LoaderOptions(TypedDict, total=False):
     head_dim: int
 
 class TrainOptions(TypedDict, total=False):
-    steps: int | None
-    epochs: int | None
-    method: Literal['lora', 'full']
+    method: Literal['lora', 'lokr', 'dora', 'full']
     lora_rank: int
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
+    lokr_factor: int | None
     init_lora: str | PathLike[str] | None
-    experts: Literal['both', 'high', 'low']
     master_weights: bool
+    steps: int | None
+    epochs: int | None
+    experts: Literal['both', 'high', 'low']
     from_pixels: bool
     partial: bool
     synthetic_samples: int
@@ -111,7 +126,8 @@ class TrainOptions(TypedDict, total=False):
     fit: float | str | None
     fp8_base: bool
     offload_blocks: float
-    optimizer: Literal['adamw', 'adamw-8bit']
+    optimizer: str
+    optimizer_args: str | Sequence[str]
     learning_rate: float | None
     lr_schedule: Literal['constant', 'linear', 'cosine']
     lr_warmup_steps: int
@@ -122,6 +138,7 @@ class TrainOptions(TypedDict, total=False):
     adam_epsilon: float
     weight_decay: float
     max_grad_norm: float
+    ema_decay: float
     timesteps: Literal['uniform', 'logit-normal', 'mode', 'by-task']
     logit_mean: float
     logit_std: float
@@ -144,6 +161,7 @@ class TrainOptions(TypedDict, total=False):
     save: bool
     checkpoint_every: int
     keep_checkpoints: int
+    save_dtype: Literal['float32', 'bfloat16', 'float16']
     eval_every: int
     eval_samples: int
     sample_every: int
@@ -175,17 +193,26 @@ class TrainOptions(TypedDict, total=False):
     memory_cap_gb: float | None
     peak_tflops: float | None
     profile_step: int | None
+    resume_from: int | None
     new_data: bool
     layout: str | None
     encoding: str
     split: str | None
     trigger: str
+    default_caption: str | None
+    regularization: bool
+    shuffle_tags: bool
+    tag_dropout: float
+    keep_tags: int
+    tag_variants: int
     caption_prefix: str
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
     caption_column: str | None
     path_column: str | None
     where: str | None
+    exclude: str | Sequence[str]
+    columns: str | Sequence[str]
     media_root: str | PathLike[str] | None
     subset_file: str | PathLike[str] | None
     frame_folders: bool
@@ -195,11 +222,12 @@ class TrainOptions(TypedDict, total=False):
     verify: bool
     scan_workers: int | None
     time_limit_seconds: float
-    resolution: int | Sequence[int]
+    resolution: int | str | Sequence[int | str]
     height: int | None
     width: int | None
     max_pixels: int | None
-    reference_resolution: int | None
+    short_side: int | None
+    reference_resolution: int | str | None
     upscale: bool
     buckets: Literal['aspect', 'nemo']
     pixel_multiple: int | None
@@ -221,6 +249,9 @@ class TrainOptions(TypedDict, total=False):
     repeats: int
     holdout: float
     max_file_bytes: int | None
+    vae_file: str | PathLike[str] | None
+    text_encoder_file: str | PathLike[str] | Sequence[str | PathLike[str]]
+    image_encoder_file: str | PathLike[str] | None
     device: str | None
     posterior: Literal['mode', 'sample']
     cache_dtype: Literal['bfloat16', 'float16', 'float32']
@@ -266,3 +297,6 @@ class SampleOptions(TypedDict, total=False):
     fit: float | str | None
     fp8_base: bool
     offload_blocks: float
+    vae_file: str | PathLike[str] | None
+    text_encoder_file: str | PathLike[str] | Sequence[str | PathLike[str]]
+    image_encoder_file: str | PathLike[str] | None
