@@ -15,7 +15,7 @@ from reelfeed.api.saved import is_saved_plan
 from reelfeed.cache import Cache
 from reelfeed.cache.parts import as_ranges
 from reelfeed.cli import plan, scan
-from reelfeed.cli.flags import add_settings
+from reelfeed.cli.flags import Parser, add_settings
 from reelfeed.cli.printing import is_distributed, print_json, print_on_rank0, print_reasons
 from reelfeed.encoding import EncodeReport, EncodeSettings
 from reelfeed.encoding.parts import checked_part
@@ -26,7 +26,7 @@ from reelfeed.workers import Ranks
 _LIMITS = {"decode": "decoding (more cores would help)", "vae": "the VAE", "write": "writing to the cache"}
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     scan.add_flags(parser)
     parser.take_several_datasets()
     parser.add_argument("--model", metavar="M", help=f"{plan.MODEL_HELP} A saved plan knows its own.")

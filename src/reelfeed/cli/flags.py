@@ -100,6 +100,8 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{word!r} is not understood. {remedy}")
         for action in needed:
             if getattr(args, action.dest, None) is None:
+                if action.dest == "data" and "datasets" in texts:
+                    self.error("DATA is required, because this command takes only one of the datasets.")
                 self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
         self._warn_of_repeats(arguments)
         args.passed_over = self.name_passed_over(args.config, texts)
@@ -121,7 +123,7 @@ class Parser(argparse.ArgumentParser):
 
     def convert(self, path: str, texts: dict[str, Any]) -> dict[str, Any]:
         """The values of the recipe at `path`, each in its flag's type."""
-        values, actions = {}, self._recipe_actions()
+        values, actions = dict[str, Any](), self._recipe_actions()
         for key, text in texts.items():
             if key == "datasets" and self._takes_several:
                 if texts.get("data") is not None:

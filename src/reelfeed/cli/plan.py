@@ -14,7 +14,7 @@ from reelfeed.api import several
 from reelfeed.api.plan import plan
 from reelfeed.api.saved import is_saved_plan, open_as_data
 from reelfeed.cli import scan
-from reelfeed.cli.flags import add_settings, given, sharing_recipe
+from reelfeed.cli.flags import Parser, add_settings, given, sharing_recipe
 from reelfeed.cli.printing import (
     as_flags,
     count_of,
@@ -39,7 +39,7 @@ MODEL_HELP = (
 )
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     scan.add_flags(parser)
     parser.take_several_datasets()
     parser.add_argument("--model", metavar="M", help=f"{MODEL_HELP} Without one, the plan is for pixels.")

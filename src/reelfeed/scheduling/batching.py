@@ -71,10 +71,10 @@ def find_capacities(mixture: Mixture, settings: ScheduleSettings) -> NDArray[np.
     own = mixture.batch_sizes
     if settings.batch_tokens:
         return np.where(own > 0, own, np.maximum(1, settings.batch_tokens // mixture.tokens))
-    sizes = np.where(own > 0, own, settings.batch_size or 1)
+    sizes: NDArray[np.int64] = np.where(own > 0, own, settings.batch_size or 1)
     if settings.base_resolution:
         base_area = settings.base_resolution[0] * settings.base_resolution[-1]
-        return np.maximum(1, sizes * base_area // (mixture.shapes[:, 1] * mixture.shapes[:, 2]))
+        sizes = np.maximum(1, sizes * base_area // (mixture.shapes[:, 1] * mixture.shapes[:, 2]))
     return sizes
 
 

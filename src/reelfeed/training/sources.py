@@ -70,7 +70,7 @@ class DataSources:
 
         def find(number: int) -> _Found:
             entry, before = self.entries[number], befores[number]
-            notes = {"entry": entry.to_remember(), "folder": folders[number]}
+            notes: DataRef = {"entry": entry.to_remember(), "folder": folders[number]}
             source = self._source(entry, notes)
             dataset, ref = source.find(before)
             if entry.options or len(self.entries) > 1:
