@@ -79,7 +79,9 @@ def race(store: Store, catalog: rf.Catalog, frames: int, rounds: int) -> Iterato
 
     # It streams each tar with one request through curl, shuffles before decoding, and batches in its workers.
     urls = f"{store.url}/clips/shard-{{0..{NUM_TARS - 1}}}.tar"
-    stream = webdataset.WebDataset(urls, shardshuffle=NUM_TARS).shuffle(CLIPS_IN_BUFFER // WORKERS, initial=10)
+    stream = webdataset.WebDataset(urls, shardshuffle=NUM_TARS).shuffle(
+        CLIPS_IN_BUFFER // WORKERS, initial=10
+    )
     stream = stream.map(functools.partial(decode, frames)).batched(BATCH_SIZE)
     plan = plan_clips(catalog, frames)
     loaders = {
