@@ -8,6 +8,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import get_worker_info
@@ -135,6 +136,20 @@ def test_a_worker_that_hangs_does_not_hold_up_the_end(monkeypatch):
     loader = load(lambda index: index and time.sleep(1000), 1, num_workers=1, shuffle=False)
     next(iter(loader))
     loader.close()
+
+
+def test_a_small_tensor_that_is_kept_does_not_hold_its_batch():
+    def collate(batch):
+        return torch.cat(batch["items"]), batch["sample_id"]
+
+    loader = load(lambda index: torch.zeros(100_000), 1, num_workers=1, collate=collate)
+    kept = [ids for _, ids in loader]
+    loader.close()
+    gc.collect()
+    num_open = psutil.Process().num_fds()  # Each block of shared memory has one.
+    assert sorted(torch.cat(kept).tolist()) == list(range(12))
+    kept.clear()
+    assert psutil.Process().num_fds() > num_open - 6
 
 
 @pytest.mark.parametrize("size", [3, 100_000])

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 _LEAST_SHARED_BYTES = 256 << 10  # A pipe is faster for less.
+# Loops keep small tensors, such as ids and labels. Each would hold its whole block, and a file descriptor.
+_MOST_COPIED_BYTES = 64 << 10
 _ALIGNMENT = 64
 
 
@@ -66,7 +68,9 @@ def unpack(message: bytes) -> Any:
     """Once for each message, and while its sender lives."""
     stream, block, spans = pickle.loads(message)
     memory = _as_memory(block)
-    return pickle.loads(stream, buffers=[memory[start:stop] for start, stop in spans])
+    parts = (memory[start:stop] for start, stop in spans)
+    buffers = [bytearray(part) if len(part) <= _MOST_COPIED_BYTES else part for part in parts]
+    return pickle.loads(stream, buffers=buffers)
 
 
 def _as_memory(block: torch.Tensor | bytearray) -> memoryview:
