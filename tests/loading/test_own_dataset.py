@@ -208,6 +208,13 @@ def test_what_cannot_work_is_refused(arguments, options, message):
         rf.Loader(rf.Dataset(**{"items": list("abc")} | arguments), **options)
 
 
+def test_a_mix_of_shapes_and_lengths_is_refused_where_its_batches_would_be_short():
+    data = rf.mix([dataset(lengths=LENGTHS), dataset(shapes=SHAPES)])
+    with pytest.raises(rf.SettingsError, match="same kind of size"):
+        rf.Loader(data, 50)
+    assert {len(batch["items"]) for batch in rf.Loader(data, 50, pack=True)} == {50}
+
+
 def test_the_manuals_examples_run(capsys):
     page = (Path(__file__).parents[2] / "docs/own-dataset.md").read_text("utf-8")
     exec("\n".join(re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)), {})

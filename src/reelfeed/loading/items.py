@@ -213,11 +213,17 @@ def _require_sizes(datasets: Sequence[Dataset], schedule: ScheduleSettings) -> N
         "`pack`": schedule.pack,
         "`loss_mean='token'`": schedule.loss_mean == "token",
     }
+    shaped = [each for each in datasets if each.has_shapes and not (schedule.batch_tokens or schedule.pack)]
     for dataset in datasets:
         for name in (name for name, value in asked.items() if value and dataset.lengths is None):
             raise SettingsError(f"{name} needs each item's size. Give {dataset!r} `lengths` or `shapes`.")
         if schedule.base_resolution and not dataset.has_shapes:
             raise SettingsError(f"`base_resolution` needs each item's area. Give {dataset!r} `shapes`.")
+        if shaped and not dataset.has_shapes and dataset.lengths is not None:
+            raise SettingsError(
+                f"{shaped[0]!r} has `shapes`, so each batch holds one size, and {dataset!r} would need a "
+                "batch for each of its `lengths`. Give both the same kind of size, or turn `pack` on."
+            )
         if (dataset.cost is None) != (datasets[0].cost is None):
             raise SettingsError(
                 f"Only one of {datasets[0]!r} and {dataset!r} has a `cost`, so their batches cannot be "
