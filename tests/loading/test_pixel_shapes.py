@@ -48,6 +48,11 @@ def test_a_short_side_scales_the_whole_picture(folder, catalog, upscale, small):
         assert psnr(found[sample][0], resized(plain_decode(folder / list(SIZES)[sample])[0], *size)) > 35
 
 
+def test_num_workers_leads_to_the_option_that_a_plan_has(catalog):
+    with pytest.raises(rf.SettingsError, match=r"no option `num_workers`.*give `num_threads`"):
+        rf.Loader(rf.plan(catalog, short_side=0), num_workers=2)
+
+
 def test_what_short_side_cannot_do_is_refused_or_listed(catalog, tmp_path):
     with pytest.raises(rf.SettingsError, match="short_side"):
         rf.plan(catalog, short_side=0, resolution=32)

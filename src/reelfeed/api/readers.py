@@ -61,7 +61,8 @@ def open_reader(
     for name in (*options, *(name for name, hook in hooks.items() if hook is not None)):
         what, names = _KINDS[kind]
         if name not in names and name not in _FOR_ANY_DATA:
-            raise SettingsError(f"A Loader over {what} has no option `{name}`. Leave it out.")
+            remedy = "It reads on threads, so give `num_threads`" if name == "num_workers" else "Leave it out"
+            raise SettingsError(f"A Loader over {what} has no option `{name}`. {remedy}.")
 
     settings, pack = LatentSettings.pick(options), schedule.pack
     if kind in ("items", "synthetic"):
