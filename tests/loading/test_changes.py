@@ -218,6 +218,39 @@ def test_the_rest_of_an_epoch_holds_the_unseen_and_the_new(caches, large):
     assert sorted(take(after)) == sorted(seen[1:] + rest)
 
 
+def write_sides(folder, count, sides):
+    """Each picture at each size, so that keys are not unique."""
+    names = [(f"{number}.png", side) for side in sides for number in range(count)]
+    described = {"path": [path for path, _ in names], "end_seconds": [0.0] * len(names)}
+    return write_cache(folder, [(1, side, side) for _, side in names], descriptions=described), names
+
+
+def take_names(loader, names, num_steps=None):
+    return [names[row] for row in take(loader, num_steps, "sample_id")]
+
+
+@pytest.mark.parametrize(("before", "after"), [((64,), (32, 64)), ((32, 64), (64,))])
+def test_a_clip_at_two_resolutions_is_known_by_its_size(tmp_path, before, after, large):
+    (first, old_names), (second, names) = write_sides(tmp_path, 8, before), write_sides(tmp_path, 9, after)
+    loader = rf.Loader(first, 2)
+    seen = take_names(loader, old_names, 3)
+    assert sorted(take_names(changed(loader.state_dict(), second), names)) == sorted(set(names) - set(seen))
+
+
+def test_views_of_one_cache_go_on_from_the_right_dataset(tmp_path, large):
+    (first, old_names), (grown, names) = (
+        write_sides(tmp_path, 8, (32, 64)),
+        write_sides(tmp_path, 9, (32, 64)),
+    )
+    loader, tests = rf.Loader(first, 2), ["bucket_width == 32", "bucket_width == 64"]
+    seen = take_names(loader, old_names, 4)
+    split = changed(loader.state_dict(), rf.mix([first.filter(test) for test in tests]))
+    seen += [old_names[8 * int(batch["dataset_id"]) + int(batch["sample_id"])] for batch in islice(split, 5)]
+    assert len(set(seen)) == 13
+    rest = take_names(changed(split.state_dict(), grown.filter(tests[1])), names[9:])
+    assert sorted(rest) == sorted(set(names[9:]) - set(seen))
+
+
 def test_new_weights_repeat_nothing_while_samples_are_unseen():
     datasets = [rf.Dataset(range(600)), rf.Dataset(range(900))]
     before = rf.Loader(rf.mix(datasets, [1, 1], 400), 8)

@@ -1,12 +1,12 @@
 """Short notes from which a dataset can be had again, and which of today's datasets an earlier one became."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reelfeed.cache import Cache
 from reelfeed.cache.dataset import find_twin
@@ -14,8 +14,9 @@ from reelfeed.errors import ReelfeedError
 from reelfeed.loading.dataset import Dataset
 from reelfeed.loading.state import digest_order
 from reelfeed.planning import BaseDataset, Plan
+from reelfeed.planning.clock import Ints
 from reelfeed.planning.views import Selectable
-from reelfeed.scheduling import Storage
+from reelfeed.scheduling import Storage, count_seeds
 from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 Note = dict[str, Any]
@@ -94,14 +95,36 @@ def match(earlier: Sequence[BaseDataset | None], datasets: Sequence[BaseDataset]
             if kinship and source in free and sources[-negated] is None:
                 sources[-negated] = source
                 del free[source]
+    for number, dataset in enumerate(datasets):
+        for other, origin in zip(datasets, list(sources), strict=True):
+            if sources[number] is None and origin is not None and _is_split(earlier[origin], dataset, other):
+                sources[number] = origin
     return sources
 
 
-def pair_samples(old: BaseDataset, new: BaseDataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The numbers that the samples of both have in each. Those that share a key are paired in order."""
+def pair_samples(old: BaseDataset, new: BaseDataset) -> tuple[Ints, Ints]:
+    """The numbers that the samples of both have in each.
+
+    A clip at several resolutions has one key, so samples of equal shape are paired first, and then the rest.
+    """
     if not isinstance(old, Selectable):
         return (ids := np.arange(min(len(old), len(new)))), ids
-    old_keys, new_keys = np.asarray(old.sample_keys), np.asarray(new.sample_keys)
+    keys = np.asarray(old.sample_keys), np.asarray(new.sample_keys)
+    old_ids, new_ids = _pair(*map(_with_shapes, keys, (old, new)))
+    old_rest, new_rest = np.delete(np.arange(len(old)), old_ids), np.delete(np.arange(len(new)), new_ids)
+    old_more, new_more = _pair(keys[0][old_rest], keys[1][new_rest])
+    return np.append(old_ids, old_rest[old_more]), np.append(new_ids, new_rest[new_more])
+
+
+def _with_shapes(keys: Ints, dataset: BaseDataset) -> Ints:
+    shapes = functools.reduce(count_seeds, dataset.buckets.T)
+    return count_seeds(keys, shapes[dataset.bucket_ids])
+
+
+def _pair(old_keys: Ints, new_keys: Ints) -> tuple[Ints, Ints]:
+    """The places of equal keys. Those that occur several times are paired in order."""
+    if not len(old_keys):
+        return (ids := np.empty(0, np.int64)), ids
     old_ids, new_ids = np.argsort(old_keys, kind="stable"), np.argsort(new_keys, kind="stable")
     old_keys, new_keys = old_keys[old_ids], new_keys[new_ids]
     places = old_keys.searchsorted(new_keys) + np.arange(len(new_keys)) - new_keys.searchsorted(new_keys)
@@ -109,7 +132,7 @@ def pair_samples(old: BaseDataset, new: BaseDataset) -> tuple[NDArray[np.int64],
     return old_ids[places[is_found]], new_ids[is_found]
 
 
-def _is_same(new: BaseDataset, old: BaseDataset) -> float:
+def _is_same(new: BaseDataset, old: BaseDataset) -> bool:
     return new.fingerprint == old.fingerprint
 
 
@@ -118,11 +141,23 @@ def _measure_kinship(new: BaseDataset, old: BaseDataset) -> float:
     if not (isinstance(new, Selectable) and isinstance(old, Selectable)):
         return _has_grown_from(new, old)
     wholes = whole_of(new), whole_of(old)
-    shared = len(pair_samples(old, new)[0]) / (len(old) + len(new))
+    keys = np.asarray(old.sample_keys), np.asarray(new.sample_keys)
+    num_pairs = len(_pair(*keys)[0]) + len(_pair(*map(_with_shapes, keys, (old, new)))[0])
+    shared = num_pairs / (2 * (len(old) + len(new)))
     places = [
         each.catalog.data if isinstance(each, Plan) else getattr(each, "location", 0) for each in wholes
     ]
     return shared + (places[0] == places[1] or _is_same(*wholes))
+
+
+def _is_split(old: BaseDataset | None, new: BaseDataset, other: BaseDataset) -> bool:
+    """Whether `new` has some of `old`, and is a view of the same whole as `other` with other samples."""
+    if old is None or new.parent_ids is None or other.parent_ids is None:
+        return False
+    is_apart = (
+        _is_same(whole_of(new), whole_of(other)) and not np.isin(new.parent_ids, other.parent_ids).any()
+    )
+    return is_apart and bool(len(pair_samples(old, new)[0]))
 
 
 def _has_grown_from(new: BaseDataset, old: BaseDataset | None) -> bool:
