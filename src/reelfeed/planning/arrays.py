@@ -1,7 +1,7 @@
 """Arrays with a value for each sample, of which only the values that are asked for are worked out."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,12 @@ class LazyArray(np.lib.mixins.NDArrayOperatorsMixin, abc.ABC):
 
     @abc.abstractmethod
     def __getitem__(self, index: Any) -> Any: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} values, from {np.array2string(np.asarray(self[:3]), separator=', ')} on>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[:], dtype)
