@@ -124,6 +124,36 @@ def test_a_bad_value_costs_only_its_sample(tmp_path, cells, reason):
     assert row["path"] == "1.png" and reason in row["reason"] and len(batch_of(catalog)["x"]) == 2
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_long_ids_are_compared_exactly(tmp_path, name):
+    cells = [2**55, 2**55 + 1, -(2**55) - 1]
+    whole = scan_table(tmp_path, cells, name)
+    for test, rows in (
+        (f"x == {cells[1]}", [1]),
+        (f"x in [5, {cells[2]}]", [2]),
+        (f"{cells[1]} > x", [0, 2]),
+    ):
+        for catalog in (whole.filter(test), scan_table(tmp_path, cells, name, where=test)):
+            assert batch_of(catalog)["x"].tolist() == [cells[row] for row in rows]
+    others = scan_table(tmp_path, [0.5, 1e200, None], name, where=f"x < {2**60}")
+    assert batch_of(others)["x"].tolist() == [0.5]
+
+
+@pytest.mark.parametrize("data", ["t.parquet", "t.jsonl", "folder", "t.tar"])
+def test_where_names_a_key_within_an_object(tmp_path, data):
+    test, cells = "X.score > 0 and path != 'a.b'", [{"score": number} for number in range(3)]
+    files = PICTURES | {
+        f"{number}.json": json.dumps({"x": cell}).encode() for number, cell in enumerate(cells)
+    }
+    if data in ("folder", "t.tar"):
+        write(tmp_path / "folder", files)
+        write(tmp_path, {"t.tar": make_tar(files)})
+        catalog = rf.scan(tmp_path / data, where=test, scan_workers=1)
+    else:
+        catalog = scan_table(tmp_path, cells, data, where=test, columns=())
+    assert [row["path"][-5:] for row in catalog.table.to_pylist() if not row["reason"]] == ["1.png", "2.png"]
+
+
 def test_a_point_beside_decimal_commas_is_not_guessed_at(tmp_path):
     rows = "path;width;height;score;count\n0.png;32;32;6,5;1.250\n1.png;48;32;4,25;12"
     write(tmp_path, PICTURES | {"de.csv": rows, "en.csv": rows.replace(",", ".")})

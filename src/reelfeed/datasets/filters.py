@@ -6,6 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -39,7 +40,8 @@ _COMPARISONS = {
     ast.Gt: pc.greater,
     ast.GtE: pc.greater_equal,
 }
-_Value = bool | int | float | str
+_Value = bool | int | float | Decimal | str
+_LONG_NUMBERS = range(2**53, 10**30)  # Whole ones, such as ids, whose last digits a float would lose.
 
 
 def apply_filter(rows: Rows, where: str) -> pa.Array:
@@ -61,10 +63,26 @@ def is_named(key: str, test: str) -> bool:
     return bool(key) and any(match.lastgroup for match in _spellings({"key": key}).finditer(test))
 
 
+@functools.lru_cache(16)
+def nested_keys(test: str) -> tuple[str, ...]:
+    """Those such as `meta.score`, which no list of a dataset's columns has."""
+    found = re.finditer(rf"{_QUOTED}|(?<![\w.])(?P<key>[^\W\d]\w*(?:\.\w+)+)", test)
+    return tuple(column_key(match["key"]) for match in found if match["key"])
+
+
 def _spellings(keys: Mapping[str, str]) -> re.Pattern[str]:
     """Matches text in quotes, and each key as the group of its name."""
     groups = (f"(?P<{name}>{'[ _-]+'.join(map(re.escape, key.split('_')))})" for name, key in keys.items())
     return re.compile(rf"{_QUOTED}|(?<![\w.])(?:{'|'.join(groups)})(?![\w.])", re.IGNORECASE)
+
+
+def _exactly(texts: pa.Array, numbers: pa.Array) -> pa.Array:
+    """For a comparison with one of `_LONG_NUMBERS`, beside which fractions do not count."""
+    whole = pc.if_else(pc.match_substring_regex(texts, r"^-?\d{1,31}$"), texts, NO_TEXT)
+    bounded = pc.max_element_wise(
+        pc.min_element_wise(numbers, 1e31, skip_nulls=False), -1e31, skip_nulls=False
+    )
+    return pc.coalesce(*(each.cast(pa.decimal128(38)) for each in (whole, bounded)))
 
 
 class Filter:
@@ -77,7 +95,8 @@ class Filter:
                 f"{subject} is longer than {_MAX_CHARACTERS} characters. Filter the table itself."
             )
         # Headers may hold spaces or be keywords, so each gives way to a plain name outside quotes.
-        keys = sorted((key for key in known if is_named(key, text)), key=len, reverse=True)
+        named = (key for key in (*known, *nested_keys(text)) if is_named(key, text))
+        keys = sorted(named, key=len, reverse=True)
         self._stand_ins = {f"column_{index}_": key for index, key in enumerate(keys)}
         plain = _spellings(self._stand_ins).sub(lambda match: match.lastgroup or match[0], text)
         try:
@@ -163,16 +182,18 @@ class Filter:
             return pa.array([False, True] * 3).take(pc.index_in(pc.utf8_lower(self._rows.text(key)), words))
         numbers, unreadable = read_numbers(self._rows, key)
         self._unreadable.append(unreadable)
-        return numbers
+        return map_chunks(_exactly, self._rows.text(key), numbers) if isinstance(like, Decimal) else numbers
 
     def _value(self, node: ast.expr) -> _Value:
         match node:
             case ast.Constant(bool() | str() as value) if whole_characters(str(value)) == str(value):
                 return value
+            case ast.Constant(int() as number) if number in _LONG_NUMBERS:
+                return Decimal(number)
             case ast.Constant(int() | float() as number) if abs(number) < 1e300:
                 return float(number)
-            case ast.UnaryOp(ast.USub(), operand) if isinstance(size := self._value(operand), float):
-                return -size
+            case ast.UnaryOp(ast.USub(), operand) if not isinstance(size := self._value(operand), bool | str):
+                return size.copy_negate() if isinstance(size, Decimal) else -size
         raise self._refuse("a value must be a number, True, False or text in quotes")
 
     def _refuse(self, cause: str) -> SettingsError:

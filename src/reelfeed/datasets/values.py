@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.datasets.files import BadFile, decode, extension, fold, is_media, parse_json
-from reelfeed.datasets.filters import is_named
+from reelfeed.datasets.filters import is_named, nested_keys
 from reelfeed.datasets.rows import Rows, column_key, is_list_of_texts, whole_characters
 from reelfeed.datasets.settings import ScanSettings
 from reelfeed.tables import in_chunks, map_chunks, spill
@@ -103,7 +103,7 @@ def from_samples(samples: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:
 def pick(fields: Mapping[str, Any], where: str | None, keys: Iterable[str]) -> dict[str, Any]:
     """What is asked for of one sample's JSON. `a.b` is the key `b` of the object under `a`."""
     values = {key: fields[key] for key in fields if is_named(key, where)} if where else {}
-    for key in keys:
+    for key in (*keys, *nested_keys(where or "")):
         first, *others = [key] if key in fields else key.split(".")
         value = fields.get(first)
         for part in others:
