@@ -290,7 +290,9 @@ def test_everything_that_an_option_needs_has_a_case():
 def test_a_test_that_is_named_exists_and_uses_the_option(name, test):
     path, function = test.split("::")
     nodes = ast.parse((TESTS / path).read_text()).body
-    [source] = [ast.unparse(node) for node in nodes if getattr(node, "name", "") == function]
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    fixtures = [functions[each.arg] for each in functions[function].args.args if each.arg in functions]
+    source = "\n".join(map(ast.unparse, [functions[function], *fixtures]))
     tables = [
         node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in source
     ]
