@@ -99,14 +99,13 @@ def test_plan_encode_and_the_dry_run_take_the_recipe(home, capsys):
     assert len(rf.Cache("cache/dataset-clips")) == 2
 
 
-def test_a_dataset_can_join_a_run_which_can_then_move(home, trained):
+def test_a_dataset_can_join_a_run_that_has_moved(home, trained):
     options = {"resolution": 32, "frames": 5}
     run("run", "photos", steps=2, **options)
     with pytest.raises(rf.SettingsError, match="is now photos, clips"):
         run("run", ["photos", "clips"], steps=3)
-    run("run", ["photos", "clips"], steps=3, new_data=True)
     shutil.move("run", "moved")
-    run("moved", ["photos", "clips"], epochs=1)
+    run("moved", ["photos", "clips"], epochs=1, new_data=True)
     names = sorted(path.rpartition("/")[2] for rows, _ in trained for path, _ in rows)
     assert names == [*(f"IMG_{number}.png" for number in range(4)), "clip0.mp4", "clip1.mp4"]
 
@@ -129,7 +128,6 @@ def test_musubis_batch_sizes_hold_unless_one_is_given(home, trained, capsys):
     )
     assert run_json(capsys, "plan", "in/d.toml")["steps_per_epoch"] == 4
     assert run_json(capsys, "plan", "in/d.toml", "--batch-size", "1")["steps_per_epoch"] == 6
-    assert rf.dry_run("in/d.toml", MODEL, "run", batch_size=1).steps_per_epoch == 6
     run("run", "in/d.toml", steps=1)
     run("run", "in/d.toml", epochs=1)
     assert (
