@@ -154,6 +154,13 @@ def test_where_names_a_key_within_an_object(tmp_path, data):
     assert [row["path"][-5:] for row in catalog.table.to_pylist() if not row["reason"]] == ["1.png", "2.png"]
 
 
+def test_where_chooses_a_table_only_if_it_names_one_of_its_columns(tmp_path):
+    captions = {f"{number}.txt": "a fox" for number in range(3)}
+    write(tmp_path, PICTURES | captions | {"scores.csv": "path,score\n1.png,5\n"})
+    assert rf.scan(tmp_path, where="score > 1 and width > 32", scan_workers=1).layout == "table"
+    assert rf.scan(tmp_path, where="width > 32", scan_workers=1).layout == "folder"
+
+
 def test_a_point_beside_decimal_commas_is_not_guessed_at(tmp_path):
     rows = "path;width;height;score;count\n0.png;32;32;6,5;1.250\n1.png;48;32;4,25;12"
     write(tmp_path, PICTURES | {"de.csv": rows, "en.csv": rows.replace(",", ".")})

@@ -186,7 +186,7 @@ class ScanSettings(Settings):
 
     @property
     def asks_for_columns(self) -> bool:
-        return bool(self.where or self.path_column or self.caption_column or self.trust_table)
+        return bool(self.path_column or self.caption_column or self.trust_table)
 
     @property
     def column_sources(self) -> dict[str, str]:

@@ -38,7 +38,7 @@ def recognise(dataset: RawDataset) -> bool:
     try:
         read_table(dataset, dataset.location)
     except NoHeader:
-        return not dataset.settings.replace(where=None).asks_for_columns
+        return not dataset.settings.asks_for_columns
     return False
 
 

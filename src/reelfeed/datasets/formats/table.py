@@ -6,6 +6,7 @@ import re
 from reelfeed.datasets.columns import CAPTION_KEYS, LABEL_KEYS, TableReader
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, extension, stem
+from reelfeed.datasets.filters import is_named, nested_keys
 from reelfeed.datasets.records import Contents
 from reelfeed.datasets.rows import NoHeader
 from reelfeed.datasets.sidecars import has_sidecars
@@ -27,11 +28,11 @@ OPTIONS = ("split", "path_column", "caption_column", "frame_folders", "trust_tab
 def recognise(dataset: RawDataset) -> bool:
     if not dataset.is_folder:
         return extension(dataset.location) in (*TABLE_EXTENSIONS, ".txt")
-    return bool(
-        _candidates(dataset)
-        and (dataset.settings.asks_for_columns or not has_sidecars(dataset, dataset.folders))
-        and _find(dataset)
-    )
+    if not _candidates(dataset):
+        return False
+    if dataset.settings.asks_for_columns or not has_sidecars(dataset, dataset.folders):
+        return bool(_find(dataset))
+    return bool(dataset.settings.where and _find(dataset, only_tested=True))
 
 
 def read(dataset: RawDataset) -> Contents:
@@ -68,11 +69,11 @@ def _candidates(dataset: RawDataset) -> list[str]:
     return dataset.files_of_type(set(TABLE_EXTENSIONS) - {".json"}) + lists
 
 
-def _find(dataset: RawDataset) -> list[str]:
-    return [location for location in _candidates(dataset) if _describes_media(dataset.peek, location)]
+def _find(dataset: RawDataset, only_tested: bool = False) -> list[str]:
+    return [each for each in _candidates(dataset) if _describes_media(dataset.peek, each, only_tested)]
 
 
-def _describes_media(dataset: RawDataset, location: str) -> bool:
+def _describes_media(dataset: RawDataset, location: str, only_tested: bool) -> bool:
     try:
         keys = set(column_keys(dataset, location))
     except NoHeader:
@@ -81,6 +82,12 @@ def _describes_media(dataset: RawDataset, location: str) -> bool:
         keys = set()
         dataset.explain_unused([location], str(error))
         dataset.warn(str(error))
+    # A filter on what reelfeed measures must not change which files and captions are read.
+    where = dataset.settings.where or ""
+    outer = {key.partition(".")[0] for key in nested_keys(where)}
+    is_tested = any(is_named(key, where) or key in outer for key in keys)
+    if only_tested and not is_tested:
+        return False
     has_paths = bool(keys & set(path_keys(dataset))) or is_kinetics(keys)
-    has_more = dataset.settings.asks_for_columns or bool(keys & {*CAPTION_KEYS, *LABEL_KEYS})
+    has_more = is_tested or dataset.settings.asks_for_columns or bool(keys & {*CAPTION_KEYS, *LABEL_KEYS})
     return (has_paths and has_more) or dataset.row_parser.recognise(keys)
