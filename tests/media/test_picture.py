@@ -256,7 +256,7 @@ def test_alpha_is_composited_and_hidden_colours_stay_hidden(tmp_path, name, code
 @pytest.mark.parametrize(
     ("width", "height", "degrees"), [(64, 48, 0), (70, 46, 90), (14, 48, 180), (67, 45, 0)]
 )
-def test_a_buffer_with_channels_last_gets_the_same_picture(tmp_path, width, height, degrees):
+def test_repeating_chroma_gives_nearly_the_same_picture(tmp_path, width, height, degrees):
     def configure(stream):
         stream.set_display_rotation(degrees)
         stream.codec_context.colorspace, stream.codec_context.color_range = 1, 1 + degrees // 180
@@ -268,6 +268,6 @@ def test_a_buffer_with_channels_last_gets_the_same_picture(tmp_path, width, heig
     expected = rf.read_frames(path, [0])
     out = np.zeros((1, *expected.shape[2:], 3), np.uint8).transpose(0, 3, 1, 2)
     with open_media(path) as media:
-        media.read([FrameRequest([0], out)])
+        media.read([FrameRequest([0], out, repeats_chroma=True)])
     assert psnr(out, expected) > 38
     assert np.abs(out.astype(int) - expected).max() < 16

@@ -49,20 +49,15 @@ class MediaInfo:
 
 @dataclass(frozen=True, eq=False)
 class FrameRequest:
-    """Frames to write into the caller's buffer, in any order and with repeats.
-
-    If `out` has its channels last in memory and nothing is scaled, video takes the conversion that decord
-    uses. That repeats each chroma sample, and is twenty times as fast.
-    """
+    """Frames to write into the caller's buffer, in any order and with repeats."""
 
     indices: Integers | Sequence[int]  # (T,)
     out: Pixels  # (T, 3, H, W)
     box: Box | None = None  # left, top, width, height in displayed pixels; None covers and centres
     flip: bool = False  # mirrors left and right
-
-    @property
-    def is_channels_last(self) -> bool:
-        return self.out.strides[1::2] == (1, 3)
+    # For video that is not scaled: converts as decord does, which repeats each chroma sample. That is twenty
+    # times as fast, if `out` has its channels last in memory.
+    repeats_chroma: bool = False
 
 
 class View(NamedTuple):

@@ -48,7 +48,7 @@ class Scaler:
         view: View,
         codec_name: str,
         background: Colour,
-        is_channels_last: bool,
+        repeats_chroma: bool,
     ) -> None:
         left, top, width, height = view.box
         steps: list[Step] = [("crop", f"{width}:{height}:{left}:{top}:exact=1")]
@@ -61,7 +61,7 @@ class Scaler:
             self._flatten = FilterChain(template, [*steps, ("scale", _FLAGS + siting), ("format", "gbrap")])
             template, steps, siting = _planar_frame(width, height), [], ""
         is_unscaled = (width, height) == (view.width, view.height)
-        self._is_packed = is_channels_last and is_common and is_unscaled and not siting
+        self._is_packed = repeats_chroma and is_common and is_unscaled and not siting
         kernel = "flags=bicubic" if self._is_packed else _kernel(shrink) if is_common else _FLAGS
         steps.append(("scale", f"{size}:{kernel}{siting}"))
         if is_common and shrink > 1 and _HAS_FAST_COLOUR:

@@ -84,7 +84,7 @@ class Video(Media):
         if (frame.width, frame.height) != (first.width, first.height):
             geometry = self._geometry_of(frame, is_first=False)
         view = View.of(request, geometry, first.displayed_size)
-        return Scaler(frame, tags, view, self._decoder.codec.name, self._background, request.is_channels_last)
+        return Scaler(frame, tags, view, self._decoder.codec.name, self._background, request.repeats_chroma)
 
     def _pictures(self, indices: Integers) -> Frames:
         """The progressive frames at `indices`. It starts over if a frame shows that more are needed."""

@@ -57,7 +57,8 @@ class BatchMaker:
                     reuse_freed_memory()
                 frames = self._allocate(*sample.shape)
                 outputs = [frames.transpose(0, 1, 4, 2, 3)[None], np.empty((1, 0), np.uint8)]
-                result = decode_samples(sample.task["location"], [sample.task], outputs)
+                task = sample.task | {"repeats_chroma": True}
+                result = decode_samples(task["location"], [task], outputs)
                 bytes_read += result["bytes_read"]
                 if "failure" in (decoded := result["samples"][0]):
                     failures[row] = decoded["failure"]

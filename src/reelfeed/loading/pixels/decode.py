@@ -85,7 +85,8 @@ def _decode_sample(
         chosen, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
         result = {"indices": chosen.tolist(), "valid": valid.tolist()}
         indices = chosen.repeat(len(pixels) // len(chosen), axis=0).tolist()
-    opened.read(list(map(media.FrameRequest, indices, pixels, task["boxes"], task["flips"])))
+    request = functools.partial(media.FrameRequest, repeats_chroma=task.get("repeats_chroma", False))
+    opened.read(list(map(request, indices, pixels, task["boxes"], task["flips"])))
     if task["mask_location"]:
         _decode_mask(task, opened.info, masks)
     elif masks.size:
