@@ -8,6 +8,7 @@ import webencodings
 from reelfeed.datasets.registry import find_formats
 from reelfeed.datasets.rows import column_key
 from reelfeed.errors import SettingsError
+from reelfeed.scheduling import VISIT_KEYS
 from reelfeed.settings import MOST_WORKERS, Need, Settings, setting
 
 FOOTAGE = Need(lambda run: run.is_footage, "because the data is encoded already")
@@ -18,8 +19,7 @@ CaptionLines = Literal["whole", "first", "variants"]
 
 
 # Those that mean something to every loop, or to the trainer. A loader refuses its others when it meets them.
-_BATCH_KEYS = {"sample_id", "sample_key", "dataset_id", "seed", "weight", "step", "epoch", "is_last_in_step"}
-_BATCH_KEYS |= {
+_BATCH_KEYS = VISIT_KEYS | {
     "pixels",
     "latents",
     "tokens",

@@ -16,15 +16,13 @@ from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.encoding.stage import OwnEncoder, Places, Results, SampleField, Session
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan
+from reelfeed.scheduling import VISIT_KEYS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _OPTIONS = ("device", "cache_dtype", "decode_workers")
-_BATCH_KEYS = frozenset(
-    {"sample_id", "sample_key", "dataset_id", "seed", "weight", "step", "epoch", "is_last_in_step"}
-    | {"label", "loss_mask", "frame_mask"}
-)
+_BATCH_KEYS = VISIT_KEYS | {"label", "loss_mask", "frame_mask"}
 _RETURN = "It must return a dict of tensors with one row for each clip, such as {'features': tensor}."
 
 

@@ -22,6 +22,11 @@ _RUNS_PER_BUFFER, _LONGEST_RUN_BYTES = 32, 64 << 20
 # A small dataset is cut into shorter runs, so that each rank still draws from several.
 _LEAST_RUNS_PER_LANE, _SHORTEST_CUT = 4, 32
 
+# What every batch says of its visits, whatever its data.
+VISIT_KEYS = frozenset(
+    {"sample_id", "sample_key", "dataset_id", "seed", "weight", "step", "epoch", "is_last_in_step"}
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Visits:

@@ -13,14 +13,12 @@ from reelfeed.compat.nemo.cache import open_either
 from reelfeed.compat.nemo.keys import GLYPH_FIELDS
 from reelfeed.errors import SettingsError
 from reelfeed.loading import state as states
+from reelfeed.scheduling import VISIT_KEYS
 from reelfeed.settings import MOST_WORKERS, Settings, setting, warn_on_rank0
 
 Parameters = ParamSpec("Parameters")
 
-_NOT_IN_NEMO = frozenset(
-    {"sample_id", "sample_key", "dataset_id", "seed", "weight", "step", "epoch", "is_last_in_step"}
-    | set(GLYPH_FIELDS.values())
-)
+_NOT_IN_NEMO = VISIT_KEYS.union(GLYPH_FIELDS.values())
 _SET_BY_RECIPE = ("batch_size", "dp_rank", "dp_world_size")
 _FAILURES_NAMED = 3
 
