@@ -32,6 +32,7 @@ def size_of(folder):
 
 def test_it_writes_nothing_and_foretells_the_steps_and_the_disk(footage, tmp_path):
     options = PLAN | {"epochs": 3, "batch_size": 3, "checkpoint_every": 0, "lora_rank": 64}
+    options["save_dtype"] = "bfloat16"
     found = dry_run(str(footage), MODEL, str(tmp_path / "run"), **options)
     assert not list(tmp_path.iterdir())
 
@@ -41,6 +42,11 @@ def test_it_writes_nothing_and_foretells_the_steps_and_the_disk(footage, tmp_pat
     assert found.output_bytes == pytest.approx(size_of(tmp_path / "run") - cache_bytes, rel=0.02)
     resumed = dry_run(str(footage), MODEL, str(tmp_path / "run"), steps=20)
     assert (resumed.steps_done, resumed.steps, resumed.cache_bytes) == (found.steps, 20, None)
+    once, often = (
+        dry_run(str(footage), MODEL, str(tmp_path / "run"), steps=found.steps + 1, **given).output_bytes
+        for given in ({"checkpoint_every": found.steps}, {"checkpoint_every": 1})
+    )
+    assert often < 1.5 * once  # One step is left, so one LoRA is.
 
 
 def test_a_released_model_needs_no_download(footage, tmp_path, capsys, monkeypatch):

@@ -142,8 +142,9 @@ def check_disk(needs: Mapping[Path, int]) -> None:
             parts = " and ".join(f"{size / 1e9:,.1f} GB more in {folder}" for folder, size in folders.items())
             raise ReelfeedError(
                 f"The run needs {parts}, and that disk has {disk.free / 1e9:,.1f} GB free. Free some space, "
-                "name another disk with `output` or `cache`, or lower `keep_checkpoints`. To go on all the "
-                "same, set the environment variable REELFEED_CHECK_DISK=0."
+                "name another disk with `output` or `cache`, lower `keep_checkpoints`, or raise "
+                "`checkpoint_every`. To go on all the same, set the environment variable "
+                "REELFEED_CHECK_DISK=0."
             )
 
 

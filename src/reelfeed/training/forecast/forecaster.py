@@ -170,11 +170,13 @@ class Forecaster:
         memory = self._memory
         interval = settings.checkpoint_every or self.steps
         count = min(settings.keep_checkpoints + 1, -(-self.steps // interval))
-        final_bytes = memory.weights_bytes * (1 + (self.options.train.method != "full"))
+        final_bytes = memory.lora_files_bytes or memory.weights_bytes
         finished_bytes = min(count, settings.keep_checkpoints) * memory.checkpoint_bytes + final_bytes
-        kept_bytes = (
-            final_bytes * -(-self.steps // interval) * (self.options.train.method != "full")
-        )  # in loras/
+        saves_left = -(-self.steps // interval) - self._steps_done // interval
+        kept_bytes = memory.lora_files_bytes * saves_left * (self._steps_done < self.steps)
+        if self._checkpoint:  # Earlier launches may have saved at another interval, and in another type.
+            folders = (self._checkpoint.parents[1] / name for name in ("loras", "branches"))
+            kept_bytes += sum(file.stat().st_size for each in folders for file in each.rglob("*.safetensors"))
         return max(count * memory.checkpoint_bytes, finished_bytes) + kept_bytes
 
     def forecast(self) -> Forecast:

@@ -130,8 +130,15 @@ class MemoryModel:
 
     @property
     def checkpoint_bytes(self) -> int:
-        exports = 2 * self.weights_bytes * (self._options.train.method != "full")
-        return self.weights_bytes + self._num_experts * self._state_bytes + exports
+        return self.weights_bytes + self._num_experts * self._state_bytes + self.lora_files_bytes
+
+    @property
+    def lora_files_bytes(self) -> int:
+        """Of one step's files, for diffusers and for ComfyUI."""
+        if self._options.train.method == "full":
+            return 0
+        itemsize: int = getattr(torch, self._options.output.save_dtype).itemsize
+        return 2 * self._num_experts * self._all.num_trained * itemsize
 
     @property
     def weights_bytes(self) -> int:
