@@ -127,7 +127,7 @@ class Optimizer:
         tensors = {name: weight.detach() for name, weight in self._parameters.items()}
         tensors |= {f"/average/{name}": average for name, average in self._averages.items()}
         outline = {name: outline_of(value, name, tensors) for name, value in self._state().items()}
-        if self._settings.optimizer.startswith("adamw") and not self._averages:
+        if self._settings.optimizer in ("adamw", "adamw-8bit") and not self._averages:
             return tensors  # These say it all, as in every release.
         return tensors | {_OUTLINE: as_tensor(outline)}
 
