@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from reelfeed import storage
 from reelfeed.errors import require_known_version
 from reelfeed.report.run_page import Measurement, Preview
 from reelfeed.training.metrics import METRICS_FILE, read_rows
@@ -91,6 +92,16 @@ class History:
                 )
         if isinstance(row.get("prompts"), list):
             self._prompts[row["step"]] = list(map(str, row["prompts"]))
+
+
+def rewind_history(output: Path, step: int) -> None:
+    """Back to a checkpoint. A loss that was noted at its step is that of a later launch, and goes too."""
+    if (path := output / HISTORY_FILE).exists():
+        rows = read_rows(path)
+        kept = [
+            line for line, row in rows if row["step"] < step or (row["step"] == step and "prompts" in row)
+        ]
+        storage.write_bytes(str(path), kept)
 
 
 def list_branches(output: Path) -> list[Path]:

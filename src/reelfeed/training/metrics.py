@@ -56,7 +56,7 @@ class MetricsLog:
     ) -> None:
         with contextlib.ExitStack() as stack:
             path = output / METRICS_FILE
-            if (num_lost := steps_done - drop_lines_after(path, steps_done)) > 0:
+            if (num_lost := steps_done - _drop_lines_after(path, steps_done)) > 0:
                 _log.warning("Warning: %s has lost %d of its %d steps.", path, num_lost, steps_done)
             self._file = stack.enter_context(path.open("ab"))
             self._sinks: list[Sink] = []
@@ -121,7 +121,7 @@ def read_rows(path: Path) -> Iterator[tuple[bytes, Row]]:
             yield line + b"\n", row
 
 
-def drop_lines_after(path: Path, last_step: int) -> int:
+def _drop_lines_after(path: Path, last_step: int) -> int:
     """Damaged lines go too. Returns how many are left."""
     kept = [line for line, row in read_rows(path) if row["step"] <= last_step]
     if path.exists() and b"".join(kept) != path.read_bytes():

@@ -12,9 +12,8 @@ import numpy as np
 import reelfeed as rf
 from reelfeed.report.run_page import SavedStep, write_run_page
 from reelfeed.training.checkpoints import list_checkpoints, step_of
-from reelfeed.training.history import HISTORY_FILE, History, list_branches
+from reelfeed.training.history import History, list_branches, rewind_history
 from reelfeed.training.loras import kept_loras
-from reelfeed.training.metrics import drop_lines_after
 from reelfeed.training.outliers import MOST_VISITS, Visits
 from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.steps import BatchLoss
@@ -56,7 +55,7 @@ class Recorder:
         self._thread = threading.Thread(target=self._keep_current, name="reelfeed-page", daemon=True)
         self._history: History | None = None
         if output and dims.is_first:
-            drop_lines_after(output / HISTORY_FILE, step)
+            rewind_history(output, step)
             self._output, self._history, self._visits = output, History(output, step), Visits(output, step)
 
     def __enter__(self) -> Self:
