@@ -170,7 +170,9 @@ class CheckpointWriter:
         with _writing(folder, ranks, partial):
             written = [shard.write(partial / "tensors" / name) for name, shard in shards.items()]
             for expert, weights in () if ranks.rank else loras:
-                written += save_lora(partial, self._model, expert, weights, self._options, state.step)
+                written += save_lora(
+                    partial, self._model, expert, weights, self._options, state.step, state.data
+                )
             if ranks.rank == 0:
                 written.append(state.write(partial))
             own = storage.checksums_of(partial, filter(None, written))
@@ -211,7 +213,12 @@ def reading_tensors(folder: Path, expert: str) -> Iterator[ShardReader]:
 
 
 def save_weights(
-    folder: Path, model: Model, experts: Sequence[TrainedDenoiser], ranks: Ranks, options: Options, step: int
+    folder: Path,
+    model: Model,
+    experts: Sequence[TrainedDenoiser],
+    ranks: Ranks,
+    options: Options,
+    state: RunState,
 ) -> None:
     """Writes each expert as diffusers reads it, and a LoRA for ComfyUI too."""
     written: list[Path] = []
@@ -223,7 +230,7 @@ def save_weights(
                 continue
             (folder / storage.CHECKSUMS_FILE).unlink(missing_ok=True)  # It lists the earlier weights.
             if expert.is_lora:
-                written += save_lora(folder, model, expert, weights, options, step)
+                written += save_lora(folder, model, expert, weights, options, state.step, state.data)
             else:
                 plain: Any = model.load_denoiser(expert.name, device="meta")
                 plain.load_state_dict(weights, assign=True)

@@ -146,7 +146,7 @@ class Loop:
 
             writer.wait()
             if step == self.num_steps and settings.save:
-                save_weights(self.output, self.model, self.experts, self.dims.ranks, self.options, step)
+                save_weights(self.output, self.model, self.experts, self.dims.ranks, self.options, self.state)
         return step, loss_now, stop_signal
 
     def _step(

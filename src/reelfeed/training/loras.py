@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -36,8 +37,9 @@ def save_lora(
     weights: dict[str, Tensor],
     options: Options,
     step: int,
+    data: Mapping[str, Any],
 ) -> list[Path]:
-    """Writes one file for diffusers and one for ComfyUI, and returns them."""
+    """Writes one file for diffusers and one for ComfyUI, and returns them. `data` is as in `RunState`."""
     files = {"diffusers": lora_path(folder, model, expert.name)}
     model.save_lora(expert.denoiser, files["diffusers"], weights=weights)
     try:
@@ -48,7 +50,7 @@ def save_lora(
         raise
     except ReelfeedError as error:  # Some layers have no name there, which is no reason to lose a run.
         _log.warning("The LoRA has no copy for ComfyUI: %s", error)
-    metadata = _describe(model, expert, options, step)
+    metadata = _describe(model, expert, options, step, _triggers(options, data))
     for tool, path in files.items():
         _finish(
             path, getattr(torch, options.output.save_dtype), metadata | {"modelspec.implementation": tool}
@@ -90,9 +92,18 @@ def _comfyui_path(folder: Path, expert: str) -> Path:
     return folder / "comfyui" / f"{expert}.safetensors"
 
 
-def _describe(model: Model, expert: TrainedDenoiser, options: Options, step: int) -> dict[str, str]:
+def _triggers(options: Options, data: Mapping[str, Any]) -> list[str]:
+    """Each dataset may have its own."""
+    entries = (each.get("entry", {}) for each in data.get("datasets") or [data])
+    found = (each.get("trigger", options.scan.trigger) for each in entries if not each.get("regularization"))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _describe(
+    model: Model, expert: TrainedDenoiser, options: Options, step: int, triggers: list[str]
+) -> dict[str, str]:
     """In the keys of kohya's scripts and of Stability's ModelSpec. People share these files: no paths."""
-    trigger, label = options.scan.trigger, expert_label(model, expert.name)
+    trigger, label = ", ".join(triggers), expert_label(model, expert.name)
     base = (
         options.denoiser.second_denoiser_file if label == "low" else options.denoiser.denoiser_file
     ) or model.name
@@ -111,7 +122,7 @@ def _describe(model: Model, expert: TrainedDenoiser, options: Options, step: int
         "ss_steps": str(step),
         "ss_network_dim": "" if options.train.init_lora else str(options.train.lora_rank),
         # Many LoRA browsers look for trigger words only here, among the commonest tags of each folder.
-        "ss_tag_frequency": json.dumps({f"1_{trigger}": {trigger: 1}}) if trigger else "",
+        "ss_tag_frequency": json.dumps({f"1_{each}": {each: 1} for each in triggers}) if trigger else "",
         EXPERT_KEY: label,
     }
     return {key: value for key, value in metadata.items() if value}
