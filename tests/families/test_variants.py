@@ -1,17 +1,20 @@
 """LoKr and DoRA: what is trained, what the files hold, and what is refused."""
 
 import copy
+import shutil
 
+import diffusers
 import pytest
 import torch
 from peft.tuners.lora.dora import DoraLinearLayer
 from safetensors.torch import load_file, save_file
 
 import reelfeed as rf
+from reelfeed.denoisers.adapters import scale_lora
 from reelfeed.denoisers.precision import store_in_fp8
 from reelfeed.training.experts import choose_trained_weights
 from reelfeed.training.options import Options
-from support.training import losses, run, trained_weights
+from support.training import LORA_FILE, losses, run, trained_weights
 
 
 def adapted(family, method, **given):
@@ -52,7 +55,13 @@ GATED = ["transformer_blocks.0.ff.net.0.proj"]
 @pytest.mark.parametrize(
     ("family", "method", "given", "theirs", "ours"),
     [
-        ("wan2.1-t2v", "lokr", {"lora_rank": 64}, "blocks.1.ffn.0", ["blocks.1.ffn.net.0.proj"]),
+        (
+            "wan2.1-t2v",
+            "lokr",
+            {"lora_rank": 64, "lora_targets": "ffn.net.0.proj"},
+            "blocks.1.ffn.0",
+            ["blocks.1.ffn.net.0.proj"],
+        ),
         ("wan2.1-t2v", "dora", {}, "blocks.1.ffn.0", ["blocks.1.ffn.net.0.proj"]),
         ("mochi-1", "lokr", {"lokr_factor": 2}, "blocks.0.mlp_x.w1", GATED),
         ("mochi-1", "dora", {}, "blocks.0.attn.qkv_x", QKV),
@@ -126,13 +135,32 @@ def test_files_of_another_kind_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["lokr", "dora"])
-def test_a_run_starts_from_the_model_itself_and_resumes_exactly(tmp_path, method):
-    given = {"data": "synthetic:1x32x32", "learning_rate": 0.01}
-    run(tmp_path / "whole", steps=2, method=method, **given)
-    for steps in (1, 2):
-        run(tmp_path / "parts", steps=steps, method=method, **given)
+def test_a_strength_multiplies_the_change(method):
+    denoiser = adapted("wan2.1-t2v", method, lora_targets="blocks.0.attn1.to_q")[1]
+    layer = denoiser.blocks[0].attn1.to_q
+    frozen, whole = matrix_of(layer.base_layer), matrix_of(layer)
+    scale_lora(denoiser, 0.25)
+    assert (whole - frozen).abs().max() > 1e-3
+    torch.testing.assert_close(matrix_of(layer), frozen + 0.25 * (whole - frozen))
+
+
+def test_a_pipeline_of_diffusers_loads_a_dora(tmp_path):
+    model, denoiser = adapted("wan2.1-t2v", "dora", lora_targets="blocks.0.attn1.to_q")
+    model.save_lora(denoiser, tmp_path / LORA_FILE)
+    pipeline = diffusers.WanPipeline(None, None, None, None, transformer=model.load_denoiser())
+    pipeline.load_lora_weights(tmp_path, weight_name=LORA_FILE)
+    layers = (each.blocks[0].attn1.to_q for each in (pipeline.transformer, denoiser))
+    torch.testing.assert_close(*map(matrix_of, layers))
+
+
+def test_a_run_starts_from_the_model_itself_and_resumes_exactly(tmp_path):
+    given = {"data": "synthetic:1x32x32", "learning_rate": 0.01, "lora_targets": "blocks.1.ffn.net.2"}
     run(tmp_path / "lora", steps=1, save=False, **given)
-    assert losses(tmp_path / "whole")[0] == losses(tmp_path / "lora")[0]
-    torch.testing.assert_close(
-        *map(trained_weights, (tmp_path / "parts", tmp_path / "whole")), rtol=0, atol=0
-    )
+    for method in ("lokr", "dora"):
+        whole, parts = tmp_path / method, tmp_path / f"{method} in parts"
+        run(whole, steps=2, method=method, checkpoint_every=1, **given)
+        shutil.copytree(whole / "checkpoints/step-000000001", parts / "checkpoints/step-000000001")
+        run(parts, steps=2, method=method, **given)
+        assert losses(whole)[0] == losses(tmp_path / "lora")[0]
+        assert losses(parts) == losses(whole)[1:]
+        torch.testing.assert_close(*map(trained_weights, (parts, whole)), rtol=0, atol=0)

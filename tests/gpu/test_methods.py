@@ -23,7 +23,7 @@ def for_comfyui(output):
     ids=["dora", "lokr"],
 )
 def test_offloaded_and_resumed_in_fp8_it_exports_the_same(tmp_path, options):
-    options = SMALL | options | {"fp8_base": True}
+    options = SMALL | options | {"fp8_base": True, "lora_targets": "attn1.to_q,ffn.net.2"}
     run(tmp_path / "whole", steps=2, **options)
     for steps in (1, 2):
         run(tmp_path / "parts", steps=steps, offload_blocks=1, **options)
@@ -34,7 +34,7 @@ def test_sharded_ranks_evaluate_one_set_of_weights_and_train_another(tmp_path):
     common = SMALL | {"batches_per_step": 2, "balance_ranks": 1, "adam_epsilon": 1e-3, "precision": "fp32"}
     cases = {
         "average": common | {"method": "full", "ema_decay": 0.9},
-        "free": common | {"method": "lokr", "optimizer": "schedule-free"},
+        "free": common | {"method": "lokr", "optimizer": "schedule-free", "lora_targets": "attn1.to_q"},
     }
     runs = [
         options | {"output": tmp_path / name, "steps": steps, "sharding": "full"}

@@ -116,6 +116,7 @@ def test_the_average_weighs_each_step_by_the_decay_and_skips_an_overflow():
 def test_a_run_resumes_exactly_and_evaluates_what_it_exports(tmp_path, given):
     """With `ema_decay`, or a schedule-free optimizer, those are not the weights that are trained."""
     common = {"data": "synthetic:1x32x32", "model": given.get("model", "tiny:wan2.1-t2v"), "eval_samples": 1}
+    given = given | {"lora_targets": "blocks.0.attn1.to_q"}
     whole = run(tmp_path / "whole", steps=3, **common | given)
     run(tmp_path / "parts", steps=2, eval_every=1, **common | given)
     run(tmp_path / "parts", steps=3, **common)

@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 
 import reelfeed as rf
 from reelfeed.cli.main import main
-from reelfeed.denoisers.adapters import scale_lora
 from reelfeed.training import metrics as metrics_module
 from reelfeed.training import recording
 from reelfeed.training.branches import Branch
@@ -32,6 +31,7 @@ MARKUP = "</script><img src=x onerror='document.title=1'>{{ 7*7 }} &amp;"
 NAME = 'my <b>run #1 "é"'
 SIZE = {"sample_frames": 5, "sample_height": 32, "sample_width": 32, "sample_steps": 1, "sample_guidance": 1}
 OPTIONS = {"steps": 8, "batch_size": 4, "checkpoint_every": 2, "eval_samples": 2, "learning_rate": 0.03}
+OPTIONS["lora_targets"] = "blocks.1.ffn.net.2"  # Adding and saving layers is most of a tiny run's time.
 BAD_SAMPLE = 3
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -80,7 +80,9 @@ def finished(cache, tmp_path_factory):
 def pair(tmp_path_factory):
     """The LoRAs of two experts."""
     output = tmp_path_factory.mktemp("experts") / "pair"
-    return run(output, model=EXPERTS, steps=1, learning_rate=0.1, trigger="ohwx", save_dtype="bfloat16")
+    data = [{"data": "synthetic:1x32x32"}, {"data": "synthetic:1x32x48", "trigger": "zx"}]
+    options = {"learning_rate": 0.3, "lora_targets": "ffn.net.2", "save_dtype": "bfloat16"}
+    return run(output, data, EXPERTS, steps=1, trigger="ohwx", synthetic_samples=1, **options)
 
 
 @pytest.fixture
@@ -128,14 +130,14 @@ def test_files_say_what_they_are(pair):
         digest = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
         expected = {
             "modelspec.architecture": "wan2.2-t2v/lora",
-            "modelspec.trigger_phrase": "ohwx",
+            "modelspec.trigger_phrase": "ohwx, zx",
             "modelspec.timestep_range": timesteps,
             "modelspec.hash_sha256": f"0x{digest}",
             "ss_sd_model_name": EXPERTS,
             "ss_steps": "1",
         }
         assert expected.items() <= metadata.items()
-        assert json.loads(metadata["ss_tag_frequency"]) == {"1_ohwx": {"ohwx": 1}}
+        assert json.loads(metadata["ss_tag_frequency"]) == {"1_ohwx": {"ohwx": 1}, "1_zx": {"zx": 1}}
         assert {tensor.dtype for tensor in load_file(path).values() if tensor.ndim} == {torch.bfloat16}
 
 
@@ -162,20 +164,6 @@ def test_sampling_takes_a_pair_of_files_and_a_strength(pair, tmp_path):
         picture(lora_strength=2)
     with pytest.raises(rf.SettingsError, match="must be from -100"):
         picture(weights=high, lora_strength=float("nan"))
-
-
-@pytest.mark.parametrize("method", ["lokr", "dora"])
-def test_strength_multiplies_the_change_of_other_methods_too(method, tmp_path):
-    run(tmp_path, steps=1, method=method, learning_rate=0.1, lora_targets="to_q")
-    model = rf.families.load(MODEL)
-    denoiser = model.load_denoiser()
-    model.load_lora(denoiser, tmp_path)
-    layer = denoiser.eval().blocks[0].attn1.to_q
-    inputs = torch.eye(layer.base_layer.in_features)
-    plain, whole = layer.base_layer(inputs), layer(inputs)
-    scale_lora(denoiser, 0.25)
-    assert (whole - plain).abs().max() > 1e-3
-    torch.testing.assert_close(layer(inputs), plain + 0.25 * (whole - plain))
 
 
 def test_the_closing_message_names_the_best_step(finished, cache, copy, capsys):
@@ -205,12 +193,15 @@ def test_losses_from_before_a_change_are_not_compared_with_later_ones(tmp_path):
 
 def test_a_branch_deletes_nothing_and_goes_on_after_a_stop(finished, cache, copy, monkeypatch):
     before, earlier = contents(copy), losses(copy)
+    History(copy).note(6, holdout_loss=9.0)  # as if the run had taken up other data there
     options = {"resume_from": 6, "learning_rate": 0.001, "steps": 10, "checkpoint_every": 1, "prompt": ""}
+    options["eval_samples"] = OPTIONS["eval_samples"]
     stop_after(monkeypatch, 8)
     assert run(copy, cache, **options).step == 8
     assert run(copy, cache, **options).step == 10
 
     assert before <= contents(copy) and names(copy / "branches") == ["1"]
+    assert [each.step for each in History(copy).curves()[-1]] == [0, 2, 4, 6, 7, 8, 9, 10]
     assert losses(copy)[:7] == earlier[:7] and losses(copy)[7] != earlier[7]
     assert names(copy / "checkpoints") == [f"step-{step:09}" for step in (6, 9, 10)]
     assert (copy / "loras/run-branch1-step-000000008.safetensors").exists()
