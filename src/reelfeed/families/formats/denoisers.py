@@ -39,7 +39,8 @@ def read_denoiser(part: Part) -> tuple[tuple[str, ...], Sizes]:
 
 def is_miniature(part: Part) -> bool:
     """Whether it is as narrow as the tiny models, whose settings then fill in what shapes cannot tell."""
-    return statistics.median(min(shape) for shape in part.shapes.values() if len(shape) == 2) <= 128
+    matrices = [shape for name, shape in part.shapes.items() if len(shape) == 2 and name.endswith(".weight")]
+    return statistics.median(map(min, matrices)) <= 128
 
 
 def scheduler_marks(part: Part) -> dict[str, Any]:

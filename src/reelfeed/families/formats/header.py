@@ -10,7 +10,8 @@ import safetensors
 from reelfeed.errors import ReelfeedError
 
 # The older form of ComfyUI's scaled fp8, and the newer.
-_SCALES = ("scale_weight", "weight_scale")
+SCALES = ("scale_weight", "weight_scale")
+INPUT_SCALES = ("scale_input", "input_scale")  # They matter only where the inputs are in fp8 too.
 _FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 _READABLE = "Use its fp16, bf16, fp8 or scaled fp8 file, in safetensors."
 _AGAIN = "Download it again."
@@ -60,7 +61,10 @@ def find_scales(header: dict[str, Entry], path: Path) -> dict[str, str]:
             raise ReelfeedError(
                 f"{path} holds weights that are quantised to integers, such as {name}. {_READABLE}"
             )
-        if last in _SCALES and (weight := header.get(f"{layer}.weight")) and weight.dtype in _FLOATS:
+        weight = header.get(f"{layer}.weight")
+        if weight and "F8" in weight.dtype and "scale" in last and last not in (*SCALES, *INPUT_SCALES):
+            raise ReelfeedError(f"{path} holds fp8 with a scale that cannot be applied, {name}. {_READABLE}")
+        if last in SCALES and weight and weight.dtype in _FLOATS:
             rows = weight.shape[:1]
             if scale.dtype not in _FLOATS or (
                 math.prod(scale.shape) != 1 and scale.shape not in (rows, (*rows, 1))

@@ -14,6 +14,7 @@ from diffusers.loaders import single_file_utils as stock
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from torch import Tensor
 
+from reelfeed.families.formats.header import INPUT_SCALES, SCALES
 from reelfeed.families.formats.parts import Part
 
 Rows = dict[str, Tensor]
@@ -77,7 +78,7 @@ def is_transposed(stored_name: str) -> bool:
 
 def _convert(part: Part, rows: Rows, module: Any) -> Rows:
     # They hold scales and settings of a weight, and would be split like the weight itself.
-    extras = ("scale_weight", "weight_scale", "scale_input", "input_scale", "comfy_quant")
+    extras = (*SCALES, *INPUT_SCALES, "comfy_quant")
     rows = {name: each for name, each in rows.items() if not name.endswith(extras)}
     if own := _CONVERTERS.get((part.kind, part.role)):
         return own(rows, module.config)
@@ -95,9 +96,11 @@ def _stock(class_name: str, rows: Rows, config: Any) -> Rows:
 
 
 def _renamed(rows: Rows, rules: Rules) -> Rows:
+    compiled = [(re.compile(pattern), replacement) for pattern, replacement in rules.items()]
+
     def rename(name: str) -> str:
-        for pattern, replacement in rules.items():
-            name = re.sub(pattern, replacement, name)
+        for pattern, replacement in compiled:
+            name = pattern.sub(replacement, name) if pattern.search(name) else name
         return name
 
     return {rename(name): each for name, each in rows.items()}

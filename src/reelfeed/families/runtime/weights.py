@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reelfeed.errors import ReelfeedError
-from reelfeed.families.formats.header import find_scales, read_header
+from reelfeed.families.formats.header import SCALES, find_scales, read_header
 from reelfeed.families.formats.parts import Part, read_parts
 from reelfeed.families.runtime.checkpoints import weight_files
 
@@ -183,4 +183,9 @@ def _map_folder(folder: Path) -> dict[str, Tensor]:
                 "weights."
             )
         weights |= map_safetensors(path, "weights file")
+    if any(name.endswith(SCALES) for name in weights):
+        raise ReelfeedError(
+            f"{folder} holds scaled fp8 weights, which are read only from a single file. Name such a file "
+            "as `denoiser_file`, or use a folder in bf16 or fp16."
+        )
     return weights
