@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.families.runtime.files import hold_the_same
 from reelfeed.families.runtime.hub import HubCheckpoint
 from reelfeed.families.runtime.tiny import TinyCheckpoint
+from reelfeed.storage import user_cache_dir
 from support.comfyui import all_in_one, save, write_comfyui_files
 
 SAMPLE = {
@@ -19,7 +21,8 @@ SAMPLE = {
     "sample_frames": 1,
     "sample_height": 32,
     "sample_width": 32,
-    "sample_steps": 4,
+    "sample_steps": 3,  # The last is the low-noise expert's.
+    "sample_guidance": 1,
 }
 
 
@@ -96,20 +99,46 @@ def test_a_file_that_lacks_a_tensor_stops_the_run_before_any_encoding(photos, tm
     assert not (tmp_path / "run/cache").exists()
 
 
-def test_the_same_weights_share_a_cache_in_any_form(photos, tmp_path, capsys):
+@pytest.fixture
+def flux(tmp_path):
+    """A diffusers folder, and an all-in-one file of the same weights."""
     folder = rf.synthetic.save_tiny_model("flux-dev", tmp_path / "flux")
+    return folder, save(all_in_one(rf.families.load("tiny:flux-dev")), tmp_path / "all.safetensors")
+
+
+def test_the_same_weights_share_a_cache_in_any_form(flux, photos, tmp_path, capsys):
+    folder, single = flux
     separate = write_comfyui_files("models", "flux-dev", exact=True)
-    single = save(all_in_one(rf.families.load(folder)), tmp_path / "all.safetensors")
     assert encode(capsys, photos, "files-first", model=single) == (1, 1)
-    assert encode(capsys, photos, "files-first", model=folder) == (0, 0)
+    assert encode(capsys, photos, "files-first", model=folder, repeats=2) == (0, 0)
+    # It stays shared once the first form is gone, with its manifest and the memory of the comparison.
+    for path in [single, *tmp_path.glob("files-first/manifests/000001-*")]:
+        os.remove(path)
+    shutil.rmtree(user_cache_dir() / "same-weights")
+    assert main(["cache", "preview", "files-first", "--output=previews"]) == 0
+    assert encode(capsys, photos, "files-first", model=folder, repeats=2) == (0, 0)
+
     assert encode(capsys, photos, "folder-first", model=folder) == (1, 1)
     assert encode(capsys, photos, "folder-first", **separate) == (0, 0)
 
-    rounded = write_comfyui_files("rounded", "flux-dev")
-    assert encode(capsys, photos, "folder-first", model=folder, vae_file=rounded["vae_file"]) == (1, 0)
-    assert encode(
-        capsys, photos, "folder-first", model=folder, text_encoder_file=rounded["text_encoder_file"]
-    ) == (0, 1)
+    for option, path, new in [
+        ("vae_file", separate["vae_file"], (1, 0)),
+        ("text_encoder_file", separate["text_encoder_file"][1], (0, 1)),
+    ]:
+        save({name: each.half() for name, each in load_file(path).items()}, tmp_path / path)  # In its place
+        assert encode(capsys, photos, "folder-first", model=folder, **{option: path}) == new
     config = json.loads((path := folder / "vae/config.json").read_text())
     path.write_text(json.dumps(config | {"scaling_factor": 0.5}))
     assert encode(capsys, photos, "files-first", model=folder) == (1, 0)
+
+
+def test_a_folder_that_runs_the_same_weights_otherwise_shares_nothing(flux):
+    checkpoints = [rf.families.load(each).checkpoint for each in flux]
+    for name, change in {
+        "text_encoder": {"eos_token_id": 0},
+        "text_encoder_2": {"dense_act_fn": "gelu"},
+    }.items():
+        assert hold_the_same(*checkpoints, name)
+        path = flux[0] / name / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+        assert not hold_the_same(*checkpoints, name)

@@ -25,11 +25,15 @@ def origin_of(model: Model) -> dict[str, Any]:
     origin |= {f"{stage}_identity": _identity(model, stage) for stage in _STAGES}
     if isinstance(model.checkpoint, FileCheckpoint):
         origin["encoder_files"] = model.checkpoint.options
+    if model.checkpoint.aliases:
+        origin["aliases"] = dict(model.checkpoint.aliases)
     return origin
 
 
 def load_origin(origin: Mapping[str, Any]) -> Model:
-    return load(origin["model"], **origin.get("encoder_files", {}))
+    model = load(origin["model"], **origin.get("encoder_files", {}))
+    model.checkpoint.aliases = origin.get("aliases", {})
+    return model
 
 
 def find_aliases(
@@ -40,7 +44,9 @@ def find_aliases(
     has_files, origins = isinstance(model.checkpoint, FileCheckpoint), list(origins)
     for stage in stages:
         others = {
-            each.get(f"{stage}_identity"): each for each in origins if has_files or "encoder_files" in each
+            each.get(f"{stage}_identity"): each
+            for each in origins
+            if has_files or "encoder_files" in each or "aliases" in each
         }
         # Even with nothing to compare, this checks the files before anything is encoded.
         own = _identity(model, stage) if others or has_files else ""
@@ -65,12 +71,14 @@ def _identity(model: Model, stage: str) -> str:
 def _is_same(model: Model, stage: str, own: str, theirs: str, origin: Mapping[str, Any]) -> bool:
     """A match is remembered, so that it outlasts the other form's files."""
     memo, pair = DiskMemo("same-weights"), "-".join(sorted([own, theirs]))
-    if memo.read(pair):
+    recorded = origin.get("aliases", {}).get(own[:_DIGEST_LENGTH], "") + own[_DIGEST_LENGTH:]
+    if recorded == theirs or memo.read(pair):
         return True
     with contextlib.suppress(ReelfeedError), staying_offline():  # Its files may be gone.
         other = load_origin(origin)
         is_alike = (
             own[_DIGEST_LENGTH:] == theirs[_DIGEST_LENGTH:]
+            and other.denoiser_class == model.denoiser_class
             and other._encoding_settings(stage) == model._encoding_settings(stage)
             and _identity(other, stage) == theirs
         )

@@ -21,6 +21,7 @@ try:
     import accelerate
     import diffusers
     import transformers
+    from diffusers.models.modeling_utils import no_init_weights
 except ModuleNotFoundError as missing:
     raise ReelfeedError(
         f"Running a model needs {missing.name}. Install reelfeed with its extra `train`."
@@ -72,7 +73,7 @@ def partial_pipeline(class_name: str, checkpoint: Checkpoint, components: dict[s
 
 def empty_module(class_name: str, config: Config) -> Any:
     """A model of diffusers' whose parameters are on the meta device. Its buffers are real."""
-    with building_modules(), accelerate.init_empty_weights():
+    with building_modules(), accelerate.init_empty_weights(), no_init_weights():
         return getattr(diffusers, class_name).from_config(dict(config)).eval()
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import transformers
 import xxhash
 from torch import Tensor
+from transformers.initialization import no_init_weights
 
 from reelfeed.errors import ReelfeedError
 from reelfeed.families.formats.encoders import Encoder
@@ -25,6 +27,8 @@ _ROWS_AT_ONCE = 4096
 _PROBE = "  A café's 12.5% ﬁne,\n\tYES  “猫” 🙂!"
 # Keys of a VAE's config that change no latent.
 _IDLE_KEYS = {"sample_size", "force_upcast", "dropout"}
+# Keys of an encoder's config that a file leaves at their defaults, and that change its states.
+_IMPLIED_KEYS = ("hidden_act", "dense_act_fn", "is_gated_act", "head_dim", "use_sliding_window")
 
 
 def find_encoder_weights(encoder: Encoder) -> tuple[Any, dict[str, Stored]]:
@@ -33,7 +37,7 @@ def find_encoder_weights(encoder: Encoder) -> tuple[Any, dict[str, Stored]]:
         module = empty_module(encoder.slot.class_name, encoder.config)
     else:
         module_class = getattr(transformers, encoder.slot.class_name)
-        with building_modules(), accelerate.init_empty_weights():
+        with building_modules(), accelerate.init_empty_weights(), no_init_weights():
             module = module_class(module_class.config_class(**encoder.config)).eval()
     mismatch = f"{encoder.part.path} does not fit {encoder.slot}"
     return module, match_part(
@@ -103,9 +107,13 @@ def load_tokenizer(part: Part) -> Any:
 
 def tokenizer_digest(tokenizer: Any) -> bytes:
     """Of its vocabulary and of what it does, which its files can spell in many ways."""
-    ids = tokenizer([_PROBE, ""], padding=True).input_ids
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    # Where its own words are run together, the order of its merges or the scores of its pieces decide.
+    words = re.findall("[A-Za-z]+", " ".join(piece for piece, _ in vocabulary))
+    joined = " ".join(map("".join, zip(words, words[1:] + words[:1], words[::-1], strict=True)))
+    ids = tokenizer([_PROBE, ""], padding=True).input_ids, tokenizer(joined, verbose=False).input_ids
     limit = tokenizer.model_max_length if tokenizer.model_max_length < 100 else None  # CLIP pads to it.
-    facts = [sorted(tokenizer.get_vocab().items()), ids, limit, tokenizer.chat_template]
+    facts = [vocabulary, ids, limit, tokenizer.chat_template]
     return xxhash.xxh3_128_digest(json.dumps(facts).encode())
 
 
@@ -138,8 +146,10 @@ def has_config_of(encoder: Encoder, folder: Path) -> bool:
         )
     else:
         config = getattr(transformers, encoder.slot.class_name).config_class.from_pretrained(folder)
-        # CLIP finds the same end of a text under its old id as under the right one.
-        names = [name for name in encoder.config if not name.endswith("_token_id")]
+        # CLIP pools at the end of a text, and finds that under its old id 2 as under the right one.
+        if (end := encoder.config.get("eos_token_id")) and config.eos_token_id not in (2, end):
+            return False
+        names = [name for name in (*encoder.config, *_IMPLIED_KEYS) if not name.endswith("_token_id")]
         own = type(config)(**encoder.config)
-        ours, theirs = ({name: getattr(each, name) for name in names} for each in (own, config))
+        ours, theirs = ({name: getattr(each, name, None) for name in names} for each in (own, config))
     return json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
