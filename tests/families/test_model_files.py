@@ -1,6 +1,7 @@
 """Models from single files, against the diffusers folders that the files were written from."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -13,9 +14,13 @@ import sentencepiece
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 import reelfeed as rf
 from reelfeed.families.runtime.components import load_components
+from reelfeed.families.runtime.encoder_files import tokenizer_digest
 from support import comfyui
 from support.comfyui import save, scaled_fp8, write_comfyui_files
 
@@ -28,9 +33,20 @@ def weights_of(model, component):
     return dict(load_components(model.checkpoint, [component], "cpu", torch.float32)[component].state_dict())
 
 
+def stored_weights(source, component):
+    (path,) = (source.checkpoint.folder() / component).glob("*.safetensors")
+    return load_file(path)
+
+
+def assert_equal(weights, expected):
+    weights.pop("encoder.embed_tokens.weight", None)  # T5's second name for `shared`, which is not saved
+    assert weights.keys() == expected.keys()
+    assert not [name for name in expected if not torch.equal(weights[name], expected[name])]
+
+
 def assert_same_weights(model, source, components):
     for name in components:
-        torch.testing.assert_close(weights_of(model, name), weights_of(source, name), rtol=0, atol=0)
+        assert_equal(weights_of(model, name), stored_weights(source, name))
 
 
 def assert_same_texts(model, source, tolerance=1e-6):
@@ -50,16 +66,24 @@ def as_released(folder, family):
             config.get("text_config", config)["rms_norm_eps"] = 1e-6
         path.write_text(json.dumps(config))
     if family == "mochi-1":  # diffusers' converter counts on the released depth.
-        configs = rf.families.Mochi.tiny_configs
-        diffusers.MochiTransformer3DModel(**configs["transformer"] | {"num_layers": 48}).apply(
-            lambda module: [each.data.normal_() for each in module.parameters(recurse=False)]
-        ).save_pretrained(folder / "transformer")
+        (path,) = folder.glob("transformer/*.safetensors")
+        weights = {re.sub(r"blocks\.1\.", "blocks.47.", name): each for name, each in load_file(path).items()}
+        first = [name for name in weights if "blocks.0." in name]
+        weights |= {name.replace("0", str(n), 1): weights[name] for name in first for n in range(1, 47)}
+        save({name: torch.randn_like(each) for name, each in weights.items()}, path)
+        config = json.loads((path := folder / "transformer/config.json").read_text())
+        path.write_text(json.dumps(config | {"num_layers": 48}))
     return rf.families.load(folder)
 
 
 @pytest.fixture(scope="module")
 def wan22(tmp_path_factory):
     return write_comfyui_files(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module")
+def sdxl():
+    return comfyui.all_in_one(rf.families.load("tiny:sdxl"))
 
 
 @pytest.mark.parametrize(
@@ -69,8 +93,10 @@ def test_comfyuis_files_give_the_model_that_they_were_written_from(family, tmp_p
     source = as_released(tmp_path / "source", family)
     model = rf.families.load(**write_comfyui_files(tmp_path, family, tmp_path / "source", exact=True))
     assert model.spec == source.spec
-    assert_same_weights(model, source, [*model.experts, "vae"])
-    ours, theirs = (each.load_denoiser(device="meta").config for each in (model, source))
+    (expert,), denoiser, encoder = model.experts, model.load_denoiser(), model.latent_encoder("cpu")
+    assert_equal(denoiser.state_dict(), stored_weights(source, expert))
+    assert_equal(encoder.components["vae"].state_dict(), stored_weights(source, "vae"))
+    ours, theirs = denoiser.config, source.checkpoint.configs[expert]
     assert json.dumps([ours[name] for name in theirs if name[0] != "_"]) == json.dumps(
         [theirs[name] for name in theirs if name[0] != "_"]
     )
@@ -80,14 +106,14 @@ def test_comfyuis_files_give_the_model_that_they_were_written_from(family, tmp_p
         assert_same_texts(model, source)
     if family != "wan2.2-ti2v":  # Only the released VAE has means for 48 channels.
         pixels = torch.randint(256, (1, 1, 3, 32, 32), dtype=torch.uint8)
-        torch.testing.assert_close(*(each.latent_encoder("cpu")(pixels) for each in (model, source)))
+        torch.testing.assert_close(encoder(pixels), source.latent_encoder("cpu")(pixels))
 
 
-def test_an_all_in_one_file_brings_its_own_encoders(tmp_path):
+def test_an_all_in_one_file_brings_its_own_encoders(sdxl, tmp_path):
     source = rf.families.load("tiny:sdxl")
-    weights = {name: each + 0.01 for name, each in comfyui.all_in_one(source).items()}
+    model = rf.families.load(save(sdxl, tmp_path / "all.safetensors"))
+    weights = {name: each + 0.01 for name, each in sdxl.items()}
     shifted = rf.families.load(save(weights, tmp_path / "shifted.safetensors"))
-    model = rf.families.load(save(comfyui.all_in_one(source), tmp_path / "all.safetensors"))
     assert_same_weights(model, source, [*model.experts, "vae", "text_encoder", "text_encoder_2"])
     assert shifted.latent_identity() != model.latent_identity()
     assert shifted.text_identity() != model.text_identity()
@@ -99,12 +125,11 @@ def test_an_all_in_one_file_brings_its_own_encoders(tmp_path):
     )
 
 
-def test_sdxls_marks_set_its_target_and_its_schedule(tmp_path):
-    weights = comfyui.all_in_one(rf.families.load("tiny:sdxl"))
+def test_sdxls_marks_set_its_target_and_its_schedule(sdxl, tmp_path):
     clean, noise, last = torch.full((1, 1), 2.0), torch.full((1, 1), 3.0), torch.ones(1)
     targets = []
     for marks in ([], ["v_pred"], ["v_pred", "ztsnr"]):
-        path = save(weights | dict.fromkeys(marks, torch.zeros(0)), tmp_path / f"{len(marks)}.safetensors")
+        path = save(sdxl | dict.fromkeys(marks, torch.zeros(0)), tmp_path / f"{len(marks)}.safetensors")
         targets.append(rf.families.load(path).target(clean, noise, last).item())
     signal = 0.00466  # The last of SDXL's cumulative alphas
     assert targets == pytest.approx([3, 3 * signal**0.5 - 2 * (1 - signal) ** 0.5, -2], abs=1e-3)
@@ -116,6 +141,8 @@ def test_sdxls_marks_set_its_target_and_its_schedule(tmp_path):
 def test_scaled_fp8_is_each_weight_times_its_scale(form, tmp_path):
     source = rf.families.load("tiny:flux-dev")  # Its layers are fused, so scales must follow their parts.
     stored = scaled_fp8(comfyui.comfyui_weights(source, "transformer"), form)
+    reordered = "final_layer.adaLN_modulation.1.weight"  # In some files this too is fp8, with no scale.
+    stored[reordered] = stored[reordered].to(torch.float8_e5m2)
     plain = {
         name: each.float() * stored.get(name.removesuffix("weight") + form, 1)
         if name.endswith("weight")
@@ -123,11 +150,38 @@ def test_scaled_fp8_is_each_weight_times_its_scale(form, tmp_path):
         for name, each in stored.items()
         if not re.search("scale_|_scale|quant|scaled", name)
     }
-    model = rf.families.load(save(stored, tmp_path / "fp8.safetensors"))
-    assert_same_weights(model, rf.families.load(save(plain, tmp_path / "plain.safetensors")), ["transformer"])
-    torch.testing.assert_close(
-        weights_of(model, "transformer"), weights_of(source, "transformer"), rtol=0.07, atol=1e-5
-    )
+    loaded = weights_of(rf.families.load(save(stored, tmp_path / "fp8.safetensors")), "transformer")
+    assert_equal(loaded, weights_of(rf.families.load(save(plain, tmp_path / "plain")), "transformer"))
+    expected = stored_weights(source, "transformer")
+    expected["norm_out.linear.weight"] = expected["norm_out.linear.weight"].to(torch.float8_e5m2).float()
+    torch.testing.assert_close(loaded, expected, rtol=0.07, atol=1e-5)
+
+
+def test_a_folder_of_scaled_fp8_is_not_read_without_its_scales(tmp_path):
+    folder = rf.synthetic.save_tiny_model("wan2.1-i2v", tmp_path / "model")
+    (path,) = folder.glob("transformer/*.safetensors")
+    save(scaled_fp8({name: each.clone() for name, each in load_file(path).items()}), path)
+    with pytest.raises(rf.ReelfeedError, match="holds scaled fp8"):
+        rf.dry_run("synthetic:1x32x32", folder, tmp_path / "run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
+def test_a_scale_for_each_row_does_not_make_a_model_look_tiny(tmp_path):
+    shapes = {"head.modulation": (1, 2, 1536), "head.head.weight": (64, 1536)}
+    shapes |= {"patch_embedding.weight": (1536, 16, 1, 2, 2), "blocks.0.ffn.0.weight": (8960, 1536)}
+    shapes |= {"text_embedding.0.weight": (1536, 4096), "time_embedding.0.weight": (1536, 256)}
+    shapes |= {f"{name}_scale": (shape[0], 1) for name, shape in shapes.items() if len(shape) == 2}
+    model = rf.families.load(header_only(tmp_path / "wan.safetensors", shapes))
+    assert model.checkpoint.known_configs["vae"] == rf.families.load("wan2.1-t2v").real_configs["vae"]
+
+
+def test_tokenizers_with_one_vocabulary_and_other_merges_are_told_apart():
+    vocabulary = {piece: index for index, piece in enumerate(["?", "x", "y", "z", "xy", "yz"])}
+    digests = set()
+    for merges in ([("x", "y"), ("y", "z")], [("y", "z"), ("x", "y")]):
+        tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token="?"))
+        digests.add(tokenizer_digest(PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="?")))
+    assert len(digests) == 2
 
 
 def test_the_stand_in_of_wans_vae_has_the_names_that_diffusers_expects():
@@ -149,7 +203,7 @@ def test_either_of_wan22s_files_finds_the_other(wan22, tmp_path):
     for path in (high, high.replace("high_noise", "low_noise")):
         for expert in source.experts:
             loaded = weights_of(rf.families.load(path), expert)
-            torch.testing.assert_close(loaded, weights_of(source, expert), rtol=0.07, atol=1e-5)
+            torch.testing.assert_close(loaded, stored_weights(source, expert), rtol=0.07, atol=1e-5)
 
     unnamed = shutil.copy(high, tmp_path / "flow_highres.safetensors")
     with pytest.raises(rf.SettingsError, match=f"tensors are alike.* wan2.1-t2v:{unnamed}"):
@@ -173,6 +227,7 @@ def test_wrong_files_are_named_for_what_they_are(wan22, tmp_path):
         "quantised to integers": weights | {f"{layer}.weight": zeros.to(torch.int8)},
         "NVFP4": weights | {f"{layer}.weight_scale_2": zeros},
         "a scale for each block": weights | {f"{layer}.scale_weight": zeros},
+        "a scale that cannot be applied": weights | {f"{layer}.weight_scale_inv": zeros},
         "lacks patch_embedding": {name: each for name, each in weights.items() if "patch" not in name},
         "is a pickled checkpoint": (tmp_path / "pickle").read_bytes(),
         "is a GGUF file": b"GGUF\3\0\0\0" + bytes(99),
@@ -206,7 +261,7 @@ def header_only(path, shapes):
         header[name] = {
             "dtype": "BF16",
             "shape": shape,
-            "data_offsets": [end, end := end + 2 * shape.numel()],
+            "data_offsets": [end, end := end + 2 * math.prod(shape)],
         }
     with path.open("wb") as file:
         file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)

@@ -160,10 +160,10 @@ def _in_type_of(name, weights):
 
 def _renamed(weights, table):
     """`table` has lines of a pattern and its replacement."""
-    renamed = {}
+    renamed, rules = {}, [(re.compile(old), new) for old, new in map(str.split, table.strip().splitlines())]
     for name, weight in weights.items():
-        for pattern, replacement in map(str.split, table.strip().splitlines()):
-            name = re.sub(pattern, replacement, name)
+        for pattern, replacement in rules:
+            name = pattern.sub(replacement, name) if pattern.search(name) else name
         renamed[name] = weight
     return renamed
 

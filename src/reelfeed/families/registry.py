@@ -96,7 +96,8 @@ def _find(model: str | os.PathLike[str]) -> Model:
     if prefix == "random":
         family = find_family(rest)
         return family(name, RandomCheckpoint(family))
-    releases = [*names(), *_SIZES, *_DEFAULT_SIZES] if rest or name not in _built_in() else [name]
+    is_plain = prefix in _built_in() or os.path.isabs(name)  # Listing the installed families is slow.
+    releases = [*(_built_in() if is_plain else names()), *_SIZES, *_DEFAULT_SIZES]
     if rest and prefix in releases:
         return open_file(Path(os.path.abspath(os.path.expanduser(rest))), prefix, _find_release)
     base, *revisions = name.split("@")

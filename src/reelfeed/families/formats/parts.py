@@ -115,9 +115,8 @@ def read_parts(path: Path, option: str, role: Role) -> list[Part]:
     found: dict[str, tuple[str, Role]] = {}
     for kind, its_role, spellings in _KINDS:
         for first, *others in map(str.split, spellings):
-            for name in header:
-                prefix = name.removesuffix(first)
-                is_whole_name = prefix != name and prefix[-1:] in ("", ".")
+            for prefix in [name.removesuffix(first) for name in header if name.endswith(first)]:
+                is_whole_name = prefix[-1:] in ("", ".")
                 is_same = any(prefix == f"{each}text_model." for each in found)
                 if is_whole_name and not is_same and all(prefix + other in header for other in others):
                     found.setdefault(prefix, (kind, its_role))
