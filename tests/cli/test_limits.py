@@ -46,6 +46,7 @@ def test_no_number_may_be_infinite():
 
 def test_a_count_without_a_maximum_costs_nothing(tmp_path):
     free = {field.name: 2**62 for _, field, kind in NUMBERS if kind is int and not field.metadata["maximum"]}
+    del free["resume_from"]  # It names a step.
     run(tmp_path / "run", write_folder(tmp_path / "data", 0, 1), resolution=32, **free | {"steps": 1})
     assert len(losses(tmp_path / "run")) == 1
 
