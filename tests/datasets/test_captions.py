@@ -22,6 +22,7 @@ def captions_of(folder, text, **options):
         ({"trigger": "zq", "default_caption": "a woman"}, "zq a woman", "zq sits"),
         ({"trigger": "zq", "default_caption": "photo of [trigger]"}, "photo of zq", "zq sits"),
         ({"trigger": "zq", "default_caption": "a woman", "regularization": True}, "a woman", "sits"),
+        ({"trigger": "zq", "default_caption": "zq, a zq zqa", "regularization": True}, "a zqa", "sits"),
         ({"trigger": "zq", "caption_prefix": "art", "regularization": True}, "IMG 0001", "sits"),
     ],
 )

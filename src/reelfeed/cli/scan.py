@@ -18,6 +18,7 @@ from reelfeed.cli.printing import (
     print_reasons,
 )
 from reelfeed.datasets import ScanSettings
+from reelfeed.datasets.captions import default_caption
 from reelfeed.errors import NoSamplesError
 
 
@@ -72,7 +73,7 @@ def print_catalog(catalog: Catalog) -> None:
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
         settings, stand_in = catalog.settings, "the name"
         if settings.default_caption is not None:
-            stand_in = repr(settings.default_caption)
+            stand_in = repr(default_caption(settings, settings.regularization))
         elif settings.trigger and not settings.regularization and catalog.layout != "kohya":
             stand_in = "the trigger"
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: {stand_in} stands in.")

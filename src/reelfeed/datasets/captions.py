@@ -55,8 +55,12 @@ def _trigger_of(settings: ScanSettings) -> str:
     return unicodedata.normalize("NFC", whole_characters(settings.trigger)).strip()
 
 
+def _word_pattern(word: str) -> str:
+    return f"(^|{_GAP}){re.escape(word)}({_GAP}|$)"
+
+
 def _has_word(texts: pa.Array, word: str) -> pa.Array:
-    return pc.match_substring_regex(texts, f"(^|{_GAP}){re.escape(word)}({_GAP}|$)")
+    return pc.match_substring_regex(texts, _word_pattern(word))
 
 
 def _holds_trigger(settings: ScanSettings, tags: pa.Array) -> pa.Array:
@@ -104,8 +108,17 @@ def _finish(settings: ScanSettings, records: pa.Table) -> pa.Table:
 def _stand_ins(settings: ScanSettings, paths: pa.Array, is_prior: pa.Array) -> pa.Array:
     """The captions of files that have none. An empty one later becomes the trigger alone."""
     if settings.default_caption is not None:
-        return pa.repeat(whole_characters(settings.default_caption).strip(), len(paths))
+        return pc.if_else(is_prior, default_caption(settings, True), default_caption(settings, False))
     return pc.if_else(is_prior, _from_names(paths), "") if _trigger_of(settings) else _from_names(paths)
+
+
+def default_caption(settings: ScanSettings, is_prior: bool) -> str:
+    """One such as "ohwx woman" may serve all datasets, so regularisation images lose its trigger."""
+    texts = pa.array([whole_characters(settings.default_caption or "").strip()])
+    if is_prior and (trigger := _trigger_of(settings)):
+        marked = pc.replace_substring_regex(_tidy(texts), _word_pattern(trigger), r"\1[trigger]\2")
+        texts = _without_placeholder(marked)
+    return str(texts[0].as_py())
 
 
 def _from_names(paths: pa.Array) -> pa.Array:
