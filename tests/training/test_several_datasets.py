@@ -128,7 +128,10 @@ def test_musubis_batch_sizes_hold_unless_one_is_given(home, trained, capsys):
     )
     assert run_json(capsys, "plan", "in/d.toml")["steps_per_epoch"] == 4
     assert run_json(capsys, "plan", "in/d.toml", "--batch-size", "1")["steps_per_epoch"] == 6
-    run("run", "in/d.toml", steps=1)
+    # The cache lacks this one, so the later samples have other numbers there than in the plan.
+    lost = write_image(home / "photos/A.png", 48, 48, tint=0.7)
+    lost.with_suffix(".txt").write_text("a photo")
+    run("run", "in/d.toml", steps=1, on_plan=lambda _: lost.write_bytes(b"damaged"))
     run("run", "in/d.toml", epochs=1)
     assert (
         sorted(("photos" in rows[0][0], len(rows)) for rows, _ in trained)
@@ -155,6 +158,7 @@ def test_an_option_is_warned_of_only_if_no_dataset_uses_it(home, capsys, caplog)
         ("photos", "must be a list"),
         ("[{resolution: 32}]", "has no data"),
         ("[{data: photos, resolutoin: 32}]", "resolution"),
+        ("[{data: photos, is_reg: true}]", "Use regularization"),
         ("[{data: photos, steps: 3}]", "holds for the whole run"),
         ("[{data: photos, default_caption: a, b}]", "needs quotes"),
         ("[{data: photos, resolution: big}]", "such as 480p"),

@@ -96,6 +96,7 @@ class Parser(argparse.ArgumentParser):
                 else _QUOTE_IT
                 if storage.is_tar_name(word)
                 else "Join the items of a list with commas."
+                + " Several DATA must follow each other directly." * self._takes_several
             )
             self.error(f"{word!r} is not understood. {remedy}")
         for action in needed:
@@ -142,7 +143,7 @@ class Parser(argparse.ArgumentParser):
                     is_one_prompt = key == "prompt" and isinstance(text, str)  # Sweeps know their runs by it.
                     values[key] = text if is_one_prompt else _convert(actions[key], text)
             except (argparse.ArgumentTypeError, ValueError) as error:
-                raise SettingsError(f"{path}: {key}: {error}.") from error
+                raise SettingsError(f"{path}: {key}: {str(error).removesuffix('.')}.") from error
         return values
 
     def _warn_of_repeats(self, arguments: Sequence[str]) -> None:

@@ -59,6 +59,10 @@ TRANSLATIONS = (
     ("trigger", "It goes into every caption.", "instance_prompt trigger_word"),
     ("caption_dropout", "", "caption_dropout_rate"),
     ("repeats", "", "dataset_repeats num_repeats"),
+    ("regularization", "", "is_reg"),
+    ("shuffle_tags", "", "shuffle_caption shuffle_tokens"),
+    ("tag_dropout", "", "caption_tag_dropout_rate token_dropout_rate"),
+    ("keep_tags", "", "keep_tokens"),
     ("frames", "", "target_frames"),
     ("clips", "", "frame_extraction"),
     ("flip", "It is a share, and needs --from-pixels.", "flip_aug random_flip"),
@@ -78,6 +82,11 @@ WITHOUT_FLAG = (
         "A run resumes by itself if --output holds a checkpoint, so leave it out.",
         "resume resume_from_checkpoint",
     ),
+    (
+        "Give the folder as DATA, or as `data` in a recipe.",
+        "folder_path image_dir image_directory video_directory",
+    ),
+    ("List that folder under a recipe's datasets, with `regularization: true`.", "reg_data_dir"),
     ("--model says which model this is, so leave it out.", "task"),
     (
         "Latents and text are always cached, so leave it out.",
