@@ -5,14 +5,15 @@ import itertools
 import pytest
 
 import reelfeed as rf
+from reelfeed.loading.mixing import Mix
 
 MODEL = "tiny:wan2.1-t2v"
 
 
 def datasets(*counts):
-    return [
+    return tuple(
         rf.synthetic.latents([(1, 32, 32)] * count, MODEL, seed=seed) for seed, count in enumerate(counts)
-    ]
+    )
 
 
 def rows(batches):
@@ -23,7 +24,7 @@ def rows(batches):
 
 @pytest.mark.parametrize("own", [{"batch_size": 2}, {"batch_tokens": 8}])
 def test_each_has_its_size_though_their_shapes_are_the_same(own):
-    batches = rows(rf.Loader(rf.mix(datasets(8, 6, 4), batch_sizes=[4, 3, None]), **own))
+    batches = rows(rf.Loader(Mix(datasets(8, 6, 4), batch_sizes=(4, 3, None)), **own))
     assert (
         sorted([owner for owner, _ in batch] for batch in batches)
         == [[0] * 4] * 2 + [[1] * 3] * 2 + [[2] * 2] * 2
@@ -31,16 +32,10 @@ def test_each_has_its_size_though_their_shapes_are_the_same(own):
     assert len({row for batch in batches for row in batch}) == 18
 
 
-def test_without_any_the_order_and_the_state_are_as_before():
-    loaders = [rf.Loader(rf.mix(datasets(5, 4), **own), 2) for own in ({}, {"batch_sizes": [None, None]})]
-    assert loaders[0].state_dict() == loaders[1].state_dict()
-    assert rows(loaders[0]) == rows(loaders[1])
-
-
 def test_other_sizes_in_mid_epoch_neither_lose_nor_repeat_a_sample():
-    first = rf.Loader(rf.mix(datasets(12, 9), batch_sizes=[4, 2]))
+    first = rf.Loader(Mix(datasets(12, 9), batch_sizes=(4, 2)))
     seen = rows(itertools.islice(first, 3))
-    second = rf.Loader(rf.mix(datasets(12, 9), batch_sizes=[1, 3]))
+    second = rf.Loader(Mix(datasets(12, 9), batch_sizes=(1, 3)))
     with pytest.raises(rf.ReelfeedError, match="batch_sizes was '4, 2'"):
         second.load_state_dict(first.state_dict())
     second.load_state_dict(first.state_dict(), allow_changes=True)
@@ -48,10 +43,6 @@ def test_other_sizes_in_mid_epoch_neither_lose_nor_repeat_a_sample():
     assert every == [(owner, number) for owner, count in enumerate((12, 9)) for number in range(count)]
 
 
-def test_what_cannot_hold_is_refused():
-    with pytest.raises(rf.SettingsError, match="2 datasets and 1 batch_sizes"):
-        rf.mix(datasets(2, 2), batch_sizes=[2])
-    with pytest.raises(rf.SettingsError, match="at least 1"):
-        rf.mix(datasets(2, 2), batch_sizes=[2, 0])
+def test_packing_is_refused():
     with pytest.raises(rf.SettingsError, match="none can have a batch size"):
-        rf.Loader(rf.mix(datasets(2, 2), batch_sizes=[2, 1]), pack=True)
+        rf.Loader(Mix(datasets(2, 2), batch_sizes=(2, 1)), pack=True)

@@ -20,7 +20,6 @@ class _Proportions(Settings):
     weights: tuple[float, ...] | None = setting(None, "Each dataset's share of the samples.", minimum=0)
     repeats: tuple[int, ...] | None = setting(None, "Cycles through each dataset in an epoch.", minimum=0)
     samples_per_epoch: int | None = setting(None, "Samples in an epoch.", minimum=1)
-    batch_sizes: tuple[int, ...] | None = setting(None, "Each dataset's own.", minimum=1, maximum=2**31)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Mix:
     weights: tuple[float, ...] | None = None
     repeats: tuple[int, ...] | None = None
     samples_per_epoch: int | None = None
-    batch_sizes: tuple[BatchSizes, ...] | None = None
+    batch_sizes: tuple[BatchSizes, ...] | None = None  # Only samples with equal ones share a batch.
     names: tuple[str, ...] | None = None  # They go before the paths of files, which may be alike.
 
     @property
@@ -51,7 +50,6 @@ def mix(
     samples_per_epoch: int | None = None,
     *,
     repeats: Iterable[int] | None = None,
-    batch_sizes: Iterable[int | None] | None = None,
 ) -> Mix:
     """Joins several datasets into one that a `Loader` reads, such as videos with a share of images.
 
@@ -65,8 +63,6 @@ def mix(
         samples_per_epoch: The length of an epoch. The default is as many samples as the datasets hold, their
             repeats included.
         repeats: In place of `weights`, how many times an epoch goes through each dataset. The default is 1.
-        batch_sizes: The most samples in a batch of each dataset, or None to leave that to the loader. Two
-            datasets share batches only if these are equal. It does not go with `pack`.
 
     Returns:
         The mix, to pass to `Loader` as its `data`.
@@ -76,26 +72,19 @@ def mix(
     datasets = tuple(datasets)
     if not datasets or any(isinstance(dataset, Mix) for dataset in datasets):
         raise SettingsError("A mix needs at least one dataset, and holds no other mix. List them all in one.")
-    sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else [batch_sizes] * bool(batch_sizes)
     given = _Proportions.from_options(
         {"weights": weights, "repeats": repeats, "samples_per_epoch": samples_per_epoch}
-        | {"batch_sizes": None if batch_sizes is None else [1 if each is None else each for each in sizes]}
     )
     if given.weights is not None and given.repeats is not None:
         raise SettingsError("`weights` and `repeats` both set the datasets' shares. Give only one.")
-    for name, values in (
-        ("weights", given.weights),
-        ("repeats", given.repeats),
-        ("batch_sizes", given.batch_sizes),
-    ):
+    for name, values in (("weights", given.weights), ("repeats", given.repeats)):
         if values is not None and len(values) != len(datasets):
             raise SettingsError(
                 f"There are {len(datasets)} datasets and {len(values)} {name}. Give one each."
             )
         if values is not None and not 0 < sum(values) < math.inf:
             raise SettingsError(f"`{name}` must be finite and not all 0, not {list(values)}.")
-    own = tuple(None if each is None else int(each) for each in sizes) if any(sizes) else None
-    return Mix(datasets, given.weights, given.repeats, given.samples_per_epoch, own)
+    return Mix(datasets, given.weights, given.repeats, given.samples_per_epoch)
 
 
 def describe_rows(mix: Mix, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
