@@ -1,13 +1,16 @@
 """The manual's tutorials run, its commands and links exist, and its reference is up to date."""
 
+import importlib.util
 import json
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
@@ -15,9 +18,10 @@ from safetensors import safe_open
 
 import reelfeed as rf
 from reelfeed import cli
+from reelfeed.api import encode as encoding
 from reelfeed.synthetic.footage import write_footage
 from support import edits
-from support.training import losses
+from support.training import losses, metrics, stop_after
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -49,28 +53,84 @@ def reference():
     return runpy.run_path(str(ROOT / "scripts" / "reference.py"))
 
 
-def test_the_lora_tutorial(footage, capsys, caplog):
-    page = DOCS / "first-lora.md"
+def sort_footage():
+    """Into the tutorial's two folders, and `new` for ten of the videos."""
+    media = sorted(path for path in Path("footage").iterdir() if path.suffix != ".txt")
+    photos = [path for path in media if path.suffix in (".jpg", ".png", ".webp")]
+    videos = [path for path in media if path not in photos]
+    for folder, paths in {"photos": photos, "clips": videos[:-10], "new": videos[-10:]}.items():
+        Path(folder).mkdir()
+        for path in paths:
+            for file in Path("footage").glob(f"{path.stem}.*"):
+                shutil.copy(file, folder)
+    return {f"clips/{path.name}" for path in videos[-10:]}
+
+
+def test_the_lora_tutorial(footage, capsys, caplog, monkeypatch):
+    page, new_clips = DOCS / "first-lora.md", sort_footage()
+    text = page.read_text("utf-8")
     real_recipe, tiny_recipe = blocks(page, "yaml")
-    real, tiny = yaml.safe_load(real_recipe), yaml.safe_load(tiny_recipe)
-    sizes = {"resolution", "frames", "steps", "sample_frames", "sample_height", "sample_width"}
-    assert tiny == real | {"model": f"tiny:{real['model']}"} | {name: tiny[name] for name in sizes}
+    real, tiny = (
+        yaml.safe_load(real_recipe.replace("ComfyUI/models", "stand-ins")),
+        yaml.safe_load(tiny_recipe),
+    )
+    sizes = {name: tiny[name] for name in tiny if re.match("datasets|steps|checkpoint_every|sample_", name)}
+    assert tiny == real | sizes
+    plan, dry_run, train, resume, sample = commands(page)
 
-    Path("lora.yaml").write_text(real_recipe)
-    assert cli.main(next(commands(page))) == 0  # Planning needs no weights.
+    for line in re.findall(r"`(model: .*?)`", text):  # Planning for a model to download needs no weights.
+        Path("lora.yaml").write_text(line + "\n" + real_recipe.split("\n", 3)[3])
+        assert cli.main(plan[: plan.index("--report")]) == 0
+    capsys.readouterr()
+    caplog.clear()
+
+    module, folder = re.search(r"python -m (\S+) (\S+)", text).groups()
+    monkeypatch.setattr(sys, "argv", [module, folder])
+    runpy.run_path(importlib.util.find_spec(module).origin, run_name="__main__")
     Path("lora.yaml").write_text(tiny_recipe)
-    for command in commands(page):
-        assert cli.main(command) == 0, command
+    assert cli.main(plan) == cli.main(dry_run) == 0
+    for report in re.findall(r"`(report-.*?)`", text):
+        assert "ohwx" in Path(report).read_text("utf-8")
 
-    printed, errors = capsys.readouterr()
-    assert "Warning" not in printed + errors + caplog.text
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        stop_after(patch, 2)
+        cli.main(train)
+    shutil.copytree("new", "clips", dirs_exist_ok=True)
+    results, encode = [], encoding.encode_with_report
+    monkeypatch.setattr(encoding, "encode_with_report", lambda *a: results.append(encode(*a)) or results[-1])
+    assert cli.main(resume) == 0
+
+    printed = "".join(capsys.readouterr()) + caplog.text
+    assert "Warning" not in printed
     assert blocks(page, "text")[-1].removesuffix("...\n") in printed
+    assert "fits a GPU of 24 GB" in printed
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before
-    assert "ohwx" in Path("report.html").read_text("utf-8")
+    assert [row["step"] for row in metrics(Path("run"))] == list(range(1, tiny["steps"] + 1))
+    clips = rf.Cache("run/cache/dataset-clips")
+    paths = [f"clips/{row['path']}" for row in clips.describe(range(len(clips)))]
+    assert new_clips < set(paths)
+    assert sum(report.latents_encoded for _, report in results) == sum(path in new_clips for path in paths)
+    seen = pq.read_table("run/sample-losses.parquet").to_pydict()
+    assert {path.partition("/")[0] for path in seen["path"]} == {"photos", "clips"}
+    assert new_clips & set(seen["path"])
+    assert all(caption.startswith("ohwx") for caption in seen["caption"])
+
+    html = Path("run/index.html").read_text("utf-8")
+    held_out = {row["step"]: row["holdout_loss"] for row in metrics(Path("run"))[2:] if "holdout_loss" in row}
+    best = min(held_out, key=held_out.get)
+    assert len(held_out) > 1
+    assert f"Step {best} has the lowest held-out loss" in html
+    assert [Path("run", video).is_file() for video in re.findall('<video src="(.*?)"', html)] == [True] * 3
+    sample = [word.replace("000001500", f"{best:09}") for word in sample]
+    files = [f"run/{link}" for link in re.findall('For ComfyUI: <a .*?href="(.*?)"', html)]
+    assert files == [word for word in sample if word.startswith("run/")]
+    assert cli.main(sample) == 0
     assert rf.probe("sample.mp4").num_frames == tiny["sample_frames"]
-    with safe_open(re.search(r"Copy `(run/.*?)`", page.read_text("utf-8"))[1], "np") as lora:
-        assert "diffusion_model.blocks.0.self_attn.q.lora_down.weight" in set(lora.keys())
+    for file in files:
+        with safe_open(file, "np") as lora:
+            assert "diffusion_model.blocks.0.self_attn.q.lora_down.weight" in set(lora.keys())
+            assert lora.metadata()["modelspec.trigger_phrase"] == "ohwx"
 
 
 def test_the_loader_tutorial(footage, capsys):

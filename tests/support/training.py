@@ -14,6 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import reelfeed as rf
+from reelfeed.training import metrics as metrics_module
 from reelfeed.training import train
 from support.latents import random_samples, write_cache
 from support.media import write_image, write_video
@@ -42,6 +43,17 @@ def run_until_killed(output, home, name, options):
 
     with mock.patch(f"reelfeed.training.{name}", deadly):
         run(output, **options)
+
+
+def stop_after(monkeypatch, step):
+    line = metrics_module.plain_line
+
+    def interrupt(row, num_steps):
+        if row["step"] == step - 1:  # The signal is noticed in the step after.
+            signal.raise_signal(signal.SIGINT)
+        return line(row, num_steps)
+
+    monkeypatch.setattr(metrics_module, "plain_line", interrupt)
 
 
 def metrics(output):
