@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import signal
 import urllib.parse
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from safetensors.torch import load_file, save_file
 
 import reelfeed as rf
 from reelfeed.cli.main import main
-from reelfeed.training import metrics as metrics_module
 from reelfeed.training import recording
 from reelfeed.training.branches import Branch
 from reelfeed.training.checkpoints import CheckpointWriter
@@ -24,7 +22,7 @@ from reelfeed.training.history import History
 from reelfeed.training.outliers import Visits
 from reelfeed.workers import Ranks
 from support.browser import CHROMIUM, open_browser
-from support.training import LORA_FILE, MODEL, losses, metrics, run, write_model_cache
+from support.training import LORA_FILE, MODEL, losses, metrics, run, stop_after, write_model_cache
 
 EXPERTS = "tiny:wan2.2-t2v"
 MARKUP = "</script><img src=x onerror='document.title=1'>{{ 7*7 }} &amp;"
@@ -34,17 +32,6 @@ OPTIONS = {"steps": 8, "batch_size": 4, "checkpoint_every": 2, "eval_samples": 2
 OPTIONS["lora_targets"] = "blocks.1.ffn.net.2"  # Adding and saving layers is most of a tiny run's time.
 BAD_SAMPLE = 3
 GOLDEN = Path(__file__).parents[1] / "golden"
-
-
-def stop_after(monkeypatch, step):
-    line = metrics_module.plain_line
-
-    def interrupt(row, num_steps):
-        if row["step"] == step - 1:  # The signal is noticed in the step after.
-            signal.raise_signal(signal.SIGINT)
-        return line(row, num_steps)
-
-    monkeypatch.setattr(metrics_module, "plain_line", interrupt)
 
 
 def names(folder, pattern="*"):
