@@ -132,4 +132,5 @@ def test_a_saved_plan_encodes_to_the_same_cache(edit_plan, edit_cache, planner, 
     assert opened.describe(ids) == edit_plan.describe(ids)
     assert opened.expected_cache_bytes() == edit_plan.expected_cache_bytes()
     assert opened.workload().tokens.tolist() == edit_plan.workload().tokens.tolist()
-    assert rf.encode(opened, edit_cache.location, planner=planner, **ENCODE).name == edit_cache.name
+    again = rf.encode(opened, edit_cache.location, planner=planner, **ENCODE)
+    assert again.fingerprint == edit_cache.fingerprint

@@ -350,6 +350,8 @@ def test_a_sweep_hands_every_option_of_train_to_its_run(root, tmp_path):
     pending += [
         ({}, {"compile": True, "activation_budget": 0.5, "optimizer": "adamw-8bit", "max_failures": 1}),
         ({"sharding": "hybrid"}, {"shard_ranks": 1}),
+        ({"optimizer": "prodigy"}, {"optimizer_args": "d_coef=2", "ema_decay": 0.5}),
+        ({}, {"resume_from": 1}),
     ]
     names = parser_of("train")._recipe_actions().keys() & parser_of("sweep")._recipe_actions().keys()
     names -= {"output", "dry_run"}

@@ -9,6 +9,7 @@ import types
 import reelfeed as rf
 from reelfeed.cli.flags import Parser
 from reelfeed.cli.main import _COMMANDS
+from reelfeed.training.method_settings import _OPTIMIZERS
 
 # Users get these from reelfeed, and call only the members that the manual names.
 _DOCUMENTED = {
@@ -96,7 +97,8 @@ def _command_lines():
             names = action.option_strings or [action.dest.upper()]
             yield from (f"reelfeed {command} {name}" for name in names)
             choices = str(action.metavar).removesuffix(",...")
-            for choice in action.choices or (choices[1:-1].split(",") if choices[0] == "{" else ()):
+            named = _OPTIMIZERS if action.dest == "optimizer" else ()  # It also takes an import path.
+            for choice in action.choices or (choices[1:-1].split(",") if choices[0] == "{" else named):
                 yield f"reelfeed {command} {names[0]} {choice}"
             if action.dest not in ("help", "config") and not isinstance(action, argparse._StoreFalseAction):
                 yield f"recipe {action.dest}"

@@ -58,7 +58,7 @@ class BatchMaker:
                 frames = self._allocate(*sample.shape)
                 outputs = [frames.transpose(0, 1, 4, 2, 3)[None], np.empty((1, 0), np.uint8)]
                 task = sample.task | {"repeats_chroma": True}
-                result = decode_samples(task["location"], [task], outputs)
+                result = decode_samples(sample.task["location"], [task], outputs)
                 bytes_read += result["bytes_read"]
                 if "failure" in (decoded := result["samples"][0]):
                     failures[row] = decoded["failure"]
