@@ -134,8 +134,12 @@ def test_a_worker_that_fails_is_reported_and_no_item_is_lost(fault, message):
 def test_a_worker_that_hangs_does_not_hold_up_the_end(monkeypatch):
     monkeypatch.setattr(processes, "_GRACE_SECONDS", 0.1)
     loader = load(lambda index: index and time.sleep(1000), 1, num_workers=1, shuffle=False)
+    others = set(multiprocessing.active_children())
     next(iter(loader))
+    [worker] = set(multiprocessing.active_children()) - others
     loader.close()
+    worker.join(30)
+    assert not worker.is_alive()
 
 
 def test_a_small_tensor_that_is_kept_does_not_hold_its_batch():

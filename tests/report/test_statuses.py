@@ -6,10 +6,10 @@ import pytest
 import reelfeed as rf
 from reelfeed.cli.printing import as_flags
 from reelfeed.report.findings import find_causes
-from reelfeed.report.page import _templates
 from reelfeed.report.pictures import border_share
 from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
 from reelfeed.report.statuses import file_statuses
+from reelfeed.report.templates import load_templates
 from support.catalogs import catalog_of, image, video
 
 
@@ -82,5 +82,5 @@ def test_bars_are_told_from_dark_scenes():
 
 def test_options_in_advice_are_marked_up_as_the_caller_spells_them():
     flags = functools.partial(as_flags, is_option=bool)
-    shown = [_templates(spell).filters["advice"]("Pass `split` <b>") for spell in (str, flags)]
+    shown = [load_templates(spell).filters["advice"]("Pass `split` <b>") for spell in (str, flags)]
     assert shown == ["Pass <code>split</code> &lt;b&gt;", "Pass <code>--split</code> &lt;b&gt;"]
