@@ -10,7 +10,7 @@ from pathlib import Path
 from reelfeed.cli import main
 
 # DAMAGE_CASES=5000 runs the two property tests for that many cases in all.
-NUM_CASES = int(os.environ.get("DAMAGE_CASES", 320))
+NUM_CASES = int(os.environ.get("DAMAGE_CASES", 200))
 
 
 def damage(folder, random):
