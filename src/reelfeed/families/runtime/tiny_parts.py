@@ -8,6 +8,11 @@ from reelfeed.families.spec import Config
 VOCABULARY = 384  # ByT5's, which also covers the byte tokenizer and a token added to it
 CLIP_TOKENS = 77
 _TOKEN_IDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+_QWEN3_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
 
 
 def clip_tokenizer() -> Any:
@@ -50,6 +55,23 @@ def language_model_config(width: int) -> dict[str, Any]:
 def qwen_text_config(width: int) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
     return {**language_model_config(width), "rope_parameters": rope}
+
+
+def chat_tokenizer(template: str = _QWEN3_TEMPLATE) -> Any:
+    """Like Qwen3's, it appends nothing, and has one token for each mark and role of a chat."""
+    from tokenizers import processors
+
+    tokenizer = tiny_tokenizer(chat_template=template)
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>", "system", "user", "assistant"])
+    return tokenizer
+
+
+def qwen3_config(width: int, num_layers: int = 3) -> Any:
+    from transformers import Qwen3Config
+
+    sizes = language_model_config(width) | {"num_hidden_layers": num_layers, "head_dim": 8}
+    return Qwen3Config(**sizes, tie_word_embeddings=True)
 
 
 def fit_template(tokenizer: Any, prefix: str, num_tokens: int) -> None:
