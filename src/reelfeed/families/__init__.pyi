@@ -20,4 +20,6 @@ from .hunyuan.video15 import HunyuanVideo15 as HunyuanVideo15
 from .mochi.model import Mochi as Mochi
 from .flux import Flux as Flux
 from .qwen_image import QwenImage as QwenImage
+from .z_image import ZImage as ZImage
+from .krea2 import Krea2 as Krea2
 from .sdxl import Sdxl as Sdxl

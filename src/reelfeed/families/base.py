@@ -59,7 +59,7 @@ class Model(ABC):
         can_pack: Whether the family has `predict_packed`.
         needs_image: Whether sampling needs a first frame.
         sampling_steps: The default number of sampling steps.
-        sampling_guidance: The default guidance scale.
+        sampling_guidance: The default guidance scale, where 1 is no guidance.
         has_embedded_guidance: True if `predict` takes the guidance from `batch["guidance"]`, float32 (B,),
             which only sampling sets.
     """
@@ -82,13 +82,16 @@ class Model(ABC):
     uses_every_weight: ClassVar[bool] = True
     can_pack: ClassVar[bool] = False
     needs_image: ClassVar[bool] = False
-    sampling_steps: ClassVar[int] = 50
-    sampling_guidance: ClassVar[float] = 5.0
+    sampling_steps: int = 50
+    sampling_guidance: float = 5.0
     has_embedded_guidance: ClassVar[bool] = False
+    _distilled_steps: ClassVar[int | None] = None  # of the family's few-step checkpoints, if it has any
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         self.name = name
         self.checkpoint = checkpoint
+        if self._distilled_steps and self.is_distilled:
+            self.sampling_steps, self.sampling_guidance = self._distilled_steps, 1.0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -117,6 +120,11 @@ class Model(ABC):
         if self.name.startswith("tiny:"):  # It is scheduled as the real thing would be.
             return dataclasses.replace(spec, cost=self.describe(self.real_configs).cost)
         return spec
+
+    @functools.cached_property
+    def is_distilled(self) -> bool:
+        """Whether the checkpoint is made to sample in a few steps, as Turbo models are."""
+        return bool(self._distilled_steps and self.checkpoint.known_configs["model_index"].get("is_distilled"))
 
     def latent_identity(self) -> str:
         """A digest of the weights and settings that latents depend on."""

@@ -67,8 +67,18 @@ def joint_cost(config: Config, text_tokens: int, text_width: int | None = None) 
     )
 
 
+def single_stream_cost(width: int, block_weights: int, num_blocks: int, num_refiners: int = 0) -> Cost:
+    """For blocks whose matrices hold `block_weights` values. Text and picture each have refiners alone."""
+    text_tokens, per_pair, depth = TYPICAL_TEXT_TOKENS, 4.0 * width, num_blocks + num_refiners
+    return Cost(
+        per_sample=depth * text_tokens * (2 * block_weights + text_tokens * per_pair),
+        per_token=depth * 2 * block_weights + num_blocks * 2 * text_tokens * per_pair,
+        per_token_squared=depth * per_pair,
+    )
+
+
 def without_padding(states: Tensor, masks: Tensor) -> list[Tensor]:
-    """(B, L, D) and (B, L) -> each text's real tokens."""
+    """(B, L, ...) and (B, L) -> each text's real tokens."""
     return [text[mask] for text, mask in zip(states, masks.bool(), strict=True)]
 
 
@@ -110,6 +120,18 @@ def split_layers(model: Model, fused: LoraLayers, layouts: BlockLayouts) -> Lora
         for part, rows in zip(parts, up.split(list(parts.values())), strict=True):
             layers[part] = (down, rows)
     return layers
+
+
+def match_layers(model: Model, layers: LoraLayers, original_parts: Mapping[str, str]) -> LoraLayers | None:
+    """`split_layers` where nothing is fused. Names are diffusers', with or without these parts replaced."""
+    known = {}
+    for name, _ in model.load_denoiser(device="meta").named_modules():
+        original = name
+        for part, replacement in original_parts.items():
+            original = original.replace(part, replacement)
+        known |= {each.replace(".", "_"): name for each in (name, original)}
+    names = [known.get(_PREFIX.sub("", name).replace(".", "_"), "") for name in layers]
+    return dict(zip(names, layers.values(), strict=True)) if all(names) else None
 
 
 def _fused_parts(model: Model, layouts: BlockLayouts) -> dict[str, dict[str, int]]:

@@ -19,6 +19,7 @@ from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.settings import EncoderFiles
 from reelfeed.families.spec import Config
 from reelfeed.families.wan.t2v import CONFIGS_14B
+from reelfeed.families.z_image import TURBO_SHIFT
 from reelfeed.settings import suggest
 
 ENTRY_POINT_GROUP = "reelfeed.families"
@@ -36,6 +37,8 @@ _SIZES: dict[str, tuple[str, str, Mapping[str, Config]]] = {
         "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
         {"scheduler": {"shift": 5.0}, "transformer": {"target_size": 640}},
     ),
+    "z-image-turbo": ("z-image", "Tongyi-MAI/Z-Image-Turbo", {"scheduler": {"shift": TURBO_SHIFT}}),
+    "krea-2-turbo": ("krea-2", "krea/Krea-2-Turbo", {"model_index": {"is_distilled": True}}),
 }
 _DEFAULT_SIZES = ("wan2.1-t2v-1.3b", "wan2.1-i2v-480p", "hunyuan-video-1.5-720p")
 _SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.

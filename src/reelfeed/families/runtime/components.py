@@ -67,8 +67,13 @@ def partial_pipeline(class_name: str, checkpoint: Checkpoint, components: dict[s
     parameters = inspect.signature(pipeline_class).parameters
     index = checkpoint.configs["model_index"]
     absent = {name: None for name, parameter in parameters.items() if parameter.default is parameter.empty}
-    settings = {name: index[name] for name in parameters if not isinstance(index.get(name, []), list)}
+    settings = {name: index[name] for name in parameters if name in index and not _is_component(index[name])}
     return pipeline_class(**{**absent, **settings, **components})
+
+
+def _is_component(entry: Any) -> bool:
+    """An index names one by its library and class, or by two nulls. A setting may be a list of numbers."""
+    return isinstance(entry, list) and all(isinstance(each, str | None) for each in entry)
 
 
 def empty_module(class_name: str, config: Config) -> Any:

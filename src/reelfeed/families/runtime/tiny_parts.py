@@ -74,12 +74,23 @@ def qwen3_config(width: int, num_layers: int = 3) -> Any:
     return Qwen3Config(**sizes, tie_word_embeddings=True)
 
 
+def qwen3_vl(width: int) -> Any:
+    from transformers import Qwen3VLConfig, Qwen3VLModel
+
+    sizes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": width}
+    vision = {**sizes, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+    text = qwen_text_config(width) | {"head_dim": 8}
+    return Qwen3VLModel(Qwen3VLConfig(text_config=text, vision_config=vision))
+
+
 def fit_template(tokenizer: Any, prefix: str, num_tokens: int) -> None:
     """Makes the text before the prompt exactly as many tokens long as the pipeline drops.
 
     At one token per byte, a template would otherwise crowd out the prompt.
     """
-    tokenizer.add_tokens([prefix[: len(prefix) - num_tokens + 1]])
+    cuts = range(len(prefix) - num_tokens + 1, 0, -1)
+    cut = next(each for each in cuts if len(tokenizer.tokenize(prefix[each:])) >= num_tokens - 1)
+    tokenizer.add_tokens([prefix[:cut]])
 
 
 def image_vae(config: Config) -> Any:

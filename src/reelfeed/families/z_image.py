@@ -1,0 +1,139 @@
+"""Z-Image: one stream of picture and text tokens, over FLUX.1's VAE. Its time runs from noise to clean."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from reelfeed.families import joint_attention as joint
+from reelfeed.families.base import Batch
+from reelfeed.families.flux import Flux
+from reelfeed.families.runtime import tiny_parts
+from reelfeed.families.runtime.host import host_mask, upload
+from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, TextPadding, image_spec
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+MAX_TEXT_TOKENS = 512
+TURBO_SHIFT = 3.0
+_QKV = ("attention.to_q", "attention.to_k", "attention.to_v")
+_FEED_FORWARD = ("feed_forward.w1", "feed_forward.w2", "feed_forward.w3")
+_FUSED = {"attention.qkv": _QKV, "attention.out": ("attention.to_out.0",), **{n: (n,) for n in _FEED_FORWARD}}
+
+
+class ZImage(joint.JointAttentionModel):
+    """Z-Image text-to-image, and its distilled Turbo. The family `z-image`."""
+
+    family = "z-image"
+    default_checkpoint = "Tongyi-MAI/Z-Image"
+    pipeline_class = "ZImagePipeline"
+    denoiser_class = "ZImageTransformer2DModel"
+    text_limit = ("tokenizer", MAX_TEXT_TOKENS - 3)  # The chat template puts three before the caption.
+    block_classes = ("ZImageTransformerBlock",)
+    lora_targets = (*_QKV, "attention.to_out.0", *_FEED_FORWARD)
+    vae_has_time_axis = False
+    sampling_guidance = 6.0  # The pipeline's 5, which counts from 0.
+    _distilled_steps = 8
+
+    real_configs: ClassVar[Mapping[str, Config]] = {
+        "model_index": {},
+        "scheduler": {"shift": 6.0},
+        "vae": Flux.real_configs["vae"],
+        "transformer": {
+            "in_channels": 16,
+            "dim": 3840,
+            "n_layers": 30,
+            "n_refiner_layers": 2,
+            "n_heads": 30,
+            "n_kv_heads": 30,
+            "cap_feat_dim": 2560,
+            "axes_lens": (1536, 512, 512),
+        },
+    }
+    tiny_configs: ClassVar[Mapping[str, Config]] = {
+        **real_configs,
+        "vae": Flux.tiny_configs["vae"],
+        "transformer": {
+            **real_configs["transformer"],
+            "dim": 32,
+            "n_layers": 1,
+            "n_refiner_layers": 1,
+            "n_heads": 2,
+            "n_kv_heads": 2,
+            "axes_dims": (4, 6, 6),
+            "cap_feat_dim": 16,
+        },
+    }
+
+    @classmethod
+    def describe(cls, configs: Mapping[str, Config]) -> ModelSpec:
+        vae, transformer = configs["vae"], configs["transformer"]
+        width, num_refiners = transformer["dim"], transformer["n_refiner_layers"]
+        return image_spec(
+            cls.family,
+            channels=vae["latent_channels"],
+            halvings=len(vae["block_out_channels"]) - 1,
+            patch_side=2,
+            cost=joint.single_stream_cost(width, 12 * width**2, transformer["n_layers"], num_refiners),
+            text_shapes={"text_embeds": (-1, transformer["cap_feat_dim"])},
+            text_padding={"text_embeds": TextPadding(None, "text_mask")},
+        )
+
+    @functools.cached_property
+    def is_distilled(self) -> bool:
+        """The shift is all that tells Turbo's configs from the base model's."""
+        configs = self.checkpoint.known_configs
+        has_turbos_shift = configs["scheduler"].get("shift") == TURBO_SHIFT
+        return bool(configs["model_index"].get("is_distilled", has_turbos_shift))
+
+    @classmethod
+    def build_tiny(cls) -> Any:
+        import diffusers
+        from transformers import Qwen3Model
+
+        transformer = diffusers.ZImageTransformer2DModel(**cls.tiny_configs["transformer"])
+        for token in (transformer.x_pad_token, transformer.cap_pad_token):
+            token.normal_()
+        return diffusers.ZImagePipeline(
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**cls.tiny_configs["scheduler"]),
+            vae=tiny_parts.image_vae(cls.tiny_configs["vae"]),
+            tokenizer=tiny_parts.chat_tokenizer(),
+            text_encoder=Qwen3Model(tiny_parts.qwen3_config(transformer.config.cap_feat_dim)),
+            transformer=transformer,
+        )
+
+    def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
+        prompts = list(self._shorten(pipeline, prompts))  # The pipeline writes its template into the list.
+        texts, _ = pipeline.encode_prompt(
+            prompts, device, do_classifier_free_guidance=False, max_sequence_length=MAX_TEXT_TOKENS
+        )
+        return [{"text_embeds": text} for text in texts]
+
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:
+        denoiser.register_forward_pre_hook(_upload_tables, with_kwargs=True)
+
+    def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+        return clean - noise
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        import torch
+
+        # The denoiser takes no mask. It pads each text itself, and the picture's positions follow on.
+        lengths, texts = host_mask(batch, "text_mask").sum(axis=1), batch["text_embeds"].to(noisy.dtype)
+        unpadded = [text[:length] for text, length in zip(texts, lengths, strict=True)]
+        return torch.stack(denoiser(x=list(noisy), t=1 - sigma, cap_feats=unpadded, return_dict=False)[0])
+
+    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
+        """ComfyUI reads diffusers' names, but trainers that are built on it write its own."""
+        stacks = ("noise_refiner", "context_refiner", "layers")
+        return joint.split_layers(self, layers, {name: (name, _FUSED) for name in stacks})
+
+
+def _upload_tables(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """They are made on the host at the first call, and the stock copy would wait for the device."""
+    rope, latents = denoiser.rope_embedder, args[0] if args else kwargs["x"]
+    tables = rope.freqs_cis or rope.precompute_freqs_cis(rope.axes_dims, rope.axes_lens, rope.theta)
+    rope.freqs_cis = [upload(table, latents[0].device) for table in tables]
