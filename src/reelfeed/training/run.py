@@ -148,6 +148,11 @@ class Run:
         if is_changed and options.launch.new_data:
             self.require_a_step(forecaster.steps)
         self._explain_half_used(mix)
+        if model.is_distilled:
+            warn_on_rank0(
+                f"{model.name} is distilled to sample in a few steps, and training undoes that. Train "
+                f"{model.family}'s undistilled checkpoint instead, and use its LoRA with this one."
+            )
         caches = [each.location for each in mix.datasets if isinstance(each, rf.Cache)]
         preflight.warn_of_unused_options(
             options.replace(balance_ranks=self.asked.get("balance_ranks")),  # The run's own is cut to a step.

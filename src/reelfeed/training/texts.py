@@ -32,7 +32,7 @@ def with_round_lengths(batch: Batch, spec: ModelSpec) -> Batch:
             continue
         length = total + mask.shape[1]
         total = _round_up(length)
-        padded[name] = F.pad(batch[name], (0, 0, 0, total - length))
+        padded[name] = F.pad(batch[name], (0, 0) * (batch[name].ndim - 2) + (0, total - length))
         padded[padding.mask] = F.pad(batch[padding.mask], (0, total - length))
         on_host[padding.mask] = np.pad(mask, ((0, 0), (0, total - length)))
     return padded | {HOST_MASKS: on_host}
