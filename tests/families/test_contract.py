@@ -71,7 +71,7 @@ class TinyModel:
         def exact(expert, signature, *args, **kwargs):
             arguments = signature.bind(*args, **kwargs).arguments
             noisy = case.latents(next(iter(arguments.values())), self.clean.shape)
-            sigma = case.sigma(arguments["timestep"].float().max().view(1))
+            sigma = case.sigma(arguments[case.time_argument].float().max().view(1))
             run.calls.append(
                 types.SimpleNamespace(expert=expert, arguments=arguments, noisy=noisy, sigma=sigma)
             )
@@ -120,6 +120,8 @@ def assert_same(ours, theirs, name):
         assert ours.keys() == theirs.keys(), name
         for key in theirs:
             assert_same(ours[key], theirs[key], f"{name}.{key}")
+    elif isinstance(theirs, list) and theirs and isinstance(theirs[0], torch.Tensor):
+        assert_same(dict(enumerate(ours)), dict(enumerate(theirs)), name)
     elif isinstance(theirs, torch.Tensor):
         ours = ours.float().expand(1) if ours.ndim == 0 else ours.float()
         theirs = theirs.float().expand(1) if theirs.ndim == 0 else theirs.float()

@@ -7,7 +7,7 @@ import torch
 import reelfeed as rf
 from reelfeed.training.texts import with_host_masks, with_round_lengths
 
-FAMILIES = ["qwen-image", "hunyuan-video", "hunyuan-video-1.5", "mochi-1"]
+FAMILIES = ["qwen-image", "z-image", "krea-2", "hunyuan-video", "hunyuan-video-1.5", "mochi-1"]
 
 
 def ours_and_stock(family):

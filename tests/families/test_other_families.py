@@ -21,16 +21,23 @@ from reelfeed.families.joint_attention import TYPICAL_TEXT_TOKENS
 from reelfeed.families.runtime import encoders
 from reelfeed.families.runtime.encoders import VaeEncoder
 from support.families import smooth_pixels
+from support.other_families import packed
 
 BILLIONS_OF_PARAMETERS = {
     "flux-dev": 11.90,
     "sdxl": 2.57,
     "qwen-image": 20.43,
+    "z-image": 6.15,
+    "krea-2": 12.82,
     "hunyuan-video": 12.82,
     "hunyuan-video-1.5": 8.33,
     "mochi-1": 10.03,
 }
 VIDEO_FAMILIES = ["hunyuan-video", "hunyuan-video-1.5", "mochi-1"]
+TURBO_MARKS = {
+    "z-image": ("scheduler/scheduler_config.json", {"shift": 3.0}),
+    "krea-2": ("model_index.json", {"is_distilled": True}),
+}
 
 
 def tiny(family):
@@ -81,13 +88,14 @@ def count_flops(model, denoiser, size, device="cpu"):
     return {name: sum(counts.values()) for name, counts in counter.get_flop_counts().items()}
 
 
-@pytest.mark.parametrize("family", ["flux-dev", "qwen-image", *VIDEO_FAMILIES])
+@pytest.mark.parametrize("family", ["flux-dev", "qwen-image", "z-image", "krea-2", *VIDEO_FAMILIES])
 @pytest.mark.parametrize("side", [128, 384])
 def test_the_cost_is_what_torch_counts_in_the_blocks(family, side):
     model, size = tiny(family), (1, side, side)
     spec = model.describe(model.tiny_configs)
     counts = count_flops(model, model.load_denoiser(), size)
-    in_blocks = sum(count for name, count in counts.items() if re.search(r"transformer_blocks\.\d+$", name))
+    block = re.compile(r"(transformer_blocks|Model\.(layers|\w+_refiner))\.\d+$")
+    in_blocks = sum(count for name, count in counts.items() if block.search(name))
 
     # Mochi's last block has no feed-forward layer for text, which shows in a model of two blocks.
     tolerance = 0.04 if family == "mochi-1" else 0.01
@@ -113,6 +121,46 @@ def test_sampling_follows_the_checkpoints_scheduler(family, num_tokens):
     assert model.sampling_sigmas(steps, num_tokens) == pytest.approx(scheduler.sigmas[:-1].tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize("family", TURBO_MARKS)
+@pytest.mark.parametrize("is_turbo", [False, True])
+def test_a_sample_is_the_pipelines_whose_guidance_counts_from_zero(family, is_turbo, tmp_path):
+    file, changes = TURBO_MARKS[family]
+    model = edited(family, tmp_path, file, **changes) if is_turbo else tiny(family)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(model.checkpoint.folder())
+    size, steps = {"height": 32, "width": 48}, None if is_turbo else 3
+    texts = model.text_encoder("cpu")(["a kite", "blurred"])
+    ours = model.sample({}, *texts, frames=1, **size, device="cpu", steps=steps)
+
+    noise = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
+    layout = packed if family == "krea-2" else lambda latents: latents[:, :, 0]
+    call = {"num_inference_steps": 8, "guidance_scale": 0} if is_turbo else {"num_inference_steps": steps}
+    theirs = pipeline(
+        "a kite", negative_prompt="blurred", latents=layout(noise), output_type="latent", **size, **call
+    )
+    torch.testing.assert_close(layout(ours), theirs.images, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", TURBO_MARKS)
+def test_training_a_turbo_model_warns(family, tmp_path, caplog):
+    file, changes = TURBO_MARKS[family]
+    turbo = edited(family, tmp_path, file, **changes)
+    for model in (tiny(family), turbo):
+        rf.train("synthetic:1x32x32", model.name, tmp_path / "run", steps=1, save=False, eval_samples=0)
+        assert ("training undoes that" in caplog.text) == (model is turbo)
+    assert [rf.families.load(name).is_distilled for name in (family, f"{family}-turbo")] == [False, True]
+
+
+def test_kreas_checkpoint_chooses_the_layers_of_its_text(tmp_path):
+    usual = tiny("krea-2")
+    swapped = edited("krea-2", tmp_path, "model_index.json", text_encoder_select_layers=[2, 1])
+    first, second = (model.text_encoder("cpu")(["kite"])[0]["text_embeds"] for model in (usual, swapped))
+
+    assert len(first) == len("kite") + 5
+    assert torch.equal(first, second.flip(1))
+    assert usual.text_identity() != swapped.text_identity()
+    assert usual.latent_identity() == swapped.latent_identity()
+
+
 @pytest.mark.parametrize("family", BILLIONS_OF_PARAMETERS)
 def test_one_sampling_step_starts_from_pure_noise(family):
     assert tiny(family).sampling_sigmas(1, 1024) == [1.0]
@@ -132,7 +180,10 @@ def test_narrow_weights_take_float32_times(family):
 
 @pytest.mark.parametrize(
     ("family", "length"),
-    [("qwen-image", 512), ("hunyuan-video", 256), ("hunyuan-video-1.5", 1000), ("mochi-1", 256)],
+    [
+        *((family, 512) for family in ("qwen-image", "z-image", "krea-2")),
+        *(("hunyuan-video", 256), ("hunyuan-video-1.5", 1000), ("mochi-1", 256)),
+    ],
 )
 def test_a_long_prompt_is_cut_where_the_pipeline_cuts_it(family, length):
     long, short = tiny(family).text_encoder("cpu")(["word " * 300, "word"])
@@ -331,6 +382,8 @@ def test_diffusers_reads_mochis_fused_layers_as_the_original_ones():
             "transformer.single_transformer_blocks.3.attn.to_q",
         ),
         ("qwen-image", "transformer_blocks.3.attn.to_q", "diffusion_model.transformer_blocks.3.attn.to_q"),
+        ("z-image", "layers.3.attention.to_q", "diffusion_model.layers.3.attention.to_q"),
+        ("krea-2", "transformer_blocks.3.attn.to_gate", "diffusion_model.transformer_blocks.3.attn.to_gate"),
         ("sdxl", "up_blocks.0.attentions.1.proj_in", "lora_unet_up_blocks_0_attentions_1_proj_in"),
     ],
 )

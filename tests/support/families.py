@@ -24,6 +24,7 @@ class Case:
     pipeline_class: str | None = None
     image: bool = False
     # From what the denoiser is given: the noise level, and the noisy latents as (B, C, T, H, W).
+    time_argument: str = "timestep"
     sigma: Callable = flow_sigma
     latents: Callable = lambda inputs, shape: inputs[:, : shape[1]].reshape(shape)
     # From (B, C, T, H, W) to the layout of the denoiser's output.

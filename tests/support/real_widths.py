@@ -17,6 +17,8 @@ SHAPES = {
     "mochi-1": "37x480x832",
     "flux-dev": "1x1024x1024",
     "qwen-image": "1x1024x1024",
+    "z-image": "1x1024x1024",
+    "krea-2": "1x1024x1024",
     "sdxl": "1x1024x1024",
 }
 MEMORY_FLAGS = {
@@ -39,7 +41,8 @@ def shallow(family, num_blocks):
     cls = find_family(family)
     configs = copy.deepcopy(cls.real_configs)
     denoiser = configs[cls.denoiser_components[0]]
-    denoiser.update({key: num_blocks for key in ("num_layers", "num_single_layers") if key in denoiser})
+    depths = ("num_layers", "num_single_layers", "n_layers")
+    denoiser.update({key: num_blocks for key in depths if key in denoiser})
     if family == "sdxl":
         denoiser.update(transformer_layers_per_block=(1, 1, num_blocks), layers_per_block=1)
     with mock.patch.object(cls, "real_configs", configs):

@@ -122,18 +122,6 @@ def split_layers(model: Model, fused: LoraLayers, layouts: BlockLayouts) -> Lora
     return layers
 
 
-def match_layers(model: Model, layers: LoraLayers, original_parts: Mapping[str, str]) -> LoraLayers | None:
-    """`split_layers` where nothing is fused. Names are diffusers', with or without these parts replaced."""
-    known = {}
-    for name, _ in model.load_denoiser(device="meta").named_modules():
-        original = name
-        for part, replacement in original_parts.items():
-            original = original.replace(part, replacement)
-        known |= {each.replace(".", "_"): name for each in (name, original)}
-    names = [known.get(_PREFIX.sub("", name).replace(".", "_"), "") for name in layers]
-    return dict(zip(names, layers.values(), strict=True)) if all(names) else None
-
-
 def _fused_parts(model: Model, layouts: BlockLayouts) -> dict[str, dict[str, int]]:
     """For each of ComfyUI's layers, the diffusers layers that it stacks and their numbers of outputs."""
     weights = model.load_denoiser(device="meta").named_parameters()

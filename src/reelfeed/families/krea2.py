@@ -11,7 +11,7 @@ from reelfeed.families.base import Batch
 from reelfeed.families.qwen_image import QwenImage
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask
-from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, TextPadding, image_spec
+from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding, image_spec
 
 if TYPE_CHECKING:
     import torch
@@ -22,13 +22,6 @@ if TYPE_CHECKING:
 MAX_TEXT_TOKENS = 512
 _TURBO_SHIFT = math.exp(1.15)
 _TEXT_LAYERS = "text_encoder_select_layers"
-# Parts of diffusers' names for layers, and what they are in Krea's own code and in other trainers' LoRAs.
-_ORIGINAL_NAMES = {
-    "transformer_blocks.": "blocks.", "text_fusion.": "txtfusion.", ".ff.": ".mlp.", "to_gate": "gate",
-    "to_q": "wq", "to_k": "wk", "to_v": "wv", "to_out.0": "wo", "img_in": "first", "final_layer.": "last.",
-    "time_embed.linear_1": "tmlp.0", "time_embed.linear_2": "tmlp.2", "time_mod_proj": "tproj.1",
-    "txt_in.linear_1": "txtmlp.1", "txt_in.linear_2": "txtmlp.3",
-}  # fmt: skip
 
 
 class Krea2(joint.JointAttentionModel):
@@ -124,9 +117,10 @@ class Krea2(joint.JointAttentionModel):
         return pipeline
 
     def _encoding_settings(self, stage: str) -> str:
+        if stage != "text":
+            return super()._encoding_settings(stage)
         layers = self.checkpoint.configs["model_index"].get(_TEXT_LAYERS)
-        layers = list(layers or self.real_configs["model_index"][_TEXT_LAYERS])
-        return super()._encoding_settings(stage) + (repr(layers) if stage == "text" else "")
+        return super()._encoding_settings(stage) + repr(layers or self.real_configs["model_index"][_TEXT_LAYERS])
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         texts, masks = pipeline.encode_prompt(
@@ -161,6 +155,3 @@ class Krea2(joint.JointAttentionModel):
             return_dict=False,
         )[0]
         return unpatchify(patches, noisy.shape[2:], patch)
-
-    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
-        return joint.match_layers(self, layers, _ORIGINAL_NAMES)

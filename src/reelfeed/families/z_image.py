@@ -11,7 +11,7 @@ from reelfeed.families.base import Batch
 from reelfeed.families.flux import Flux
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, upload
-from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, TextPadding, image_spec
+from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding, image_spec
 
 if TYPE_CHECKING:
     import torch
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 MAX_TEXT_TOKENS = 512
 TURBO_SHIFT = 3.0
-_QKV = ("attention.to_q", "attention.to_k", "attention.to_v")
-_FEED_FORWARD = ("feed_forward.w1", "feed_forward.w2", "feed_forward.w3")
-_FUSED = {"attention.qkv": _QKV, "attention.out": ("attention.to_out.0",), **{n: (n,) for n in _FEED_FORWARD}}
 
 
 class ZImage(joint.JointAttentionModel):
@@ -33,7 +30,7 @@ class ZImage(joint.JointAttentionModel):
     denoiser_class = "ZImageTransformer2DModel"
     text_limit = ("tokenizer", MAX_TEXT_TOKENS - 3)  # The chat template puts three before the caption.
     block_classes = ("ZImageTransformerBlock",)
-    lora_targets = (*_QKV, "attention.to_out.0", *_FEED_FORWARD)
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0", *(f"feed_forward.w{n}" for n in (1, 2, 3)))
     vae_has_time_axis = False
     sampling_guidance = 6.0  # The pipeline's 5, which counts from 0.
     _distilled_steps = 8
@@ -125,11 +122,6 @@ class ZImage(joint.JointAttentionModel):
         lengths, texts = host_mask(batch, "text_mask").sum(axis=1), batch["text_embeds"].to(noisy.dtype)
         unpadded = [text[:length] for text, length in zip(texts, lengths, strict=True)]
         return torch.stack(denoiser(x=list(noisy), t=1 - sigma, cap_feats=unpadded, return_dict=False)[0])
-
-    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
-        """ComfyUI reads diffusers' names, but trainers that are built on it write its own."""
-        stacks = ("noise_refiner", "context_refiner", "layers")
-        return joint.split_layers(self, layers, {name: (name, _FUSED) for name in stacks})
 
 
 def _upload_tables(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
