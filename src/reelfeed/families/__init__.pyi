@@ -3,6 +3,7 @@ from .base import Model as Model
 from .registry import load as load
 from .registry import names as names
 from .registry import register as register
+from .spec import AudioSpec as AudioSpec
 from .spec import Cost as Cost
 from .spec import FrameRule as FrameRule
 from .spec import ModelSpec as ModelSpec

@@ -46,6 +46,19 @@ class TextPadding(NamedTuple):
         return torch.arange(self.padded_length(lengths)) < torch.tensor(lengths)[:, None]
 
 
+class AudioSpec(NamedTuple):
+    """The sound that a model makes together with its picture."""
+
+    sample_rate: int
+    """Of the waveform that it encodes, in Hz."""
+    latents_per_second: float
+    latent_channels: int
+
+    def count_latents(self, frames: Any, fps: Any) -> Any:
+        """The length of a clip's `audio_latents`, for numbers or arrays."""
+        return np.maximum(1, np.rint(frames / fps * self.latents_per_second)).astype(np.int64)
+
+
 class FrameRule(NamedTuple):
     """The lengths of video that a VAE takes: `first + n * step` frames. An image always has 1.
 
@@ -102,6 +115,7 @@ class ModelSpec:
         text_shapes: The shape of each field that the text encoder gives. -1 stands for the token axis.
         text_padding: How each field that has a token axis is padded.
         condition_shapes: What is encoded from the pixels besides `latents`. None is the latents' shape.
+        audio: The model's sound, or None if it makes none.
     """
 
     family: str
@@ -119,6 +133,7 @@ class ModelSpec:
     text_shapes: Mapping[str, tuple[int, ...]]
     text_padding: Mapping[str, TextPadding]
     condition_shapes: Mapping[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
+    audio: AudioSpec | None = None
 
     @property
     def frames(self) -> FrameRule:
@@ -186,8 +201,9 @@ class ModelSpec:
     def to_dict(self) -> dict[str, Any]:
         """The spec in JSON's types."""
         stored = {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
-        if self.frame_rule is None:  # A manifest's name is a digest of this.
-            del stored["frame_rule"]
+        for name in ("frame_rule", "audio"):
+            if stored[name] is None:  # A manifest's name is a digest of this.
+                del stored[name]
         return stored
 
     @classmethod
@@ -197,6 +213,7 @@ class ModelSpec:
             "patch": tuple(stored["patch"]),
             "default_frames": tuple(stored["default_frames"]),
             "frame_rule": FrameRule(**stored["frame_rule"]) if "frame_rule" in stored else None,
+            "audio": AudioSpec(**stored["audio"]) if "audio" in stored else None,
             "cost": Cost(**stored["cost"]),
             "text_shapes": {name: tuple(shape) for name, shape in stored["text_shapes"].items()},
             "text_padding": {name: TextPadding(**rule) for name, rule in stored["text_padding"].items()},
@@ -223,7 +240,7 @@ def image_spec(family: str, channels: int, halvings: int, patch_side: int, **fie
 
 
 def _to_json(value: Any) -> Any:
-    if isinstance(value, Cost | FrameRule | TextPadding):
+    if isinstance(value, AudioSpec | Cost | FrameRule | TextPadding):
         return value._asdict()
     if isinstance(value, Mapping):
         return {name: _to_json(item) for name, item in value.items()}
