@@ -57,6 +57,10 @@ class Model(ABC):
         vae_has_time_axis: False for a VAE of images.
         uses_every_weight: False if some weights get no gradient, which DDP must be told.
         can_pack: Whether the family has `predict_packed`.
+        takes_sources: Whether the family edits images in its own way. `predict` then reads any
+            `batch["source_latents"]`, a list with the clean latents (B, C, 1, H, W) of each source.
+        text_tokens_per_source: Above 0 if the text encoder sees the sources too: about how many tokens each
+            adds. `encode_texts` then takes their pixels as `sources`, and data without any is refused.
         needs_image: Whether sampling needs a first frame.
         sampling_steps: The default number of sampling steps.
         sampling_guidance: The default guidance scale, where 1 is no guidance.
@@ -81,6 +85,8 @@ class Model(ABC):
     vae_has_time_axis: ClassVar[bool] = True
     uses_every_weight: ClassVar[bool] = True
     can_pack: ClassVar[bool] = False
+    takes_sources: ClassVar[bool] = False
+    text_tokens_per_source: ClassVar[int] = 0
     needs_image: ClassVar[bool] = False
     sampling_steps: int = 50
     sampling_guidance: float = 5.0
@@ -182,15 +188,27 @@ class Model(ABC):
         dtype = dtype or best_dtype(device, self.vae_dtype)
         components = load_components(self.checkpoint, self.latent_components, device, dtype)
         vae = self.vae_encoder(components["vae"], total_pixels)
+        formula, keeps_std = self._normalisation(components["vae"]), posterior == "sample"
         return LatentEncoder(
-            device, dtype, components, self.spec, vae, self.encode_conditions, posterior == "sample"
+            device, dtype, components, self.spec, vae, formula, self.encode_conditions, keeps_std
         )
 
     def decode(self, latents: Tensor) -> Tensor:
         """The pixels of normalised latents. The VAE is loaded on their device, for this call only."""
         from reelfeed.families.runtime.encoders import decode
 
-        return decode(self.checkpoint, latents, self.vae_dtype, self.vae_has_time_axis)
+        return decode(self.checkpoint, latents, self.vae_dtype, self._normalisation, self._decode_raw)
+
+    def _normalisation(self, vae: Any) -> tuple[Tensor, Tensor]:
+        """For each channel, or for all: the denoiser sees (raw latents - shift) * scale."""
+        from reelfeed.families.runtime.encoders import normalisation
+
+        return normalisation(vae.config, vae.device)
+
+    def _decode_raw(self, vae: Any, raw: Tensor) -> Tensor:
+        """Raw latents -> (B, 3, T, H, W) from -1 to 1."""
+        video: Tensor = vae.decode(raw if self.vae_has_time_axis else raw[:, :, 0]).sample
+        return video if self.vae_has_time_axis else video.unsqueeze(2)
 
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         """What `encode_texts` is handed: the stock pipeline, with None for all but these components."""

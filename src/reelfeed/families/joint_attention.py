@@ -49,17 +49,19 @@ class JointAttentionModel(Model):
         return math.exp(scheduler["base_shift"] + slope * (num_tokens - first))
 
 
-def joint_cost(config: Config, text_tokens: int, text_width: int | None = None) -> Cost:
+def joint_cost(
+    config: Config, text_tokens: int, text_width: int | None = None, feed_forward_weights: int = 8
+) -> Cost:
     """Counts the blocks' attention, projections and feed-forward layers; all else is below 1%.
 
-    Blocks with one stream and with two cost the same, and so do gated and plain feed-forward layers.
+    Blocks with one stream and with two cost the same. `feed_forward_weights` is in squares of the width.
     """
     width = config["num_attention_heads"] * config["attention_head_dim"]
     text_width = text_width or width
     layers = config["num_layers"] + config.get("num_single_layers", 0)
     per_pair = 4.0 * width * layers
-    per_picture_token = 24.0 * width**2 * layers
-    per_text_token = (8.0 * width + 16.0 * text_width) * text_width * layers
+    per_picture_token = (8.0 + 2 * feed_forward_weights) * width**2 * layers
+    per_text_token = (8.0 * width + 2 * feed_forward_weights * text_width) * text_width * layers
     return Cost(
         per_sample=text_tokens * per_text_token + text_tokens**2 * per_pair,
         per_token=per_picture_token + 2 * text_tokens * per_pair,

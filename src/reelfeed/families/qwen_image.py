@@ -134,18 +134,22 @@ class QwenImage(joint.JointAttentionModel):
             block.register_forward_pre_hook(_deliver_mask, with_kwargs=True)
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+        import torch
+
         from reelfeed.patches import patchify, unpatchify
 
+        images = [noisy, *batch.get("source_latents", ())]
+        tokens = [patchify(each.to(noisy.dtype), (1, 2, 2)) for each in images]
         mask = None if host_mask(batch, "text_mask").all() else batch["text_mask"]  # flash takes no mask
         patches = denoiser(
-            hidden_states=patchify(noisy, (1, 2, 2)),
+            hidden_states=torch.cat(tokens, 1),
             timestep=sigma,
             encoder_hidden_states=batch["text_embeds"].to(noisy.dtype),
             encoder_hidden_states_mask=mask,
-            img_shapes=[[(1, noisy.shape[3] // 2, noisy.shape[4] // 2)]] * len(noisy),
+            img_shapes=[[(1, each.shape[3] // 2, each.shape[4] // 2) for each in images]] * len(noisy),
             return_dict=False,
         )[0]
-        return unpatchify(patches, noisy.shape[2:], (1, 2, 2))
+        return unpatchify(patches[:, : tokens[0].shape[1]], noisy.shape[2:], (1, 2, 2))
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The usual levels, stretched so that the last step starts at the scheduler's `shift_terminal`."""

@@ -92,7 +92,8 @@ def _load_component(
             "Restore that file from the original checkpoint."
         )
     # transformers 5 rebuilds this class as Llama 2's tokenizer, which splits Llama 3's words wrongly.
-    if class_name in ("LlamaTokenizer", "LlamaTokenizerFast"):
+    # Pixtral's processor needs torchvision, and only its tokenizer is used.
+    if class_name in ("LlamaTokenizer", "LlamaTokenizerFast", "PixtralProcessor"):
         class_name = "PreTrainedTokenizerFast"
     try:
         classes = importlib.import_module(library)

@@ -23,11 +23,12 @@ class TextEncoder:
 
     device: torch.device
     dtype: torch.dtype
-    _encode: Callable[[list[str], torch.device], list[Fields]]
+    _encode: Callable[..., list[Fields]]
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[str]) -> list[Fields]:
-        return self._encode(list(prompts), self.device)
+    def __call__(self, prompts: Sequence[str], sources: Sequence[Tensor] = ()) -> list[Fields]:
+        """`sources`, uint8 (3, H, W), go with every prompt, in a family whose text encoder sees them."""
+        return self._encode(list(prompts), self.device, **({"sources": sources} if sources else {}))
 
 
 class VaeEncoder:
@@ -50,6 +51,13 @@ class VaeEncoder:
         return False
 
 
+class FoldingVaeEncoder(VaeEncoder):
+    """For images. Each 2x2 cells of the VAE's latents become one, with four times the channels."""
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return torch.nn.functional.pixel_unshuffle(super().__call__(pixels)[:, :, 0], 2).unsqueeze(2)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class LatentEncoder:
     """Call it with pixels: it gives the fields of `spec.latent_fields`, with a batch axis.
@@ -62,11 +70,12 @@ class LatentEncoder:
     components: dict[str, Any]
     _spec: ModelSpec
     _vae_encoder: VaeEncoder
+    _normalisation: tuple[Tensor, Tensor]
     _encode_conditions: Callable[["LatentEncoder", Tensor, Tensor], Fields]
     _keeps_std: bool
 
     def __post_init__(self) -> None:
-        self._shift, self._scale = normalisation(self.components["vae"].config, self.device)
+        self._shift, self._scale = _by_channel(self._normalisation)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, source_sizes: Tensor | None = None) -> Fields:
@@ -91,24 +100,26 @@ class LatentEncoder:
 
 
 @torch.no_grad()
-def decode(checkpoint: Checkpoint, latents: Tensor, encoder_dtype: str, has_time_axis: bool) -> Tensor:
+def decode(
+    checkpoint: Checkpoint,
+    latents: Tensor,
+    encoder_dtype: str,
+    normalisation_of: Callable[[Any], tuple[Tensor, Tensor]],
+    decode_raw: Callable[[Any, Tensor], Tensor],
+) -> Tensor:
     # float16 suits the encoders that ask for it, but decoders have larger activations.
     dtype = best_dtype(latents.device, "float32" if encoder_dtype == "float32" else "bfloat16")
     vae = load_components(checkpoint, ["vae"], latents.device, dtype)["vae"]
     vae.enable_slicing()
-    shift, scale = normalisation(vae.config, latents.device)
+    shift, scale = _by_channel(normalisation_of(vae))
     raw = (latents.float() / scale + shift).to(dtype)
-
-    def run() -> Any:
-        return vae.decode(raw).sample if has_time_axis else vae.decode(raw[:, :, 0]).sample.unsqueeze(2)
-
     try:
-        video = run()
+        video = decode_raw(vae, raw)
     except torch.OutOfMemoryError:
         video = None  # the retry waits until the traceback has let go of its tensors
     if video is None:
         vae.enable_tiling()
-        video = run()
+        video = decode_raw(vae, raw)
     pixels: Tensor = ((video.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
     return pixels.transpose(1, 2).contiguous()
 
@@ -123,6 +134,10 @@ def normalisation(vae_config: Config, device: torch.device) -> tuple[Tensor, Ten
     shift = torch.tensor(vae_config.get("latents_mean") or vae_config.get("shift_factor") or 0.0)
     scale = (vae_config.get("scaling_factor") or 1.0) / torch.tensor(vae_config.get("latents_std") or 1.0)
     return shift.view(-1, 1, 1, 1).to(device), scale.view(-1, 1, 1, 1).to(device)
+
+
+def _by_channel(values: Sequence[Tensor]) -> list[Tensor]:
+    return [each.float().view(-1, 1, 1, 1) for each in values]
 
 
 def best_dtype(device: torch.device, on_accelerator: str) -> torch.dtype:
