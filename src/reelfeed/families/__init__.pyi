@@ -21,6 +21,9 @@ from .hunyuan.video15 import HunyuanVideo15 as HunyuanVideo15
 from .mochi.model import Mochi as Mochi
 from .flux import Flux as Flux
 from .qwen_image import QwenImage as QwenImage
+from .qwen_image_edit import QwenImageEdit as QwenImageEdit
+from .flux2 import Flux2Klein as Flux2Klein
+from .flux2 import Flux2Dev as Flux2Dev
 from .z_image import ZImage as ZImage
 from .krea2 import Krea2 as Krea2
 from .sdxl import Sdxl as Sdxl

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Model
+from reelfeed.families.flux2 import CONFIGS_9B
 from reelfeed.families.opening import Release, open_file, with_encoders
 from reelfeed.families.runtime.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
@@ -39,8 +40,20 @@ _SIZES: dict[str, tuple[str, str, Mapping[str, Config]]] = {
     ),
     "z-image-turbo": ("z-image", "Tongyi-MAI/Z-Image-Turbo", {"scheduler": {"shift": TURBO_SHIFT}}),
     "krea-2-turbo": ("krea-2", "krea/Krea-2-Turbo", {"model_index": {"is_distilled": True}}),
+    "flux2-klein-9b": ("flux2-klein", "black-forest-labs/FLUX.2-klein-base-9B", CONFIGS_9B),
+    "qwen-image-edit-2509": (
+        "qwen-image-edit",
+        "Qwen/Qwen-Image-Edit-2509",
+        {"transformer": {"zero_cond_t": False}},
+    ),
 }
-_DEFAULT_SIZES = ("wan2.1-t2v-1.3b", "wan2.1-i2v-480p", "hunyuan-video-1.5-720p")
+_DEFAULT_SIZES = (
+    "wan2.1-t2v-1.3b",
+    "wan2.1-i2v-480p",
+    "hunyuan-video-1.5-720p",
+    "flux2-klein-4b",
+    "qwen-image-edit-2511",
+)
 _SMALL_FLOPS_PER_TOKEN = 3e7  # The smallest released denoiser takes ten times as many.
 _registered: dict[str, type[Model]] = {}
 
