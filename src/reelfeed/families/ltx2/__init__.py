@@ -1,0 +1,1 @@
+"""LTX-2, which makes a picture and its sound together."""
