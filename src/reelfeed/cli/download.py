@@ -23,6 +23,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = families.load(args.model)
     stages = {stage: getattr(model, f"{stage}_components") for stage in _STAGES}
+    stages["latent"] += model.audio_components
+    stages["denoiser"] = list(map(model.checkpoint.denoiser_folder, stages["denoiser"]))
     stages["tokenizer"] = [
         name for name in (*stages["text"], *stages["latent"]) if name.startswith(_WEIGHTLESS)
     ]

@@ -27,3 +27,4 @@ from .flux2 import Flux2Dev as Flux2Dev
 from .z_image import ZImage as ZImage
 from .krea2 import Krea2 as Krea2
 from .sdxl import Sdxl as Sdxl
+from .ltx2.model import Ltx2 as Ltx2

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from reelfeed.families.runtime.checkpoints import Checkpoint
     from reelfeed.families.runtime.encoders import LatentEncoder, TextEncoder, VaeEncoder
+    from reelfeed.families.runtime.streaming import DenoiserStream
 
 Batch = Mapping[str, Any]
 Predict = Callable[["nn.Module", "Tensor", "Tensor", Batch], "Tensor"]
@@ -44,10 +45,12 @@ class Model(ABC):
         denoiser_class: The name of its denoiser in diffusers.
         block_classes: The names of the classes of the denoiser's repeated blocks.
         lora_targets: How the names of the layers that get a LoRA end, within those blocks.
+        silent_lora_targets: In a model with sound, those of them that serve the picture alone.
         text_components: The components that encode captions.
         text_limit: The tokenizer among them that reads the most of a caption, and how many tokens. With it,
             `encode` warns of longer captions.
         latent_components: The components that encode pixels.
+        audio_components: In a model with sound, the component that encodes it, and any others that decode it.
         denoiser_components: The denoisers, noisiest first.
         real_configs: The configs of the default checkpoint, by component. They hold the first denoiser's
             arguments and whatever `describe` reads, with the pipeline's own settings under "model_index".
@@ -74,9 +77,11 @@ class Model(ABC):
     denoiser_class: ClassVar[str]
     block_classes: ClassVar[tuple[str, ...]]
     lora_targets: ClassVar[tuple[str, ...]]
+    silent_lora_targets: ClassVar[tuple[str, ...]] = ()
     text_components: ClassVar[tuple[str, ...]] = ("tokenizer", "text_encoder")
     text_limit: ClassVar[tuple[str, int] | None] = None
     latent_components: ClassVar[tuple[str, ...]] = ("vae",)
+    audio_components: ClassVar[tuple[str, ...]] = ()
     denoiser_components: ClassVar[tuple[str, ...]] = ("transformer",)
     real_configs: ClassVar[Mapping[str, Config]]
     tiny_configs: ClassVar[Mapping[str, Config]]
@@ -92,6 +97,7 @@ class Model(ABC):
     sampling_guidance: float = 5.0
     has_embedded_guidance: ClassVar[bool] = False
     _distilled_steps: ClassVar[int | None] = None  # of the family's few-step checkpoints, if it has any
+    _connectors: nn.Module | None = None  # those of `_open_connectors`, once a run has placed them
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         self.name = name
@@ -241,6 +247,25 @@ class Model(ABC):
 
         return VaeEncoder(vae, self.vae_has_time_axis)
 
+    # Sound, in a family whose spec has `audio`
+
+    def audio_encoder(self, device: torch.device | str) -> Callable[[Tensor, int], Tensor]:
+        """Loads the sound's encoder. It takes waveforms (B, 2, S) and L, and gives latents (B, L, C)."""
+        raise self._has_no_sound()
+
+    def decode_audio(self, audio_latents: Tensor) -> tuple[Tensor, int]:
+        """The waveforms (B, 2, S) of normalised latents, and their sample rate."""
+        raise self._has_no_sound()
+
+    def predict_with_audio(
+        self, denoiser: nn.Module, noisy: Tensor, noisy_audio: Tensor, sigma: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """`predict` for the picture and the sound together, at one noise level."""
+        raise self._has_no_sound()
+
+    def _has_no_sound(self) -> ReelfeedError:
+        return ReelfeedError(f"{self.family} makes no sound. Use a family that does, such as ltx-2.")
+
     # The denoiser
 
     @property
@@ -283,6 +308,10 @@ class Model(ABC):
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Changes how a new denoiser computes, such as its attention processors. It has no weights yet."""
+
+    def _open_connectors(self, dtype: torch.dtype, with_weights: bool = True) -> DenoiserStream | None:
+        """Frozen blocks that `predict` runs on the text first, in a family that has any."""
+        return None
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """The repeated blocks, to shard, checkpoint, compile or offload."""
@@ -425,6 +454,7 @@ class Model(ABC):
         guidance: float | None = None,
         seed: int = 0,
         predict: Predict | None = None,
+        on_audio: Callable[[Tensor], object] | None = None,
     ) -> Tensor:
         """Generates one image or video: by UniPC for Wan, DDIM for noise prediction, and else Euler's method.
 
@@ -442,18 +472,22 @@ class Model(ABC):
             guidance: The guidance scale, by default `sampling_guidance`, or each expert's own.
             seed: The seed of the starting noise.
             predict: Stands in for the model's own `predict`, to add conditions such as an edit's sources.
+                The picture is then made without sound.
+            on_audio: Is handed the latents of the sound, for `decode_audio`, if any is made.
 
         Returns:
             Latents (1, C, T, H, W) for `decode`.
         """
         import torch
 
+        from reelfeed.families.sampling import denoise
+
         spec, device, dtype = self.spec, torch.device(device), dtype or torch.float32
         steps = self.sampling_steps if steps is None else steps
         scales = {
             name: self._default_guidance(name) if guidance is None else guidance for name in self.experts
         }
-        size, predict = (frames, height, width), predict or self.predict
+        size = frames, height, width
         spec.check_size(*size)
         if steps < 1:
             raise SettingsError(f"Sampling takes at least 1 step, not {steps}.")
@@ -474,21 +508,26 @@ class Model(ABC):
         ]
 
         generator = torch.Generator().manual_seed(seed)
-        latents = torch.randn(1, *spec.latent_shape(*size), generator=generator).to(device)
+        shapes: list[tuple[int, ...]] = [spec.latent_shape(*size)]
+        if spec.audio and not predict:
+            shapes.append((int(spec.audio.count_latents(frames, spec.fps)), spec.audio.latent_channels))
+        noise = [torch.randn(1, *shape, generator=generator).to(device) for shape in shapes]
         loaded, levels = dict(denoisers), self.sampling_sigmas(steps, spec.num_tokens(*size))
-        advance = self._solver(levels)
-        with torch.no_grad():
-            for step, level in enumerate(levels):
-                expert = next(name for name, (lowest, _) in self.experts.items() if level >= lowest)
-                if expert not in loaded:
-                    loaded = dict(denoisers)  # frees an expert that was loaded for earlier steps
-                    loaded[expert] = self.load_denoiser(expert, device=device, dtype=dtype)
-                sigma = torch.tensor([level], device=device)
-                outputs = [
-                    predict(loaded[expert], latents.to(dtype), sigma, batch).float() for batch in batches
-                ]
-                latents = advance(step, latents, outputs[-1].lerp(outputs[0], scales[expert]))
 
+        def predict_all(expert: str, streams: Sequence[Tensor], sigma: Tensor) -> list[Sequence[Tensor]]:
+            nonlocal loaded
+            if expert not in loaded:
+                loaded = dict(denoisers)  # frees an expert that was loaded for earlier steps
+                loaded[expert] = self.load_denoiser(expert, device=device, dtype=dtype)
+            denoiser, (noisy, *sound) = loaded[expert], (each.to(dtype) for each in streams)
+            if sound:
+                return [self.predict_with_audio(denoiser, noisy, sound[0], sigma, each) for each in batches]
+            return [[(predict or self.predict)(denoiser, noisy, sigma, each)] for each in batches]
+
+        solvers = [self._solver(levels) for _ in noise]
+        latents, *audio = denoise(noise, solvers, levels, self.experts, scales, predict_all)
+        if audio and on_audio:
+            on_audio(audio[0])
         mask = self.loss_mask({"latents": latents, **batches[0]})
         return latents if mask is None else torch.where(mask, latents, batches[0]["latents"])
 
@@ -497,13 +536,13 @@ class Model(ABC):
 
     def _solver(self, levels: list[float]) -> Callable[[int, Tensor, Tensor], Tensor]:
         """From a step's number, latents and prediction to the next step's latents, or else the clean ones."""
+        from reelfeed.families.sampling import first_order_solver
 
-        def advance(step: int, noisy: Tensor, prediction: Tensor) -> Tensor:
-            sigmas = noisy.new_tensor(levels[step : step + 2])
-            clean, noise = _unmix(self, noisy, prediction, sigmas[:1])
-            return self.add_noise(clean, noise, sigmas[1:]) if len(sigmas) > 1 else clean
+        return first_order_solver(self, levels)
 
-        return advance
+    def _as_first_frame(self, image: Tensor) -> Tensor:
+        """A user's picture, uint8 (3, H, W) on the CPU, as the model wants it for `sample`."""
+        return image
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The noise level at the start of each step. The last step ends on clean latents."""
@@ -517,12 +556,3 @@ class Model(ABC):
         if image is not None:
             raise ReelfeedError(f"{self.family} cannot start from an image. Leave the image out.")
         return {}
-
-
-def _unmix(model: Model, noisy: Tensor, prediction: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
-    """Solves noisy = a * clean + b * noise and prediction = c * clean + d * noise for clean and noise."""
-    one = sigma.new_ones(1, 1, 1, 1, 1)
-    a, b = model.add_noise(one, 0 * one, sigma), model.add_noise(0 * one, one, sigma)
-    c, d = model.target(one, 0 * one, sigma), model.target(0 * one, one, sigma)
-    determinant = a * d - b * c
-    return (d * noisy - b * prediction) / determinant, (a * prediction - c * noisy) / determinant

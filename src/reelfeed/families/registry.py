@@ -13,6 +13,7 @@ from typing import TypeVar
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Model
 from reelfeed.families.flux2 import CONFIGS_9B
+from reelfeed.families.ltx2.configs import CONFIGS_2_0, CONFIGS_2_5
 from reelfeed.families.opening import Release, open_file, with_encoders
 from reelfeed.families.runtime.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
@@ -38,6 +39,9 @@ _SIZES: dict[str, tuple[str, str, Mapping[str, Config]]] = {
         "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
         {"scheduler": {"shift": 5.0}, "transformer": {"target_size": 640}},
     ),
+    "ltx-2.0": ("ltx-2", "Lightricks/LTX-2", CONFIGS_2_0),
+    "ltx-2.3": ("ltx-2", "diffusers/LTX-2.3-Diffusers", {}),
+    "ltx-2.5": ("ltx-2", "Lightricks/LTX-2.5-Diffusers", CONFIGS_2_5),
     "z-image-turbo": ("z-image", "Tongyi-MAI/Z-Image-Turbo", {"scheduler": {"shift": TURBO_SHIFT}}),
     "krea-2-turbo": ("krea-2", "krea/Krea-2-Turbo", {"model_index": {"is_distilled": True}}),
     "flux2-klein-9b": ("flux2-klein", "black-forest-labs/FLUX.2-klein-base-9B", CONFIGS_9B),
@@ -144,7 +148,7 @@ def _find_release(name: str) -> Release:
         family_name, hub_id, changes = _SIZES[name]
         family = find_family(family_name)
         configs = {part: {**config, **changes.get(part, {})} for part, config in family.real_configs.items()}
-        return Release(family, hub_id, configs)
+        return Release(family, hub_id, {**changes, **configs})
     family = find_family(
         name.rpartition("-")[0] if name in _DEFAULT_SIZES and name not in _registered else name
     )

@@ -73,7 +73,12 @@ class Checkpoint(ABC):
 
     def denoiser_path(self, expert: str) -> Path:
         """The folder or the single file of an expert's weights."""
-        return self.folder([expert]) / expert
+        name = self.denoiser_folder(expert)
+        return self.folder([name]) / name
+
+    def denoiser_folder(self, expert: str) -> str:
+        """LTX-2.5 has a distilled denoiser under the usual name, and the one to train beside it."""
+        return f"{expert}_full" if f"{expert}_full" in self.known_configs else expert
 
     def identity(self, components: Sequence[str], settings: str) -> str:
         """A digest of the components' content, which is the same wherever they are copied."""

@@ -86,7 +86,9 @@ def _load_component(
     checkpoint: Checkpoint, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype
 ) -> Any:
     library, class_name = checkpoint.configs["model_index"].get(name, (None, None))
-    if library not in ("diffusers", "transformers"):
+    if library == "ltx2":  # An index names a pipeline's own classes by that pipeline's package.
+        library = "diffusers" if hasattr(diffusers, class_name) else "diffusers.pipelines.ltx2"
+    elif library not in ("diffusers", "transformers"):
         raise ReelfeedError(
             f"The model_index.json of {folder} names no diffusers or transformers class for {name}. "
             "Restore that file from the original checkpoint."

@@ -1,8 +1,4 @@
-"""Wan 2.2 TI2V-5B: one denoiser that starts from text alone, or from a clean first latent frame at time 0.
-
-Training keeps both skills: a clip's first frame is given on visits whose seed is odd. A batch may decide
-instead, with the key `first_frame_given`, bool (B,). An image is never given, or nothing would be left.
-"""
+"""Wan 2.2 TI2V-5B: one denoiser that starts from text alone, or from a clean first latent frame at time 0."""
 
 from __future__ import annotations
 
@@ -11,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from reelfeed.families.base import Batch
+from reelfeed.families.first_frame import first_frame_conditions, first_frames_given, frames_to_predict
 from reelfeed.families.runtime.host import upload
 from reelfeed.families.spec import Config, Fields, ModelSpec
 from reelfeed.families.wan.t2v import DENOISER_5B, TINY_DENOISER, TINY_VAE, Wan21TextToVideo, wan_configs
@@ -46,17 +43,11 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
         )
 
     def loss_mask(self, batch: Batch) -> Tensor | None:
-        import torch
-
-        if (given := _first_frames_given(batch)) is None:
+        if (given := first_frames_given(batch)) is None:
             return None
         if "cu_seqlens" in batch:
             return upload(~_given_tokens(given, batch)[:, None], batch["tokens"].device)  # (N, 1)
-        latents: Tensor = batch["latents"]
-        mask = latents.new_ones(len(latents), 1, latents.shape[2], 1, 1, dtype=torch.bool)
-        if latents.shape[2] > 1:
-            mask[:, 0, 0, 0, 0] = upload(~given, latents.device)
-        return mask
+        return frames_to_predict(given, batch["latents"])
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
         _, _, frames, height, width = noisy.shape
@@ -72,7 +63,7 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
     ) -> tuple[Tensor, Tensor, Tensor]:
         import torch
 
-        if (given := _first_frames_given(batch)) is None:
+        if (given := first_frames_given(batch)) is None:
             return noisy, sigma, segment_ids
         # Given frames form one more segment, at time 0.
         is_given = _given_tokens(given, batch)
@@ -82,21 +73,7 @@ class Wan22TextImageToVideo(Wan21TextToVideo):
     def sampling_conditions(
         self, size: tuple[int, int, int], image: Tensor | None, device: torch.device
     ) -> Fields:
-        import torch
-
-        if image is None:
-            return {}
-        first_frame = self.latent_encoder(device)(image[None, None])["latents"]
-        latents = first_frame.expand(1, *self.spec.latent_shape(*size))
-        return {"latents": latents, "first_frame_given": torch.tensor([True])}
-
-
-def _first_frames_given(batch: Batch) -> Tensor | None:
-    """Bool (B,), or None for a batch that gives none."""
-    given: Tensor | None = batch.get("first_frame_given")
-    if given is None and "seed" in batch and ("tokens" if "cu_seqlens" in batch else "latents") in batch:
-        given = batch["seed"] % 2 == 1
-    return given
+        return first_frame_conditions(self, size, image, device)
 
 
 def _given_tokens(given: Tensor, batch: Batch) -> Tensor:
