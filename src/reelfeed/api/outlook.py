@@ -1,6 +1,7 @@
 """What can be said of a dataset's batches before any is read, and even before it is encoded."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from reelfeed.cache import Cache, is_cache
 from reelfeed.cache.dataset import find_twin
 from reelfeed.editing.cache import EditingIndex
+from reelfeed.editing.plan import EditingPlan
 from reelfeed.families import ModelSpec
 from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan
@@ -31,10 +33,14 @@ class LargestBatch:
     num_tokens: int
     text_tokens: int
     pack: bool
+    has_sources: bool = False  # Each shape then stands for as many tokens as a whole sample has.
 
     def __str__(self) -> str:
         if self.pack:
             return f"a pack of {self.num_tokens:,} tokens"
+        if self.has_sources:
+            count = len(self.shapes)
+            return f"{count} image{'s' * (count > 1)} and sources, of {self.num_tokens:,} tokens in all"
         frames, height, width = self.shapes[0]
         kind = "image" if frames == 1 else "clip"
         size = f"{width}x{height}" if frames == 1 else f"{frames} frames at {width}x{height}"
@@ -50,13 +56,11 @@ class Outlook:
     def __init__(self, mix: Mix, settings: ScheduleSettings, max_latent_frames: int | None) -> None:
         """Samples with sources count with all of them, though dropout leaves some out."""
         workloads = [
-            EditingIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, has_planner=False)
+            EditingIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, False, not settings.pack)
             if isinstance(dataset, Cache) and dataset.is_editing
             else dataset.workload()
             for dataset in mix.datasets
         ]
-        if len(workloads) > 1:  # Only those of samples with sources have further columns.
-            workloads = [dataclasses.replace(each, shapes=each.shapes[:, :3]) for each in workloads]
         self._datasets, self._schedule = mix.datasets, Schedule(mix.scheduled(workloads), settings, 1)
 
     def count_steps(self, epochs: int) -> int:
@@ -85,22 +89,30 @@ class Outlook:
             buckets = epoch.table.take(epoch.kinds[[by_size[epoch.kinds].argmax()]]).slots
 
         shapes, tokens = mixture.shapes[buckets, :3].tolist(), mixture.tokens[buckets].tolist()
-        side = spec.pixel_multiple
-        made_up = [  # A sample with sources becomes a column of as many tokens.
-            tuple(shape)
-            if spec.num_tokens(*shape) == count
-            else (spec.frames.count_frames(count), side, side)
+        made_up = [
+            tuple(shape) if spec.num_tokens(*shape) == count else _shape_of(spec, count)
             for shape, count in zip(shapes, tokens, strict=True)
         ]
         text_tokens = max(map(_longest_text_tokens, self._datasets))
-        return LargestBatch(tuple(made_up), sum(tokens), text_tokens, settings.pack)
+        has_sources = made_up != list(map(tuple, shapes))
+        return LargestBatch(tuple(made_up), sum(tokens), text_tokens, settings.pack, has_sources)
+
+
+def _shape_of(spec: ModelSpec, num_tokens: int) -> tuple[int, int, int]:
+    """For a sample with sources: a column of as many tokens, or an image that has less than a row more."""
+    side = spec.pixel_multiple
+    if spec.fps:
+        return spec.frames.count_frames(num_tokens), side, side
+    rows = math.isqrt(num_tokens)
+    return 1, rows * side, -(-num_tokens // rows) * side
 
 
 def _longest_text_tokens(dataset: BaseDataset) -> int:
     if isinstance(dataset, Plan):
         captions = pc.list_flatten(dataset.catalog.chunks.select("captions")[0])
         longest_bytes = pc.max(pc.binary_length(captions)).as_py()
-        return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS)
+        of_sources = int(dataset.count_source_text_tokens().max()) if isinstance(dataset, EditingPlan) else 0
+        return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS) + of_sources
     if isinstance(dataset, Cache) and dataset.spec:
         texts = [field for field in dataset.distinct_fields() if field.name in dataset.spec.text_padding]
         return max([1, *(field.shape[0] for field in texts)])

@@ -2,6 +2,7 @@ from .messages import Dropout as Dropout
 from .messages import Medium as Medium
 from .messages import Text as Text
 from .noise_levels import draw_sigma as draw_sigma
+from .objective import predict_with_sources as predict_with_sources
 from .planner import ChatTemplate as ChatTemplate
 from .planner import build_planner_stream as build_planner_stream
 from .planner import planner_attention_mask as planner_attention_mask

@@ -7,6 +7,9 @@ The manifest's `extras["context"]` has a version and the tasks' names.
 - For each caption: the slot `texts`.
 - For each sample: the column `task_ids`, and the slot `masks` (of its primary target) if any has one.
 
+For a family that edits images in its own way, the extras say `is_stacked`. If its text encoder sees the
+sources, the version is 3, they say `texts_see_sources`, and `texts` is laid out as `SourceTexts` describes.
+
 With a planner stream, the extras give `tokens_per_second` and, from version 2, each task's
 `system_prompts`. There are also:
 
@@ -26,11 +29,12 @@ from numpy.typing import NDArray
 from reelfeed.cache import Cache
 from reelfeed.cache.dataset import EDITING_KEY
 from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, Medium, Message, Text, draw_dropouts
-from reelfeed.editing.plan import workload_by_tokens
+from reelfeed.editing.plan import digest_layouts, workload_by_tokens
 from reelfeed.errors import SettingsError, require_known_version
+from reelfeed.loading.reader import choose_variants
 from reelfeed.scheduling import Workload
 
-FORMAT_VERSION = 2  # Without a planner stream, a cache is still written as version 1.
+FORMAT_VERSION = 3  # A cache is written in the lowest version that can hold it.
 
 # A planner stream is scheduled at the next multiple of this, so that captions' lengths make few buckets.
 _PLANNER_GRAIN = 16
@@ -43,6 +47,8 @@ class EditingIndex:
         self.cache = cache
         self.grids: NDArray[np.integer]
         self.extras = extras = cache.extras.get(EDITING_KEY, {})
+        self.is_stacked = bool(extras.get("is_stacked"))
+        self.texts_see_sources = bool(extras.get("texts_see_sources"))
         if cache.is_editing:
             require_known_version(repr(cache), extras["version"], FORMAT_VERSION)
             self._tasks, self._task_ids = extras["tasks"], cache.arrays["task_ids"]
@@ -70,8 +76,19 @@ class EditingIndex:
         """Places in the columns, and in the slots, that have a row for each media item."""
         return range(*self.cache.slots["latents"].start([sample_id, sample_id + 1]))
 
+    def find_source_text(self, sample_id: int, seed: int, dropout: Dropout) -> int:
+        """The entry of a visit's text, in a cache whose texts see the sources."""
+        entries = self.cache.slots["texts"].of(sample_id).reshape(2, -1)[int(dropout.images)]
+        [variant] = choose_variants(np.array([seed]), np.array([len(entries) - 1]))
+        return int(entries[-1 if dropout.text else variant])
+
     def workload(
-        self, split: str, rates: Sequence[float], max_latent_frames: int | None, has_planner: bool
+        self,
+        split: str,
+        rates: Sequence[float],
+        max_latent_frames: int | None,
+        has_planner: bool,
+        is_stacked: bool = False,
     ) -> Workload:
         """A visit's bucket holds the tokens that its dropout leaves, so that packs fill and ranks balance."""
         time, rows, columns = self.grids.astype(np.int64).T
@@ -80,17 +97,20 @@ class EditingIndex:
         # Text takes no place among the denoiser's tokens.
         rates = (rates[0] * has_planner, *rates[1:])
 
-        cases = []
+        cases, layouts = [], []
         for number in range(NUM_DROPOUTS if any(rates) else 1):
             dropout = Dropout.numbered(number)
             is_dropped = ~self.is_target & np.where(self.is_video, dropout.videos, dropout.images)
             cases.append(np.add.reduceat(tokens * ~is_dropped, starts))
+            if is_stacked:
+                layouts.append(digest_layouts(self.grids, ~self.is_target & ~is_dropped, starts))
             if has_planner:
                 cases[-1] += (
                     -(-self.cache.arrays["planner_tokens"][:, number] // _PLANNER_GRAIN) * _PLANNER_GRAIN
                 )
         draw_cases = functools.partial(draw_dropouts, rates=rates) if any(rates) else None
-        return workload_by_tokens(self.cache, split, np.stack(cases, axis=1), draw_cases)
+        by_case = np.stack(layouts, axis=1) if is_stacked else None
+        return workload_by_tokens(self.cache, split, np.stack(cases, axis=1), draw_cases, by_case)
 
 
 def write_script(messages: Sequence[Message]) -> bytes:

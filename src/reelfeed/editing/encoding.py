@@ -15,11 +15,13 @@ from reelfeed.cache.dataset import EDITING_KEY
 from reelfeed.cache.index import Index, parse_layout
 from reelfeed.cache.keys import KEY_BYTES, Keys, make_keys
 from reelfeed.cache.manifest import Contents
-from reelfeed.editing.cache import FORMAT_VERSION, write_script
+from reelfeed.editing.cache import write_script
 from reelfeed.editing.messages import NUM_DROPOUTS, Dropout, Medium, Message, Text
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.editing.planner import MERGE_SIZE, ChatTemplate, read_system_prompts
+from reelfeed.editing.texts import SourceTexts
 from reelfeed.editing.vit import Features, Planner
+from reelfeed.encoding.fields import Texts
 from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.manifest import encode_fields
 from reelfeed.encoding.settings import EncodeSettings
@@ -31,8 +33,12 @@ from reelfeed.planning import Plan
 
 def encode_editing(session: Session, plan: EditingPlan, kinds: Sequence[type[SampleField]]) -> Contents:
     """Each distinct clip is stored once, however many samples share it."""
-    settings, encoded = session.settings, plan.catalog.encoded
-    fields = [(_CopiedLatents if encoded and each is Latents else each)(session, plan) for each in kinds]
+    settings, encoded, model = session.settings, plan.catalog.encoded, session.model
+    if settings.planner is not None and model.takes_sources:
+        raise SettingsError(f"`planner` is for Bernini's way to edit, and {model.family} has its own. Leave it out.")
+    replaced: dict[type[SampleField], Any] = {Latents: _CopiedLatents} if encoded else {}
+    replaced |= {Texts: SourceTexts} if model.text_tokens_per_source else {}
+    fields: list[SampleField] = [replaced.get(each, each)(session, plan) for each in kinds]
     assert all(each.per != "media" or each.slot == "latents" for each in fields), "No batch could hold it."
     if settings.planner is not None:
         prompts = read_system_prompts(settings.system_prompts, plan.tasks, warn=session.ranks.rank == 0)
@@ -53,9 +59,11 @@ def encode_editing(session: Session, plan: EditingPlan, kinds: Sequence[type[Sam
     # The fingerprint depends on the order of slots, and here masks have always followed texts.
     slots = dict(sorted(contents.slots.items(), key=lambda slot: slot[0] == "masks"))
     extras: dict[str, Any] = {"version": 1, "tasks": list(plan.tasks)}
+    extras |= {"is_stacked": True} if model.takes_sources else {}
+    extras |= {"version": 3, "texts_see_sources": True} if model.text_tokens_per_source else {}
     if settings.planner is not None:
         chat = {"system_prompts": {task: template.system_prompt(task) for task in plan.tasks}}
-        extras |= {"version": FORMAT_VERSION, "tokens_per_second": planner.tokens_per_second, **chat}
+        extras |= {"version": 2, "tokens_per_second": planner.tokens_per_second, **chat}
         kept, tokenizer = (
             np.flatnonzero(is_kept),
             [] if session.ranks.rank else [planner.tokenizer.to_str().encode()],

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from reelfeed.diffusion.noise import Floats, Ints
 from reelfeed.diffusion.objective import Denoising
 from reelfeed.editing.noise_levels import draw_sigma, task_shift
+from reelfeed.errors import SettingsError
 from reelfeed.families import Batch, Model
+from reelfeed.patches import patchify, unpatchify
 from reelfeed.scheduling import count_seeds
 
 
@@ -66,7 +68,18 @@ class EditDenoising(Denoising):
 def predict_with_sources(
     model: Model, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch
 ) -> Tensor:
-    """As in Bernini, sources share their sample's timestep, and only their rotary phases tell them apart."""
+    """The denoiser's output for a batch of editing samples, shaped like `noisy`. Only the targets' counts.
+
+    Args:
+        model: A model that can edit.
+        denoiser: Its denoiser. That of a Wan family must have been through `model.enable_packing`.
+        noisy: The batch's `tokens`, with noise added where `is_target` is true.
+        sigma: Each sample's noise level, float32 (B,).
+        batch: What a `Loader` gave for an editing cache.
+    """
+    if model.takes_sources:
+        return _predict_stacked(model, denoiser, noisy, sigma, batch)
+    # As in Bernini, sources share their sample's timestep, and only their rotary phases tell them apart.
     lengths = torch.zeros(len(sigma) + 1, dtype=torch.int64)
     lengths.index_add_(0, batch["segment_rows"] + 1, batch["segment_grids"].prod(1))
     # Without seeds, a family that is given first frames now and then is given none. Bounds on the CPU are
@@ -75,3 +88,19 @@ def predict_with_sources(
         "cu_seqlens": lengths.cumsum(0)
     }
     return model.predict_packed(denoiser, noisy, sigma, inputs, source_ids=batch["source_ids"])
+
+
+def _predict_stacked(model: Model, denoiser: nn.Module, noisy: Tensor, sigma: Tensor, batch: Batch) -> Tensor:
+    """Samples of one layout are one call of the stock denoiser, however many there are."""
+    segments = torch.column_stack([batch["segment_grids"], batch["segment_is_target"]])
+    layout = segments[batch["segment_rows"] == 0]
+    if not torch.equal(segments, layout.repeat(len(sigma), 1)):
+        raise SettingsError(f"{model.family} needs sources of equal sizes throughout a batch. Leave `pack` out.")
+    grids, patch, place = layout[:, :3], model.spec.patch, int(layout[:, 3].argmax())
+    lengths, sizes = grids.prod(1).tolist(), (grids.numpy() * patch).tolist()
+    parts = noisy.view(len(sigma), sum(lengths), -1).split(lengths, 1)
+    sources = [unpatchify(part, size, patch) for part, size in zip(parts, sizes, strict=True)]
+    target = sources.pop(place)
+    predicted = patchify(model.predict(denoiser, target, sigma, {**batch, "source_latents": sources}), patch)
+    around = (0, 0, sum(lengths[:place]), sum(lengths[place + 1 :]))
+    return nn.functional.pad(predicted, around).flatten(0, 1)

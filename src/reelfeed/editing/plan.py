@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
@@ -14,8 +16,10 @@ from reelfeed.planning.clock import Ints
 from reelfeed.planning.dataset import BaseDataset
 from reelfeed.planning.plan import Plan
 from reelfeed.planning.views import Ids, items_of
-from reelfeed.scheduling import Workload
+from reelfeed.scheduling import Workload, count_seeds
 from reelfeed.scheduling.blocks import join_ranges
+
+_DIGEST_MASK = (1 << 52) - 1  # A schedule holds a bucket's shape as floats.
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -36,6 +40,11 @@ class EditingPlan(Plan):
     @property
     def is_editing(self) -> bool:
         return True
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether only samples with equal sizes of all their media share a batch. Otherwise they are packed."""
+        return bool(self.spec and self.spec.fps is None and self.model and self.model.takes_sources)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -65,7 +74,24 @@ class EditingPlan(Plan):
     def workload(self, split: str = "train") -> Workload:
         """Without dropout or a planner stream, which are the loader's and the encoder's options."""
         tokens = self.media.workload().tokens[self.media.bucket_ids]
-        return workload_by_tokens(self, split, np.add.reduceat(tokens, self.media_offsets[:-1])[:, None])
+        starts, layouts = self.media_offsets[:-1], None
+        if self.is_stacked:
+            layouts = digest_layouts(self.media.buckets[self.media.bucket_ids], ~self.is_target, starts)[:, None]
+        return workload_by_tokens(self, split, np.add.reduceat(tokens, starts)[:, None], layouts=layouts)
+
+    def count_source_text_tokens(self) -> Ints:
+        """(N,): about how many tokens its sources add to each of a sample's texts."""
+        per_source = self.model.text_tokens_per_source if self.model and self.is_stacked else 0
+        return np.asarray(np.add.reduceat(~self.is_target * per_source, self.media_offsets[:-1]), np.int64)
+
+    def expected_cache_bytes(self) -> int | None:
+        """Texts that see the sources are stored for each caption of each sample, and for the empty one."""
+        plain, tokens = super().expected_cache_bytes(), self.count_source_text_tokens()
+        if plain is None or self.spec is None or not tokens.any():
+            return plain
+        num_texts = pc.list_value_length(self.column("captions")).fill_null(0).to_numpy() + 1
+        width = sum(abs(math.prod(self.spec.text_shapes[name])) for name in self.spec.text_padding)
+        return plain + 2 * width * int(tokens @ num_texts)
 
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """Also each sample's `task`, and the paths of its `sources`."""
@@ -94,21 +120,46 @@ class EditingPlan(Plan):
         return media.buckets, np.bincount(distinct)
 
 
+def must_pack(dataset: BaseDataset) -> bool:
+    """Whether a plan's samples are packed whatever `pack` says."""
+    return isinstance(dataset, EditingPlan) and not dataset.is_stacked
+
+
+def digest_layouts(sizes: NDArray[np.integer], is_source: NDArray[np.bool_], starts: Ints) -> Ints:
+    """(N,): one number for the places and sizes (M, 3) of each sample's sources. Without any it is 0."""
+    places = np.arange(len(sizes)) - starts.repeat(np.diff(starts, append=len(sizes)))
+    digests = count_seeds(count_seeds(sizes[:, 1].astype(np.int64), sizes[:, 2].astype(np.int64)), places)
+    return np.asarray(np.add.reduceat(digests * is_source, starts) & _DIGEST_MASK, np.int64)
+
+
 def workload_by_tokens(
-    data: BaseDataset, split: str, tokens: Ints, draw_cases: Callable[[Ints], Ints] | None = None
+    data: BaseDataset,
+    split: str,
+    tokens: Ints,
+    draw_cases: Callable[[Ints], Ints] | None = None,
+    layouts: Ints | None = None,
 ) -> Workload:
     """Buckets by the primary target's shape and by all of a sample's tokens.
 
     `tokens` is (N, cases), with the largest case first. `draw_cases` gives the case of each visit's seed.
+    `layouts`, of the same shape, keep apart the samples that cannot be stacked.
     """
     base = int(tokens.max()) + 1
-    codes, places = np.unique(data.bucket_ids[:, None].astype(np.int64) * base + tokens, return_inverse=True)
+    codes = data.bucket_ids[:, None].astype(np.int64) * base + tokens
+    if layouts is None:
+        codes, places = np.unique(codes, return_inverse=True)
+        shapes = data.buckets[codes // base]
+    else:
+        digests, layout_ids = np.unique(layouts, return_inverse=True)
+        codes, places = np.unique(codes * len(digests) + layout_ids.reshape(codes.shape), return_inverse=True)
+        codes, layout_ids = np.divmod(codes, len(digests))
+        shapes = np.column_stack([data.buckets[codes // base], digests[layout_ids]])
     bucket_ids = places.reshape(tokens.shape).astype(np.int32)
     return dataclasses.replace(
         BaseDataset.workload(data, split),
         bucket_ids=bucket_ids[:, 0],
         tokens=codes % base,
         cost=data.spec.flops(codes % base) if data.spec else (codes % base).astype(np.float64),
-        shapes=data.buckets[codes // base],
+        shapes=shapes,
         visit_buckets=(lambda ids, seeds: bucket_ids[ids, draw_cases(seeds)]) if draw_cases else None,
     )

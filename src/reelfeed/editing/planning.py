@@ -39,6 +39,8 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
     assert messages is not None
     pairing = Pairing(catalog.table, messages)
     pairing.check(settings)
+    if model and model.takes_sources:
+        _skip_all_but_edits_of_images(pairing, model)
     if catalog.encoded:
         _check_encoded(pairing, catalog.encoded, spec, given)
         own_clips, own_sizes = _encoded_clips(pairing, catalog.encoded, Clock.of(settings)), pairing.sizes
@@ -83,6 +85,23 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
         messages=messages,
         tasks=tuple(tasks.dictionary.to_pylist()),
         task_ids=tasks.indices.to_numpy().astype(np.int32),
+    )
+
+
+def _skip_all_but_edits_of_images(pairing: Pairing, model: Model) -> None:
+    pairing.skip(
+        pairing.is_video & ~pairing.is_target,
+        lambda use: (
+            f"Its source {pairing.path(use)} is a video, and {model.family} takes only images. Save one "
+            "frame as an image, or edit videos with wan2.1-t2v."
+        ),
+    )
+    pairing.skip(
+        pairing.is_target & ~pairing.is_primary,
+        lambda use: (
+            f"{pairing.path(use)} is a second target, and {model.family} makes one image. Give each target a "
+            "sample of its own."
+        ),
     )
 
 

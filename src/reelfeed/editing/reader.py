@@ -1,4 +1,4 @@
-"""Reading editing samples from a cache, always packed."""
+"""Reading editing samples from a cache. A batch is always one sequence of tokens."""
 
 import itertools
 import math
@@ -23,6 +23,7 @@ from reelfeed.loading.reader import Batch, Request, Split, choose_variants
 from reelfeed.loading.settings import LatentSettings
 from reelfeed.patches import patchify_into
 from reelfeed.scheduling import Visits
+from reelfeed.settings import warn_of_no_effect
 
 # The slots that make up the two streams. Those of any other field are read as for plain samples.
 _STREAM_SLOTS = ("latents", "features", "scripts", "tokenizer")
@@ -39,6 +40,8 @@ class Sample(NamedTuple):
 
 
 class EditingReader(LatentReader):
+    """For a denoiser that cannot pack, the samples of a batch have equal layouts, unless `pack` is asked for."""
+
     def __init__(
         self,
         datasets: Sequence[Cache],
@@ -46,14 +49,22 @@ class EditingReader(LatentReader):
         settings: LatentSettings,
         editing: EditingSettings,
         stream: StreamSettings,
+        pack: bool = True,
     ) -> None:
         super().__init__(datasets, split, True, settings)
         self._mask_ratio, cap = stream.mask_ratio, editing.max_latent_frames
         self._indexes = [EditingIndex(cache) for cache in datasets]
+        self._edits_images = any(index.is_stacked for index in self._indexes)
+        self._texts_see_sources = self._indexes[0].texts_see_sources
+        self.pack = pack or not self._edits_images
+        self._check()
+        if self._edits_images:
+            unused = sorted(editing.given.keys() - {"image_dropout"})
+            warn_of_no_effect(unused, f"for {self._spec.family}, whose sources are images in a plain order")
         self.has_planner = stream.planner_stream and "features" in self._dtypes
         self._rates = (settings.caption_dropout, editing.image_dropout, editing.video_dropout)
         self.workloads = [
-            index.workload(split, self._rates, cap, self.has_planner) for index in self._indexes
+            index.workload(split, self._rates, cap, self.has_planner, not self.pack) for index in self._indexes
         ]
         self.order_options = {
             "image_dropout": editing.image_dropout,
@@ -83,7 +94,7 @@ class EditingReader(LatentReader):
         batch = self._join_samples(request, samples)
         batch["task"] = [sample.task for sample in samples]
 
-        rows, reads = find_parts(self.datasets, visits, self.settings.caption_dropout, _STREAM_SLOTS), []
+        rows, reads = self._find_parts(visits), []
         request.stats.add(bytes_read=sum(part.field.num_bytes for row in rows for part in row.values()))
         for name in rows[0]:
             if name in self._packed_fields:
@@ -95,9 +106,18 @@ class EditingReader(LatentReader):
         request.map(lambda read: read(), reads)
         return batch
 
+    def _find_parts(self, visits: Visits, skip: Container[str] = _STREAM_SLOTS) -> list[dict[str, Part]]:
+        rows = find_parts(self.datasets, visits, self.settings.caption_dropout, skip)
+        for place, row in enumerate(rows if self._texts_see_sources else ()):
+            index, seed = self._indexes[visits.dataset_ids[place]], int(visits.seeds[place])
+            dropout = Dropout.draw(seed, *self._rates)
+            entry = index.find_source_text(int(visits.sample_ids[place]), seed, dropout)
+            row |= {field.name: Part(index.cache, entry, field) for field in index.cache.fields(entry)}
+        return rows
+
     def _find_entries(self, visits: Visits, skip: Container[str] = _STREAM_SLOTS) -> list[set[int]]:
         """Sources that dropout leaves out are among them, since they lie in the same run."""
-        found = super()._find_entries(visits, skip)
+        found = [{part.entry for part in row.values()} for row in self._find_parts(visits, skip)]
         for entries, dataset_id, sample_id in zip(found, visits.dataset_ids, visits.sample_ids, strict=True):
             for slot in ("latents", "features", "scripts") if self.has_planner else ("latents",):
                 entries.update(self.datasets[dataset_id].slots[slot].of(sample_id).tolist())
@@ -121,6 +141,8 @@ class EditingReader(LatentReader):
             if dropout.drops("video" if is_video else "image", is_target):
                 return None
             stored = load("latents", place)
+            if index.is_stacked and not is_target and "latent_std" in stored:
+                stored["latent_std"].zero_()  # These families know their sources as the posterior's mode.
             fields: dict[str, Any] = {"is_target": is_target, "latent_std": stored.get("latent_std")}
             if self.has_planner:
                 t, h, w, _ = (features := load("features", place)["features"]).shape

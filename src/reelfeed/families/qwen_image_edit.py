@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +13,7 @@ from reelfeed.families.spec import Config, Fields
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
+    from torch import Tensor, nn
 
 _IMAGE_TOKEN = "<|image_pad|>"
 _SEEN_PIXELS = 384 * 384  # of each source, by the text encoder
@@ -74,6 +76,33 @@ class QwenImageEdit(QwenImage):
     def _encoding_settings(self, stage: str) -> str:
         """Qwen-Image has the same text encoder, and another template."""
         return super()._encoding_settings(stage) + " editing" * (stage == "text")
+
+    def _prepare_denoiser(self, denoiser: nn.Module) -> None:
+        super()._prepare_denoiser(denoiser)
+        if denoiser.zero_cond_t:
+            denoiser.register_forward_pre_hook(_mark_sources, with_kwargs=True)
+            denoiser.register_forward_hook(lambda own, *_: setattr(own, "zero_cond_t", True), always_call=True)
+            denoiser.get_submodule("norm_out").register_forward_pre_hook(_with_targets_time)
+
+
+def _mark_sources(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Does the work of `zero_cond_t`. The stock pass would upload a list of all tokens, and wait for that."""
+    import torch
+
+    call = inspect.signature(type(denoiser).forward).bind(denoiser, *args, **kwargs).arguments
+    del call["self"]
+    places = torch.arange(call["hidden_states"].shape[1], device=call["timestep"].device)
+    is_source = torch.stack([places >= math.prod(shapes[0]) for shapes in call["img_shapes"]])
+    denoiser.zero_cond_t = False
+    return (), call | {
+        "timestep": torch.cat([call["timestep"], 0 * call["timestep"]]),
+        "attention_kwargs": {**(call.get("attention_kwargs") or {}), "modulate_index": is_source.int()},
+    }
+
+
+def _with_targets_time(norm: nn.Module, args: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    tokens, times = args
+    return tokens, times[: len(tokens)]
 
 
 def _as_seen(pipeline: Any, pixels: Tensor) -> Any:
