@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from reelfeed import families, storage
 from reelfeed.catalog import Catalog
+from reelfeed.editing.checks import require_needed_sources
 from reelfeed.editing.planning import plan_editing
 from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
@@ -49,6 +50,7 @@ def plan(
     result.fields, result.options = fields_of(result), settings.given
     _warn_of_unused(result, settings)
     if loaded:
+        require_needed_sources(result, loaded)
         warn_of_stills(result, loaded)
     return result
 

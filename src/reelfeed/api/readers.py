@@ -78,7 +78,7 @@ def open_reader(
     editing, stream = EditingSettings.pick(options), StreamSettings.pick(options)
     if (bernini := BerniniSettings.pick(options)).keys == "bernini":
         return BerniniReader(datasets, split, settings, editing, stream, bernini)
-    return EditingReader(datasets, split, settings, editing, stream)
+    return EditingReader(datasets, split, settings, editing, stream, pack)
 
 
 def _kind_of(dataset: Any) -> str:

@@ -26,6 +26,7 @@ from reelfeed.cli.printing import (
     size_of,
 )
 from reelfeed.datasets import ScanSettings
+from reelfeed.editing.plan import must_pack
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.settings import resolve_settings
@@ -70,10 +71,10 @@ def run(args: argparse.Namespace) -> None:
             storage.refuse_inside(args.save, entry.data, "plan")
             refuse_other_data(save)
     plans = plans_from(args, entries)
-    is_editing = any(each.is_editing for each in plans)
+    is_packed = any(map(must_pack, plans))
     # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
     order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
-    facts = {"world_size": args.world_size, "order_matters": order_matters or is_editing}
+    facts = {"world_size": args.world_size, "order_matters": order_matters or is_packed}
     with sharing_recipe(args, ScheduleSettings):
         warn_of_unused([schedule], facts)
     is_sized = schedule.batch_size or schedule.batch_tokens
@@ -98,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
         if mix.names:
             print_on_rank0()
     if mix.names:
-        _print_together(mix, summaries, schedule.replace(pack=schedule.pack or is_editing), args.world_size)
+        _print_together(mix, summaries, schedule.replace(pack=schedule.pack or is_packed), args.world_size)
     elif args.json:
         print_json(summaries[0])
 
@@ -142,7 +143,7 @@ def plan_from(args: argparse.Namespace) -> Plan:
 def forecast_plan(
     result: Plan, schedule: ScheduleSettings, world_size: int, batch_sizes: BatchSizes = None
 ) -> Forecast:
-    if result.is_editing:  # Samples with sources are always packed.
+    if must_pack(result):
         schedule = dataclasses.replace(schedule, pack=True)
     return forecast(result.workload().with_batch_sizes(batch_sizes), schedule, world_size, result.group_ids)
 

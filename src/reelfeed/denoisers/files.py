@@ -77,6 +77,11 @@ def model_of_run(
     return with_encoders(loaded, EncoderFiles.pick(options)), options
 
 
+def options_of_run(weights: Iterable[Path]) -> dict[str, Any]:
+    """Those that these weights were trained with. Empty if they lie in no run."""
+    return dict(next(filter(None, map(_read_state, weights)), {}).get("options", {}))
+
+
 def _level(model: Model, expert: str) -> str:
     return "high" if expert == model.denoiser_components[0] else "low"
 

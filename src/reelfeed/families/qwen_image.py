@@ -171,10 +171,10 @@ def _carry_mask(denoiser: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
 def _deliver_mask(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = inspect.signature(type(block).forward).bind(block, *args, **kwargs)
     carried = dict(call.arguments.get("joint_attention_kwargs") or {})
-    if _MASK not in carried:
+    if not (delivered := {name: carried.pop(name) for name in (_MASK, "modulate_index") if name in carried}):
         return None
     named = {name: value for name, value in call.arguments.items() if name != "self"}
-    return (), named | {_MASK: carried.pop(_MASK), "joint_attention_kwargs": carried or None}
+    return (), named | delivered | {"joint_attention_kwargs": carried or None}
 
 
 def _upload_tables(rope: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ import reelfeed as rf
 from reelfeed import storage
 from reelfeed.denoisers.precision import autocast
 from reelfeed.devices import release_memory
-from reelfeed.editing.sampling import Size, Sources, own_size, require_editable
+from reelfeed.editing.sampling import Size, Sources, own_size, probe_sources
 from reelfeed.encoding.long_captions import warn_of_long_prompts
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
@@ -45,21 +45,26 @@ class Request(NamedTuple):
 class PromptSampler:
     """Made before a denoiser is loaded: it is done with the text encoder by then."""
 
-    def __init__(self, model: Model, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(
+        self, model: Model, requests: Sequence[Request], device: torch.device, trained: Mapping[str, Any]
+    ) -> None:
+        """`trained` has the run's options, by which sources are sized."""
         self.model, self.requests, self._device = model, requests, device
-        self.packs = bool(requests[0].settings.sample_source)  # Its denoisers must be ready for that.
+        paths = requests[0].settings.sample_source
+        self.packs = bool(paths) and not model.takes_sources  # Its denoisers must be ready for that.
         self._predicts: dict[Size, Callable[..., torch.Tensor]] = {}
-        for _, settings, size, _ in requests if self.packs else ():
+        seen: dict[Size, list[torch.Tensor]] = {}  # by the text encoder
+        for _, settings, size, _ in requests if paths else ():
             if size not in self._predicts:
                 first_gives_size = not (settings.sample_height or settings.sample_width)
-                sources = Sources(model, settings.sample_source, size, first_gives_size, device)
-                self._predicts[size] = sources.predict
+                sources = Sources(model, paths, size, first_gives_size, device, trained)
+                self._predicts[size], seen[size] = sources.predict, sources.seen_by_text
         encode = model.text_encoder(device)
         texts = dict.fromkeys(
-            text for each in requests for text in (each.settings.negative_prompt, each.prompt)
+            (text, each.size) for each in requests for text in (each.settings.negative_prompt, each.prompt)
         )
-        warn_of_long_prompts(model, texts)
-        self._texts = {text: encode([text])[0] for text in texts}
+        warn_of_long_prompts(model, dict.fromkeys(text for text, _ in texts))
+        self._texts = {(text, size): encode([text], seen.get(size, ()))[0] for text, size in texts}
         del encode
         release_memory(device)
 
@@ -71,8 +76,8 @@ class PromptSampler:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.sample(
                     {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
-                    self._texts[prompt],
-                    self._texts[settings.negative_prompt],
+                    self._texts[prompt, (frames, height, width)],
+                    self._texts[settings.negative_prompt, (frames, height, width)],
                     frames=frames,
                     height=height,
                     width=width,
@@ -119,8 +124,7 @@ def read_requests(model: Model, settings: SampleSettings, default_size: Size) ->
     prompts = read_prompts(model, settings)
     facts = ({"own_options": own, "is_guided": is_guided(model, each)} for _, each, own in prompts)
     warn_of_unused([settings], *facts)
-    if sources := [rf.probe(path) for path in settings.sample_source]:
-        require_editable(model)
+    if sources := probe_sources(model, settings.sample_source):
         default_size = own_size(model, sources[0], default_size)
 
     @functools.cache

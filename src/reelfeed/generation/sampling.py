@@ -16,7 +16,7 @@ from torch import nn
 
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.adapters import EXPERT_KEY, expert_label, scale_lora
-from reelfeed.denoisers.files import check_denoisers, model_of_run
+from reelfeed.denoisers.files import check_denoisers, model_of_run, options_of_run
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
@@ -118,7 +118,7 @@ def _generate(
     warn_of_unused([settings], {"files_loaded": files_loaded, "can_offload": denoisers.can_offload(device)})
     check_denoisers(model, settings, [name for name in model.experts if name not in replaced])
     with explaining_faults():
-        sampler = PromptSampler(model, requests, device)
+        sampler = PromptSampler(model, requests, device, options_of_run(trained.values()))
         if settings.fit:
             most_tokens = max(spec.num_tokens(*each.size) for each in requests)
             settings = _fitted(model, settings, most_tokens * (1 + len(request.sample_source)), device)

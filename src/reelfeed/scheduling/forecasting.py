@@ -38,7 +38,8 @@ def forecast(
     mixture = Mixture([workload])
     epoch = Schedule(mixture, settings, world_size).epoch(0)
     distinct: dict[tuple[int, ...], int] = {}
-    shape_ids = np.array([distinct.setdefault(tuple(row), len(distinct)) for row in workload.shapes.tolist()])
+    shapes = workload.shapes[:, :3].tolist()
+    shape_ids = np.array([distinct.setdefault(tuple(row), len(distinct)) for row in shapes])
     num_datasets = 1 if dataset_ids is None else int(dataset_ids.max()) + 1
     by_shape, by_dataset = np.zeros((2, len(distinct))), np.zeros((2, num_datasets))  # samples and weight
     busy = taken = 0.0

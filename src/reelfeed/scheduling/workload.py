@@ -92,10 +92,11 @@ class Mixture:
         self.workloads = tuple(workloads)
         self.visits_per_epoch = _share_out(self.workloads, weights, repeats, samples_per_epoch)
 
+        width = max(each.shapes.shape[1] for each in workloads)
         rows = [
             np.column_stack(
                 [
-                    each.shapes,
+                    np.pad(each.shapes, [(0, 0), (0, width - each.shapes.shape[1])]),
                     each.tokens,
                     each.cost,
                     0 * each.tokens if each.batch_sizes is None else each.batch_sizes,

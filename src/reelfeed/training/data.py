@@ -16,7 +16,7 @@ from reelfeed.api.encode import warn_of_long_captions
 from reelfeed.api.outlook import BaseDataset, find_twin, is_cache
 from reelfeed.api.plan import warn_of_stills
 from reelfeed.api.saved import is_saved_plan, open_as_data
-from reelfeed.editing.sampling import require_editable
+from reelfeed.editing.checks import require_trainable
 from reelfeed.encoding.settings import CACHE
 from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
 from reelfeed.families import Model
@@ -73,8 +73,7 @@ class DataSource:
                 ref["cache"] = storage.absolute(location)
         if not isinstance(dataset, rf.Plan):
             warn_of_stills(dataset, self.model)
-        if dataset.is_editing:
-            require_editable(self.model)
+        require_trainable(dataset, self.model)
         return dataset, ref | {"fingerprint": dataset.fingerprint}
 
     def encode(self, dataset: BaseDataset, ref: DataRef) -> tuple[BaseDataset, DataRef]:

@@ -179,7 +179,7 @@ def _load_expert(
     denoiser = stream.denoiser
     choose_trained_weights(model, name, denoiser, options, checkpoint)
     choose_attention(denoiser, options.launch.attention)
-    if options.schedule.pack or options.sample.sample_source:
+    if options.schedule.pack or (options.sample.sample_source and not model.takes_sources):
         model.enable_packing(denoiser)
     if dims.sequence_group:
         split_sequences(denoiser, dims.sequence_group)

@@ -133,10 +133,10 @@ class Options:
         """With the schedule's defaults filled in, so that it stays the same on any number of ranks."""
         return dataclasses.replace(self, schedule=self.schedule.for_world(data_world_size))
 
-    def for_data(self, is_editing: bool) -> Self:
-        """Samples with sources are always packed, and only they take the options for editing."""
+    def for_data(self, is_editing: bool, model: Model) -> Self:
+        """Samples with sources are packed, but for images, and only they take the options for editing."""
         if is_editing:
-            return self.replace(pack=True)
+            return self if model.takes_sources else self.replace(pack=True)
         unusable = {
             name: value
             for name, value in self.editing.given.items()

@@ -67,7 +67,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
     if before:
         _log.info("Resuming after step %d of %d.", before.step, num_steps)
 
-    sampler = PromptSampler(model, requests, dims.device) if requests else None
+    sampler = PromptSampler(model, requests, dims.device, options.plan.given) if requests else None
     experts = load_experts(model, options, dims, checkpoint)
     encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
     train_step = TrainStep(

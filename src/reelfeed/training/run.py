@@ -138,7 +138,7 @@ class Run:
             requests = read_requests(model, options.sample, _commonest_size(mix))
         if options.sample.has_prompts or any(isinstance(each, rf.Plan) for each in mix.datasets):
             preflight.check_encoders(model)
-        options = options.for_data(mix.is_editing)
+        options = options.for_data(mix.is_editing, model)
         steps_done, position, is_changed = 0, (0, 0), False
         if before:
             steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])
