@@ -99,7 +99,9 @@ def test_training_and_sampling_give_the_denoiser_what_the_pipeline_does(name, da
     (sources, prompt), cpu = EDITS[0], torch.device("cpu")
     monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 5000)  # Both keep their size at this.
     noise = torch.randn(1, *model.spec.latent_shape(1, 64, 64), generator=torch.Generator().manual_seed(0))
-    with pipeline.transformer.register_forward_hook(lambda _, __, *call: calls.append(call), with_kwargs=True):
+    with pipeline.transformer.register_forward_hook(
+        lambda _, __, *call: calls.append(call), with_kwargs=True
+    ):
         pipeline(
             image=images(data, sources),
             prompt=prompt,
@@ -112,7 +114,10 @@ def test_training_and_sampling_give_the_denoiser_what_the_pipeline_does(name, da
         )
     theirs, (output,) = calls[-1]
 
-    batch, spy = next(iter(rf.Loader(cache_of(name).filter("path == 'target0.png'")))), Spy(model.load_denoiser())
+    batch, spy = (
+        next(iter(rf.Loader(cache_of(name).filter("path == 'target0.png'")))),
+        Spy(model.load_denoiser()),
+    )
     noisy = batch["tokens"].clone()
     noisy[batch["is_target"]] = theirs["hidden_states"][0, :16]
     predicted = predict_with_sources(model, spy, noisy, theirs["timestep"], batch)
@@ -249,7 +254,7 @@ def test_what_cannot_work_is_refused_before_encoding(data, cache_of, tmp_path):
     write_video(tmp_path / "before/a.mp4", 2)
     with pytest.raises(rf.ReelfeedError, match=r"a\.mp4 is a video.*Save one frame"):
         plan(tmp_path / "after", KLEIN, control=tmp_path / "before")
-    with pytest.raises(rf.ReelfeedError, match="no sample has a source.*`control`"):
+    with pytest.raises(rf.ReelfeedError, match=r"no sample has a source.*`control`"):
         plan(tmp_path / "after", QWEN)
     with pytest.raises(rf.ReelfeedError, match="`planner` is for Bernini"):
         rf.encode(plan(data, KLEIN), tmp_path / "cache", planner="some/planner")
@@ -277,7 +282,9 @@ def test_the_forecast_counts_the_sources_and_their_text(data, cache_of):
     )
     assert of_plan.num_tokens == of_cache.num_tokens == 2 * (16 + 16 + 24)
     assert of_plan.text_tokens == pytest.approx(of_cache.text_tokens, rel=0.1)
-    stored_bytes = sum(field.num_bytes for at in range(len(cache.arrays["entry_key"])) for field in cache.fields(at))
+    stored_bytes = sum(
+        field.num_bytes for at in range(len(cache.arrays["entry_key"])) for field in cache.fields(at)
+    )
     assert 2 * planned.expected_cache_bytes() == pytest.approx(stored_bytes, rel=0.25)
 
 

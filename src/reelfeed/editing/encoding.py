@@ -35,7 +35,9 @@ def encode_editing(session: Session, plan: EditingPlan, kinds: Sequence[type[Sam
     """Each distinct clip is stored once, however many samples share it."""
     settings, encoded, model = session.settings, plan.catalog.encoded, session.model
     if settings.planner is not None and model.takes_sources:
-        raise SettingsError(f"`planner` is for Bernini's way to edit, and {model.family} has its own. Leave it out.")
+        raise SettingsError(
+            f"`planner` is for Bernini's way to edit, and {model.family} has its own. Leave it out."
+        )
     replaced: dict[type[SampleField], Any] = {Latents: _CopiedLatents} if encoded else {}
     replaced |= {Texts: SourceTexts} if model.text_tokens_per_source else {}
     fields: list[SampleField] = [replaced.get(each, each)(session, plan) for each in kinds]

@@ -43,7 +43,7 @@ class EditingPlan(Plan):
 
     @property
     def is_stacked(self) -> bool:
-        """Whether only samples with equal sizes of all their media share a batch. Otherwise they are packed."""
+        """Whether a batch holds samples whose media have equal sizes. Otherwise they are packed."""
         return bool(self.spec and self.spec.fps is None and self.model and self.model.takes_sources)
 
     @functools.cached_property
@@ -76,7 +76,9 @@ class EditingPlan(Plan):
         tokens = self.media.workload().tokens[self.media.bucket_ids]
         starts, layouts = self.media_offsets[:-1], None
         if self.is_stacked:
-            layouts = digest_layouts(self.media.buckets[self.media.bucket_ids], ~self.is_target, starts)[:, None]
+            layouts = digest_layouts(self.media.buckets[self.media.bucket_ids], ~self.is_target, starts)[
+                :, None
+            ]
         return workload_by_tokens(self, split, np.add.reduceat(tokens, starts)[:, None], layouts=layouts)
 
     def count_source_text_tokens(self) -> Ints:

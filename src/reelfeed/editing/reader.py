@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
 
 class EditingReader(LatentReader):
-    """For a denoiser that cannot pack, the samples of a batch have equal layouts, unless `pack` is asked for."""
+    """For a family that edits images, the samples of a batch have equal layouts, unless `pack` is set."""
 
     def __init__(
         self,
@@ -64,7 +64,8 @@ class EditingReader(LatentReader):
         self.has_planner = stream.planner_stream and "features" in self._dtypes
         self._rates = (settings.caption_dropout, editing.image_dropout, editing.video_dropout)
         self.workloads = [
-            index.workload(split, self._rates, cap, self.has_planner, not self.pack) for index in self._indexes
+            index.workload(split, self._rates, cap, self.has_planner, not self.pack)
+            for index in self._indexes
         ]
         self.order_options = {
             "image_dropout": editing.image_dropout,

@@ -70,7 +70,9 @@ class SourceTexts(Texts):
         """An entry whose source fails to decode gives the reason."""
         table, owners = self._editing.media, self._owners[places]
         runs = np.split(places, np.flatnonzero(np.diff(owners)) + 1)
-        sources = [self._sources(owner) if owner >= 0 else places[:0] for owner, _ in itertools.groupby(owners)]
+        sources = [
+            self._sources(owner) if owner >= 0 else places[:0] for owner, _ in itertools.groupby(owners)
+        ]
         ids = np.concatenate(sources)
         groups = DecodeGroups(ids, np.arange(len(ids) + 1), table.buckets[table.bucket_ids[ids]].prod(1))
         with contextlib.closing(decode_ahead(table, groups, _DECODE_WORKERS, pin_memory=False)) as decoded:

@@ -189,7 +189,9 @@ class Flux2Klein(_Flux2):
     def build_tiny(cls) -> Any:
         from transformers import Qwen3ForCausalLM
 
-        return cls._tiny_pipeline(tiny_parts.chat_tokenizer(), Qwen3ForCausalLM(tiny_parts.qwen3_config(8, 28)))
+        return cls._tiny_pipeline(
+            tiny_parts.chat_tokenizer(), Qwen3ForCausalLM(tiny_parts.qwen3_config(8, 28))
+        )
 
 
 class Flux2Dev(_Flux2):

@@ -81,7 +81,9 @@ class QwenImageEdit(QwenImage):
         super()._prepare_denoiser(denoiser)
         if denoiser.zero_cond_t:
             denoiser.register_forward_pre_hook(_mark_sources, with_kwargs=True)
-            denoiser.register_forward_hook(lambda own, *_: setattr(own, "zero_cond_t", True), always_call=True)
+            denoiser.register_forward_hook(
+                lambda own, *_: setattr(own, "zero_cond_t", True), always_call=True
+            )
             denoiser.get_submodule("norm_out").register_forward_pre_hook(_with_targets_time)
 
 
