@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import reelfeed as rf
 from reelfeed.families import ModelSpec
+from support.editing_cases import CASES as EDITING_CASES
 from support.families import PROMPTS, Case, randomise_lora, smooth_pixels
 from support.other_families import CASES as OTHER_CASES
 
@@ -30,6 +31,7 @@ CASES = {
     "wan2.2-i2v": WAN(image=True),
     "wan2.2-ti2v": WAN(),
     "wan2.2-ti2v from an image": WAN(image=True, pipeline_class="WanImageToVideoPipeline", batch=GIVEN),
+    **EDITING_CASES,
     **OTHER_CASES,
 }
 

@@ -20,6 +20,10 @@ SHAPES = {
     "z-image": "1x1024x1024",
     "krea-2": "1x1024x1024",
     "sdxl": "1x1024x1024",
+    "flux2-klein": "1x1024x1024",
+    "flux2-dev": "1x1024x1024",
+    "qwen-image-edit": "1x1024x1024",
+    "ltx-2": "49x512x768",
 }
 MEMORY_FLAGS = {
     "default": {},
