@@ -1,9 +1,10 @@
-"""Images and videos, read as a player shows them. This package knows files, not datasets.
+"""Images and videos, read as a player shows and plays them. This package knows files, not datasets.
 
 PyAV and Pillow are imported when the first file needs them.
 """
 
 from reelfeed.media.base import DECODE_VERSION as DECODE_VERSION
+from reelfeed.media.base import SOUND_VERSION as SOUND_VERSION
 from reelfeed.media.base import FrameRequest as FrameRequest
 from reelfeed.media.base import Media as Media
 from reelfeed.media.base import MediaInfo as MediaInfo
@@ -15,6 +16,7 @@ from reelfeed.media.geometry import cover_box as cover_box
 from reelfeed.media.reading import Clip as Clip
 from reelfeed.media.reading import open_media as open_media
 from reelfeed.media.reading import probe as probe
+from reelfeed.media.reading import read_audio as read_audio
 from reelfeed.media.reading import read_clip as read_clip
 from reelfeed.media.reading import read_frames as read_frames
 from reelfeed.media.reading import read_image as read_image

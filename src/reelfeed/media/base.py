@@ -1,7 +1,7 @@
 """What every kind of open media offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, NamedTuple, Self
@@ -17,8 +17,11 @@ from reelfeed.media.timeline import Integers, Timeline
 # Part of every cache key. Raise it with any change to the frames or pixels that a request gives, except
 # for a scaler that stays above 40 dB against FFmpeg's accurate bicubic.
 DECODE_VERSION = 1
+SOUND_VERSION = 1  # The same, for what is made from sound.
 
 Pixels = NDArray[np.uint8]
+Samples = NDArray[np.float32]  # (2, S): left and right
+Piece = tuple[int, Samples]  # the number of its first sample, and its samples
 Colour = tuple[int, int, int]
 WHITE: Colour = (255, 255, 255)
 
@@ -35,6 +38,8 @@ class MediaInfo:
     """Frames a second; the mean, if the rate varies."""
     duration: Fraction
     """Seconds from the start of the first frame to the end of the last."""
+    has_audio: bool = False
+    """Whether it has a sound track."""
 
     @property
     def fps(self) -> float:
@@ -89,11 +94,21 @@ class View(NamedTuple):
 Wanted = dict[int, dict[FrameRequest, list[int]]]
 
 
+def paste(pieces: Iterable[Piece], out: Samples) -> bool:
+    """Returns whether there were any."""
+    out[:], has_any = 0, False
+    for position, samples in pieces:
+        out[:, position : position + samples.shape[1]], has_any = samples, True
+    return has_any
+
+
 class Media(ABC):
     """An open video, animation, folder of frames or still. One thread uses it at a time."""
 
     location: str
     timeline: Timeline
+    has_audio = False
+    audio_error: str | None = None  # why its sound cannot be read, if opening it has shown that
 
     @property
     def info(self) -> MediaInfo:
@@ -102,7 +117,9 @@ class Media(ABC):
             width, height = self._displayed_size()
         timeline = self.timeline
         kind: Literal["image", "video"] = "video" if timeline.tick else "image"
-        return MediaInfo(kind, width, height, timeline.num_frames, timeline.rate, timeline.duration)
+        return MediaInfo(
+            kind, width, height, timeline.num_frames, timeline.rate, timeline.duration, self.has_audio
+        )
 
     def read(self, requests: Sequence[FrameRequest]) -> None:
         """Serves all the requests in one pass over the file."""
@@ -113,6 +130,15 @@ class Media(ABC):
         if wanted:
             with as_media_error(self.location):
                 self._read(dict(sorted(wanted.items())))
+
+    def read_sound(self, start: Fraction, out: Samples, sample_rate: int) -> bool:
+        """Fills `out` with what plays from `start` seconds on. False if no sound lies in that time."""
+        with as_media_error(self.location):
+            return paste(self.sound_pieces(start, out.shape[1], sample_rate), out)
+
+    def sound_pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Iterable[Piece]:
+        """The same sound, a few seconds at a time. Silence lies between them, and they may overlap."""
+        return ()
 
     @property
     @abstractmethod

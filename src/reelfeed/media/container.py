@@ -13,6 +13,7 @@ from reelfeed.media import mp4
 from reelfeed.media.files import (
     MAX_FRAME_PIXELS,
     MediaFile,
+    NoPictureError,
     UnreadableError,
     check_frame_size,
     damaged,
@@ -25,6 +26,7 @@ _CONFINED = {
     "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf",
     "protocol_whitelist": "none",
 }
+_SOUND_FORMATS = "wav,w64,aiff,caf,flac,mp3,aac,ac3,eac3"
 # FFmpeg decodes a few frames of every stream to describe it. Where the header does that, we stop it.
 _SELF_DESCRIBING = ("mov", "matroska")
 _TRUST_HEADER = {"probesize": "32", "analyzeduration": "0", "codec_whitelist": "none"}
@@ -55,7 +57,7 @@ def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
         )
     except av.FFmpegError as error:
         if format_name is None:
-            raise UnreadableError(
+            raise NoPictureError(
                 "It is not an image or video in a known format. Convert it to MP4, JPEG or PNG, or remove it."
             ) from error
         if format_name == "mov":
@@ -64,11 +66,21 @@ def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
     return container
 
 
+def open_sound_container(file: MediaFile) -> InputContainer:
+    """For a file that may have no picture."""
+    options = _CONFINED | {"format_whitelist": f"{_CONFINED['format_whitelist']},{_SOUND_FORMATS}"}
+    file.seek(0)
+    container: InputContainer = av.open(
+        file, "r", options=_ONE_THREAD, container_options=options, **_ANY_METADATA
+    )
+    return container
+
+
 def choose_stream(container: InputContainer) -> VideoStream:
     """The footage that a player would show. Nothing else is demuxed from then on."""
     streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_FOOTAGE]
     if not streams:
-        raise UnreadableError("It holds no video stream (cover art does not count). Remove it.")
+        raise NoPictureError("It holds no video stream (cover art does not count). Remove it.")
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise UnreadableError("There is no decoder for its video codec. Convert it to H.264.")

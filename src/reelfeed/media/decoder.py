@@ -8,6 +8,7 @@ from typing import cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
@@ -86,6 +87,12 @@ class Decoder:
         for start, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
             yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
 
+    def lend_container(self, rewinds: bool) -> InputContainer:
+        """For reading the sound. It has the whole file and, if it `rewinds`, has not been read from."""
+        if rewinds or not self._has_file:
+            self._open()
+        return self.container
+
     def decode_all(self) -> None:
         self._is_thorough = True
         self._open(self.track.header)
@@ -115,6 +122,7 @@ class Decoder:
         self.close()
         file = MediaFile(self._file.location, header) if header else self._file
         self.container, self._is_open = open_container(file, self._format_name), True
+        self._has_file = not header
         self.stream = choose_stream(self.container)
         self.codec = make_decoder(self.stream, self._is_thorough)
 
@@ -138,6 +146,8 @@ class Decoder:
             size,
             pixel_aspect,
             can_seek,
+            has_audio=bool(self.container.streams.audio),
+            can_decode_audio=any(each.codec_context is not None for each in self.container.streams.audio),
         )
         if (is_undecodable := self._undecodable_start()).any():
             table.flags[is_undecodable] |= HIDDEN
@@ -299,7 +309,7 @@ class Decoder:
         return itertools.islice(demux(self.container, self.stream), target, None)
 
     def _read_plain(self, key: int) -> PacketStream:
-        track = self.track
+        track, self._has_file = self.track, False  # The demuxer would not know that the file has moved.
         for start, stop in itertools.pairwise(
             itertools.chain(track.index.key_packets[key:], [len(track.sizes)])
         ):

@@ -50,6 +50,7 @@ IMAGE_FORMATS = frozenset(_IMAGE_SIGNATURES)
 MAX_FRAME_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
 MAX_REQUEST_FRAMES = 100_000
 MAX_REQUEST_BYTES = 32 * 2**30
+MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1000, 384_000
 
 _DECODERS = ("av", "PIL", "pillow_heif", "simplejpeg")
 _SPARE_BYTES = 2**28  # Four times this holds the largest frame.
@@ -57,6 +58,10 @@ _SPARE_BYTES = 2**28  # Four times this holds the largest frame.
 
 class UnreadableError(Exception):
     """The reason why a file cannot be read. `as_media_error` adds which file."""
+
+
+class NoPictureError(UnreadableError):
+    """It is neither an image nor a video, though it may hold sound."""
 
 
 def damaged(detail: str) -> UnreadableError:
@@ -196,6 +201,14 @@ def check_frame_count(num_frames: int) -> None:
     if num_frames > MAX_REQUEST_FRAMES:
         raise SettingsError(
             f"{num_frames:,} frames exceed the limit of {MAX_REQUEST_FRAMES:,} for a request. Ask for fewer."
+        )
+
+
+def check_sample_count(num_samples: int) -> None:
+    if num_samples * 2 * 4 > MAX_REQUEST_BYTES:
+        raise SettingsError(
+            f"{num_samples:,} samples of sound exceed the limit of {MAX_REQUEST_BYTES // 2**30} GiB for one "
+            "request. Ask for a shorter time or a lower rate."
         )
 
 

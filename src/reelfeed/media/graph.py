@@ -39,11 +39,7 @@ class FilterChain:
         return frame
 
     def close(self) -> None:
-        # PyAV's graph and filters refer to each other, so their buffers would wait for the cycle
-        # collector, which sees a few small objects and may not come for thousands of clips.
-        for member in gc.get_referents(self._graph):
-            if isinstance(member, dict | list):
-                member.clear()
+        free_graph(self._graph)
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +53,14 @@ class FilterChain:
             f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
             f":colorspace={frame.colorspace}:range={frame.color_range}",
         )
+
+
+def free_graph(graph: av.filter.Graph) -> None:
+    # PyAV's graph and filters refer to each other, so their buffers would wait for the cycle
+    # collector, which sees a few small objects and may not come for thousands of clips.
+    for member in gc.get_referents(graph):
+        if isinstance(member, dict | list):
+            member.clear()
 
 
 def plane_array(plane: VideoPlane) -> Pixels:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,16 @@ BROADCAST_FORMATS = ("mpegts", "mpeg")  # They have no index, and their clock ma
 _UNTIMED_FORMATS = ("avi", "asf")  # They store the times of decoding only.
 _CLOCK_RESET_SECONDS = 10
 _DEFAULT_RATE = Fraction(25)
+_DRIFT_SECONDS = 0.005
+_MOST_REORDERED_FRAMES = 4
+
+
+class Anchor(NamedTuple):
+    """From this frame on, the timeline keeps step with the file's own clock, by which its sound is timed."""
+
+    frame: int
+    seconds: Fraction  # when that clock shows the frame
+    position: int  # of its packet in the file; -1 if unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +39,7 @@ class FrameIndex:
     is_reordered: bool
     reorder_depth: int  # how many frames the decoder has to hold back
     timeline: Timeline
+    anchors: list[Anchor]  # one for frame 0, and one for each jump of the clock
 
 
 def index_frames(
@@ -70,4 +82,26 @@ def index_frames(
         last_length = int(packets.durations[packet_of_frame[-1]]) or int(np.median(np.diff(ticks)))
         timeline = Timeline(np.append(ticks, ticks[-1] + last_length) - ticks[0], tick, keyframes)
     depth = int((np.arange(len(shown)) - frame_of_packet[shown]).max())
-    return FrameIndex(frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, depth, timeline)
+    anchors = [Anchor(0, int(ticks[0]) * tick, 0)]
+    if not has_times:
+        anchors = _find_anchors(Packets(*(column[shown] for column in packets)), tick, timeline, format_name)
+    return FrameIndex(
+        frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, depth, timeline, anchors
+    )
+
+
+def _find_anchors(shown: Packets, tick: Fraction, timeline: Timeline, format_name: str) -> list[Anchor]:
+    """For a timeline that only counts frames, as where recordings were joined. Clocks jump at keyframes."""
+    starts = np.union1d(0, np.flatnonzero(shown.flags & KEY))
+    never = np.iinfo(np.int64).max
+    earliest = np.minimum.reduceat(np.where(shown.times == NO_TIME, never, shown.times), starts)
+    step, anchors, offset = float(timeline.tick), [], np.inf
+    # These give some frames only the time of their decoding, which is no jump.
+    is_vague = format_name in ("mpeg", *_UNTIMED_FORMATS)
+    tolerance = _MOST_REORDERED_FRAMES * step if is_vague else _DRIFT_SECONDS
+    for frame, ticks in zip(starts.tolist(), earliest.tolist(), strict=True):
+        if ticks != never and abs((own := ticks * float(tick) - frame * step) - offset) > tolerance:
+            anchors.append(Anchor(frame, ticks * tick, int(shown.positions[frame])))
+            offset = own
+    first = anchors[0].seconds - timeline.time_of(anchors[0].frame) if anchors else Fraction(0)
+    return [Anchor(0, first, 0), *anchors[1:]]

@@ -3,17 +3,20 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Stream
 from av.video.stream import VideoStream
 
 from reelfeed.media import mp4
 from reelfeed.media.files import MediaFile, truncated
 from reelfeed.media.timeline import Integers
+
+AnyStream = TypeVar("AnyStream", bound=Stream)
 
 NO_TIME = -(2**63)
 KEY, HIDDEN, AFTER_LOSS, HAS_SIDE_DATA = 1, 2, 4, 8  # The first two are as in FFmpeg's index entries.
@@ -42,9 +45,9 @@ def time_of(packet: "av.Packet[Any]") -> int:
     return NO_TIME if time is None else time
 
 
-def demux(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
+def demux(container: InputContainer, stream: AnyStream) -> Generator["av.Packet[AnyStream]", None, None]:
     # PyAV's generator leaks a packet unless it is closed, and those few bytes fragment the heap for good.
-    packets = cast("Generator[av.Packet[VideoStream]]", container.demux(stream))
+    packets = cast("Generator[av.Packet[AnyStream]]", container.demux(stream))
     with contextlib.closing(packets):
         yield from filter(operator.attrgetter("size"), packets)
 

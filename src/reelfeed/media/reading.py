@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -13,21 +13,27 @@ from numpy.typing import NDArray
 
 from reelfeed import storage
 from reelfeed.errors import MediaError, SettingsError
-from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels
+from reelfeed.media.base import WHITE, Colour, FrameRequest, Media, MediaInfo, Pixels, Samples
 from reelfeed.media.files import (
     IMAGE_FORMATS,
+    MAX_SAMPLE_RATE,
+    MIN_SAMPLE_RATE,
     SIGNATURE_BYTES,
     MediaFile,
+    NoPictureError,
     UnreadableError,
     as_media_error,
     check_frame_count,
     check_output_size,
+    check_sample_count,
     identify,
     is_surely_file,
 )
 from reelfeed.media.timeline import Integers
 
 Location = str | os.PathLike[str]
+
+_USUAL_SAMPLE_RATE = 48000  # of files, which then need no resampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +80,20 @@ def probe(path: Location) -> MediaInfo:
         return media.info
 
 
-def verify(location: Location, data: bytes | None = None) -> None:
-    """Decodes every frame, and raises a `MediaError` if one is damaged or missing."""
+def verify(location: Location, data: bytes | None = None) -> bool:
+    """Decodes every frame, and raises a `MediaError` if one is damaged or missing. True if there is sound."""
     with open_media(location, data=data) as media, as_media_error(media.location):
         media.check_complete()
         media.decode_all()
+        return media.has_audio
+
+
+def verify_sound(location: Location, data: bytes | None = None) -> None:
+    """Decodes all the sound that goes with the picture, and raises a `MediaError` if some is damaged."""
+    with open_media(location, data=data) as media, as_media_error(media.location):
+        num_samples = math.ceil(media.timeline.duration * _USUAL_SAMPLE_RATE)
+        for _ in media.sound_pieces(Fraction(0), num_samples, _USUAL_SAMPLE_RATE):
+            pass
 
 
 def read_image(
@@ -166,15 +181,69 @@ def read_clip(
         timeline = media.timeline
         indices, valid = timeline.select(start, 1 / rate if rate else Fraction(0), num_frames)
         if not valid[0]:
-            raise MediaError(
-                media.location,
-                f"It ends at {float(timeline.duration):g} s. Choose a `start_seconds` before that, "
-                f"not {float(start):g}.",
-            )
+            raise _past_the_end(media, start)
         if rate is None:
             indices = indices + np.arange(num_frames)
             indices, valid = np.minimum(indices, timeline.num_frames - 1), indices < timeline.num_frames
         return Clip(_read(media, indices, height, width), indices, valid)
+
+
+def read_audio(
+    path: Location,
+    start_seconds: float | Fraction = 0,
+    duration_seconds: float | Fraction | None = None,
+    sample_rate: int = 16000,
+) -> Samples:
+    """Reads a video's sound, as a player plays it beside the picture.
+
+    A file without sound gives silence. Sound that does not decode raises a `MediaError`.
+
+    Args:
+        path: A video, or a file of sound alone, as a path or a URL.
+        start_seconds: The time of the first sample. As in `read_clip`, the first frame is at 0.
+        duration_seconds: How much to read. Zeros fill any time that has no sound. By default, it is all up to
+            the end of the picture.
+        sample_rate: The samples a second to resample to.
+
+    Returns:
+        Left and right, float32 (2, S), with full scale at 1. Mono is doubled, and surround is mixed down.
+    """
+    start = _exact("start_seconds", start_seconds)
+    if not (isinstance(sample_rate, numbers.Integral) and MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE):
+        raise SettingsError(
+            f"`sample_rate` must be a whole number from {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}, "
+            f"not {sample_rate!r}."
+        )
+    sample_rate, num_samples = int(sample_rate), None
+    if duration_seconds is not None:
+        check_sample_count(num_samples := round(_exact("duration_seconds", duration_seconds) * sample_rate))
+    try:
+        media = open_media(path)
+    except MediaError as error:
+        if not isinstance(error.__cause__, NoPictureError):
+            raise
+        from reelfeed.media.sound_file import read_sound_file
+
+        with as_media_error(error.path), closing(MediaFile(os.fspath(path))) as file:
+            if (samples := read_sound_file(file, start, num_samples, sample_rate)) is None:
+                raise
+        return samples
+    with media:
+        if start and start >= media.timeline.duration:
+            raise _past_the_end(media, start)
+        if num_samples is None:
+            check_sample_count(num_samples := round((media.timeline.duration - start) * sample_rate))
+        out = np.empty((2, num_samples), np.float32)
+        media.read_sound(start, out, sample_rate)
+        return out
+
+
+def _past_the_end(media: Media, start: Fraction) -> MediaError:
+    return MediaError(
+        media.location,
+        f"It ends at {float(media.timeline.duration):g} s. Choose a `start_seconds` before that, "
+        f"not {float(start):g}.",
+    )
 
 
 def _read(media: Media, indices: Integers, height: int | None, width: int | None) -> Pixels:

@@ -14,7 +14,7 @@ from reelfeed import storage
 from reelfeed.errors import MediaError, blame
 from reelfeed.media.claims import is_claim
 from reelfeed.media.files import as_media_error, is_surely_file
-from reelfeed.media.reading import open_media, verify
+from reelfeed.media.reading import open_media, verify, verify_sound
 
 Files = Sequence[tuple[str, str]]  # each a location and its version
 
@@ -144,16 +144,21 @@ def _measure(location: str, version: str, data: bytes | None) -> dict[str, Any]:
         "rate_den": info.rate.denominator,
         "duration_num": info.duration.numerator,
         "duration_den": info.duration.denominator,
+        "has_audio": info.has_audio,
+        "audio_error": media.audio_error,
         "content_hash": storage.content_hash(location, version, data).hex(),
         "checksum": xxhash.xxh3_64_intdigest(data) if data and storage.is_remote(location) else None,
     }
 
 
 def _verify(location: str, version: str, data: bytes | None) -> dict[str, Any]:
+    key = "reason"
     try:
-        verify(location, data)
+        if verify(location, data):
+            key = "audio_error"  # It costs the file only the plans that have sound.
+            verify_sound(location, data)
     except MediaError as error:
         if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # No damage, so not remembered.
             raise
-        return {"reason": error.reason, "is_verified": True}
+        return {key: error.reason, "is_verified": True}
     return {"is_verified": True}

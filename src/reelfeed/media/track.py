@@ -13,12 +13,12 @@ from reelfeed import storage
 from reelfeed.media import mp4
 from reelfeed.media.base import DECODE_VERSION
 from reelfeed.media.files import MediaFile
-from reelfeed.media.index import FrameIndex
+from reelfeed.media.index import Anchor, FrameIndex
 from reelfeed.media.timeline import Integers, Timeline
 
 _REMEMBER_FROM_BYTES = 4 * 2**20
 _REMEMBER_FROM_FRAMES = 4000
-_STORED_VERSION = 1  # It is part of the key, so no release meets another's entries.
+_STORED_VERSION = 2  # It is part of the key, so no release meets another's entries.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ class Track:
     first_size: tuple[int, int]  # The decoder overwrites this and the aspect with the values of each frame.
     first_pixel_aspect: Fraction | None
     can_seek: bool
+    has_audio: bool
+    can_decode_audio: bool
     is_plain: bool = False  # whether packets can be read from the file as they are, without a demuxer
     header: bytes = b""  # for a plain MP4: one that describes the stream, and lists no packets
 
@@ -70,6 +72,8 @@ def _serialize(track: Track) -> bytes:
         "lengths": [list(map(len, long)), list(map(len, short))],
         "index": [index.is_reordered, index.reorder_depth],
         "tick": str(timeline.tick),
+        "anchors": [[frame, str(seconds), position] for frame, seconds, position in index.anchors],
+        "audio": [track.has_audio, track.can_decode_audio],
         "aspect": str(track.first_pixel_aspect or 0),
         "track": [track.losses, track.first_size, track.can_seek, track.is_plain],
     }
@@ -96,8 +100,21 @@ def _parse(data: bytes) -> Track:
         edges if len(edges) else np.arange(len(packets) + 1), Fraction(facts["tick"]), keyframes
     )
     (is_reordered, depth), (losses, (width, height), can_seek, is_plain) = facts["index"], facts["track"]
-    index = FrameIndex(frames, packets, key_packets, key_frames, is_reordered, depth, timeline)
+    anchors = [Anchor(frame, Fraction(seconds), position) for frame, seconds, position in facts["anchors"]]
+    index = FrameIndex(frames, packets, key_packets, key_frames, is_reordered, depth, timeline, anchors)
+    has_audio, can_decode_audio = facts["audio"]
     aspect = Fraction(facts["aspect"]) or None
     return Track(
-        index, times, positions, sizes, losses, (width, height), aspect, can_seek, is_plain, data[offset:]
+        index,
+        times,
+        positions,
+        sizes,
+        losses,
+        (width, height),
+        aspect,
+        can_seek,
+        has_audio,
+        can_decode_audio,
+        is_plain,
+        data[offset:],
     )

@@ -15,12 +15,13 @@ from av.video.stream import VideoStream
 
 from reelfeed import storage
 from reelfeed.errors import MediaError
-from reelfeed.media.base import DECODE_VERSION, FrameRequest
+from reelfeed.media.base import DECODE_VERSION, SOUND_VERSION, FrameRequest, Media
 from reelfeed.media.colour import MATRIX_BT709, RANGE_LIMITED
 from reelfeed.media.files import as_media_error
 from reelfeed.media.reading import open_media
 from reelfeed.media.timeline import Timeline
 from reelfeed.media.video import Video
+from reelfeed.media.writing import SoundWriter
 
 # CAVLC and no deblocking halve the decoder's work. Flat B-frames can be skipped when they are not wanted.
 _X264_OPTIONS = {
@@ -28,12 +29,17 @@ _X264_OPTIONS = {
     "tune": "fastdecode",
     "x264-params": "b-adapt=0:b-pyramid=none:scenecut=0",
 }
+_SAMPLE_RATE = 48000
 
 
-def write_proxy(location: str, target: str, short_side: int, gop: int, crf: int) -> bool:
+def write_proxy(
+    location: str, target: str, short_side: int, gop: int, crf: int, keep_audio: bool = False
+) -> bool:
     """Writes an H.264 MP4 that appears whole or not at all. False if `target` is that proxy already."""
     with as_media_error(location):
-        recipe = (DECODE_VERSION, storage.file_version(location), short_side, gop, crf)
+        recipe: tuple[object, ...] = (DECODE_VERSION, storage.file_version(location), short_side, gop, crf)
+    if keep_audio:
+        recipe += (SOUND_VERSION,)
     label = f"reelfeed proxy {xxhash.xxh3_64_hexdigest(ascii(recipe).encode())}"
     if _label_of(target) == label:
         return False
@@ -43,10 +49,12 @@ def write_proxy(location: str, target: str, short_side: int, gop: int, crf: int)
             raise MediaError(location, "It is an image with the name of a video. Correct its extension.")
         with as_media_error(location):
             media.check_complete()
-            with _new_mp4(target, media.timeline.tick) as container:
+            with _new_mp4(target, media.timeline.tick) as container, contextlib.ExitStack() as stack:
+                # The sound is read beside the picture, so it needs a demuxer of its own.
+                heard = stack.enter_context(open_media(location)) if keep_audio and media.has_audio else None
                 container.metadata["comment"] = label
                 options = _X264_OPTIONS | {"crf": str(crf), "g": str(gop)}
-                _encode(media, container, short_side, options)
+                _encode(media, heard, container, short_side, options)
     return True
 
 
@@ -77,7 +85,9 @@ def _new_mp4(path: str, tick: Fraction) -> Iterator[OutputContainer]:
             os.remove(partial)
 
 
-def _encode(video: Video, container: OutputContainer, short_side: int, options: dict[str, str]) -> None:
+def _encode(
+    video: Video, heard: Media | None, container: OutputContainer, short_side: int, options: dict[str, str]
+) -> None:
     info, timeline = video.info, video.timeline
     zoom = min(1, short_side / min(info.width, info.height))
     width, height = (max(2, round(side * zoom + 0.01) // 2 * 2) for side in (info.width, info.height))
@@ -90,6 +100,7 @@ def _encode(video: Video, container: OutputContainer, short_side: int, options: 
 
     request = FrameRequest([0], np.empty((1, 3, height, width), np.uint8), (0, 0, info.width, info.height))
     muxer, num_written = _Muxer(container, stream, timeline), 0
+    sound = heard and _SoundCopier(container, heard)
 
     def on_written(index: int) -> None:
         nonlocal num_written
@@ -97,9 +108,33 @@ def _encode(video: Video, container: OutputContainer, short_side: int, options: 
             frame = VideoFrame.from_ndarray(request.out[0].transpose(1, 2, 0), "gbrp")
             muxer.add(frame, index)
             num_written += 1
+            if sound:
+                sound.copy_until(timeline.time_of(num_written))
 
     video.render(np.arange(timeline.num_frames), lambda index: {request: [0]}, on_written)
     muxer.finish()
+    if sound:
+        sound.finish()
+
+
+class _SoundCopier:
+    """Writes the sound as one unbroken track from the first frame on, with silence in any gaps."""
+
+    def __init__(self, container: OutputContainer, heard: Media) -> None:
+        self._writer = SoundWriter(container, _SAMPLE_RATE)
+        num_samples = round(heard.timeline.duration * _SAMPLE_RATE)
+        self._pieces = iter(heard.sound_pieces(Fraction(0), num_samples, _SAMPLE_RATE))
+
+    def copy_until(self, seconds: Fraction) -> None:
+        """It may run ahead by one piece."""
+        while self._writer.num_written < seconds * _SAMPLE_RATE and (piece := next(self._pieces, None)):
+            position, samples = piece
+            while (missing := position - self._writer.num_written) > 0:
+                self._writer.add(np.zeros((2, min(missing, _SAMPLE_RATE)), np.float32))
+            self._writer.add(samples[:, self._writer.num_written - position :])
+
+    def finish(self) -> None:
+        self._writer.finish()
 
 
 class _Muxer:

@@ -1,19 +1,21 @@
 """A video file as a player shows it."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 
 import numpy as np
 from av.video.frame import VideoFrame
 
-from reelfeed.media.base import Colour, FrameRequest, Media, View, Wanted
+from reelfeed.media.base import Colour, FrameRequest, Media, Piece, View, Wanted
 from reelfeed.media.colour import ColourTags
 from reelfeed.media.decoder import Decoder, Frames
-from reelfeed.media.files import MediaFile, check_frame_size
+from reelfeed.media.files import MediaFile, UnreadableError, check_frame_size
 from reelfeed.media.geometry import Geometry, Orientation
 from reelfeed.media.graph import FilterChain
 from reelfeed.media.scaler import Scaler, retag
+from reelfeed.media.sound import NO_DECODER
+from reelfeed.media.soundtrack import Soundtrack
 from reelfeed.media.timeline import Integers
 
 
@@ -21,7 +23,9 @@ class Video(Media):
     def __init__(self, file: MediaFile, format_name: str | None, background: Colour) -> None:
         self.location, self._file, self._background = file.location, file, background
         self._decoder = Decoder(file, format_name)
-        self.timeline = self._decoder.track.index.timeline
+        track = self._decoder.track
+        self.timeline, self.has_audio = track.index.timeline, track.has_audio
+        self.audio_error = NO_DECODER if track.has_audio and not track.can_decode_audio else None
         self._geometry: Geometry | None = None  # of the first frame
 
     @property
@@ -31,6 +35,13 @@ class Video(Media):
     @property
     def comment(self) -> str | None:
         return self._decoder.container.metadata.get("comment")
+
+    def sound_pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Iterable[Piece]:
+        if self.audio_error:
+            raise UnreadableError(self.audio_error)
+        if not self.has_audio:
+            return ()
+        return Soundtrack(self._file, self._decoder).pieces(start, num_samples, sample_rate)
 
     def check_complete(self) -> None:
         self._decoder.check_complete()

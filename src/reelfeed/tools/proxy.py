@@ -34,6 +34,7 @@ class ProxySettings(Settings):
     )
     gop: int = setting(16, "Frames from one keyframe to the next.", minimum=1, maximum=1000)
     crf: int = setting(20, "H.264 quality: lower is better and larger.", minimum=1, maximum=51)
+    keep_audio: bool = setting(False, "Keep each video's sound, as stereo AAC. Otherwise proxies are silent.")
 
 
 class _Tree(NamedTuple):
@@ -142,7 +143,7 @@ def _mirror(tree: _Tree, output: str, settings: ProxySettings) -> tuple[Counter[
         source, target = storage.join(tree.root, path), os.path.join(output, path)
         try:
             if _extension(path) in VIDEO_EXTENSIONS:
-                options = (settings.short_side, settings.gop, settings.crf)
+                options = (settings.short_side, settings.gop, settings.crf, settings.keep_audio)
                 extra_seconds = storage.size_bytes(source) / _SLOWEST_BYTES_PER_SECOND
                 is_new = pool.call(write_proxy, source, target, *options, extra_seconds=extra_seconds)
                 return "videos_written" if is_new else "videos_reused"
