@@ -15,7 +15,7 @@ from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import BaseDataset, Plan, PlanSettings
 from reelfeed.planning.building import cut_files
 from reelfeed.planning.settings import resolve_settings
-from reelfeed.settings import takes_options, warn_of_unused
+from reelfeed.settings import takes_options, warn_of_unused, warn_on_rank0
 from reelfeed.tables import in_chunks
 from reelfeed.workers import find_rank
 
@@ -49,6 +49,7 @@ def plan(
         raise NoSamplesError(f"No file of {storage.abridged(catalog.data)} gives a sample", result.skipped)
     result.fields, result.options = fields_of(result), settings.given
     _warn_of_unused(result, settings)
+    _warn_of_lost_sound(result, settings)
     if loaded:
         require_needed_sources(result, loaded)
         warn_of_stills(result, loaded)
@@ -62,6 +63,20 @@ def warn_of_stills(dataset: BaseDataset, model: families.Model) -> None:
             "to copy that frame. Add videos, or choose a text-to-video model.",
             model.family,
         )
+
+
+def _warn_of_lost_sound(result: Plan, given: PlanSettings) -> None:
+    if not result.settings.audio_rate or result.is_editing:
+        return
+    num_audible, num_muted = result.count_sounds()
+    if num_muted:
+        cause = "`clips='whole'`" if result.sound_rule.is_even else "`spacing='vjepa2'`"
+        warn_on_rank0(
+            f"{num_muted:,} of the {len(result):,} samples are muted, because {cause} changes their speed. "
+            "To keep their sound, cut clips in another way."
+        )
+    elif given.audio_rate and not num_audible and result.clips.step_ticks.max() > 0:
+        warn_on_rank0("`audio_rate` gives only silence, because no clip comes from a file with sound.")
 
 
 def _warn_of_unused(result: Plan, given: PlanSettings) -> None:

@@ -11,12 +11,21 @@ import pyarrow as pa
 from reelfeed import families, storage
 from reelfeed.catalog import Catalog
 from reelfeed.datasets import ScanSettings
+from reelfeed.datasets.probes import SOUND_COLUMNS
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.clips import Clips
-from reelfeed.planning.stored import FORMAT_VERSION, Entry, Reader, StoredArray, StoredTable, Writer
+from reelfeed.planning.stored import (
+    COLUMNS_VERSION,
+    SOUND_VERSION,
+    Entry,
+    Reader,
+    StoredArray,
+    StoredTable,
+    Writer,
+)
 from reelfeed.planning.stored import is_saved_plan as is_saved_plan
 from reelfeed.settings import Settings
 from reelfeed.tables import TableChunks
@@ -35,11 +44,15 @@ def save_plan(plan: Plan, location: str) -> None:
         )
     storage.refuse_inside(location, catalog.data, "plan")
     writer, messages = Writer(storage.absolute(location)), catalog.messages
+    chunks, earlier = catalog.chunks, writer.earlier_columns()
+    if earlier and "has_audio" not in earlier:  # A job may save again what it saved under an earlier release.
+        chunks = TableChunks(chunks.select(*(name for name in chunks.names if name not in SOUND_COLUMNS)))
+    knows_sound = plan.settings.audio_rate is not None  # A model with sound always sets it.
     about = {
         "data": storage.absolute(catalog.data) if os.path.exists(catalog.data) else catalog.data,
         **{name: getattr(catalog, name) for name in ("layout", "warnings", "label_names", "groups")},
         "settings": _unusual(catalog.settings),
-        "table": writer.table(catalog.chunks),
+        "table": writer.table(chunks),
         "messages": None if messages is None else writer.table(TableChunks(messages)),
     }
     writer.finish(
@@ -50,7 +63,7 @@ def save_plan(plan: Plan, location: str) -> None:
             "plan": _write_samples(writer, plan),
             **({"columns_digest": plan.columns_digest} if plan.column_types else {}),
         },
-        version=FORMAT_VERSION if plan.column_types else 1,
+        version=SOUND_VERSION if knows_sound else COLUMNS_VERSION if plan.column_types else 1,
     )
 
 
@@ -90,7 +103,7 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
     asked = ScanSettings.pick(options).given | PlanSettings.pick(options).given
     scanning = plan.catalog.settings.replace(**{name: asked[name] for name in _FOR_ANY_JOB if name in asked})
     vars(plan.catalog)["settings"] = scanning
-    made_with |= vars(scanning)
+    made_with |= vars(scanning) | {"audio_rate": plan.settings.audio_rate or 0}
     where, patterns = asked.pop("where", None), asked.pop("exclude", ())
     if others := [f"`{name}`" for name, value in asked.items() if made_with.get(name, ...) != value]:
         raise SettingsError(

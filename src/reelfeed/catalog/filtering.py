@@ -21,6 +21,7 @@ _SOURCES = {
     "fps": ("rate_num", "rate_den"),
     "duration": _TIMES,
     "frames": ("num_frames", *_TIMES),
+    "has_audio": ("has_audio", "kind", "reason"),
 }
 
 Facts = Callable[[NDArray[np.int64], Sequence[str]], Mapping[str, pa.Array]]
@@ -43,10 +44,14 @@ def file_facts(
     files: Chunks, label_names: Sequence[str], rows: NDArray[np.int64], names: Sequence[str]
 ) -> dict[str, pa.Array]:
     """Columns for some rows of a catalog. A user's column goes before a measured one of the same name."""
+
+    def sources(name: str) -> list[str]:
+        return [each for each in _SOURCES.get(name, [name]) if each in files.names]
+
     return {
         name: files.take(rows, COLUMN + name)[0]
         if COLUMN + name in files.names
-        else measure(files.take(rows, *_SOURCES.get(name, [name])), name, label_names)
+        else measure(files.take(rows, *sources(name)), name, label_names)
         for name in names
     }
 
@@ -72,9 +77,23 @@ def measure(files: pa.Table, name: str, label_names: Sequence[str] = ()) -> pa.A
             return pa.array(frames, from_pandas=True).cast(pa.int64())
     if name == "label" and label_names:
         return pa.array(label_names, pa.string()).take(files[name])
+    if name == "has_audio":
+        flags = audio_flags(files)
+        if pc.any(pc.and_(flags.is_null(), files["reason"].is_null())).as_py():
+            raise SettingsError(
+                "It is not known which files have sound, so has_audio cannot be used. They must be probed: "
+                "scan them without `trust_table`, or with `verify`. A saved plan may have to be made again."
+            )
+        return flags
     if name == "size_bytes":  # A file that a table vouches for has 0.
         return pc.if_else(pc.greater(files[name], 0), files[name], None)
     return files[_SOURCES.get(name, [name])[0]]
+
+
+def audio_flags(files: pa.Table) -> pa.ChunkedArray:
+    """Null for a video that a table vouches for, or that an earlier release probed."""
+    known = files["has_audio"] if "has_audio" in files.column_names else pa.scalar(None, pa.bool_())
+    return pc.and_kleene(pc.equal(files["kind"], "video"), known)
 
 
 def passing_rows(expression: str, names: Collection[str], facts: Facts, num_rows: int) -> NDArray[np.bool_]:

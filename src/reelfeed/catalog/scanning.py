@@ -18,7 +18,7 @@ from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
 from reelfeed.datasets.lookups import distinct_places, index_in
-from reelfeed.datasets.probes import MASK_PROBE
+from reelfeed.datasets.probes import MASK_PROBE, PROBE_VERSION
 from reelfeed.datasets.records import EncodedMedia, with_columns
 from reelfeed.datasets.trusting import find_disagreements
 from reelfeed.errors import NoSamplesError
@@ -39,9 +39,6 @@ from reelfeed.workers import Ranks
 _REMEMBER_EVERY_SECONDS = 30
 _FILES_AT_ONCE = 1 << 20  # For each lot, a store's folders are listed and processes are started.
 _MASK_ASPECT_TOLERANCE = 0.01
-
-# Part of the folder's name, so that no release reads what another remembered in another form.
-_FORMAT_VERSION = 4
 _MOST_PARTS = 8
 
 
@@ -221,7 +218,7 @@ class ProbeMemory:
     """The probes of one dataset. Each scan adds a part, and the newest probe of a file counts."""
 
     def __init__(self, root: str) -> None:
-        name = f"v{_FORMAT_VERSION}.{media.DECODE_VERSION}-{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
+        name = f"v{PROBE_VERSION}.{media.DECODE_VERSION}-{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
         self._memo = storage.DiskMemo(f"probes/{name}")
 
     def recall(self, locations: pa.Array, verified: bool) -> Iterator[pa.Table]:

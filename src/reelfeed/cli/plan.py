@@ -174,6 +174,8 @@ def print_plan(result: Plan, outlook: Forecast) -> None:
     print_on_rank0(
         f"{count_of(len(result), 'sample')}{held_out}; {count_of(outlook.steps_per_epoch, 'step')} per epoch."
     )
+    if rate := summary["audio_rate"]:
+        print_on_rank0(_describe_sound(result, rate, summary["num_with_audio"], summary["num_muted"]))
     if outlook.idle_share > 0:
         print_on_rank0(f"Ranks are expected to idle {outlook.idle_share:.1%} of the time.")
     if outlook.num_dropped:
@@ -182,6 +184,15 @@ def print_plan(result: Plan, outlook: Forecast) -> None:
         )
     if summary["cache_bytes"] is not None:
         print_on_rank0(f"The cache will take about {size_of(summary['cache_bytes'])}.")
+
+
+def _describe_sound(result: Plan, rate: int, num_audible: int, num_muted: int) -> str:
+    parts = [f"{'up to ' * result.catalog.settings.trust_table}{count_of(num_audible, 'sample')} with it"]
+    if num_silent := len(result) - num_audible - num_muted:
+        parts.append(f"{num_silent:,} without")
+    if num_muted:
+        parts.append(f"{num_muted:,} muted because the plan changes their speed")
+    return f"Sound at {rate:,} Hz: {', '.join(parts)}."
 
 
 def _summarize(result: Plan, outlook: Forecast) -> dict[str, Any]:
@@ -194,11 +205,15 @@ def _summarize(result: Plan, outlook: Forecast) -> dict[str, Any]:
             )
         ]
 
+    num_audible, num_muted = result.count_sounds()
     return {
         "layout": result.catalog.layout,
         "warnings": result.catalog.warnings,
         "num_samples": len(result),
         "num_held_out": int(result.held_out.sum()),
+        "audio_rate": result.settings.audio_rate or 0,
+        "num_with_audio": num_audible,
+        "num_muted": num_muted,
         "steps_per_epoch": outlook.steps_per_epoch,
         "idle_share": outlook.idle_share,
         "num_dropped": outlook.num_dropped,

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from reelfeed import storage
 from reelfeed.api.scan import scan
 from reelfeed.catalog import Catalog
+from reelfeed.catalog.filtering import audio_flags
 from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.printing import (
     as_flags,
@@ -19,6 +20,7 @@ from reelfeed.cli.printing import (
 )
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.captions import default_caption
+from reelfeed.datasets.probes import SOUND_COLUMNS
 from reelfeed.errors import NoSamplesError
 
 
@@ -48,8 +50,20 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         table = catalog.table
         files = table.select(
-            ["path", "reason", "captions", "label", "repeats", "kind", "width", "height", "num_frames"]
+            [
+                "path",
+                "reason",
+                "captions",
+                "label",
+                "repeats",
+                "kind",
+                "width",
+                "height",
+                "num_frames",
+                "audio_error",
+            ]
         )
+        files = files.append_column("has_audio", audio_flags(table))
         files = files.add_column(1, "status", pc.if_else(pc.is_null(table["reason"]), "ok", "skipped"))
         print_json({"layout": catalog.layout, "warnings": catalog.warnings, "files": files.to_pylist()})
     else:
@@ -62,7 +76,8 @@ def scan_from(args: argparse.Namespace) -> Catalog:
 
 
 def print_catalog(catalog: Catalog) -> None:
-    files = catalog.chunks.select("kind", "has_caption", "reason")
+    names = {"kind", "has_caption", "reason", *SOUND_COLUMNS}.intersection(catalog.chunks.names)
+    files = catalog.chunks.select(*names)
     usable = files.filter(files["reason"].is_null())
     num_videos = _count(pc.equal(usable["kind"], "video"))
     where = "in" if catalog.messages is None else "as the targets and sources of"
@@ -70,6 +85,13 @@ def print_catalog(catalog: Catalog) -> None:
         f"Found {count_of(num_videos, 'video')} and {count_of(len(usable) - num_videos, 'image')} "
         f"{where} {storage.abridged(catalog.data)} (layout: {catalog.layout})."
     )
+    if num_with_sound := _count(audio_flags(usable)):
+        print_on_rank0(f"With sound: {num_with_sound:,} of {count_of(num_videos, 'video')}.")
+    if "audio_error" in names and len(unheard := usable.filter(usable["audio_error"].is_valid())):
+        print_on_rank0(
+            f"The sound of {count_of(len(unheard), 'video')} cannot be read. "
+            "A plan with sound lists why, and skips such files."
+        )
     if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
         settings, stand_in = catalog.settings, "the name"
         if settings.default_caption is not None:

@@ -25,7 +25,10 @@ from reelfeed.errors import SettingsError
 from reelfeed.settings import suggest
 from reelfeed.tables import map_chunks
 
-MEASURED = ("path", "caption", "label", "kind", "width", "height", "frames", "fps", "duration", "size_bytes")
+MEASURED = (
+    *("path", "caption", "label", "kind", "width", "height", "frames", "fps", "duration", "size_bytes"),
+    "has_audio",
+)
 """What a scan knows of every file, in any format."""
 IS_TESTED = "is_tested"  # a further column of records, true where `where` has had all that it names
 

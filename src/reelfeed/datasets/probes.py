@@ -25,12 +25,18 @@ PROBE_SCHEMA = pa.schema(
         "rate_den": pa.int64(),
         "duration_num": pa.int64(),
         "duration_den": pa.int64(),
+        "has_audio": pa.bool_(),
+        "audio_error": pa.string(),  # why its sound cannot be used. Its picture still can.
         "size_bytes": pa.int64(),
         "content_hash": pa.binary(16),
         "checksum": pa.uint64(),  # xxh3_64 of a remote file's bytes, if the scan read them whole
         "is_verified": pa.bool_(),  # every frame was decoded, or tried
         "reason": pa.string(),
     }
+)
+SOUND_COLUMNS = ("has_audio", "audio_error")  # Plans that earlier releases saved lack them.
+PROBE_VERSION = (
+    5  # Part of every memo's name, so that no release reads what another remembered in another form.
 )
 # A further column of records, for a mask that has been probed already.
 MASK_PROBE = pa.field("mask_probe", pa.struct(PROBE_SCHEMA))

@@ -21,7 +21,7 @@ from reelfeed.datasets.files import (
     stem,
     unopened,
 )
-from reelfeed.datasets.probes import PROBE_SCHEMA, File, Probe, Prober, in_batches
+from reelfeed.datasets.probes import PROBE_SCHEMA, PROBE_VERSION, File, Probe, Prober, in_batches
 from reelfeed.datasets.values import MAX_VALUE_BYTES
 from reelfeed.media import DECODE_VERSION
 from reelfeed.workers import map_ahead
@@ -78,7 +78,7 @@ def list_members(
     The `data` of texts is kept, and that of members with these `endings`, which hold values of columns.
     """
     versions, texts = storage.listed_versions(tars), sorted(text_extensions)
-    purpose = f"tar with {texts}" + f" and probes {DECODE_VERSION}" * (prober is not None)
+    purpose = f"tar with {texts}" + (f" and probes {PROBE_VERSION}.{DECODE_VERSION}" if prober else "")
     num_at_once = max(1, min(_TARS_AT_ONCE, len(tars)))
     num_calls = max(2, -(-prober.num_processes // num_at_once)) if prober else 0
 

@@ -17,7 +17,7 @@ from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.plan import ClipTable, Plan
 from reelfeed.planning.settings import PlanSettings, resolve_settings
-from reelfeed.tables import byte_rows, in_chunks, spill, spill_array
+from reelfeed.tables import byte_rows, in_chunks, map_chunks, spill, spill_array
 
 _TIME_COLUMNS = (
     "num_frames",
@@ -47,7 +47,13 @@ def cut_files(
     settings = resolve_settings(given, {}, spec)
     files = catalog.chunks.select("reason", "group", "kind", "height", "width", "size_bytes", *_TIME_COLUMNS)
     columns = dict(zip(files.column_names, files.columns, strict=True)) | dict(times or {})
-    files = pa.table(columns if reasons is None else columns | {"reason": reasons})
+    if reasons is not None:
+        columns["reason"] = reasons
+    if settings.audio_rate and "audio_error" in catalog.chunks.names and catalog.chunks.count("audio_error"):
+        columns["reason"] = map_chunks(
+            _with_sound_errors, columns["reason"], catalog.chunks.select("audio_error")[0]
+        )
+    files = pa.table(columns)
     # In musubi's target_frames, a length of 1 asks for stills from videos. In `frames`, it is for images.
     by_group = [
         (resolve_settings(given, own, spec), "every_length" in own and not given.frames)
@@ -79,6 +85,11 @@ def cut_files(
     sizes = (np.stack([chunk["height"], chunk["width"]], axis=1) for chunk in in_chunks(cut))
     reasons = spill(pa.table({"reason": some.cast(pa.string())}) for some in why_not)[0]
     return assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons)
+
+
+def _with_sound_errors(reasons: pa.Array, errors: pa.Array) -> pa.Array:
+    remedy = "`audio_rate=0` uses its picture alone."
+    return pc.coalesce(reasons, pc.binary_join_element_wise(errors, remedy, " "))
 
 
 def assemble(table: ClipTable, model: Model | None, reasons: pa.ChunkedArray) -> Plan:

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.catalog import Catalog
-from reelfeed.catalog.filtering import COLUMN, user_columns
+from reelfeed.catalog.filtering import COLUMN, audio_flags, user_columns
 from reelfeed.catalog.table import Deferring
 from reelfeed.datasets.records import add_reasons
 from reelfeed.errors import SettingsError
@@ -26,8 +26,10 @@ from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.keys import keys_of
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
+from reelfeed.planning.sound import SoundRule, Sounds, sounds_of
 from reelfeed.planning.views import OF_BUCKET, Ids, Selectable, duration_of
 from reelfeed.scheduling import Storage, Workload
+from reelfeed.scheduling.blocks import blocks
 from reelfeed.tables import byte_rows, in_pieces, join_texts, release_pages
 
 # What changes a visit's pixels without showing in the plan's columns.
@@ -97,6 +99,28 @@ class ClipTable(Deferring):
         if (places < 0).any():
             raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
         return self.catalog.chunks.take(self.clips.row[places], *columns)
+
+    @property
+    def sound_rule(self) -> SoundRule:
+        has_model = getattr(self, "spec", None) is not None
+        return SoundRule(self.settings.audio_rate or 0, has_model, self.settings.spacing == "even")
+
+    def sounds(self, clip_ids: ArrayLike) -> Sounds:
+        ids = np.asarray(clip_ids, np.int64).reshape(-1)
+        names = {"kind", "rate_num", "rate_den", "has_audio"}.intersection(self.catalog.chunks.names)
+        files = self.files(ids, *names)
+        may_have_sound = np.asarray(audio_flags(files).fill_null(True))
+        return sounds_of(self.clips.take(ids), files, may_have_sound, self.sound_rule, self.clock)
+
+    def count_sounds(self) -> tuple[int, int]:
+        """How many clips are audible, and how many are muted."""
+        num_audible = num_muted = 0
+        for block in blocks(len(self.bucket_ids) if self.settings.audio_rate else 0):
+            sounds = self.sounds(np.arange(block.start, block.stop))
+            num_audible += int(sounds.is_audible.sum())
+            num_muted += int(sounds.is_muted.sum())
+            release_pages()
+        return num_audible, num_muted
 
     def count_clips(self, row: int) -> int:
         """How many come from one row of the catalog."""
@@ -190,6 +214,7 @@ class Plan(ClipTable, Selectable):
         if self.parent is not None:
             return self.view_fingerprint()
         shared = [dataclasses.astuple(self.clock), *(getattr(self.settings, name) for name in _VISIT_OPTIONS)]
+        shared += filter(None, [self.settings.audio_rate])
         digest = xxhash.xxh3_64(json.dumps(shared).encode())
         for name in ("content_hash", "mask_hash", "label"):
             for files in self.catalog.chunks.walk(self.clips.row, name):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from reelfeed.datasets.settings import FOOTAGE
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
+from reelfeed.media.files import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from reelfeed.settings import Need, Settings, setting
 
 ClipChoice = Literal["head", "middle", "chunks", "sliding", "even", "whole", "full", "stills", "random"]
@@ -252,6 +253,20 @@ class PlanSettings(Settings):
         needs=[Need(lambda s: s.has_images, "because the data has no images")],
     )
 
+    audio_rate: int | None = setting(
+        None,
+        "Give each clip its sound, in stereo, at this many samples a second, such as 16000. 0 gives none. "
+        "Default: the model's rate if it has sound, and otherwise none.",
+        resume="data",
+        minimum=0,
+        maximum=MAX_SAMPLE_RATE,
+        needs=[
+            _VIDEOS,
+            _CLIPS,
+            Need(lambda s: not s.is_editing, "because the samples have sources"),
+        ],
+    )
+
     repeats: int = setting(
         1,
         "How often an epoch visits each sample. It multiplies any repeats that the dataset itself gives.",
@@ -284,6 +299,11 @@ class PlanSettings(Settings):
             )
         if len(self.background) != 3:
             raise SettingsError(f"`background` must be three numbers, such as 0,0,0, not {self.background}.")
+        if 0 < (self.audio_rate or 0) < MIN_SAMPLE_RATE:
+            raise SettingsError(
+                f"`audio_rate` counts samples a second, so it must be at least {MIN_SAMPLE_RATE:,}, or 0 "
+                f"for no sound, not {self.audio_rate}."
+            )
         paces = [f"`{name}`" for name in _PACES if getattr(self, name) is not None]
         if len(paces) > 1:
             raise SettingsError(f"{' and '.join(paces)} each set the pace of a clip. Give only one.")
@@ -329,6 +349,8 @@ def resolve_settings(
         del defaults["resolution"]
     if not any(getattr(user, name) for name in _PACES):
         defaults |= {"fps": spec.fps} if spec and spec.fps else {"frame_step": 1}
+    if spec and spec.audio and settings.audio_rate is None:
+        defaults["audio_rate"] = spec.audio.sample_rate
     return dataclasses.replace(
         settings, **{name: value for name, value in defaults.items() if not getattr(settings, name)}
     )
@@ -352,6 +374,13 @@ def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
         raise SettingsError(f"{spec.family} trains on buckets. Use `resolution` in place of `short_side`.")
     if settings.stills_as_clips:
         raise SettingsError(f"{spec.family} trains on images as they are. Leave `stills_as_clips` out.")
+    if settings.audio_rate and spec.audio is None:
+        raise SettingsError(f"{spec.family} has no sound. Leave `audio_rate` out, or plan without a model.")
+    if settings.audio_rate and spec.audio and settings.audio_rate != spec.audio.sample_rate:
+        raise SettingsError(
+            f"{spec.family} takes sound at {spec.audio.sample_rate} samples a second, not "
+            f"{settings.audio_rate}. Leave `audio_rate` out, or give 0 for no sound."
+        )
 
 
 def _rounded_down(from_dataset: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:

@@ -24,7 +24,9 @@ from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageE
 from reelfeed.planning.arrays import LazyArray
 from reelfeed.storage.mapping import Content, map_file
 
-FORMAT_VERSION = 2  # It adds the user's columns. A plan without any is still written as version 1.
+# A plan is written in the lowest version that has all it uses.
+COLUMNS_VERSION, SOUND_VERSION = 2, 3
+FORMAT_VERSION = SOUND_VERSION
 TABLE_PIECE_ROWS = 8192
 ARRAY_PIECE_ROWS = 65536
 FILE_BYTES = 256 << 20  # A file is held in memory on its way to a store or from one.
@@ -80,6 +82,14 @@ class Writer:
 
         checksums = [storage.checksum([piece]) for piece in pieces()]
         return entry | {"piece_rows": ARRAY_PIECE_ROWS, "checksums": checksums, "file": self._file(pieces)}
+
+    def earlier_columns(self) -> list[str] | None:
+        """Those of the catalog that lies there already."""
+        if self._is_taken:
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                header = json.loads(storage.read_bytes(storage.join(self._root, HEADER)))
+                return list(header["catalog"]["table"]["counts"])
+        return None
 
     def table(self, chunks: tables.Chunks) -> Entry:
         files: list[str] = []

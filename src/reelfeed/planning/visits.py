@@ -48,11 +48,6 @@ def choose_frames(
     """Frame indices (K, T), and which of them are not padding."""
     if visit.end_ticks == 0:  # an image
         clips = [(np.zeros(visit.frames, np.int64), visit.frames)] * len(visit.draws)
-    elif not settings.is_drawn_per_visit:
-        indices = clock.select(
-            timeline, visit.start_ticks, visit.step_ticks, visit.valid_frames, visit.frames
-        )
-        clips = [(indices, visit.valid_frames)]
     elif settings.spacing == "vjepa2":
         first, end = visit.start_ticks // clock.grain_ticks, visit.end_ticks // clock.grain_ticks
         stride = int(vjepa2.strides(settings, np.array([float(timeline.rate)]), visit.frames)[0])
@@ -64,14 +59,27 @@ def choose_frames(
             )
         ]
     else:
-        clips = [_even_clip(visit, number, settings, clock, timeline) for number in range(len(visit.draws))]
+        valid = visit.valid_frames
+        clips = [
+            (clock.select(timeline, start_ticks, visit.step_ticks, valid, visit.frames), valid)
+            for start_ticks in choose_starts(visit, settings, clock, timeline)
+        ]
     num_valid = np.array([count for _, count in clips])
     return np.stack([indices for indices, _ in clips]), np.arange(visit.frames) < num_valid[:, None]
 
 
-def _even_clip(
+def choose_starts(
+    visit: Visit, settings: "FrameChoice | PlanSettings", clock: Clock, timeline: "Timeline"
+) -> list[int]:
+    """The ticks at which each clip of a video starts, where its frames are evenly spaced."""
+    if not settings.is_drawn_per_visit:
+        return [visit.start_ticks]
+    return [_draw_start(visit, number, settings, clock, timeline) for number in range(len(visit.draws))]
+
+
+def _draw_start(
     visit: Visit, number: int, settings: "FrameChoice | PlanSettings", clock: Clock, timeline: "Timeline"
-) -> tuple[Ints, int]:
+) -> int:
     """Each clip has its own equal part of the video. If that is too short, clips overlap or are padded."""
     # In grains: whole source frames, or single ticks.
     grain, num_clips = clock.grain_ticks, len(visit.draws)
@@ -93,9 +101,7 @@ def _even_clip(
     if settings.keyframe_starts:
         bounds = (origin + earliest) * grain, (origin + latest) * grain
         start_ticks = _keyframe_ticks(clock, timeline, bounds, draw, otherwise=start_ticks)
-    return clock.select(
-        timeline, start_ticks, visit.step_ticks, visit.valid_frames, visit.frames
-    ), visit.valid_frames
+    return start_ticks
 
 
 def _keyframe_ticks(

@@ -42,6 +42,20 @@ def find_concerns(plan: Plan, statuses: pa.Table) -> list[Finding]:
 
     is_padded = np.zeros(len(statuses), bool)
     is_padded[plan.clips.row[plan.clips.valid_frames < plan.clips.frames]] = True
+    sound = [
+        Finding(
+            "silent",
+            "No sound",
+            "These videos have no sound track, so only their picture trains.",
+            where(pc.and_not(pc.equal(statuses["kind"], "video"), statuses["has_audio"])),
+        ),
+        Finding(
+            "muted",
+            "Muted",
+            "The plan changes their speed, so their sound is left out. Cut clips in another way to keep it.",
+            where(statuses["muted"]),
+        ),
+    ]
     return [
         Finding(
             "uncaptioned",
@@ -85,6 +99,7 @@ def find_concerns(plan: Plan, statuses: pa.Table) -> list[Finding]:
             "They passed the scan, but their frames could not be read. --verify finds all such files.",
             where(statuses["decode_error"].is_valid()),
         ),
+        *(sound if plan.settings.audio_rate else ()),
     ]
 
 

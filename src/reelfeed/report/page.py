@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from markupsafe import Markup
 
 from reelfeed import storage
@@ -75,6 +76,7 @@ def _render(
         / forecast.steps_per_epoch,
         num_files=len(statuses),
         num_used=statuses["reason"].null_count,
+        num_with_sound=pc.sum(pc.and_(statuses["has_audio"], statuses["reason"].is_null())).as_py(),
         num_looked_at=len(statuses) - statuses["border_share"].null_count,
         concerns=concerns,
         causes=causes,

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from reelfeed.catalog.filtering import audio_flags
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.planning import Plan
 
@@ -33,6 +34,7 @@ def file_statuses(plan: Plan) -> pa.Table:
         return by_file
 
     crop_shares, scales = crops(plan)
+    is_muted = plan.sounds(np.arange(len(plan))).is_muted if plan.settings.audio_rate else np.zeros(len(plan))
     duration = _numbers(catalog, "duration_num") / np.maximum(1, _numbers(catalog, "duration_den"))
     is_video = pc.equal(catalog["kind"], "video").fill_null(False).to_numpy()
     offered = np.minimum(duration, _numbers(catalog, "end_seconds", np.inf)) - _numbers(
@@ -48,6 +50,8 @@ def file_statuses(plan: Plan) -> pa.Table:
                 name: catalog[name]
                 for name in ("captions", "has_caption", "label", "kind", "width", "height")
             },
+            "has_audio": audio_flags(catalog),
+            "muted": of_used(largest(is_muted) > 0),
             "seconds": pa.array(offered, mask=~is_video),
             "used_seconds": pa.array(np.minimum(offered, _seconds_in_clips(plan)), mask=~is_video),
             "num_samples": np.bincount(rows, minlength=len(catalog)),

@@ -12,11 +12,12 @@ import numpy as np
 
 from reelfeed import media
 from reelfeed.errors import MediaError
-from reelfeed.media.base import Colour, Pixels
+from reelfeed.media.base import Colour, Pixels, Samples
 from reelfeed.media.claims import held_to_claim
 from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
-from reelfeed.planning.visits import FrameChoice, Visit, choose_frames
+from reelfeed.planning.sound import NO_SOUND, SoundRule, read_sound
+from reelfeed.planning.visits import FrameChoice, Visit, choose_frames, choose_starts
 
 if TYPE_CHECKING:
     from reelfeed.planning import PlanSettings
@@ -27,7 +28,7 @@ def decode_samples(
 ) -> dict[str, Any]:
     """Fills pixels (N, K, T, 3, H, W) and masks (N, K, 0 or 1, 3, h, w). `location` is the first task's.
 
-    K counts each view of each clip.
+    K counts each view of each clip. With sound, a third output has the bytes of float32 (N, clips, 2, S).
     `data` holds the files that were fetched already, one after another, each of its task's `fetched_bytes`.
     """
     cpu_start, start = time.thread_time(), time.perf_counter()
@@ -47,7 +48,7 @@ def decode_samples(
             with files.pop(row) as opened:  # Until it is dropped, it holds pictures at their full size.
                 try:
                     with held_to_claim(opened, tasks[row]["stamp"]):
-                        samples[row] = _decode_sample(opened, tasks[row], outputs[0][row], outputs[1][row])
+                        samples[row] = _decode_sample(opened, tasks[row], *(each[row] for each in outputs))
                 except MediaError as error:
                     samples[row] = {"failure": [error.path, error.reason]}
                 bytes_read += opened.bytes_read
@@ -77,21 +78,36 @@ def _open_unchanged(task: dict[str, Any], data: bytes | None) -> media.Media:
 
 
 def _decode_sample(
-    opened: media.Media, task: dict[str, Any], pixels: Pixels, masks: Pixels
+    opened: media.Media, task: dict[str, Any], pixels: Pixels, masks: Pixels, audio: Pixels | None = None
 ) -> dict[str, Any]:
     result, indices = {}, [[0] * pixels.shape[1]] * len(pixels)
     if not task["is_image"]:
-        choice, clock, _ = _parse_settings(task["settings"])
+        choice, clock, *_ = _parse_settings(task["settings"])
         chosen, valid = choose_frames(Visit(*task["visit"]), choice, clock, opened.timeline)
         result = {"indices": chosen.tolist(), "valid": valid.tolist()}
         indices = chosen.repeat(len(pixels) // len(chosen), axis=0).tolist()
     request = functools.partial(media.FrameRequest, repeats_chroma=task.get("repeats_chroma", False))
     opened.read(list(map(request, indices, pixels, task["boxes"], task["flips"])))
+    if audio is not None and task["is_audible"]:
+        result["has_audio"] = _decode_sounds(opened, task, audio.view(np.float32))
     if task["mask_location"]:
         _decode_mask(task, opened.info, masks)
     elif masks.size:
         masks[:] = 255
     return result
+
+
+def _decode_sounds(opened: media.Media, task: dict[str, Any], audio: Samples) -> list[bool]:
+    (choice, clock, _, rule), visit = _parse_settings(task["settings"]), Visit(*task["visit"])
+    audio[..., task["num_samples"] :] = 0  # A clip's sound must not depend on the others of its batch.
+    return [
+        read_sound(opened, rule, clock, (start, visit.step_ticks, visit.valid_frames, visit.end_ticks), out)
+        for start, out in zip(
+            choose_starts(visit, choice, clock, opened.timeline),
+            audio[..., : task["num_samples"]],
+            strict=True,
+        )
+    ]
 
 
 def _decode_mask(task: dict[str, Any], picture: media.MediaInfo, masks: Pixels) -> None:
@@ -105,14 +121,14 @@ def _decode_mask(task: dict[str, Any], picture: media.MediaInfo, masks: Pixels) 
         raise MediaError(task["location"], f"Its mask {error.path} is unusable. {error.reason}") from error
 
 
-def settings_text(settings: "PlanSettings") -> str:
+def settings_text(settings: "PlanSettings", sound: SoundRule = NO_SOUND) -> str:
     """What decoding needs of a plan's settings, whose own class would double a worker's time to start."""
     return json.dumps(
-        [FrameChoice.of(settings), dataclasses.astuple(Clock.of(settings)), settings.background]
+        [FrameChoice.of(settings), dataclasses.astuple(Clock.of(settings)), settings.background, sound]
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_settings(text: str) -> tuple[FrameChoice, Clock, Colour]:
-    choice, clock, background = json.loads(text)
-    return FrameChoice(*choice), Clock(*clock), tuple(background)
+def _parse_settings(text: str) -> tuple[FrameChoice, Clock, Colour, SoundRule]:
+    choice, clock, background, sound = json.loads(text)
+    return FrameChoice(*choice), Clock(*clock), tuple(background), SoundRule(*sound)

@@ -31,6 +31,7 @@ _MOST_DEFAULT_THREADS = 64
 # A small picture takes only ten times as long to decode as to hand to a thread or a process.
 _PIXELS_PER_TASK, _MOST_SAMPLES_PER_TASK = 2**20, 16
 _LEAST_SHARE_USED = 2 / 3  # of a large file's clips, for fetching it whole
+_FPS_OF_STILLS = 25  # for the length of their silence, where nothing else gives them a rate
 _FILE_COLUMNS = (
     "location",
     "kind",
@@ -55,6 +56,8 @@ class _Stack(NamedTuple):
     masks: NDArray[np.uint8]  # (n, K * V, 0 or 1, 3, h, w)
     indices: NDArray[np.int64]  # (n, K, T)
     valid: NDArray[np.bool_]  # (n, K, T)
+    audio: Tensor | None  # (n, K, 2, S)
+    has_audio: NDArray[np.bool_] | None  # (n, K)
 
 
 class PixelReader(Reader):
@@ -80,6 +83,12 @@ class PixelReader(Reader):
             raise SettingsError(
                 f"The plans of a mix differ in `num_clips`: {stacks}. Give them all the same."
             )
+        rates = {plan.settings.audio_rate for plan in datasets if plan.settings.audio_rate}
+        if len(rates) > 1:
+            raise SettingsError(
+                f"The plans of a mix differ in `audio_rate`: {sorted(rates)}. Give them all the same."
+            )
+        self._audio_rate = max(rates, default=0)
         self.pack, self._num_views, views = pack, num_views, num_views or 1
         self.workloads = [
             dataclasses.replace(each, tokens=each.tokens * views, cost=each.cost * views)
@@ -90,7 +99,7 @@ class PixelReader(Reader):
         self._settings, self._caption_dropout = settings, caption_dropout
         self._shared_transform, self._transform = shared_transform, transform
         self._num_clips = stacks.pop()
-        self._plan_settings = [settings_text(plan.settings) for plan in datasets]
+        self._plan_settings = [settings_text(plan.settings, plan.sound_rule) for plan in datasets]
         most_pixels = max(int(plan.buckets.prod(1).max(initial=1)) for plan in datasets)
         fitting = _PIXELS_PER_TASK // (most_pixels * (self._num_clips or 1) * views)
         self.samples_per_task = min(max(1, fitting), _MOST_SAMPLES_PER_TASK)
@@ -122,10 +131,10 @@ class PixelReader(Reader):
         rows_by_shape = collections.defaultdict(list)
         for row, file in enumerate(files):
             rows_by_shape[file["shape"]].append(row)
-        stacks = [self._allocate(request, rows, *shape) for shape, rows in rows_by_shape.items()]
+        stacks = [self._allocate(request, files, rows, *shape) for shape, rows in rows_by_shape.items()]
         length = len(request.split_rows(self.samples_per_task)[0])
         parts = [
-            _Stack._make(column[start : start + length] for column in stack)
+            _Stack._make(None if column is None else column[start : start + length] for column in stack)
             for stack in stacks
             for start in range(0, len(stack.rows), length)
         ]
@@ -176,6 +185,12 @@ class PixelReader(Reader):
             shared = {"settings": self._plan_settings[dataset], "is_whole": _is_whole(plan)}
             for row, clip, shape, *values in zip(rows.tolist(), clips, shapes, *columns, strict=True):
                 files[row] = dict(zip(_FILE_COLUMNS, values, strict=True), clip=clip, shape=shape, **shared)
+            if self._audio_rate:
+                sounds = plan.sounds(ids)
+                for row, *sound in zip(
+                    rows.tolist(), sounds.is_audible.tolist(), sounds.num_samples.tolist(), strict=True
+                ):
+                    files[row]["sound"] = dict(zip(("is_audible", "num_samples"), sound, strict=True))
         return [files[row] for row in range(len(visits))]
 
     def _tasks(self, files: list[dict[str, Any]], seeds: NDArray[np.int64]) -> list[dict[str, Any]]:
@@ -202,6 +217,7 @@ class PixelReader(Reader):
                 "flips": own_flips,
                 "mask_location": file["mask_location"],
                 "mask_hash": (file["mask_hash"] or b"").hex(),
+                **file.get("sound", {}),
             }
             for file, own_starts, own_boxes, own_flips in draws
         ]
@@ -221,29 +237,51 @@ class PixelReader(Reader):
 
         return [of_one_clip(file) * (self._num_clips or 1) for file in files]
 
-    def _allocate(self, request: Request, rows: list[int], frames: int, height: int, width: int) -> _Stack:
+    def _allocate(
+        self,
+        request: Request,
+        files: list[dict[str, Any]],
+        rows: list[int],
+        frames: int,
+        height: int,
+        width: int,
+    ) -> _Stack:
         clips = (len(rows), self._num_clips or 1)
         views = (len(rows), clips[1] * (self._num_views or 1))
         spec = self._plans[request.visits.dataset_ids[rows[0]]].spec
         cell = spec.space_ratio if spec else 1
+        audio = None
+        if self._audio_rate:
+            longest = max(files[row]["sound"]["num_samples"] for row in rows)
+            num_samples = longest or frames * self._audio_rate // _FPS_OF_STILLS
+            audio = request.buffers.empty("audio", (*clips, 2, num_samples), torch.float32)
         return _Stack(
             rows,
             request.buffers.empty("pixels", (*views, frames, 3, height, width), torch.uint8),
             np.zeros((*views, int(self._has["mask_location"]), 3, height // cell, width // cell), np.uint8),
             np.zeros((*clips, frames), np.int64),
             np.ones((*clips, frames), bool),
+            audio,
+            None if audio is None else np.zeros(clips, bool),
         )
 
     def _read_part(
         self, request: Request, tasks: list[dict[str, Any]], part: _Stack, transformed: dict[int, Tensor]
     ) -> None:
-        samples = self._decode(request, [tasks[row] for row in part.rows], [part.pixels.numpy(), part.masks])
+        outputs = [part.pixels.numpy(), part.masks]
+        if part.audio is not None:
+            outputs.append(part.audio.numpy().view(np.uint8))
+        samples = self._decode(request, [tasks[row] for row in part.rows], outputs)
         for place, (row, sample) in enumerate(zip(part.rows, samples, strict=True)):
             if "failure" in sample:
                 request.failures[row] = MediaError(*sample["failure"])
                 part.pixels[place], part.masks[place] = 0, 255
             elif "indices" in sample:
                 part.indices[place], part.valid[place] = sample["indices"], sample["valid"]
+            if part.audio is not None and part.has_audio is not None:
+                part.has_audio[place] = sample.get("has_audio", False)
+                if "has_audio" not in sample:
+                    part.audio[place] = 0
             if self._shared_transform or self._transform:
                 seed = int(request.visits.seeds[row])
                 transformed[row] = self._apply_hooks(request, part.pixels[place], seed)
@@ -258,6 +296,9 @@ class PixelReader(Reader):
             "frame_indices": torch.from_numpy(stack.indices).view(*clips, -1),
             "frame_mask": torch.from_numpy(stack.valid).view(*clips, -1),
         }
+        if stack.audio is not None:
+            keys["audio"] = stack.audio.view(*clips, 2, -1)
+            keys["has_audio"] = torch.from_numpy(stack.has_audio).view(clips)
         if self._has["mask_location"]:
             masks = torch.from_numpy(stack.masks[:, :, :, :1]) / 255
             keys["loss_mask"] = masks.reshape(views + masks.shape[2:])
