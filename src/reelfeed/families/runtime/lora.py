@@ -45,6 +45,9 @@ def add_lora(
 
     allowed = {layer for module in scope for layer in module.modules()}
     names = [name for name, layer in denoiser.named_modules() if layer in allowed and ends_in(name, targets)]
+    # FLUX.2's to_out is a layer in some blocks, and in others the list that holds to_out.0.
+    holders = {name.rpartition(".")[0] for name in names if name.endswith(".0")}
+    names = [name for name in names if name not in holders]
     # A family's own targets, which apply within its blocks, may name layers that some of its models lack.
     if (unmatched := unmatched_targets(denoiser, targets) if denoiser in scope else []) or not names:
         raise SettingsError(
