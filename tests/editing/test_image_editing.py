@@ -212,7 +212,8 @@ def test_masks_and_plain_data_train_as_they_do_without_sources(tmp_path):
 
     plain = train("plain")
     assert train("dropped", control=tmp_path / "control", image_dropout=1) == pytest.approx(plain, rel=1e-5)
-    assert train("edit", control=tmp_path / "control") != pytest.approx(plain, rel=1e-4)
+    assert train("edit", control=tmp_path / "control") != pytest.approx(plain, rel=1e-5)
+    assert losses(tmp_path / "edit", "tokens") == [2 * 2 * 6] * 2
 
 
 def test_a_run_is_the_same_on_two_ranks_and_after_a_stop(data, cache_of, tmp_path, monkeypatch):

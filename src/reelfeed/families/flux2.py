@@ -212,7 +212,7 @@ class Flux2Dev(_Flux2):
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = Mistral3Config(text_config=text | {"model_type": "mistral"}, vision_config=vision)
         tokenizer = tiny_parts.chat_tokenizer(_TINY_TEMPLATE)
-        tokenizer.init_kwargs["padding_side"] = "left"
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
         return cls._tiny_pipeline(tokenizer, Mistral3ForConditionalGeneration(config))
 
     def text_pipeline(self, components: dict[str, Any]) -> Any:
