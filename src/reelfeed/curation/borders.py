@@ -1,0 +1,221 @@
+"""Finds the picture inside black bars.
+
+Darkness alone proves nothing: night scenes, fades and objects on a black ground are dark too. A bar is of one
+level throughout the file, and ends at a straight edge that runs along the whole picture.
+"""
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+_PROBES = 96  # How many places along each edge are looked at
+_BRIGHTEST_BAR_LEVEL = 44
+_LEAST_STEP_LEVELS = 4
+_FLICKER_LEVELS = 20
+_RINGING_PIXELS = 8  # A codec's block, through which an edge leaks into the bar
+_LEAST_PICTURE_SHARE = 0.15
+_DEEPEST_LONE_BAR_SHARE = 0.35
+_MOST_MARKED_SHARE = 0.2
+
+# The share of an edge's length along which the picture must stand out from the bar.
+_LONE_EDGE_SHARE = 0.75
+_PAIRED_EDGE_SHARE = 0.5
+_FAINT_EDGE_SHARE = 0.1
+
+
+class BorderFinder:
+    """Is shown frames from all over one file, and keeps the same few numbers however many there are."""
+
+    def __init__(self) -> None:
+        self._shape = (0, 0)
+        self._count = 0
+        self._sums: list[NDArray[np.uint32]] = []  # (H, probes) for the rows, and (W, probes) for the columns
+        self._peaks: list[NDArray[np.uint8]] = []
+        self._is_limited_range = False
+        self._changes_size = False
+
+    def add(self, luma: NDArray[np.uint8], is_limited_range: bool = False) -> None:
+        """`luma` is (H, W) at the file's own size. With a limited range, black is 16 and white is 235."""
+        height, width = luma.shape
+        if self._shape not in ((0, 0), (height, width)):
+            self._changes_size = True
+            return
+        self._shape, self._is_limited_range = (height, width), is_limited_range
+        strips = [luma[:, _probes(width)], luma[_probes(height)].T]
+        if int(strips[1].max()) - int(strips[1].min()) < _LEAST_STEP_LEVELS:
+            return  # A blank frame, as in a fade to white, says nothing about bars.
+        if not self._count:
+            self._sums = [np.zeros_like(strip, np.uint32) for strip in strips]
+            self._peaks = [np.zeros_like(strip) for strip in strips]
+        self._count += 1
+        for strip, total, peak in zip(strips, self._sums, self._peaks, strict=True):
+            total += strip
+            np.maximum(peak, strip, out=peak)
+
+    def box(self) -> Box:
+        """The picture in the frames so far. In doubt, it is the whole frame."""
+        height, width = self._shape
+        if not self._count or self._changes_size or min(height, width) < 16:
+            return (0, 0, width, height)
+        black, gain = (16, 255 / 219) if self._is_limited_range else (0, 1)
+        rows, columns = (
+            _Lines(
+                (total.astype(np.float32) / self._count - black) * gain,
+                (peak.astype(np.float32) - black) * gain,
+            )
+            for total, peak in zip(self._sums, self._peaks, strict=True)
+        )
+        down, across = _picture_span(rows, _PAIRED_EDGE_SHARE), _picture_span(columns, _PAIRED_EDGE_SHARE)
+        if down == (0, height) and across == (0, width):
+            # Inside deep bars on all four sides, each edge is short.
+            down, across = rows.lit_span(), columns.lit_span()
+        if down != (0, height) or across != (0, width):
+            down, across = _settle(rows, columns, down, across)
+        if (down[1] - down[0]) * (across[1] - across[0]) < _LEAST_PICTURE_SHARE * height * width:
+            return (0, 0, width, height)
+        return (across[0], down[0], across[1], down[1])
+
+
+def _probes(length: int) -> NDArray[np.intp]:
+    return (2 * np.arange(_PROBES) + 1) * length // (2 * _PROBES)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lines:
+    """A frame's rows or columns: the mean and the highest level over time, each (lines, probes)."""
+
+    mean: NDArray[np.float32]
+    peak: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def reversed(self) -> "_Lines":
+        return _Lines(self.mean[::-1], self.peak[::-1])
+
+    def within(self, span: tuple[int, int], length: int) -> "_Lines":
+        """Only the probes that lie in a span of the other direction."""
+        inside = (_probes(length) >= span[0]) & (_probes(length) < span[1])
+        return _Lines(self.mean[:, inside], self.peak[:, inside]) if inside.sum() >= 8 else self
+
+    def lit_span(self) -> tuple[int, int]:
+        """Roughly where there is more than a dark ground."""
+        level, tolerance = _ground(self.mean)
+        lit = np.flatnonzero((self.mean > level + 2 * tolerance).mean(axis=1) > _FAINT_EDGE_SHARE)
+        return (
+            (int(lit[0]), int(lit[-1]) + 1) if len(lit) and level <= _BRIGHTEST_BAR_LEVEL else (0, len(self))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bar:
+    depth_pixels: int
+    level: float
+    edge_share: float
+    is_marked: bool  # by subtitles or a logo
+
+
+def _settle(
+    rows: _Lines, columns: _Lines, down: tuple[int, int], across: tuple[int, int]
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Judges each direction again inside the other's bars, which hide a part of its edges."""
+    height, width = len(rows), len(columns)
+    inner_down = _picture_span(rows.within(across, width), _LONE_EDGE_SHARE)
+    inner_across = _picture_span(columns.within(down, height), _LONE_EDGE_SHARE)
+    if inner_down != (0, height) and inner_across != (0, width):
+        return inner_down, inner_across
+
+    # Bars in one direction only. A picture reaches both their ends, unlike an object on a black ground.
+    def span(lines: _Lines, others: _Lines) -> tuple[int, int]:
+        first, last = others.lit_span()
+        reaches_ends = last - first >= 0.9 * len(others)
+        return _picture_span(lines, _PAIRED_EDGE_SHARE if reaches_ends else _LONE_EDGE_SHARE)
+
+    return span(rows, columns), span(columns, rows)
+
+
+def _picture_span(lines: _Lines, paired_edge_share: float) -> tuple[int, int]:
+    """The first line of the picture, and the one after its last."""
+    length = len(lines)
+    starts, ends = _possible_bars(lines), _possible_bars(lines.reversed())
+    # Two like bars vouch for each other, so one edge may be faint, and either may be marked.
+    for start in starts:
+        for end in ends:
+            are_alike = (
+                abs(start.depth_pixels - end.depth_pixels) <= max(3, length / 100)
+                and abs(start.level - end.level) <= _LEAST_STEP_LEVELS
+            )
+            faint, clear = sorted((start, end), key=lambda bar: bar.edge_share)
+            if start.is_marked or end.is_marked:
+                is_proven = clear.edge_share >= _LONE_EDGE_SHARE and (
+                    not faint.is_marked or faint.edge_share >= _PAIRED_EDGE_SHARE
+                )
+            else:
+                is_proven = clear.edge_share >= paired_edge_share
+            if are_alike and is_proven:
+                return start.depth_pixels, length - end.depth_pixels
+
+    def lone_depth(bars: list[_Bar]) -> int:
+        proven = (bar for bar in bars if not bar.is_marked and bar.edge_share >= _LONE_EDGE_SHARE)
+        return next((bar.depth_pixels for bar in proven if bar.depth_pixels <= deepest), 0)
+
+    deepest = _DEEPEST_LONE_BAR_SHARE * length
+    return lone_depth(starts), length - lone_depth(ends)
+
+
+def _ground(levels: NDArray[np.float32]) -> tuple[float, float]:
+    """The level of the outermost line, and how far noise strays from it."""
+    outermost = levels[0]
+    noise = float(np.median(np.abs(np.diff(outermost))))
+    # Noise that is clipped at black has a median of nothing.
+    noise = max(noise, float(np.quantile(outermost, 0.85) - np.median(outermost)))
+    return float(np.median(outermost)), _LEAST_STEP_LEVELS + 3.5 * min(noise, 6)
+
+
+def _possible_bars(lines: _Lines) -> list[_Bar]:
+    """Where a bar that begins at the first line could end, from the outside in."""
+    if np.median(lines.mean[0]) > _BRIGHTEST_BAR_LEVEL:
+        return []
+    level, tolerance = _ground(lines.mean)
+    peak_level, peak_tolerance = _ground(lines.peak)
+    if peak_level > level + _FLICKER_LEVELS + peak_tolerance:
+        return []
+    half = len(lines) // 2
+    rise = lines.mean[:half] - level
+    reach = max(2, round(len(lines) / 240))  # An enlarged file has soft edges.
+    before, after = rise[: -reach - 1], rise[reach + 1 :]
+    steps = (after > tolerance) & (np.abs(before) < np.maximum(after / 4, tolerance / 2))  # (lines, probes)
+    shares = steps.mean(axis=1)
+
+    differs = np.abs(rise) > tolerance
+    ever_lit = lines.peak[:half] > peak_level + peak_tolerance + _FLICKER_LEVELS
+    is_picture = (differs.mean(axis=1) > 0.9) | (ever_lit.mean(axis=1) > 0.9)
+    limit = int(is_picture.argmax()) if is_picture.any() else half
+
+    bars: dict[int, _Bar] = {}
+    for line in np.flatnonzero(shares[:limit] >= _FAINT_EDGE_SHARE).tolist():
+        if shares[line] < shares[max(0, line - reach) : line + reach + 1].max():
+            continue
+        # The picture begins where the step is nearly complete, so that no dim line is left.
+        edge = rise[line + 1 : line + reach + 3, steps[line]]
+        progress = np.median(edge[: reach + 1] / np.maximum(edge[-1], edge[reach]), axis=1)
+        depth = line + 1 + int((progress >= 0.8 * progress.max()).argmax())
+
+        # Near the edge, only what is too strong for ringing counts against the bar.
+        calm = max(1, line + 1 - _RINGING_PIXELS * reach // 2)
+        ringing = max(tolerance, float(after[line].max()) / 4)
+        marks = np.concatenate([differs[:calm], np.abs(rise[calm : line + 1]) > ringing])
+        if depth < 2 or marks.mean() > _MOST_MARKED_SHARE:
+            continue
+        is_marked = max(marks.mean(), ever_lit[:calm].mean()) > 0.002
+        # Subtitles and logos are bright, and keep clear of the frame's edge. Dim shapes are scenery.
+        if is_marked and (
+            (differs[0] | ever_lit[0]).mean() > 0.03
+            or (marks[:calm] & ~ever_lit[:calm]).mean() > max(0.02, 2 * ever_lit[:calm].mean())
+        ):
+            continue
+        bars.setdefault(depth, _Bar(depth, level, float(shares[line]), bool(is_marked)))
+    return list(bars.values())

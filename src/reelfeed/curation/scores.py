@@ -1,0 +1,159 @@
+"""Motion, sharpness and brightness, in units that depend on neither a file's size nor its frame rate.
+
+Pictures are grey, from 0 for black to 255 for white, and their borders are already cut off.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+SHARPNESS_SIDE = 320
+
+_TINY_SIDE = 128
+_PAIR_GAP_SECONDS = 0.1
+_PAIRS_PER_SECOND = 3
+_BLOCK_PIXELS = 6
+_LEAST_SLOPE_LEVELS = 0.5  # for each pixel. A flatter block shows no motion, whatever it does.
+_BLACK_LEVEL = 26
+_BLACK_RANGE_LEVELS = 12
+_CODEC_NOISE_LEVELS = 6
+
+
+class Scores(NamedTuple):
+    motion: float  # The picture's mean speed, in percent of its longer side each second
+    brightness: float  # The mean grey level, from 0 to 1
+    is_black: bool
+    is_frozen: bool
+
+
+def measure_sharpness(picture: NDArray[np.uint8]) -> float:
+    """The share of the edges' contrast that a slight blur takes away, or NaN for a picture without edges.
+
+    A picture that is blurred already has little to lose. Strong edges count most, so a sharp subject before
+    a soft ground is sharp. The softer of the two directions counts, since a shaken camera blurs only one.
+    """
+    height, width = picture.shape
+    zoom = SHARPNESS_SIDE / max(height, width)
+    if zoom != 1:
+        size = (max(8, round(width * zoom)), max(8, round(height * zoom)))
+        picture = np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
+    levels = picture.astype(np.float32)
+    energies = []
+    for lines in (levels, levels.T):
+        slopes = lines[1:] - lines[:-1]
+        blurred = slopes[:-2] + slopes[1:-1] + slopes[2:]
+        energies.append((_energy(slopes[1:-1]), _energy(blurred) / 9))
+    # Rounding to whole levels makes small steps in any picture, which are no edges.
+    rounding = levels.size / 6
+    shares = [1 - after / (before - rounding) for before, after in energies if before > 1.5 * rounding]
+    if not shares:
+        return 0.0 if int(picture.max()) - int(picture.min()) > _BLACK_RANGE_LEVELS else math.nan
+    return max(0.0, min(shares))
+
+
+def score_frames(
+    frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: float | None = None
+) -> Scores:
+    """Scores a shot from small frames (T, h, w) and their times, or a still from one.
+
+    `aspect` is the picture's width over its height, for frames that were squashed.
+    """
+    aspect = aspect or frames.shape[2] / frames.shape[1]
+    if (factor := max(frames.shape[1:]) // _TINY_SIDE) > 1:
+        frames = np.stack([np.asarray(Image.fromarray(frame).reduce(factor)) for frame in frames])
+    pixels = frames.reshape(len(frames), -1)
+    means = pixels.sum(axis=1, dtype=np.uint32) / pixels.shape[1]
+    are_black = (means <= _BLACK_LEVEL) & (pixels.max(axis=1) <= means + _BLACK_RANGE_LEVELS)
+    is_frozen = len(frames) > 1 and _is_frozen(pixels)
+    return Scores(
+        motion=0.0 if is_frozen else _motion(frames, np.asarray(seconds), aspect),
+        brightness=float(means.mean() / 255),
+        is_black=bool(are_black.mean() >= 0.9),
+        is_frozen=is_frozen,
+    )
+
+
+def merge_scores(pieces: Sequence[Scores], seconds: Sequence[float]) -> Scores:
+    """The scores of a shot, from those of its pieces and their lengths."""
+    weights = np.maximum(seconds, 1e-6)
+    return Scores(
+        motion=float(np.average([piece.motion for piece in pieces], weights=weights)),
+        brightness=float(np.average([piece.brightness for piece in pieces], weights=weights)),
+        is_black=bool(np.average([piece.is_black for piece in pieces], weights=weights) >= 0.9),
+        is_frozen=all(piece.is_frozen for piece in pieces),
+    )
+
+
+def _energy(values: NDArray[np.float32]) -> float:
+    return float(np.einsum("ij,ij->", values, values))
+
+
+def _is_frozen(pixels: NDArray[np.uint8]) -> bool:
+    """Whether no spot of frames (T, pixels) ever changes by more than a codec's noise."""
+    changes = pixels.max(axis=0) - pixels.min(axis=0)
+    # A coarse codec disturbs the whole picture, and a small subject only its own spot.
+    noise = min(float(changes.mean()), _CODEC_NOISE_LEVELS / 3)
+    return bool(changes.max() <= _CODEC_NOISE_LEVELS + 3 * noise)
+
+
+def _motion(frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: float) -> float:
+    if len(frames) < 2 or seconds[-1] <= seconds[0] or min(frames.shape[1:]) < _BLOCK_PIXELS + 3:
+        return 0.0
+    count = max(4, round((seconds[-1] - seconds[0]) * _PAIRS_PER_SECOND))
+    starts = np.linspace(seconds[0], max(seconds[0], seconds[-1] - _PAIR_GAP_SECONDS), count)
+    firsts = np.unique(np.searchsorted(seconds, starts, side="right") - 1)
+    lasts = np.searchsorted(seconds, seconds[firsts] + 0.75 * _PAIR_GAP_SECONDS).clip(max=len(frames) - 1)
+    pairs = frames[np.stack([firsts, lasts])].astype(np.float32)  # (2, pairs, h, w)
+    # How much of the picture's longer side one pixel is, across and down
+    pixel = np.array([min(1, aspect) / frames.shape[2], min(1, 1 / aspect) / frames.shape[1]])
+
+    shifts = _mean_shifts(pairs, pixel)
+    # Slopes tell of shifts up to about a pixel, so larger ones are measured again on smaller frames.
+    fast = np.arange(len(shifts))
+    while min(pairs.shape[2:]) >= 2 * (_BLOCK_PIXELS + 3) - 2:
+        are_fast = shifts[fast] > 0.7 * pixel.min()
+        if not are_fast.any():
+            break
+        fast, pairs, pixel = fast[are_fast], _halve(pairs[:, are_fast]), pixel * 2
+        shifts[fast] = np.maximum(shifts[fast], _mean_shifts(pairs, pixel))
+    return float(100 * shifts.sum() / max((seconds[lasts] - seconds[firsts]).sum(), 1e-6))
+
+
+def _halve(frames: NDArray[np.float32]) -> NDArray[np.float32]:
+    rows = frames[..., :-1:2, :] + frames[..., 1::2, :]
+    return (rows[..., :-1:2] + rows[..., 1::2]) / 4
+
+
+def _mean_shifts(pairs: NDArray[np.float32], pixel: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How far the blocks of each pair (2, pairs, h, w) move on average, by Lucas and Kanade's method."""
+    pairs = pairs[..., 1:, :] + pairs[..., :-1, :]
+    first, last = (pairs[..., 1:] + pairs[..., :-1]) / 4
+    # A change of exposure is no motion.
+    gain = (first.mean(axis=(1, 2), keepdims=True) + 1) / (last.mean(axis=(1, 2), keepdims=True) + 1)
+    last = last * gain
+    middle = (first + last) / 4
+    across = middle[:, 1:-1, 2:] - middle[:, 1:-1, :-2]
+    down = middle[:, 2:, 1:-1] - middle[:, :-2, 1:-1]
+    change = (last - first)[:, 1:-1, 1:-1]
+
+    rows, columns = (_block_means(length) for length in change.shape[1:])
+    xx, xy, yy, xt, yt = (
+        rows @ (a * b) @ columns.T  # (pairs, block rows, block columns)
+        for a, b in ((across, across), (across, down), (down, down), (across, change), (down, change))
+    )
+    has_texture = xx + yy > _LEAST_SLOPE_LEVELS**2
+    damping = 0.01 * (xx + yy) + 0.02  # Along a straight edge, a shift cannot be seen.
+    xx, yy = xx + damping, yy + damping
+    shifts = np.hypot((yy * xt - xy * yt) * pixel[0], (xx * yt - xy * xt) * pixel[1]) / (xx * yy - xy * xy)
+    return np.asarray((shifts * has_texture).sum(axis=(1, 2)) / has_texture.sum(axis=(1, 2)).clip(min=1))
+
+
+def _block_means(length: int) -> NDArray[np.float32]:
+    """The matrix (blocks, length) that averages a line in blocks of nearly equal size."""
+    count = max(1, length // _BLOCK_PIXELS)
+    members = (np.arange(length) * count // length == np.arange(count)[:, None]).astype(np.float32)
+    return np.asarray(members / members.sum(axis=1, keepdims=True))
