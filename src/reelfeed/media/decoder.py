@@ -87,6 +87,13 @@ class Decoder:
         for start, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
             yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
 
+    def rough_frames(self, wanted: Integers) -> Frames:
+        """Like `frames`, in one run from the start, so each comes once. They are sooner done, and blockier."""
+        self._open(self.track.header)
+        self.codec.options["skip_loop_filter"] = "all"
+        yield from self._decode_with_back_off(0, wanted)
+        self._open(self.track.header)
+
     def lend_container(self, rewinds: bool) -> InputContainer:
         """For reading the sound. It has the whole file and, if it `rewinds`, has not been read from."""
         if rewinds or not self._has_file:

@@ -17,6 +17,7 @@ from reelfeed.media.scaler import Scaler, retag
 from reelfeed.media.sound import NO_DECODER
 from reelfeed.media.soundtrack import Soundtrack
 from reelfeed.media.timeline import Integers
+from reelfeed.media.track import Track
 
 
 class Video(Media):
@@ -81,7 +82,7 @@ class Video(Media):
                 retag(frame, tags)
                 for request, rows in targets_of(index).items():
                     if request not in scalers:
-                        scalers[request] = self._make_scaler(frame, tags, request)
+                        scalers[request] = self.make_scaler(frame, tags, request)
                     scalers[request].write(frame, request.out[rows[0]])
                     for row in rows[1:]:
                         request.out[row] = request.out[rows[0]]
@@ -89,12 +90,21 @@ class Video(Media):
         finally:
             _close_all(scalers)
 
-    def _make_scaler(self, frame: VideoFrame, tags: ColourTags, request: FrameRequest) -> Scaler:
+    def rough_frames(self, choose: Callable[[Track], Integers]) -> Frames:
+        """Frames that are good for measuring only. They are as stored, so neither turned nor deinterlaced."""
+        for index, frame in self._decoder.rough_frames(choose(self._decoder.track)):
+            self._geometry = self._geometry or self._geometry_of(frame, is_first=True)
+            yield index, frame
+
+    def view_of(self, frame: VideoFrame, request: FrameRequest) -> View:
         first = geometry = self._geometry
         assert first is not None and geometry is not None
         if (frame.width, frame.height) != (first.width, first.height):
             geometry = self._geometry_of(frame, is_first=False)
-        view = View.of(request, geometry, first.displayed_size)
+        return View.of(request, geometry, first.displayed_size)
+
+    def make_scaler(self, frame: VideoFrame, tags: ColourTags, request: FrameRequest) -> Scaler:
+        view = self.view_of(frame, request)
         return Scaler(frame, tags, view, self._decoder.codec.name, self._background, request.repeats_chroma)
 
     def _pictures(self, indices: Integers) -> Frames:
