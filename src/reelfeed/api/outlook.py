@@ -109,7 +109,9 @@ def _shape_of(spec: ModelSpec, num_tokens: int) -> tuple[int, int, int]:
 
 def _longest_text_tokens(dataset: BaseDataset) -> int:
     if isinstance(dataset, Plan):
-        captions = pc.list_flatten(dataset.catalog.chunks.select("captions")[0])
+        is_by_clip = dataset.clip_columns.is_own("captions")
+        lists = dataset.column("captions") if is_by_clip else dataset.catalog.chunks.select("captions")[0]
+        captions = pc.list_flatten(lists)
         longest_bytes = pc.max(pc.binary_length(captions)).as_py()
         of_sources = int(dataset.count_source_text_tokens().max()) if isinstance(dataset, EditingPlan) else 0
         return min(int(longest_bytes or 0) // _BYTES_PER_TOKEN + 2, _MOST_TEXT_TOKENS) + of_sources

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,13 @@ from reelfeed.editing.plan import EditingPlan
 from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning.arrays import Computed
 from reelfeed.planning.clips import Clips
+from reelfeed.planning.columns import OwnColumns
+from reelfeed.planning.plan import SKIPPED_CLIPS
 from reelfeed.planning.stored import (
     COLUMNS_VERSION,
+    CURATION_VERSION,
     SOUND_VERSION,
     Entry,
     Reader,
@@ -27,7 +31,7 @@ from reelfeed.planning.stored import (
     Writer,
 )
 from reelfeed.planning.stored import is_saved_plan as is_saved_plan
-from reelfeed.settings import Settings
+from reelfeed.settings import Settings, warn_on_rank0
 from reelfeed.tables import TableChunks
 
 _ARRAYS = ("bucket_ids", "repeats", "held_out")
@@ -48,6 +52,9 @@ def save_plan(plan: Plan, location: str) -> None:
     if earlier and "has_audio" not in earlier:  # A job may save again what it saved under an earlier release.
         chunks = TableChunks(chunks.select(*(name for name in chunks.names if name not in SOUND_COLUMNS)))
     knows_sound = plan.settings.audio_rate is not None  # A model with sound always sets it.
+    version = SOUND_VERSION if knows_sound else COLUMNS_VERSION if plan.column_types else 1
+    if catalog.settings.edits or plan.own_columns or len(plan.skipped_clips):
+        version = CURATION_VERSION
     about = {
         "data": storage.absolute(catalog.data) if os.path.exists(catalog.data) else catalog.data,
         **{name: getattr(catalog, name) for name in ("layout", "warnings", "label_names", "groups")},
@@ -63,7 +70,7 @@ def save_plan(plan: Plan, location: str) -> None:
             "plan": _write_samples(writer, plan),
             **({"columns_digest": plan.columns_digest} if plan.column_types else {}),
         },
-        version=SOUND_VERSION if knows_sound else COLUMNS_VERSION if plan.column_types else 1,
+        version=version,
     )
 
 
@@ -110,6 +117,11 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
             f"{location} is a saved plan, so {', '.join(others)} cannot change it. Leave that out, or plan "
             f"{plan.catalog.data} again."
         )
+    if asked.get("edits"):
+        warn_on_rank0(
+            f"{location} has the edits that {asked['edits']} held when it was saved. To take up later ones, "
+            f"plan {plan.catalog.data} again."
+        )
     if model:
         plan.model = _fitting(model, plan)
     return plan.narrowed(where, patterns)
@@ -127,6 +139,10 @@ def _write_samples(writer: Writer, plan: Plan) -> Entry:
             name: writer.array(getattr(plan, name)) for name in _ARRAYS + _EDITING_ARRAYS * plan.is_editing
         },
     }
+    if own := plan.own_columns:
+        entry["own_columns"] = writer.table(TableChunks(own.chunks.take(own.rows)))
+    if len(plan.skipped_clips):
+        entry["skipped_clips"] = writer.table(TableChunks(plan.skipped_clips))
     if isinstance(plan, EditingPlan):
         entry |= {"media": _write_samples(writer, plan.media), "tasks": plan.tasks}
     return entry
@@ -136,7 +152,10 @@ def _read_samples(reader: Reader, entry: Entry, catalog: Catalog) -> Plan:
     name, spec = reader.header["model"], reader.header["spec"]
     clips: dict[str, Any] = {key: StoredArray(reader, column) for key, column in entry["clips"].items()}
     values = {key: reader.array(array) for key, array in entry["arrays"].items()}
-    editing = {}
+    editing, own_columns, skipped = {}, None, entry.get("skipped_clips")
+    if "own_columns" in entry:
+        chunks = StoredTable(reader, entry["own_columns"])
+        own_columns = OwnColumns(chunks, cast(Any, Computed(len(chunks))))
     if "media" in entry:
         media = _read_samples(reader, entry["media"], catalog)
         editing = {"media": media, "tasks": tuple(entry["tasks"]), "messages": catalog.messages}
@@ -144,6 +163,9 @@ def _read_samples(reader: Reader, entry: Entry, catalog: Catalog) -> Plan:
         {
             "model": lambda: name and _fitting(families.load(name), plan),
             "reasons": lambda: StoredTable(reader, entry["reasons"]).select()[0],
+            "skipped_clips": lambda: (
+                StoredTable(reader, skipped).select() if skipped else SKIPPED_CLIPS.empty_table()
+            ),
             "fields": lambda: fields_of(plan),
         },
         catalog=catalog,
@@ -154,6 +176,7 @@ def _read_samples(reader: Reader, entry: Entry, catalog: Catalog) -> Plan:
         spec=spec and families.ModelSpec.from_dict(spec),
         buckets=np.array(entry["buckets"], np.int64),
         clips=Clips(**clips),
+        own_columns=own_columns,
         **values,
         **editing,
     )

@@ -134,6 +134,12 @@ def for_each(entries: Sequence[Entry], shared: Mapping[str, Any], work: Callable
     """`work` of each dataset's number. A shared option is warned of only if no dataset has a use for it."""
     if len(entries) == 1 and not entries[0].options:
         return [work(0)]
+    sharing = {storage.absolute(each.data) for each in entries if "edits" not in each.options}
+    if shared.get("edits") and len(sharing) > 1:
+        warn_on_rank0(
+            f"{len(sharing)} datasets share `edits`, so a row applies to the file of its path in each. "
+            "To keep them apart, give each dataset edits of its own."
+        )
     results, unused = [], []
     for number, entry in enumerate(entries):
         with holding_unused(entry.options) as reasons:

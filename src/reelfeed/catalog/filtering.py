@@ -1,16 +1,17 @@
 """Filters on a catalog, a plan or a cache: the columns that they may name, and the test of many rows."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.datasets.filters import MEASURED, Filter
 from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.errors import SettingsError
-from reelfeed.tables import CHUNK_ROWS, Chunks, release_pages
+from reelfeed.tables import CHUNK_ROWS, release_pages
 
 COLUMN = "column:"
 """What goes before the name of a user's column in a catalog or a manifest, whose own it must not replace."""
@@ -28,6 +29,15 @@ Facts = Callable[[NDArray[np.int64], Sequence[str]], Mapping[str, pa.Array]]
 """From rising row numbers and names to those columns."""
 
 
+class Columns(Protocol):
+    """Those of a catalog, with a row for each file or for each clip."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def take(self, rows: ArrayLike, *names: str) -> pa.Table: ...
+
+
 def user_columns(names: Collection[str]) -> list[str]:
     return [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)]
 
@@ -41,7 +51,7 @@ def sample_rows(num_rows: int, messages: pa.Table | None) -> NDArray[np.bool_]:
 
 
 def file_facts(
-    files: Chunks, label_names: Sequence[str], rows: NDArray[np.int64], names: Sequence[str]
+    files: Columns, label_names: Sequence[str], rows: NDArray[np.int64], names: Sequence[str]
 ) -> dict[str, pa.Array]:
     """Columns for some rows of a catalog. A user's column goes before a measured one of the same name."""
 

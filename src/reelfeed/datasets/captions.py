@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import partial
 
 import pyarrow as pa
@@ -9,8 +10,15 @@ import pyarrow.compute as pc
 
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import MEDIA_ENDING
-from reelfeed.datasets.records import IS_PRIOR, as_lists, map_captions, with_columns
-from reelfeed.datasets.rows import whole_characters
+from reelfeed.datasets.records import (
+    CLIP_EDITS,
+    IS_PRIOR,
+    RECORD_SCHEMA,
+    as_lists,
+    map_captions,
+    with_columns,
+)
+from reelfeed.datasets.rows import combine_chunks, whole_characters
 from reelfeed.datasets.settings import ScanSettings
 from reelfeed.datasets.tags import TAG_OPTIONS, varies_tags, with_tag_variants
 from reelfeed.tables import in_chunks, spill
@@ -23,7 +31,7 @@ def finish_captions(dataset: RawDataset, records: pa.Table) -> pa.Table:
     if varies_tags(records, dataset.settings):
         dataset.notes.honoured_options.update(("keep_tags", "tag_variants"))
     records = spill(_finish(dataset.settings, chunk.combine_chunks()) for chunk in in_chunks(records))
-    texts = (pc.list_flatten(chunk["captions"]) for chunk in in_chunks(records))
+    texts = (pc.list_flatten(own) for chunk in in_chunks(records) for own in _all_captions(chunk))
     if num_left := sum(pc.sum(pc.match_substring_regex(some, _PLACEHOLDER)).as_py() or 0 for some in texts):
         dataset.warn(
             f"Captions in which [trigger] trains as it stands: {num_left:,}. To replace it, pass your "
@@ -79,7 +87,29 @@ def _without_placeholder(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, rf"^{_PLACEHOLDER},? *| ?{_PLACEHOLDER}", "")
 
 
+def _all_captions(records: pa.Table) -> Iterator[pa.ChunkedArray]:
+    yield records["captions"]
+    if CLIP_EDITS.name in records.column_names:
+        yield pc.struct_field(pc.list_flatten(records[CLIP_EDITS.name]), "captions")
+
+
+def _finish_clip_edits(settings: ScanSettings, records: pa.Table) -> pa.Array:
+    """The caption of a clip is treated as its file's would be."""
+    lists = combine_chunks(records[CLIP_EDITS.name])
+    edits = pa.Table.from_struct_array(lists.flatten())
+    names = [name for name in (*RECORD_SCHEMA.names, IS_PRIOR, *TAG_OPTIONS) if name in records.column_names]
+    owners = with_columns(
+        records.select(names).take(lists.value_parent_indices()), captions=edits["captions"]
+    )
+    captions = pc.if_else(edits["captions"].is_valid(), _finish(settings, owners)["captions"], None)
+    edits = edits.set_column(edits.column_names.index("captions"), "captions", captions)
+    offsets = pc.subtract(lists.offsets, lists.offsets[0])
+    return pa.ListArray.from_arrays(offsets, combine_chunks(edits.to_struct_array()), mask=lists.is_null())
+
+
 def _finish(settings: ScanSettings, records: pa.Table) -> pa.Table:
+    if CLIP_EDITS.name in records.column_names and records[CLIP_EDITS.name].null_count < len(records):
+        records = with_columns(records, clip_edits=_finish_clip_edits(settings, records))
     captions = records["captions"]
     has_caption = pc.coalesce(records["has_caption"], captions.is_valid())
     is_prior = pa.repeat(settings.regularization, len(records))

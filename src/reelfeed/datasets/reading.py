@@ -14,6 +14,7 @@ from reelfeed import storage
 from reelfeed.datasets.captions import finish_captions
 from reelfeed.datasets.choosing import choose_by_values
 from reelfeed.datasets.dataset import Notes, RawDataset, RowParser, absolute
+from reelfeed.datasets.edited import apply_edits, set_edits_aside
 from reelfeed.datasets.excluding import match_any, why_excluded
 from reelfeed.datasets.files import SPECIAL_FILE, BadFile, extension, is_media, is_special, stem
 from reelfeed.datasets.listed import FOLDERS, fold_all, text_column, without
@@ -50,7 +51,7 @@ _FORMAT_OPTIONS = ("path_column", "caption_column", "split", "frame_folders", "t
 # These have an effect, or are refused, whatever the dataset holds.
 _GENERAL_OPTIONS = (
     *("layout", "caption_prefix", "trigger", "subset_file", "masks", "control"),
-    *("regularization", "default_caption", "shuffle_tags", "tag_dropout"),
+    *("regularization", "default_caption", "shuffle_tags", "tag_dropout", "edits"),
     *("where", "exclude", "columns", "verify", "scan_workers", "time_limit_seconds"),
 )
 _TARS = "webdataset"
@@ -92,11 +93,13 @@ def _find(data: str, settings: ScanSettings, row_parser: RowParser) -> RawDatase
     if is_special(location):
         raise ReelfeedError(f"{data}: {SPECIAL_FILE}")
     root = location if is_folder else location.rpartition("/")[0]
-    return RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
+    dataset = RawDataset(location, root, settings, row_parser, is_confined=_is_from_hub(location + "/"))
+    set_edits_aside(dataset)
+    return dataset
 
 
 def read_dataset(dataset: RawDataset) -> Listing:
-    """The records that the dataset's format gives, with the subset and the masks applied."""
+    """The records that the dataset's format gives, with the subset, the edits and the masks applied."""
     settings = dataset.settings
     if dataset.tars and settings.layout not in (None, _TARS):
         raise SettingsError(f"{dataset.location} names tars, whose format is {_TARS}. Leave `layout` out.")
@@ -122,7 +125,7 @@ def read_dataset(dataset: RawDataset) -> Listing:
         warn_if_absent(dataset, records)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
-    records = choose_by_values(dataset, attach_all_masks(dataset, records))
+    records = choose_by_values(dataset, attach_all_masks(dataset, apply_edits(dataset, records)))
     contents = dataclasses.replace(contents, records=records, label_names=tuple(contents.label_names))
     return Listing(**vars(contents), layout=name, root=dataset.root)
 

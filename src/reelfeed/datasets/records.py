@@ -29,6 +29,16 @@ RECORD_SCHEMA = pa.schema(
 # A further column, for a record that is no sample but a source for editing. `target` is a record's path.
 SOURCE_OF = pa.field("source_of", pa.struct({"target": pa.string(), "is_reference": pa.bool_()}))
 IS_PRIOR = "is_regularization"  # a further column, true for images that get no trigger word
+# A further column, with the rows of an edits table that have times. A blank cell is null.
+CLIP_EDITS = pa.field(
+    "clip_edits",
+    pa.list_(
+        pa.struct(
+            {"start": pa.float64(), "end": pa.float64(), "captions": pa.list_(pa.string())}
+            | {"keep": pa.bool_(), "line": pa.int64()}
+        )
+    ),
+)
 MAX_REPEATS = 2**31 - 1  # More than an epoch may hold, so `plan` refuses it.
 _DEFAULTS = {"repeats": 1, "group": 0}
 

@@ -121,6 +121,13 @@ class ScanSettings(Settings):
         "is no `trigger`, a caption with [trigger] gets the text there instead.",
         resume="data",
     )
+    edits: str | None = setting(
+        None,
+        "A CSV table that gives files or clips other captions, or leaves them out. Its columns are path, "
+        "start, end, caption and keep. The command caption writes one, and so does the report.",
+        resume="data",
+        is_path=True,
+    )
     caption_extension: str | None = setting(
         None, "The extension of caption files. By default, .txt and .caption are both read.", resume="data"
     )

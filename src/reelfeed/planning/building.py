@@ -15,6 +15,7 @@ from reelfeed.families import FrameRule, Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
 from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.edits import edit_clips
 from reelfeed.planning.plan import ClipTable, Plan
 from reelfeed.planning.settings import PlanSettings, resolve_settings
 from reelfeed.tables import byte_rows, in_chunks, map_chunks, spill, spill_array
@@ -84,7 +85,7 @@ def cut_files(
     clips = Clips(*(spill_array([part.to_numpy() for part in cut[name].chunks]) for name in Clips._fields))
     sizes = (np.stack([chunk["height"], chunk["width"]], axis=1) for chunk in in_chunks(cut))
     reasons = spill(pa.table({"reason": some.cast(pa.string())}) for some in why_not)[0]
-    return assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons)
+    return edit_clips(assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons))
 
 
 def _with_sound_errors(reasons: pa.Array, errors: pa.Array) -> pa.Array:

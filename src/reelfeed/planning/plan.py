@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.catalog import Catalog
-from reelfeed.catalog.filtering import COLUMN, audio_flags, user_columns
+from reelfeed.catalog.filtering import COLUMN, audio_flags, file_facts, user_columns
 from reelfeed.catalog.table import Deferring
 from reelfeed.datasets.records import add_reasons
 from reelfeed.errors import SettingsError
@@ -24,6 +24,7 @@ from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.arrays import Computed, Taken
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.columns import ClipColumns, OwnColumns
 from reelfeed.planning.keys import keys_of
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
 from reelfeed.planning.sound import SoundRule, Sounds, sounds_of
@@ -47,6 +48,9 @@ _BYTES_PER_VALUE = 2
 _STRETCHES_MEASURED, _STRETCH_SAMPLES = 32, 128
 _CAPTIONS = pa.list_(pa.large_string())
 _CAPTIONS_AT_ONCE = 65536  # The fingerprint depends on it.
+SKIPPED_CLIPS = pa.schema(
+    {"path": pa.string(), "start_seconds": pa.float64(), "end_seconds": pa.float64(), "reason": pa.string()}
+)
 _SAVED = "reelfeed.api.saved"  # It lies above this package, as it also knows plans for editing.
 
 
@@ -64,6 +68,8 @@ class ClipTable(Deferring):
     """(K, 3): the distinct shapes, as frames, height and width in pixels."""
     bucket_ids: NDArray[np.int32]
     """(N,): each clip's row in `buckets`."""
+    own_columns: OwnColumns | None = None
+    """What differs between the clips of one file, such as captions from an edits table."""
 
     @staticmethod
     def of(
@@ -93,12 +99,16 @@ class ClipTable(Deferring):
         """The unit of the clips' times."""
         return Clock.of(self.settings)
 
+    @property
+    def clip_columns(self) -> ClipColumns:
+        return ClipColumns(self.catalog.chunks, self.clips.row, self.own_columns)
+
     def files(self, clip_ids: ArrayLike, *columns: str) -> pa.Table:
         """Columns of the catalog, with a row for each of these clips."""
         places = np.asarray(clip_ids, np.int64).reshape(-1)
         if (places < 0).any():
             raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
-        return self.catalog.chunks.take(self.clips.row[places], *columns)
+        return self.clip_columns.take(places, *columns)
 
     @property
     def sound_rule(self) -> SoundRule:
@@ -128,7 +138,7 @@ class ClipTable(Deferring):
 
     def column(self, name: str) -> pa.ChunkedArray:
         """One column of the catalog, with a row for every clip."""
-        return self.catalog.chunks.take(self.clips.row, name)[0]
+        return self.clip_columns.column(name)
 
 
 class SizedField(Protocol):
@@ -155,6 +165,8 @@ class Plan(ClipTable, Selectable):
     """(N,): whether `holdout` keeps each sample out of training."""
     reasons: pa.ChunkedArray
     """For each row of the catalog: why it is in no sample, or null."""
+    skipped_clips: pa.Table = dataclasses.field(default_factory=SKIPPED_CLIPS.empty_table)
+    """The `path`, `start_seconds`, `end_seconds` and `reason` of each clip that was cut and then left out."""
     fields: Sequence[SizedField] = dataclasses.field(default_factory=tuple)
     """What a cache will hold for each sample."""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -236,11 +248,11 @@ class Plan(ClipTable, Selectable):
         return cast(NDArray[np.int64], Computed(len(self), self._keys))
 
     def _keys(self, sample_ids: Ints) -> Ints:
-        return keys_of(self.descriptions(sample_ids) if self.is_editing else self._whereabouts(sample_ids))
+        return keys_of(self.descriptions(sample_ids) if self.is_editing else self.whereabouts(sample_ids))
 
     @functools.cached_property
     def column_types(self) -> dict[str, pa.DataType]:
-        names = user_columns(self.catalog.chunks.names)
+        names = user_columns(self.clip_columns.names)
         return {name: self.files([], COLUMN + name)[0].type for name in names}
 
     def read_columns(self, sample_ids: Ints) -> pa.Table:
@@ -251,20 +263,20 @@ class Plan(ClipTable, Selectable):
         """Of the columns' values. The fingerprint leaves them out, so that an edit costs no run its place."""
         digest = xxhash.xxh3_64(str(self.column_types).encode())
         for name in self.column_types:
-            for values in self.catalog.chunks.walk(self.clips.row, COLUMN + name):
-                _digest_values(digest, values[0].combine_chunks())
+            for values in self.clip_columns.walk(COLUMN + name):
+                _digest_values(digest, values.combine_chunks())
         return digest.hexdigest()
 
     def scanned_with(self) -> tuple[str | None, Sequence[str]]:
         return self.catalog.settings.where, self.catalog.settings.exclude
 
     def filter_names(self) -> list[str]:
-        return [*OF_BUCKET, *self.catalog.filter_names()]
+        return [*OF_BUCKET, *dict.fromkeys([*self.catalog.filter_names(), *self.column_types])]
 
     def facts(self, sample_ids: Ints, names: Sequence[str]) -> dict[str, pa.Array]:
-        found = self.catalog.facts(np.asarray(self.clips.row[sample_ids]), names)
+        found = file_facts(self.clip_columns, self.catalog.label_names, sample_ids, names)
         if "duration" in names and "duration" not in self.column_types:
-            found["duration"] = duration_of(self._whereabouts(sample_ids))
+            found["duration"] = duration_of(self.whereabouts(sample_ids))
         return found
 
     def take(self, sample_ids: Ids, cause: str, **values: Any) -> Self:
@@ -275,9 +287,11 @@ class Plan(ClipTable, Selectable):
             return add_reasons(self.reasons, pa.array(is_unused), f"Left out by {cause}.")
 
         view = type(self).deferring(
-            {"model": lambda: self.model, "fields": lambda: self.fields, "reasons": reasons},
+            {"model": lambda: self.model, "fields": lambda: self.fields, "reasons": reasons}
+            | {"skipped_clips": lambda: self.skipped_clips},
             **{name: getattr(self, name) for name in ("catalog", "settings", "spec", "options", "location")},
             clips=Clips(*(cast(Ints, Taken(column, sample_ids)) for column in self.clips)),
+            own_columns=self.own_columns and self.own_columns.take(sample_ids),
             **self.shared_by_views(sample_ids),
             **values,
         )
@@ -319,12 +333,12 @@ class Plan(ClipTable, Selectable):
 
     def descriptions(self, sample_ids: ArrayLike) -> pa.Table:
         """`describe` as a table. Times are null for images; for clips drawn per visit they bound the draw."""
-        return self._whereabouts(self.checked_ids(sample_ids), "captions", "width", "height")
+        return self.whereabouts(self.checked_ids(sample_ids), "captions", "width", "height")
 
-    def _whereabouts(self, sample_ids: Ints, *further: str) -> pa.Table:
+    def whereabouts(self, sample_ids: Ints, *further: str) -> pa.Table:
         """Each sample's path and times, and further columns of the catalog."""
         clips = self.clips.take(sample_ids)
-        files = self.catalog.chunks.take(clips.row, "path", "rate_num", "rate_den", *further)
+        files = self.files(sample_ids, "path", "rate_num", "rate_den", *further)
         ends = np.minimum(clips.end_ticks, clips.start_ticks + clips.valid_frames * clips.step_ticks)
         if self.settings.is_drawn_per_visit:
             ends = clips.end_ticks
@@ -346,9 +360,11 @@ class Plan(ClipTable, Selectable):
 
     def used_captions(self) -> Iterator[pa.ChunkedArray]:
         """Those of the files that give samples, some at a time: all at once would double the catalog."""
-        rows = np.flatnonzero(pc.is_null(self.reasons).to_numpy())
+        is_by_clip = self.clip_columns.is_own("captions")
+        source = self.clip_columns if is_by_clip else self.catalog.chunks
+        rows = np.arange(len(self)) if is_by_clip else np.flatnonzero(pc.is_null(self.reasons).to_numpy())
         for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
-            yield self.catalog.chunks.take(rows[start : start + _CAPTIONS_AT_ONCE], "captions")[0]
+            yield source.take(rows[start : start + _CAPTIONS_AT_ONCE], "captions")[0]
             release_pages()
 
 

@@ -25,8 +25,8 @@ from reelfeed.planning.arrays import LazyArray
 from reelfeed.storage.mapping import Content, map_file
 
 # A plan is written in the lowest version that has all it uses.
-COLUMNS_VERSION, SOUND_VERSION = 2, 3
-FORMAT_VERSION = SOUND_VERSION
+COLUMNS_VERSION, SOUND_VERSION, CURATION_VERSION = 2, 3, 4
+FORMAT_VERSION = CURATION_VERSION
 TABLE_PIECE_ROWS = 8192
 ARRAY_PIECE_ROWS = 65536
 FILE_BYTES = 256 << 20  # A file is held in memory on its way to a store or from one.

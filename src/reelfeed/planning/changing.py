@@ -1,0 +1,48 @@
+"""Changes to single clips of a plan that has just been cut, before any sources are added to its samples."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.planning.columns import OwnColumns
+from reelfeed.planning.plan import Plan
+from reelfeed.tables import TableChunks
+
+
+def with_clip_columns(plan: Plan, columns: Mapping[str, Any]) -> Plan:
+    """Each has a row for every clip, and goes before the catalog's column of its name."""
+    earlier = {
+        name: plan.column(name) for name in (plan.own_columns.chunks.names if plan.own_columns else ())
+    }
+    own = OwnColumns(TableChunks(pa.table(earlier | dict(columns))), np.arange(len(plan)))
+    return dataclasses.replace(plan, own_columns=own)
+
+
+def without_clips(plan: Plan, reasons: pa.Array) -> Plan:
+    """Leaves out each clip whose reason is not null. A file that has none left is skipped for its first's."""
+    is_out = np.asarray(reasons.is_valid())
+    if not is_out.any():
+        return plan
+    gone, kept = np.flatnonzero(is_out), np.flatnonzero(~is_out)
+    listed = plan.whereabouts(gone).append_column("reason", reasons.take(gone).cast(pa.string()))
+    rows, firsts = np.unique(plan.clips.row[gone], return_index=True)
+    places = np.full(len(plan.catalog), -1)
+    places[rows] = firsts
+    places[plan.clips.row[kept]] = -1
+    used_buckets, bucket_ids = np.unique(plan.bucket_ids[kept], return_inverse=True)
+    listed_all = pa.concat_tables([plan.skipped_clips, listed.cast(plan.skipped_clips.schema)])
+    return dataclasses.replace(
+        plan,
+        clips=plan.clips.take(kept),
+        own_columns=plan.own_columns and plan.own_columns.take(kept),
+        buckets=plan.buckets[used_buckets],
+        bucket_ids=bucket_ids.astype(np.int32),
+        repeats=plan.repeats[kept],
+        held_out=plan.held_out[kept],
+        reasons=pc.coalesce(plan.reasons, listed["reason"].take(pa.array(places, mask=places < 0))),
+        skipped_clips=listed_all.combine_chunks(),
+    )

@@ -1,0 +1,149 @@
+"""Which planned clips the timed rows of an edits table are about.
+
+A row with a clip's own times is about that clip alone. Any other was typed by hand, or made for another
+plan. It goes by overlap, and brings a warning.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from reelfeed.datasets.edited import TOLERANCE_SECONDS, fit_no_clip, why_left_out
+from reelfeed.datasets.edits import name_lines
+from reelfeed.datasets.records import CLIP_EDITS
+from reelfeed.planning.changing import with_clip_columns, without_clips
+from reelfeed.planning.clock import Ints
+from reelfeed.planning.plan import Plan
+from reelfeed.scheduling.blocks import join_ranges
+
+_CAPTION_SHARE = 0.5  # of a clip, which must lie within a row to get its caption
+_UNWANTED_SHARE = 0.1  # of the shorter of the two. Less is taken for times that were rounded.
+_NO_END_SECONDS = 1e9
+
+Floats = NDArray[np.float64]
+
+
+class _Pairs(NamedTuple):
+    """Clips and rows that meet."""
+
+    clips: Ints
+    edits: Ints
+    is_exact: NDArray[np.bool_]
+    distances: Floats
+    """Between their starts, and between their ends, in seconds."""
+    of_clip: Floats
+    """The share of the clip that lies within the row."""
+    of_row: Floats
+
+    def best(self, counts: NDArray[np.bool_], lines: Ints) -> "_Pairs":
+        """For each clip, the closest of the pairs that count."""
+        order = np.lexsort((-lines[self.edits], self.distances, -self.of_clip, ~self.is_exact, self.clips))
+        order = order[counts[order]]
+        order = order[np.diff(self.clips[order], prepend=-1) > 0]
+        return _Pairs(*(column[order] for column in self))
+
+
+def edit_clips(plan: Plan) -> Plan:
+    if CLIP_EDITS.name not in plan.catalog.chunks.names:
+        return plan
+    lists = plan.catalog.chunks.select(CLIP_EDITS.name)[0]
+    edits = pa.Table.from_struct_array(pc.list_flatten(lists).cast(CLIP_EDITS.type.value_type))
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    name, lines = str(plan.catalog.settings.edits), edits["line"].to_numpy()
+    has_text = edits["captions"].is_valid().to_numpy()
+    has_verdict, is_no = edits["keep"].is_valid().to_numpy(), ~edits["keep"].fill_null(True).to_numpy()
+
+    pairs = _find_pairs(plan, owners, edits)
+    is_loose = ~np.isin(lines[pairs.edits], lines[pairs.edits[pairs.is_exact]])
+    is_within = is_loose & (pairs.of_clip > _CAPTION_SHARE)
+    is_touched = is_loose & (np.maximum(pairs.of_clip, pairs.of_row) > _UNWANTED_SHARE)
+    told = pairs.best(has_text[pairs.edits] & (pairs.is_exact | is_within), lines)
+    judged = pairs.best(
+        (has_verdict[pairs.edits] & pairs.is_exact) | (is_no[pairs.edits] & is_touched), lines
+    )
+
+    # The rows of a file that the scan skipped are accounted for by its reason.
+    is_usable = plan.catalog.chunks.select("reason")[0].is_null().to_numpy()[owners]
+    idle = np.union1d(
+        np.setdiff1d(lines[is_usable & has_text & ~is_no], lines[told.edits]),
+        np.setdiff1d(lines[is_usable & is_no], lines[pairs.edits[pairs.is_exact | is_touched]]),
+    )
+    warnings = [fit_no_clip(name, idle.tolist())] if len(idle) else []
+    for chosen, effect in ((told, "get their captions"), (judged, "are left out")):
+        if len(loose := chosen.edits[~chosen.is_exact]):
+            warnings.append(
+                f"{name_lines(name, np.unique(lines[loose]).tolist())}: no planned clip has just those "
+                f"times, so the clips that they overlap {effect}: {len(loose):,}. If the options of the plan "
+                "have changed, check those clips."
+            )
+
+    def for_each_clip(chosen: _Pairs) -> pa.Table:
+        places = np.full(len(plan), -1)
+        places[chosen.clips] = chosen.edits
+        return edits.take(pa.array(places, mask=places < 0))
+
+    if len(told.clips):
+        plan = _with_captions(plan, for_each_clip(told)["captions"])
+    verdicts = for_each_clip(judged)
+    plan = without_clips(plan, why_left_out(name, pc.if_else(verdicts["keep"], None, verdicts["line"])))
+    warnings += _without_captions(plan, name, owners[has_text])
+    catalog = dataclasses.replace(plan.catalog, warnings=(*plan.catalog.warnings, *warnings))
+    return dataclasses.replace(plan, catalog=catalog)
+
+
+def _with_captions(plan: Plan, captions: pa.ChunkedArray) -> Plan:
+    others = plan.column("captions")
+    return with_clip_columns(
+        plan,
+        {
+            "captions": pc.coalesce(captions.cast(others.type), others),
+            "has_caption": pc.or_(captions.is_valid(), plan.column("has_caption")),
+        },
+    )
+
+
+def _without_captions(plan: Plan, name: str, described_rows: Ints) -> list[str]:
+    is_bare = np.isin(plan.clips.row, described_rows) & ~plan.column("has_caption").to_numpy()
+    is_bare &= plan.clips.end_ticks > 0
+    if not is_bare.any():
+        return []
+    example = plan.files(is_bare.argmax(), "path")[0][0].as_py()
+    return [
+        f"Clips that have no caption, though {name} describes other parts of their files: {is_bare.sum():,}, "
+        f"such as in {example}. Run reelfeed caption for this plan."
+    ]
+
+
+def _find_pairs(plan: Plan, owners: Ints, edits: pa.Table) -> _Pairs:
+    ids = np.flatnonzero(np.isin(plan.clips.row, owners) & (plan.clips.end_ticks > 0))
+    times = plan.whereabouts(ids)
+    starts, ends = times["start_seconds"].to_numpy(), times["end_seconds"].to_numpy()
+    firsts, lasts = edits["start"].fill_null(0).to_numpy(), edits["end"].fill_null(_NO_END_SECONDS).to_numpy()
+    longest = np.zeros(len(plan.catalog))
+    np.maximum.at(longest, plan.clips.row[ids], ends - starts)
+
+    # Complex numbers are ordered by their real part first: here by file, and then by time.
+    keys = plan.clips.row[ids] + 1j * starts
+    order = np.argsort(keys, kind="stable")
+    low = keys[order].searchsorted(owners + 1j * (firsts - longest[owners] - TOLERANCE_SECONDS))
+    counts = keys[order].searchsorted(owners + 1j * (lasts + TOLERANCE_SECONDS), "right") - low
+    clips = order[join_ranges(low.astype(np.int32), counts.astype(np.int32))]
+    rows = np.repeat(np.arange(len(edits)), counts)
+
+    own, given = (starts[clips], ends[clips]), (firsts[rows], lasts[rows])
+    gaps = np.abs(np.subtract(own, given))
+    is_exact = gaps.max(0) <= TOLERANCE_SECONDS
+    shares = (np.where(is_exact, 1, _share_within(*each)) for each in ((own, given), (given, own)))
+    return _Pairs(ids[clips], rows, is_exact, gaps.sum(0), *shares)
+
+
+def _share_within(inner: tuple[Floats, Floats], outer: tuple[Floats, Floats]) -> Floats:
+    """A still that is taken from a video has no length, so it lies wholly within or without."""
+    (start, end), (first, last) = inner, outer
+    shared = np.maximum(0, np.minimum(end, last) - np.maximum(start, first))
+    shares = np.where(end > start, shared / np.maximum(end - start, 1e-9), (first <= start) & (start < last))
+    return np.round(shares, 6)
