@@ -9,6 +9,7 @@ from .api.scan import scan as scan
 from .cache import Cache as Cache
 from .catalog import Catalog as Catalog
 from .cli.train import read_recipe as read_recipe
+from .curation.measuring import find_shots as find_shots
 from .errors import MediaError as MediaError
 from .errors import NoSamplesError as NoSamplesError
 from .errors import ReelfeedError as ReelfeedError
