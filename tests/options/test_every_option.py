@@ -72,6 +72,7 @@ def root(tmp_path_factory):
         "footage/cats/a.txt": "caf\u00e9\nsecond line",
         "footage/cats/a.tags": "tags",
         "subset.txt": "a.png",
+        "captions.csv": "path,caption\ncats/a.png,edited",
         "splits/train/metadata.csv": "file_name,text\na.png,a",
         "splits/test/metadata.csv": "file_name,text\nb.png,b",
         "table.csv": "path,twin,caption,notes,score\nstill/a.png,damaged/a.png,a,b,2\n"

@@ -51,7 +51,7 @@ DRY = {"dry_run": True}
 EFFECTS = [
     row(SCANNING, "catalog", {"data": "../footage"}, data="../still", encoding="windows-1251",
         caption_prefix="ohwx", trigger="ohwx", caption_extension=".tags", caption_lines="first", subset_file="../subset.txt",
-        masks="../masks", control="../masks"),
+        masks="../masks", control="../masks", edits="../captions.csv"),
     row(SCANNING, "catalog", {"data": "../table.csv"}, caption_column="notes", path_column="twin",
         where="score > 1", media_root="../mirror", columns="score", exclude="still"),
     row(SCANNING, "catalog", {"data": "../sizes.csv"}, trust_table=True),
@@ -211,7 +211,7 @@ WARNINGS = [
     row("train", "on regularisation images", {"data": "../still", "regularization": True}, trigger="a"),
     row("train", "the data is encoded already", {}, layout="folder", encoding="gbk", split="test",
         caption_prefix="a", trigger="a", caption_extension=".a", caption_lines="first", caption_column="a", path_column="a",
-        where="a > 1", exclude="a", columns="a", media_root="a", subset_file="a", frame_folders=True, masks="a", control="a", verify=True,
+        where="a > 1", exclude="a", columns="a", media_root="a", subset_file="a", edits="a", frame_folders=True, masks="a", control="a", verify=True,
         trust_table=True,
         scan_workers=1, time_limit_seconds=1, resolution=32, upscale=True, background="0,0,0", repeats=2,
         max_file_bytes=1, num_clips=2, posterior="sample", cache_dtype="float32", vae_dtype="float32",

@@ -71,12 +71,14 @@ def _encode(
     if not as_json and skipped is not None:
         scan.print_catalog(planned.catalog)
         print_reasons("Skipped", skipped)
+        print_reasons("Clips left out", planned.skipped_clips)
     cache, report = encode_with_report(planned, location, settings, is_distributed(), part)
     if as_json:
         about = {
             "manifest": None if cache is None else cache.name,
             "limit": report.limit,
             "skipped": None if skipped is None else skipped.to_pylist(),
+            "skipped_clips": None if skipped is None else planned.skipped_clips.to_pylist(),
         }
         return dataclasses.asdict(report) | about
     print_encoded(cache, report)

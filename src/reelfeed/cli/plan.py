@@ -89,7 +89,8 @@ def run(args: argparse.Namespace) -> None:
 
             write_report(result, report, outlook, as_flags)
         if args.json:
-            summaries.append(_summarize(result, outlook) | {"skipped": result.skipped.to_pylist()})
+            lists = {name: getattr(result, name).to_pylist() for name in ("skipped", "skipped_clips")}
+            summaries.append(_summarize(result, outlook) | lists)
             continue
         print_plan(result, outlook)
         if save:
@@ -170,6 +171,7 @@ def print_plan(result: Plan, outlook: Forecast) -> None:
         )
     print_on_rank0()
     print_reasons("Skipped", result.skipped)
+    print_reasons("Clips left out", result.skipped_clips)
     held_out = f", {summary['num_held_out']:,} of them held out" if summary["num_held_out"] else ""
     print_on_rank0(
         f"{count_of(len(result), 'sample')}{held_out}; {count_of(outlook.steps_per_epoch, 'step')} per epoch."

@@ -65,12 +65,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_reasons(title: str, files: "pa.Table") -> None:
-    """Lists a table of `path` and `reason`."""
+    """Lists a table of `path` and `reason`, and of the times if it has clips."""
     if len(files) == 0:
         return
     print_on_rank0(f"{title} ({len(files):,}):")
     for file in files.slice(0, _FILES_LISTED).to_pylist():
-        print_on_rank0(f"  {file['path']}: {as_flags(file['reason'])}")
+        start, end = file.get("start_seconds"), file.get("end_seconds")
+        times = "" if start is None else f", {start:.2f} to {end:.2f} s"
+        print_on_rank0(f"  {file['path']}{times}: {as_flags(file['reason'])}")
     if len(files) > _FILES_LISTED:
         print_on_rank0(f"  and {len(files) - _FILES_LISTED:,} more; --json lists them all")
 

@@ -21,6 +21,7 @@ from reelfeed.cli.printing import (
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.captions import default_caption
 from reelfeed.datasets.probes import SOUND_COLUMNS
+from reelfeed.datasets.records import CLIP_EDITS
 from reelfeed.errors import NoSamplesError
 
 
@@ -76,7 +77,7 @@ def scan_from(args: argparse.Namespace) -> Catalog:
 
 
 def print_catalog(catalog: Catalog) -> None:
-    names = {"kind", "has_caption", "reason", *SOUND_COLUMNS}.intersection(catalog.chunks.names)
+    names = {"kind", "has_caption", "reason", CLIP_EDITS.name, *SOUND_COLUMNS} & set(catalog.chunks.names)
     files = catalog.chunks.select(*names)
     usable = files.filter(files["reason"].is_null())
     num_videos = _count(pc.equal(usable["kind"], "video"))
@@ -92,7 +93,7 @@ def print_catalog(catalog: Catalog) -> None:
             f"The sound of {count_of(len(unheard), 'video')} cannot be read. "
             "A plan with sound lists why, and skips such files."
         )
-    if num_uncaptioned := len(usable) - _count(usable["has_caption"]):
+    if num_uncaptioned := len(usable) - _count_captioned(usable):
         settings, stand_in = catalog.settings, "the name"
         if settings.default_caption is not None:
             stand_in = repr(default_caption(settings, settings.regularization))
@@ -101,6 +102,15 @@ def print_catalog(catalog: Catalog) -> None:
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: {stand_in} stands in.")
     for warning in catalog.warnings:
         print_on_rank0(f"Warning: {as_flags(warning)}")
+
+
+def _count_captioned(files: pa.Table) -> int:
+    """A file counts if some of its clips have captions. A plan warns of the others."""
+    if CLIP_EDITS.name not in files.column_names:
+        return _count(files["has_caption"])
+    lists = files.filter(pc.invert(files["has_caption"]))[CLIP_EDITS.name].combine_chunks()
+    described = lists.value_parent_indices().filter(lists.flatten().field("captions").is_valid())
+    return _count(files["has_caption"]) + len(described.unique())
 
 
 def _count(flags: pa.ChunkedArray) -> int:

@@ -211,7 +211,7 @@ def _variants(
         messages.append(
             Medium("video" if is_video else "image", is_target=row["is_target"], feature_grid=grid)
         )
-    for caption in plan.catalog.chunks.take([primary], "captions")[0][0].as_py():
+    for caption in plan.files(sample_id, "captions")[0][0].as_py():
         yield [message or Text(caption) for message in messages]
 
 

@@ -17,6 +17,7 @@ from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.building import assemble, cut_files, fields_as_dict
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.edits import edit_clips
 from reelfeed.planning.plan import ClipTable
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
 from reelfeed.scheduling.blocks import join_ranges
@@ -46,9 +47,8 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
         own_clips, own_sizes = _encoded_clips(pairing, catalog.encoded, Clock.of(settings)), pairing.sizes
         reasons = pairing.reasons(_UNUSED)
         firsts = np.flatnonzero(pairing.is_primary & pc.is_null(reasons).to_numpy()[pairing.primaries])
-        targets = assemble(
-            ClipTable.of(catalog, settings, own_clips.take(firsts), own_sizes[firsts]), model, reasons
-        )
+        table = ClipTable.of(catalog, settings, own_clips.take(firsts), own_sizes[firsts])
+        targets = edit_clips(assemble(table, model, reasons))
     else:
         pairing.pair(settings)
         by_group = [resolve_settings(given, from_dataset, spec) for from_dataset in catalog.groups]
@@ -72,7 +72,7 @@ def plan_editing(catalog: Catalog, model: Model | None, given: PlanSettings) -> 
     is_used[clips.row] = True
     # A target that gives no sample of its own keeps its reason, even if it is another's source.
     reasons = pc.if_else(is_used & ~pairing.is_primary_row, None, pairing.explain(targets.reasons))
-    catalog = dataclasses.replace(catalog, warnings=(*catalog.warnings, *pairing.warnings))
+    catalog = dataclasses.replace(catalog, warnings=(*targets.catalog.warnings, *pairing.warnings))
     offsets = np.append(0, np.cumsum(counts))
     tasks = pairing.tasks(starts).dictionary_encode()
     media = ClipTable.of(catalog, dataclasses.replace(settings, repeats=1), clips, sizes)

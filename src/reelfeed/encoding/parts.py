@@ -81,6 +81,7 @@ def narrow(plan: Plan, samples: slice, catalog: Catalog, rows: Ints, **changes: 
         plan,
         catalog=catalog,
         clips=clips._replace(row=rows.searchsorted(clips.row)),
+        own_columns=plan.own_columns and plan.own_columns.take(np.arange(*samples.indices(len(plan)))),
         reasons=catalog.table["reason"],
         bucket_ids=plan.bucket_ids[samples],
         repeats=plan.repeats[samples],

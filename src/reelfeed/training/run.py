@@ -216,6 +216,8 @@ def _warn_of_skipped(plan: rf.Plan) -> None:
         _log.warning(
             "So are %d more files. The plan's `skipped` lists them all.", len(skipped) - _FILES_LISTED
         )
+    if num_clips := len(plan.skipped_clips):
+        _log.warning("Clips left out: %d. The plan's `skipped_clips` lists them with reasons.", num_clips)
 
 
 def _refuse_wrong_folder(folder: Path, model: Model, before: RunState | None) -> None:
