@@ -20,8 +20,8 @@ VERSION = 1
 COLUMNS = ("path", "start", "end", "caption", "keep", "version")
 
 _OTHER_NAMES = {"file_name": "path", "file": "path", "start_seconds": "start", "end_seconds": "end"}
-# What a spreadsheet would take for a formula, a number, a date or a truth value.
-_NOT_TEXT = r"'*(?:[=+\-@]|[0-9][0-9 .,:/%e+-]*$|(?:true|false)$)"
+# What a spreadsheet would take for a formula, a number, a date or a truth value, or a reader would trim.
+_NOT_TEXT = r"'*(?:[=+\-@ ]|[0-9][0-9 .,:/%e+-]*$|(?:true|false)$)"
 _FAILED_FORMULA = r"^(#(NAME\?|VALUE!|REF!|DIV/0!|ERROR!|SPILL!)|Err:\d+)$"
 _YES, _NO = ("yes", "y", "true", "1", "1.0", "keep"), ("no", "n", "false", "0", "0.0", "drop")
 _PROBLEMS_SHOWN = 5

@@ -1,0 +1,164 @@
+"""`reelfeed caption`, from a folder to the table and back into a plan."""
+
+import csv
+import itertools
+import shutil
+import threading
+
+import pytest
+
+import reelfeed as rf
+from reelfeed.cli import main
+from reelfeed.tools.captioning import frames
+from reelfeed.tools.captioning.table import EditsWriter
+from support.chat_server import completion, failure, naming_frames
+from support.datasets import write
+from support.footage import run_json
+from support.media import frame_indices, write_image, write_video
+
+PLAN = {"frames": (1, 8), "fps": 16, "clips": "chunks", "resolution": 48}
+FLAGS = ["--frames=1,8", "--fps=16", "--clips=chunks", "--resolution=48", "--caption-frames=2"]
+ALL = {("=bare.png", ""): "frames 77"} | {
+    ("long.mp4", f"{first / 16:.4f}"): f"frames {first} {first + 7}" for first in (0, 8, 16, 24)
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uncaptioned")
+    write_video(folder / "long.mp4", 32, 48, 48, 16)
+    write_image(folder / "=bare.png", 48, 48, index=77)
+    write_image(folder / "known.png", 48, 48)
+    return write(folder, {"known.txt": "its own"})
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "edits.csv"
+
+
+@pytest.fixture
+def caption(data, output, server, capsys, monkeypatch):
+    monkeypatch.setattr(frames, "_DECODE_PROCESSES", 0)  # Starting one would take most of the time.
+
+    def run(*flags, folder=data, status=0, planning=FLAGS):
+        where = ["--output", output, "--server", server.url]
+        return run_json(capsys, "caption", folder, *where, *planning, *flags, status=status)
+
+    return run
+
+
+def written(output, **dialect):
+    with open(output, encoding="utf-8-sig", newline="") as file:
+        return {
+            (row["path"].lstrip("'"), row["start"]): row["caption"] for row in csv.DictReader(file, **dialect)
+        }
+
+
+def test_each_clip_is_described_from_its_own_frames_once(caption, data, output, server, monkeypatch):
+    monkeypatch.setattr(frames, "_DECODE_PROCESSES", 1)
+    result = caption(
+        "--repeats=3", "--holdout=0.9", "--resolution=32,48", "--prompt=Be brief.", "--captioner=mine"
+    )
+    assert (result["num_written"], result["num_kept"], len(server.requests)) == (5, 1, 5)
+    assert list(written(output).items()) == list(ALL.items())
+    assert all(each.prompt.endswith("Be brief.") and each.body["model"] == "mine" for each in server.requests)
+
+    plan = rf.plan(rf.scan(data, edits=output, trigger="ohwx"), **PLAN)
+    for batch in rf.Loader(plan.filter("kind == 'video'"), device="cpu"):
+        assert batch["caption"] == ["ohwx frames {} {}".format(*frame_indices(batch["pixels"][0, [0, -1]]))]
+    before = output.read_bytes()
+    assert caption()["num_kept"] == 6 and len(server.requests) == 5 and output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("planning", "shown"),
+    [
+        (["--frames=1,16", "--caption-frames=3"], [[0, 7, 14]]),
+        (["--frames=1,4", "--clips=random", "--num-clips=2", "--caption-frames=2"], [[0, 31]]),
+        (["--frames=1,4", "--spacing=vjepa2", "--fps=16", "--caption-frames=2"], [[0, 31]]),
+        (["--frames=1", "--clips=stills", "--clips-per-video=2"], [[8], [24]]),
+    ],
+)
+def test_other_ways_to_cut_are_followed(caption, server, planning, shown):
+    assert caption("--exclude=*.png", planning=planning)["num_written"] == len(shown)
+    assert sorted(each.frames for each in server.requests) == shown
+    again = caption("--exclude=*.png", planning=planning)
+    assert again["num_kept"] == len(shown) and not again["warnings"]
+
+
+def test_a_slow_answer_holds_up_no_other(caption, server, output):
+    all_came, saved = threading.Barrier(3, timeout=60), threading.Event()
+
+    def slow(request):
+        all_came.wait()
+        for _ in range(6000):
+            if len(written(output)) == 4:
+                saved.set()
+            if saved.wait(0.01):
+                break
+        return naming_frames(request)
+
+    server.script = [slow, *[lambda request: (all_came.wait(), naming_frames(request))[1]] * 2]
+    caption("--requests=3")
+    assert saved.is_set() and list(written(output).items()) == list(ALL.items())
+
+
+def test_a_run_that_stops_goes_on_and_lists_failures(caption, server, output):
+    server.script = [naming_frames, naming_frames, failure(402)]
+    assert "credit" in caption("--requests=1", status=1)["stopped"] and len(written(output)) == 2
+    with output.open("a") as file:
+        file.write('"long.mp4",1.5000,2.0000,"frames 2')
+    server.answer = lambda request: completion("") if request.frames[0] == 16 else naming_frames(request)
+    result = caption(status=1)
+    assert result["num_written"] == 2 and [each["start_seconds"] for each in result["failed"]] == [1]
+    server.answer = naming_frames
+    assert caption()["num_written"] == 1 and written(output) == ALL
+
+
+def test_a_server_that_fails_every_clip_is_given_up(caption, server):
+    server.answer = failure(400, "This model takes no images.")
+    result = caption("--clips=sliding", "--clip-stride=1", "--requests=1", status=1)
+    assert "10 clips in a row" in result["stopped"] and len(server.requests) == 10 < result["num_clips"]
+
+
+def test_a_clip_that_cannot_be_decoded_is_listed(caption, data, tmp_path):
+    table = write(
+        tmp_path, {"list.csv": f"path,width,height\n{data}/known.png,96,48\n{data}/=bare.png,48,48\n"}
+    )
+    result = caption("--trust-table", folder=table / "list.csv", status=1)
+    assert result["num_written"] == 1 and "48x48" in result["failed"][0]["reason"]
+
+
+def test_a_users_table_stays_as_it_is(caption, output, server):
+    own = "Caption;Path;Start;End;Keep;Notes\r\ncafé;long.mp4;0;0,5;;mine\r\n;long.mp4;0,5;1;no;"
+    output.write_bytes(own.encode("cp1252"))
+    server.script = [completion('=1+1; "two"')]
+    assert caption("--encoding=windows-1252", "--requests=1")["num_written"] == 3
+    lines = output.read_bytes().decode("utf-8-sig").split("\r\n")
+    assert lines[:3] == own.replace("Notes", "Notes;version").split("\r\n")
+    assert '"\'=1+1; ""two""";' in "".join(lines) and ';"\'=bare.png";;;;;1' in "".join(lines)
+
+
+def test_the_rows_of_another_table_are_taken_over(caption, output, tmp_path):
+    other = write(tmp_path, {"report.csv": "path,caption,keep\nlong.mp4,,no\n"}) / "report.csv"
+    for _ in range(2):
+        assert caption("--edits", other)["num_clips"] == 2
+        assert output.read_text().count("long.mp4") == 1
+
+
+def test_a_target_of_editing_is_described_and_a_training_prompt_is_not_asked(caption, data, tmp_path, server):
+    recipe = write(tmp_path, {"run.yaml": "steps: 5\noutput: run\nprompt: [a kite, a cat]\n"}) / "run.yaml"
+    caption("--config", recipe, "--control", shutil.copytree(data, tmp_path / "control"))
+    assert written(tmp_path / "edits.csv") == ALL and not any(
+        "kite" in each.prompt for each in server.requests
+    )
+
+
+def test_where_it_may_not_write(data, output, server, capsys):
+    with EditsWriter.alone(str(output), "utf-8"):
+        places = {data / "e.csv": "inside the data", output.parent: "a local file", output: "Another run"}
+        for place, words in places.items():
+            assert main(["caption", str(data), "--output", str(place), "--server", server.url]) == 1
+            assert words in capsys.readouterr().err
+    assert not any(itertools.chain(output.parent.iterdir(), server.requests))
