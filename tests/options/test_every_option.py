@@ -271,6 +271,7 @@ def test_every_option_of_every_command_has_a_case():
     shown = {(command, name) for row in EFFECTS for command in row.commands for name in row.tried}
     shown |= {(command, name) for command, tests in ELSEWHERE.items() for name in tests}
     shown |= {("sweep", name) for command, name in shown if command == "train"}
+    shown |= {("caption", name) for command, name in shown if command == "plan"}  # It plans with plan's code.
     refused = ("stills_as_clips", "short_side")
     shown |= {(command, name) for command in ("encode", "train", "sweep") for name in refused}
     options = {(command, name) for command in _COMMANDS for name in parser_of(command)._recipe_actions()}

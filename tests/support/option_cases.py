@@ -184,6 +184,13 @@ ELSEWHERE = {
         "checksums": "cache/test_damage.py::test_checking_can_be_turned_off",
         "max_failures": "options/test_every_option.py::test_a_run_stops_at_its_budget_of_failures",
     },
+    "caption": dict.fromkeys(
+        ("output", "server", "captioner", "prompt"), "captioning/test_caption_command.py::test_each_clip_is_described_from_its_own_frames_once"
+    ) | {
+        "caption_frames": "captioning/test_caption_command.py::test_other_ways_to_cut_are_followed",
+        "requests": "captioning/test_caption_command.py::test_a_slow_answer_holds_up_no_other",
+        "device": "captioning/test_local_captioner.py::test_a_real_model_names_what_it_sees",
+    },
     "plan": {"save": "planning/test_saved.py::test_the_commands_take_a_saved_plan"},
     "sample": {
         "offload_blocks": "options/test_every_option.py::test_sampling_offloads_where_it_can",

@@ -36,6 +36,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", metavar="FILE", help="A YAML recipe of flags. Flags given here win.")
         self._short_help: tuple[Mapping[str, Sequence[str]], str] | None = None
         self._takes_several = False
+        self.differs_from_training: Sequence[str] = ()
+        """Keys that are passed over in a training recipe, where they mean something else."""
 
     def take_several_datasets(self) -> None:
         """Further words after DATA, or a recipe's `datasets`, then make `data` a list."""
@@ -75,6 +77,10 @@ class Parser(argparse.ArgumentParser):
         arguments = self._close_switches(arguments)
         args, unknown = self.parse_known_args(arguments)
         texts = read_texts(args.config) if args.config else {}
+        is_for_training = bool(texts.keys() - actions.keys())
+        others = {
+            key: texts.pop(key) for key in self.differs_from_training if is_for_training and key in texts
+        }
         only_in_recipe = texts.keys() - vars(args).keys()
         if args.config:
             from_recipe = argparse.Namespace(**self.convert(args.config, texts))
@@ -105,13 +111,14 @@ class Parser(argparse.ArgumentParser):
                     self.error("DATA is required, because this command takes only one of the datasets.")
                 self.error(f"{next(iter(action.option_strings), action.dest.upper())} is required.")
         self._warn_of_repeats(arguments)
-        args.passed_over = self.name_passed_over(args.config, texts)
+        args.passed_over = self.name_passed_over(args.config, texts | others)
         args.only_in_recipe = only_in_recipe
         return args
 
     def name_passed_over(self, path: str, texts: Mapping[str, Any]) -> dict[str, Any]:
         """The part of a training recipe that is not for this command."""
         others = {key: text for key, text in texts.items() if key not in self._recipe_actions()}
+        others |= {key: texts[key] for key in self.differs_from_training if others and key in texts}
         if self._takes_several:
             others.pop("datasets", None)
         if others:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "demo": "Run every stage on a tiny model, offline.",
     "scan": "List every file of a dataset, and say whether it can be used.",
     "plan": "Show the samples that a dataset gives, before any GPU time is spent.",
+    "caption": "Describe each planned clip that has no caption, in an edits table.",
     "encode": "Encode what the cache lacks of a dataset.",
     "train": "Encode what is missing and train, or resume.",
     "sample": "Generate images or videos.",
