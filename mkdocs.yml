@@ -20,7 +20,7 @@ nav:
   - Switch from another tool: [other-trainers.md, migrating.md, migrating-nemo.md, migrating-vjepa2.md]
   - Prepare data: [datasets.md, several-datasets.md, columns.md, planning.md, report.md, cache.md, media.md]
   - Train: [training.md, runs.md, optimizers.md, memory.md, families.md, model-files.md, editing.md]
-  - Feed your own loop: [loader.md, own-dataset.md, pixels.md, scaling.md]
+  - Feed your own loop: [loader.md, own-dataset.md, pixels.md, sound.md, scaling.md]
   - Measure: [performance.md, sweep.md, synthetic.md]
   - Reference:
       - reference/README.md

@@ -20,6 +20,7 @@ from .loading.mixing import mix as mix
 from .media import Clip as Clip
 from .media import MediaInfo as MediaInfo
 from .media import probe as probe
+from .media import read_audio as read_audio
 from .media import read_clip as read_clip
 from .media import read_frames as read_frames
 from .media import read_image as read_image

@@ -120,6 +120,11 @@ def encode_with_report(
         )
     if own and plan.is_editing:
         raise SettingsError("Samples with sources need a model's own encoders. Leave `encoder` out.")
+    if own and plan.options.get("audio_rate"):
+        raise SettingsError(
+            "Your own `encoder` gets only pixels, so the cache would have no sound. Plan without "
+            "`audio_rate`, or load sound from the plan itself."
+        )
     if plan.settings.is_drawn_per_visit:
         raise SettingsError(
             "Random clips, `num_clips` and `spacing` are for loading pixels: a latent holds one fixed "
