@@ -1,7 +1,7 @@
 """Models from single files, against the diffusers folders that the files were written from."""
 
+import hashlib
 import json
-import math
 import re
 import shutil
 import subprocess
@@ -13,6 +13,7 @@ import pytest
 import sentencepiece
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
@@ -20,60 +21,30 @@ from transformers import PreTrainedTokenizerFast
 
 import reelfeed as rf
 from reelfeed.families.runtime.components import load_components
-from reelfeed.families.runtime.encoder_files import tokenizer_digest
+from reelfeed.families.runtime.encoder_files import find_encoder_weights
+from reelfeed.families.runtime.files import hold_the_same
+from reelfeed.families.runtime.tokenizer_files import tokenizer_digest
+from reelfeed.families.runtime.weights import find_weights
 from support import comfyui
 from support.comfyui import save, scaled_fp8, write_comfyui_files
+from support.families import smooth_pixels
+from support.model_files import (
+    PROMPTS,
+    as_released,
+    assert_equal,
+    assert_same_texts,
+    assert_same_weights,
+    header_only,
+    released_shapes,
+    stored_weights,
+    weights_of,
+)
 
-PROMPTS = ['a red "kite"', "the cat moves left, 12 times"]
-
-
-def weights_of(model, component):
-    if component in model.experts:
-        return dict(model.load_denoiser(component).state_dict())
-    return dict(load_components(model.checkpoint, [component], "cpu", torch.float32)[component].state_dict())
-
-
-def stored_weights(source, component):
-    (path,) = (source.checkpoint.folder() / component).glob("*.safetensors")
-    return load_file(path)
-
-
-def assert_equal(weights, expected):
-    weights.pop("encoder.embed_tokens.weight", None)  # T5's second name for `shared`, which is not saved
-    assert weights.keys() == expected.keys()
-    assert not [name for name in expected if not torch.equal(weights[name], expected[name])]
+WITH_LANGUAGE_MODELS = ("flux2-klein", "flux2-dev", "z-image", "krea-2", "qwen-image-edit", "ltx-2")
 
 
-def assert_same_weights(model, source, components):
-    for name in components:
-        assert_equal(weights_of(model, name), stored_weights(source, name))
-
-
-def assert_same_texts(model, source, tolerance=1e-6):
-    texts, expected = (each.text_encoder("cpu")(PROMPTS) for each in (model, source))
-    torch.testing.assert_close(texts, expected, rtol=0, atol=tolerance)
-
-
-def as_released(folder, family):
-    """A tiny model's folder, with what only its configs say set to the values of the released models."""
-    rf.synthetic.save_tiny_model(family, folder)
-    for name, changes in {"vae": ("latents_mean", "latents_std"), "text_encoder": ()}.items():
-        config = json.loads((path := folder / name / "config.json").read_text())
-        config = {key: value for key, value in config.items() if key not in changes}
-        if config.get("model_type") == "llama":
-            config |= {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
-        elif "qwen" in config.get("model_type", ""):
-            config.get("text_config", config)["rms_norm_eps"] = 1e-6
-        path.write_text(json.dumps(config))
-    if family == "mochi-1":  # diffusers' converter counts on the released depth.
-        (path,) = folder.glob("transformer/*.safetensors")
-        weights = {re.sub(r"blocks\.1\.", "blocks.47.", name): each for name, each in load_file(path).items()}
-        first = [name for name in weights if "blocks.0." in name]
-        weights |= {name.replace("0", str(n), 1): weights[name] for name in first for n in range(1, 47)}
-        save({name: torch.randn_like(each) for name, each in weights.items()}, path)
-        config = json.loads((path := folder / "transformer/config.json").read_text())
-        path.write_text(json.dumps(config | {"num_layers": 48}))
-    return rf.families.load(folder)
+def tokenizer_of(model):
+    return load_components(model.checkpoint, ["tokenizer"], "cpu", torch.float32)["tokenizer"]
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +74,20 @@ def test_comfyuis_files_give_the_model_that_they_were_written_from(family, tmp_p
     if family.startswith("wan"):
         assert_same_weights(model, source, ["text_encoder"])  # Its tokenizer is the file's own.
     else:
+        if family == "flux2-dev":  # So is this one's, which the folder now gets.
+            shutil.rmtree(tmp_path / "source/tokenizer")
+            tokenizer_of(model).save_pretrained(tmp_path / "source/tokenizer")
         assert_same_texts(model, source)
+    if family == "qwen-image-edit":
+        assert_same_texts(model, source, list(smooth_pixels(1, 1, 32, 64)[0]))
+    if family in WITH_LANGUAGE_MODELS:
+        components = {*model.text_components, "vae"}
+        assert all(hold_the_same(model.checkpoint, source.checkpoint, name) for name in components)
+        (text,), size = source.text_encoder("cpu")(["a"]), {"frames": 1, "height": 32, "width": 32}
+        ours, theirs = (
+            each.sample({}, text, text, **size, device="cpu", steps=1, guidance=1) for each in (model, source)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     if family != "wan2.2-ti2v":  # Only the released VAE has means for 48 channels.
         pixels = torch.randint(256, (1, 1, 3, 32, 32), dtype=torch.uint8)
         torch.testing.assert_close(encoder(pixels), source.latent_encoder("cpu")(pixels))
@@ -137,9 +121,10 @@ def test_sdxls_marks_set_its_target_and_its_schedule(sdxl, tmp_path):
         rf.dry_run("synthetic:1x32x32", "tiny:sdxl", tmp_path / "run", denoiser_file=path)
 
 
+@pytest.mark.parametrize("family", ["flux-dev", "flux2-dev"])
 @pytest.mark.parametrize("form", ["scale_weight", "weight_scale"])
-def test_scaled_fp8_is_each_weight_times_its_scale(form, tmp_path):
-    source = rf.families.load("tiny:flux-dev")  # Its layers are fused, so scales must follow their parts.
+def test_scaled_fp8_is_each_weight_times_its_scale(family, form, tmp_path):
+    source = rf.families.load(f"tiny:{family}")  # Its layers are fused, so scales must follow their parts.
     stored = scaled_fp8(comfyui.comfyui_weights(source, "transformer"), form)
     reordered = "final_layer.adaLN_modulation.1.weight"  # In some files this too is fp8, with no scale.
     stored[reordered] = stored[reordered].to(torch.float8_e5m2)
@@ -191,11 +176,18 @@ def test_the_stand_in_of_wans_vae_has_the_names_that_diffusers_expects():
 
 
 def test_the_tokenizer_in_umt5s_file_gives_sentencepieces_ids(wan22):
-    model = rf.families.load(**wan22)
-    tokenizer = load_components(model.checkpoint, ["tokenizer"], "cpu", torch.float32)["tokenizer"]
+    tokenizer = tokenizer_of(rf.families.load(**wan22))
     original = sentencepiece.SentencePieceProcessor(model_proto=comfyui.sentencepiece_model(), add_eos=True)
     texts = [*PROMPTS, " a  café ", ""]
     assert tokenizer(texts).input_ids == original.encode(texts)
+
+
+def test_the_tokenizer_in_mistrals_file_gives_the_chat_that_flux2_reads(tmp_path):
+    tokenizer = tokenizer_of(rf.families.load(**write_comfyui_files(tmp_path, "flux2-dev")))
+    chat = format_input(["a red"], system_message="Hi")
+    ids = tokenizer.apply_chat_template(chat, padding="max_length", max_length=12, return_dict=True).input_ids
+    h, i, a, space = (20 + byte for byte in b"Hia ")
+    assert ids == [[11, 11, 1, 17, h, i, 18, 3, a, space, 277, 4]]
 
 
 def test_either_of_wan22s_files_finds_the_other(wan22, tmp_path):
@@ -223,6 +215,11 @@ def test_wrong_files_are_named_for_what_they_are(wan22, tmp_path):
         "is a LoRA": {"diffusion_model.blocks.0.ffn.0.lora_down.weight": zeros},
         "holds the Wan VAE, and no denoiser. Give it as `vae_file`": load_file(wan22["vae_file"]),
         "holds no denoiser of a known family": {"classifier.weight": zeros},
+        "holds Lumina 2, which no family": {"cap_embedder.1.weight": zeros},
+        "holds Z-Image Omni": dict.fromkeys(
+            ["cap_embedder.1.weight", "cap_pad_token", "siglip_embedder.0.weight"], zeros
+        ),
+        "holds LTX-Video": dict.fromkeys(["patchify_proj.weight", "adaln_single.linear.weight"], zeros),
         "holds Wan VACE": weights | {"vace_patch_embedding.weight": zeros},
         "quantised to integers": weights | {f"{layer}.weight": zeros.to(torch.int8)},
         "NVFP4": weights | {f"{layer}.weight_scale_2": zeros},
@@ -254,45 +251,123 @@ def test_wrong_files_are_named_for_what_they_are(wan22, tmp_path):
             rf.families.load(model, **files)
 
 
-def header_only(path, shapes):
-    """A file of the released size that takes no room, since its tensors are a hole."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        header[name] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [end, end := end + 2 * math.prod(shape)],
-        }
-    with path.open("wb") as file:
-        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + end)
-    return path
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
 @pytest.mark.parametrize(
     ("size", "name"),
     [
         ("wan2.1-t2v-1.3b", "any"),
         ("wan2.1-i2v-720p", "wan2.1_i2v_720p_14B_fp16"),
+        ("flux2-klein-9b", "any"),
+        ("z-image-turbo", "z_image_turbo_bf16"),
     ],
 )
 def test_a_released_size_is_told_from_its_header(size, name, tmp_path):
     named = rf.families.load(size)
-    denoiser = named.load_denoiser(device="meta")
-    theirs = comfyui._WRITERS[named.denoiser_class](denoiser.state_dict(), denoiser.config)
-    model = rf.families.load(
-        header_only(tmp_path / f"{name}.safetensors", {k: v.shape for k, v in theirs.items()})
-    )
+    shapes = released_shapes(named, "transformer")
+    model = rf.families.load(header_only(tmp_path / f"{name}.safetensors", shapes))
     assert model.spec == named.spec
     assert model.checkpoint.known_configs["scheduler"] == named.checkpoint.known_configs["scheduler"]
 
 
-def test_sizes_and_files_plan_offline_and_without_torch(wan22):
+@pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
+@pytest.mark.parametrize(
+    ("size", "name", "digest"),
+    [
+        ("krea-2", "raw", "2a05e69084a6d608516ee47c8ad03334"),
+        ("ltx-2.0", "ltx-2-19b-dev", "aca7b0bbf8415e9c98360750268915fc"),
+        ("ltx-2.3", "ltx-2.3-22b-dev", "f3a83ecf3995dcc4fae2d27e08ad5767"),
+    ],
+)
+def test_a_header_that_is_the_released_files_own_fits_every_module(size, name, digest, tmp_path):
+    """DiffSynth-Studio knows each released file by such a digest of its names and shapes."""
+    named = rf.families.load(size)
+    if size == "krea-2":
+        shapes = released_shapes(named, "transformer")
+    else:
+        shapes = comfyui.ltx_checkpoint(lambda component: released_shapes(named, component))
+    if size == "ltx-2.0":
+        unused = ("channel", "mean-of-stds", "mean-of-stds_over_std-of-means")
+        shapes |= {f"vae.per_channel_statistics.{each}": (128,) for each in unused}
+    listed = sorted([*shapes, *(f"{key}:{'_'.join(map(str, shape))}" for key, shape in shapes.items())])
+    assert hashlib.md5(",".join(listed).encode()).hexdigest() == digest
+
+    model = rf.families.load(path := header_only(tmp_path / f"{name}.safetensors", shapes))
+    assert model.spec == named.spec
+    assert find_weights(model.load_denoiser(device="meta"), path, name)
+    assert len(model.checkpoint.encoders) == (0 if size == "krea-2" else 4)
+    assert all(find_encoder_weights(each)[1] for each in model.checkpoint.encoders.values())
+
+
+def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
+    tensors = {
+        family: comfyui.comfyui_weights(rf.families.load(f"tiny:{family}"), "transformer")
+        for family in ("qwen-image", "qwen-image-edit", "flux2-klein", "z-image", "krea-2", "ltx-2")
+    }
+
+    def load(family, name, named=""):
+        return rf.families.load(named + save(tensors[family], tmp_path / f"{name}.safetensors"))
+
+    def kind(*arguments):
+        model = load(*arguments)
+        return model.family, bool(model.checkpoint.known_configs["transformer"].get("zero_cond_t"))
+
+    assert kind("qwen-image", "credit_2509") == ("qwen-image", False)
+    assert kind("qwen-image", "qwen_image_edit_2509_bf16") == ("qwen-image-edit", False)
+    assert kind("qwen-image", "mix", "qwen-image-edit:") == ("qwen-image-edit", False)
+    assert kind("qwen-image", "myQwenEdit2511") == ("qwen-image-edit", True)
+    assert kind("qwen-image", "mix", "qwen-image-edit-2511:") == ("qwen-image-edit", True)
+    assert kind("qwen-image-edit", "mix") == ("qwen-image-edit", True)
+    for words, arguments in [
+        ("neither 2509 nor 2511.*qwen-image-edit-2509:", ("qwen-image", "qwen_image_edit_bf16")),
+        ("of qwen-image-edit-2511, and not of qwen-image\\.", ("qwen-image-edit", "marked", "qwen-image:")),
+        ("and not of qwen-image-edit-2509", ("qwen-image-edit", "marked", "qwen-image-edit-2509:")),
+        ("of flux2-klein-4b, and not of flux2-dev", ("flux2-klein", "mix", "flux2-dev:")),
+    ]:
+        with pytest.raises(rf.SettingsError, match=words):
+            load(*arguments)
+    with pytest.raises(rf.SettingsError, match="marked as Qwen-Image-Edit 2511"):
+        marked = tmp_path / "marked.safetensors"
+        rf.dry_run("synthetic:1x32x32", "tiny:qwen-image", tmp_path / "run", denoiser_file=marked)
+
+    for family, base, distilled in [
+        ("flux2-klein", "flux-2-klein-base-4b", "flux-2-klein-4b-fp8"),
+        ("z-image", "z_image_de_turbo_v1_bf16", "z_image_turbo_bf16"),
+        ("krea-2", "krea2_raw_bf16", "krea2_turbo_bf16"),
+        ("ltx-2", "ltx-2.3-22b-dev", "ltx-2.3-22b-distilled-1.1"),
+    ]:
+        models = load(family, base), load(family, distilled), load(family, distilled, f"{family}:")
+        assert [each.is_distilled for each in models] == [False, True, False]
+
+
+def test_a_text_encoder_of_another_family_is_named_with_the_one_that_is_needed(tmp_path):
+    def file_of(family, keeps=""):
+        weights = comfyui.comfyui_weights(rf.families.load(f"tiny:{family}"), "text_encoder")
+        return save(
+            {name: each for name, each in weights.items() if re.match(keeps, name)}, tmp_path / family
+        )
+
+    for words, family, path in [
+        ("the Qwen3-VL text encoder of width 16.*takes the Qwen3 text", "z-image", file_of("krea-2")),
+        ("the Qwen3 text encoder of width 16.*takes the Qwen3-VL text", "krea-2", file_of("z-image")),
+        ("the Qwen3 text encoder of width 8.*takes the Mistral 3", "flux2-dev", file_of("flux2-klein")),
+        (
+            "the Gemma 3 text encoder.*takes the Qwen3 text encoder of width 8",
+            "flux2-klein",
+            file_of("ltx-2"),
+        ),
+        ("lacks the Qwen2.5-VL vision tower", "qwen-image-edit", file_of("qwen-image", "(?!.*visual)")),
+    ]:
+        with pytest.raises(rf.SettingsError, match=words):
+            rf.families.load(f"tiny:{family}", text_encoder_file=path)
+
+
+def test_sizes_and_files_plan_offline_and_without_torch(wan22, tmp_path):
+    others = [write_comfyui_files(tmp_path / name, name) for name in ("ltx-2", "qwen-image-edit")]
     script = (
         "import sys; from reelfeed.families import load; "
         "large = load('Wan-AI/Wan2.1-T2V-14B-Diffusers').spec; "
         "assert load('wan2.1-t2v-14b').spec == large != load('wan2.1-t2v').spec; "
+        f"assert [load(**each).spec.family for each in {others!r}] == ['ltx-2', 'qwen-image-edit']; "
         f"assert load(**{wan22!r}).spec.family == 'wan2.2-t2v'; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,6 +5,7 @@ The names follow ComfyUI's own modules, from diffusers' to theirs. Nothing here 
     python -m support.comfyui FOLDER [FAMILY]
 """
 
+import base64
 import io
 import json
 import re
@@ -46,6 +47,12 @@ FILES = {
     "mochi-1": ("mochi_preview_bf16", "mochi_vae", "t5xxl_fp16"),
     "flux-dev": ("flux1-dev", "ae", "clip_l t5xxl_fp16"),
     "qwen-image": ("qwen_image_fp8_e4m3fn", "qwen_image_vae", "qwen_2.5_vl_7b_fp8_scaled"),
+    "flux2-klein": ("flux-2-klein-base-4b", "flux2-vae", "qwen_3_4b"),
+    "flux2-dev": ("flux2_dev_fp8mixed", "ae", "mistral_3_small_flux2_bf16"),
+    "z-image": ("z_image_bf16", "ae", "qwen_3_4b"),
+    "krea-2": ("krea2_raw_fp8_scaled", "qwen_image_vae", "qwen3vl_4b_fp8_scaled"),
+    "qwen-image-edit": ("qwen_image_edit_2511_bf16", "qwen_image_vae", "qwen_2.5_vl_7b_fp8_scaled"),
+    "ltx-2": ("ltx-2.3-22b-dev-fp8", "", "gemma_3_12B_it_fp8_scaled"),
     "sdxl": ("sdxl_unet", "sdxl_vae", "clip_l clip_g"),
 }
 
@@ -60,12 +67,14 @@ def write_comfyui_files(folder, family="wan2.2-t2v", source=None, exact=False):
     components = [name for name in (*model.text_components, "image_encoder") if "encoder" in name]
 
     def write(subfolder, name, component):
-        weights = comfyui_weights(model, component)
+        is_whole = not vae and component in model.experts
+        weights = all_in_one(model) if is_whole else comfyui_weights(model, component)
         path = Path(folder) / subfolder / f"{name}.safetensors"
         return save(weights if exact else _in_type_of(name, weights), path)
 
     experts = [write("diffusion_models", *pair) for pair in zip(denoisers, model.experts, strict=True)]
-    options = {"model": experts[0], "vae_file": write("vae", vae[0], "vae"), "text_encoder_file": []}
+    options = {"model": experts[0], "text_encoder_file": []}
+    options |= {"vae_file": write("vae", vae[0], "vae")} if vae else {}
     for name, component in zip(encoders, components, strict=False):
         if component == "image_encoder":
             options["image_encoder_file"] = write("clip_vision", name, component)
@@ -75,7 +84,9 @@ def write_comfyui_files(folder, family="wan2.2-t2v", source=None, exact=False):
 
 
 def all_in_one(model):
-    """The tensors of an SDXL checkpoint as Civitai has them, or of a FLUX one as ComfyUI saves it."""
+    """The tensors of an SDXL checkpoint from Civitai, a FLUX one from ComfyUI, or LTX-2's own."""
+    if model.family == "ltx-2":
+        return ltx_checkpoint(lambda component: comfyui_weights(model, component))
     prefixes = {
         "sdxl": (
             "first_stage_model.",
@@ -95,9 +106,20 @@ def all_in_one(model):
     }
 
 
-def save(weights, path):
+def ltx_checkpoint(weights_of):
+    prefixes = {
+        "transformer": PREFIX,
+        "connectors": "",
+        **{n: f"{n}." for n in ("vae", "audio_vae", "vocoder")},
+    }
+    return {
+        prefix + name: each for part, prefix in prefixes.items() for name, each in weights_of(part).items()
+    }
+
+
+def save(weights, path, metadata=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: each.contiguous().clone() for name, each in weights.items()}, path)
+    save_file({name: each.contiguous().clone() for name, each in weights.items()}, path, metadata)
     return str(path)
 
 
@@ -139,6 +161,23 @@ def sentencepiece_model():
     return written.getvalue()
 
 
+def tekken_model():
+    """Mistral's marks at their released ids, a token for each byte, and two that are merged."""
+    marks = [f"<SPECIAL_{n}>" for n in range(20)]
+    marks[:5], marks[11] = ("<unk>", "<s>", "</s>", "[INST]", "[/INST]"), "<pad>"
+    marks[17:19] = "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"
+    pieces = [*(bytes([n]) for n in range(256)), b"re", b"red"]
+    sizes = {"default_vocab_size": len(marks) + len(pieces), "default_num_special_tokens": len(marks)}
+    described = {
+        "config": {"pattern": r"\S+|\s", **sizes},
+        "special_tokens": [{"rank": n, "token_str": mark} for n, mark in enumerate(marks)],
+        "vocab": [
+            {"rank": n, "token_bytes": base64.b64encode(each).decode()} for n, each in enumerate(pieces)
+        ],
+    }
+    return json.dumps(described).encode()
+
+
 def comfyui_weights(model, component):
     folder = model.checkpoint.folder() / component
     (path,) = folder.glob("*.safetensors")
@@ -154,6 +193,8 @@ def _as_bytes(data):
 def _in_type_of(name, weights):
     if "scaled" in name:
         return scaled_fp8(weights)
+    if re.search("fp8(mixed)?$", name):
+        return scaled_fp8(weights, "weight_scale")
     dtype = torch.float8_e4m3fn if "fp8" in name else torch.float16 if "fp16" in name else torch.bfloat16
     return {key: each.to(dtype) if each.is_floating_point() else each for key, each in weights.items()}
 
@@ -259,6 +300,123 @@ def _flux_like(weights, config):
         ^norm_out\.linear final_layer.adaLN_modulation.1
         ^proj_out final_layer.linear
     """)  # fmt: skip
+
+
+def _flux2(weights, config):
+    return _flux_like(_renamed(weights, r"""
+        ^time_guidance_embed time_text_embed
+        (modulation\w*)\.linear \1.lin
+        linear_in net.0.proj
+        linear_out net.2
+        attn\.to_qkv_mlp_proj linear1
+        attn\.to_out\.weight linear2.weight
+    """), config)  # fmt: skip
+
+
+def _z_image(weights, config):
+    return _renamed(_fused(weights, "qkv", "to_q", "to_k", "to_v"), r"""
+        ^all_(\w+)\.2-1 \1
+        to_out\.0 out
+        norm_([qk]) \1_norm
+    """)  # fmt: skip
+
+
+def _krea2(weights, config):
+    tables = {
+        name: each.flatten() for name, each in weights.items() if re.match(r"transformer.*_table", name)
+    }
+    return _renamed(weights | tables, r"""
+        ^img_in first
+        ^time_embed\.linear_1 tmlp.0
+        ^time_embed\.linear_2 tmlp.2
+        ^time_mod_proj tproj.1
+        ^txt_in\.norm\.weight txtmlp.0.scale
+        ^txt_in\.linear_1 txtmlp.1
+        ^txt_in\.linear_2 txtmlp.3
+        ^text_fusion txtfusion
+        ^transformer_blocks blocks
+        ^final_layer\.scale_shift_table last.modulation.lin
+        ^final_layer last
+        scale_shift_table mod.lin
+        to_out\.0 wo
+        to_gate gate
+        to_([qkv]) w\1
+        norm_([qk]) qknorm.\1norm
+        norm1 prenorm
+        norm2 postnorm
+        norm\.weight norm.scale
+        \.ff\. .mlp.
+    """)  # fmt: skip
+
+
+def _qwen_image(weights, config):
+    mark = {"__index_timestep_zero__": torch.zeros(0)} if config.get("zero_cond_t") else {}
+    return _under(PREFIX, weights | mark)
+
+
+def _ltx2(weights, config):
+    return _renamed(weights, r"""
+        ^(audio_)?proj_in \1patchify_proj
+        ^(audio_)?time_embed \1adaln_single
+        prompt_adaln prompt_adaln_single
+        av_cross_attn_(\w+_scale_shift) av_ca_\1_adaln_single
+        av_cross_attn_\w+_(.2._gate) av_ca_\1_adaln_single
+        (video|audio)_a2v_cross_attn_scale_shift_table scale_shift_table_a2v_ca_\1
+        norm_([qk]) \1_norm
+    """)  # fmt: skip
+
+
+def _ltx_connectors(weights, config):
+    return _renamed(weights, rf"""
+        ^(video|audio)_connector {PREFIX}\1_embeddings_connector
+        transformer_blocks transformer_1d_blocks
+        norm_([qk]) \1_norm
+        ^(\w*)text_proj_in text_embedding_projection.\1aggregate_embed
+    """)  # fmt: skip
+
+
+def _ltx_vae(weights, config):
+    """For the audio VAE too, which has only its statistics renamed."""
+    lines = [r"encoder\.mid_block encoder.DOWN.8", r"decoder\.mid_block decoder.UP.0"]
+    for n in range(4):
+        lines += [rf"down_blocks\.{n}\.downsamplers\.0 DOWN.{2 * n + 1}", rf"down_blocks\.{n} DOWN.{2 * n}"]
+        lines += [rf"up_blocks\.{n}\.upsamplers\.0 UP.{2 * n + 1}", rf"up_blocks\.{n} UP.{2 * n + 2}"]
+    return _renamed(weights, "\n".join(lines) + r"""
+        DOWN down_blocks
+        UP up_blocks
+        resnets res_blocks
+        latents_(mean|std) per_channel_statistics.\1-of-means
+    """)  # fmt: skip
+
+
+def _ltx_vocoder(weights, config):
+    return _renamed(weights, r"""
+        upsamplers ups
+        resnets resblocks
+        conv_in conv_pre
+        conv_out conv_post
+        act_out act_post
+        downsample\.filter downsample.lowpass.filter
+    """)  # fmt: skip
+
+
+def _flux2_vae(weights, config):
+    """The original's names. ComfyUI's own file has diffusers'."""
+    return _renamed(_ldm_vae(weights, config), r"""
+        ^quant_conv encoder.quant_conv
+        ^post_quant_conv decoder.post_quant_conv
+    """)  # fmt: skip
+
+
+def _mistral(weights, config):
+    """Without the last ten layers, the final norm and the head."""
+    weights = _renamed(weights, r"^(model\.language_model|language_model\.model) model")
+    kept = {
+        name: each
+        for name, each in weights.items()
+        if not re.search(r"^model\.(layers\.3\d|norm)|lm_head", name)
+    }
+    return kept | {"tekken_model": _as_bytes(tekken_model())}
 
 
 def _mochi(weights, config):
@@ -421,7 +579,17 @@ _WRITERS = {
     "HunyuanVideoTransformer3DModel": lambda *args: _under("model.model.", _flux_like(*args)),
     "HunyuanVideo15Transformer3DModel": _flux_like,
     "MochiTransformer3DModel": _mochi,
-    "QwenImageTransformer2DModel": lambda weights, _: _under(PREFIX, weights),
+    "QwenImageTransformer2DModel": _qwen_image,
+    "Flux2Transformer2DModel": _flux2,
+    "ZImageTransformer2DModel": _z_image,
+    "Krea2Transformer2DModel": _krea2,
+    "LTX2VideoTransformer3DModel": _ltx2,
+    "LTX2TextConnectors": _ltx_connectors,
+    "LTX2Vocoder": _ltx_vocoder,
+    "LTX2VocoderWithBWE": _ltx_vocoder,
+    "AutoencoderKLLTX2Video": _ltx_vae,
+    "AutoencoderKLLTX2Audio": _ltx_vae,
+    "AutoencoderKLFlux2": _flux2_vae,
     "UNet2DConditionModel": _unet,
     "AutoencoderKLWan": _wan_vae,
     "AutoencoderKLQwenImage": _wan_vae,
@@ -436,6 +604,11 @@ _WRITERS = {
     "CLIPVisionModel": lambda weights, _: _under("vision_model.", weights),
     "LlamaModel": lambda weights, _: _under("model.", weights),
     "Qwen2_5_VLTextModel": lambda weights, _: _under("model.", weights),
+    "Qwen3Model": lambda weights, _: _under("model.", weights),
+    "Qwen3ForCausalLM": lambda weights, _: weights,
+    "Qwen3VLModel": lambda weights, _: _under("model.", weights),
+    "Mistral3ForConditionalGeneration": _mistral,
+    "Gemma3ForCausalLM": lambda weights, _: weights | {"spiece_model": _as_bytes(sentencepiece_model())},
     "Qwen2_5_VLForConditionalGeneration": lambda weights, _: weights,
 }
 

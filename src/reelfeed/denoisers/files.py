@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from reelfeed.denoisers.adapters import expert_label
 from reelfeed.denoisers.loading import can_stream, single_file
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.families.formats.denoisers import noise_level_in, scheduler_marks
-from reelfeed.families.formats.encoders import slots_of
+from reelfeed.families.formats.denoisers import has_clean_sources, noise_level_in, scheduler_marks
 from reelfeed.families.formats.parts import read_parts
+from reelfeed.families.formats.slots import slots_of
 from reelfeed.families.opening import with_encoders
 from reelfeed.families.registry import load_again
 from reelfeed.families.runtime.checkpoints import FolderCheckpoint
@@ -38,10 +39,10 @@ def check_denoisers(model: Model, settings: DenoiserSettings, experts: Iterable[
         if not source and isinstance(checkpoint, FolderCheckpoint | FileCheckpoint):
             source = checkpoint.denoiser_path(expert)
         if source and source.is_file() and len(model.experts) > 1:
-            _log.info("The %s-noise expert is %s.", _level(model, expert), source)
+            _log.info("The %s-noise expert is %s.", expert_label(model, expert), source)
         if source and can_stream(model):
             find_weights(model.load_denoiser(expert, device="meta"), source, model.name)
-        if file and can_stream(model) and slots_of(model.denoiser_class, model.spec):
+        if file and can_stream(model) and slots_of(model):
             _check_replacement(model, expert, file)
 
 
@@ -82,10 +83,6 @@ def options_of_run(weights: Iterable[Path]) -> dict[str, Any]:
     return dict(next(filter(None, map(_read_state, weights)), {}).get("options", {}))
 
 
-def _level(model: Model, expert: str) -> str:
-    return "high" if expert == model.denoiser_components[0] else "low"
-
-
 def _without_commit(name: str) -> str:
     return re.sub("@[0-9a-f]{40}$", "", name)
 
@@ -110,7 +107,13 @@ def _read_state(weights: Path) -> dict[str, Any]:
 def _check_replacement(model: Model, expert: str, file: Path) -> None:
     """A file that only replaces the denoiser may bring more, which the model would not honour."""
     parts = read_parts(file, "denoiser_file", "denoiser")
-    if marks := scheduler_marks(next(part for part in parts if part.role == "denoiser")):
+    denoiser = next(part for part in parts if part.role == "denoiser")
+    if has_clean_sources(denoiser) and not model.checkpoint.known_configs[expert].get("zero_cond_t"):
+        raise SettingsError(
+            f"{file} is marked as Qwen-Image-Edit 2511, which {model.name} is not. Name the file itself as "
+            "`model`, and leave `denoiser_file` out."
+        )
+    if marks := scheduler_marks(denoiser):
         scheduler = model.checkpoint.configs["scheduler"]
         if any(scheduler.get(name, False) != value for name, value in marks.items()):
             raise SettingsError(
@@ -122,8 +125,8 @@ def _check_replacement(model: Model, expert: str, file: Path) -> None:
             f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its "
             "own, name the file itself as `model`."
         )
-    level = _level(model, expert)
-    if len(model.experts) > 1 and noise_level_in(file.name) not in (None, level):
+    level = expert_label(model, expert)
+    if level and noise_level_in(file.name) not in (None, level):
         warn_on_rank0(
             f"{file} is taken as the {level}-noise expert, though its name says otherwise. `denoiser_file` "
             "is the high-noise one, and `second_denoiser_file` the low-noise one."

@@ -1,15 +1,15 @@
 """Makes models from single files: tells the family, pairs Wan 2.2's experts and places the encoders."""
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reelfeed.errors import SettingsError
 from reelfeed.families.base import Model
-from reelfeed.families.formats import denoisers
-from reelfeed.families.formats.encoders import Encoder, config_of, describe, slots_of
+from reelfeed.families.formats import denoisers, file_names
+from reelfeed.families.formats.encoders import config_of
 from reelfeed.families.formats.parts import OPTIONS, Part, read_parts
+from reelfeed.families.formats.slots import Encoder, Slot, network_of, slots_of
 from reelfeed.families.runtime.checkpoints import Checkpoint
 from reelfeed.families.runtime.files import FileCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
@@ -17,15 +17,11 @@ from reelfeed.families.runtime.tiny import TinyCheckpoint
 from reelfeed.families.settings import EncoderFiles
 from reelfeed.families.spec import Config
 
-# Relatives with the very same tensors as a family's, by a word of their files' names.
-_LOOKALIKES = {
-    "flux-dev": ("kontext", "FLUX.1 Kontext"),
-    "qwen-image": ("edit", "Qwen-Image-Edit"),
-    "hunyuan-video": ("i2v|image_to_video", "HunyuanVideo's image-to-video model"),
-    "hunyuan-video-1.5": ("i2v", "HunyuanVideo 1.5's image-to-video model"),
+# The repositories of FLUX.1 and of the larger klein are gated, and these have the same tokenizers.
+_OPEN_TOKENIZERS = {
+    "flux-dev": {"tokenizer": "sdxl", "tokenizer_2": "mochi-1"},
+    "flux2-klein": {"tokenizer": "flux2-klein"},
 }
-# FLUX's own repository is gated, and these have the same tokenizers.
-_OPEN_TOKENIZERS = {"flux-dev": {"tokenizer": "sdxl", "tokenizer_2": "mochi-1"}}
 
 
 class Release(NamedTuple):
@@ -41,30 +37,29 @@ def open_file(path: Path, named: str | None, find_release: Callable[[str], Relea
     parts = read_parts(path, "model", "denoiser")
     denoiser = next(part for part in parts if part.role == "denoiser")
     candidates, sizes = denoisers.read_denoiser(denoiser)
-    family, hub_id, configs = find_release(named or _choose(path, candidates))
-    # A user's subclass that keeps its parent's configs has its parent's denoiser.
-    if all(family.real_configs is not find_release(each).family.real_configs for each in candidates):
-        raise SettingsError(
-            f"{path} holds a denoiser of {' or '.join(candidates)}, and not of {named}. Correct `model`."
-        )
+    family, hub_id, configs = _release_of(path, candidates, named, find_release)
 
     base: Checkpoint = HubCheckpoint(hub_id, configs)
-    lenders = _OPEN_TOKENIZERS.get(family.family, {})
+    lenders = {
+        name: find_release(each).hub_id for name, each in _OPEN_TOKENIZERS.get(family.family, {}).items()
+    }
     borrowed = {
-        name: (HubCheckpoint(find_release(lender).hub_id), "tokenizer") for name, lender in lenders.items()
+        name: (HubCheckpoint(lender), "tokenizer") for name, lender in lenders.items() if lender != hub_id
     }
     if denoisers.is_miniature(denoiser):
         base, borrowed = TinyCheckpoint(family), {}
-        configs = {**family.tiny_configs, "scheduler": configs["scheduler"]}
+        configs = _for_miniature(family, configs)
     first = family.denoiser_components[0]
-    own = {
-        **configs,
+    changes = {
         **{expert: {**configs[first], **sizes} for expert in family.denoiser_components},
-        "scheduler": {**configs["scheduler"], **denoisers.scheduler_marks(denoiser)},
+        "scheduler": denoisers.scheduler_marks(denoiser),
+        **({} if named else file_names.distillation_marks(path, family.family)),
     }
+    own = {**configs, **{name: {**configs.get(name, {}), **each} for name, each in changes.items()}}
+    own.pop("transformer_full", None)  # LTX-2.5's repository has two denoisers, and the file is one of them.
     checkpoint = FileCheckpoint(base, own, _experts(path, family), borrowed)
     model = family(f"{named}:{path}" if named else str(path), checkpoint)
-    checkpoint.encoders = _place(model, [part for part in parts if part.role != "denoiser"])
+    checkpoint.encoders = _place(model, [part for part in parts if part.role != "denoiser"], {})
     return model
 
 
@@ -73,44 +68,58 @@ def with_encoders(model: Model, files: EncoderFiles) -> Model:
     given = files.encoder_files
     if not given:
         return model
-    placed: dict[str, Encoder] = {}
-    for role, option in OPTIONS.items():
-        paths: Any = given.get(option, ())
-        for path in [paths] if isinstance(paths, str) else paths:
-            parts = [part for part in read_parts(Path(path), option, role) if part.role == role]
-            for name, encoder in _place(model, parts).items():
-                if placed.setdefault(name, encoder).part.path != encoder.part.path:
-                    raise SettingsError(
-                        f"{placed[name].part.path} and {path} both hold {encoder.slot}. Give one."
-                    )
+    parts: list[Part] = []
+    for option, value in given.items():
+        role = next(role for role, its_option in OPTIONS.items() if its_option == option)
+        for path in map(Path, [value] if isinstance(value, str) else value):
+            parts += [part for part in read_parts(path, option, role) if OPTIONS[part.role] == option]
+    parts += _sound_beside(parts)
     before = model.checkpoint
     checkpoint = before.copy() if isinstance(before, FileCheckpoint) else FileCheckpoint(before)
-    checkpoint.encoders, checkpoint.options = checkpoint.encoders | placed, checkpoint.options | given
+    checkpoint.encoders, checkpoint.options = (
+        _place(model, parts, checkpoint.encoders),
+        checkpoint.options | given,
+    )
     return type(model)(model.name, checkpoint)
 
 
-def _choose(path: Path, candidates: tuple[str, ...]) -> str:
-    """The family or size. Where the tensors leave a choice, the file's name may settle it."""
-    name, family = path.name.lower(), candidates[0]
-    if len(candidates) > 1:
-        versions = set(re.findall(r"wan[ _-]?(?:video_?)?2[._-]?([12])(?!\d)", name))
-        if not versions and denoisers.noise_level_in(path.name):
-            versions = {"2"}
-        if len(versions) != 1:
-            raise SettingsError(
-                f"{path} holds Wan 2.1 or one of Wan 2.2's experts. Their tensors are alike, and its name "
-                f"does not say which. Put its family before it in `model`: {candidates[0]}:{path} or "
-                f"{candidates[1]}:{path}"
-            )
-        return candidates[int(versions.pop()) - 1]
-    word, relative = _LOOKALIKES.get(family, ("(?!)", ""))
-    if re.search(rf"(?<![a-z])({word})(?![a-z])", name):
+def _release_of(
+    path: Path, fitting: tuple[str, ...], named: str | None, find: Callable[[str], Release]
+) -> Release:
+    """Of the families and sizes that fit the tensors, the one that the user or else the file's name says."""
+    if named is None:
+        return find(file_names.choose(path, fitting))
+    release = find(named)
+    # A user's subclass that keeps its parent's configs has its parent's denoiser.
+    own = [each for each in fitting if find(each).family.real_configs is release.family.real_configs]
+    sizes = [each for each in own if find(each).family.family != each]
+    if sizes and named == find(sizes[0]).family.family:  # The family's name leaves the size open.
+        return find(file_names.choose_size(path, sizes))
+    is_other_size = named != release.family.family and sizes and named not in sizes
+    if not own or is_other_size:
         raise SettingsError(
-            f"By its name, {path} holds {relative}, which no family trains. Its tensors are like those of "
-            f"{family}. To train it as that all the same, give `model` as {family}:{path}"
+            f"{path} holds a denoiser of {' or '.join(fitting)}, and not of {named}. Correct `model`."
         )
-    other_size = {"wan2.1-i2v": "720p", "hunyuan-video-1.5": "480p"}.get(family)
-    return f"{family}-{other_size}" if other_size and other_size in name else family
+    return release
+
+
+def _for_miniature(family: type[Model], released: Mapping[str, Config]) -> Mapping[str, Config]:
+    """The tiny model's configs, with the settings in which releases of equal shapes differ."""
+    configs = {**family.tiny_configs, "scheduler": released["scheduler"]}
+    for component, setting in (("model_index", "is_distilled"), ("transformer", "zero_cond_t")):
+        if setting in released.get(component, {}):
+            configs[component] = {**configs[component], setting: released[component][setting]}
+    return configs
+
+
+def _sound_beside(parts: list[Part]) -> list[Part]:
+    """`vae_file` names one file, so that of LTX-2's sound is found by the name of its picture's."""
+    vaes = [part for part in parts if part.role == "VAE"]
+    if len(vaes) == 1 and vaes[0].kind.startswith("LTX-2."):
+        twin = vaes[0].path.with_name(file_names.audio_vaes_name(vaes[0].path.name))
+        if twin != vaes[0].path and twin.is_file():
+            return read_parts(twin, "vae_file", "VAE")
+    return []
 
 
 def _experts(path: Path, family: type[Model]) -> dict[str, Path]:
@@ -123,16 +132,43 @@ def _experts(path: Path, family: type[Model]) -> dict[str, Path]:
     return {own: path, other: twin} if level and twin.is_file() else {own: path}
 
 
-def _place(model: Model, parts: list[Part]) -> dict[str, Encoder]:
-    slots, placed = slots_of(model.denoiser_class, model.spec), {}
+def _place(model: Model, parts: list[Part], before: Mapping[str, Encoder]) -> dict[str, Encoder]:
+    """By component, the encoders from `before` with these parts in their places."""
+    slots = slots_of(model)
+    placed: dict[str, dict[str, Part]] = {}
     for part in parts:
-        name = next((name for name, slot in slots.items() if slot.takes(part)), None)
-        if name is None:
-            wanted = " and ".join(str(slot) for slot in slots.values() if slot.role == part.role)
-            remedy = f"It takes {wanted}." if wanted else f"Leave `{OPTIONS[part.role]}` out."
+        places = [(name, slot.piece_for(part)) for name, slot in slots.items()]
+        for name, piece in [(name, piece) for name, piece in places if piece is not None][:1]:
+            if (first := placed.setdefault(name, {}).setdefault(piece, part)).path != part.path:
+                raise SettingsError(f"{first.path} and {part.path} both hold {network_of(part)}. Give one.")
+        # A text encoder's vision tower serves only to edit.
+        if all(piece is None for _, piece in places) and part.role != "vision tower":
+            raise _not_taken(model, part, slots)
+
+    encoders = dict(before)
+    for name, given in placed.items():
+        slot, found = slots[name], {**before[name].parts, **given} if name in before else given
+        pieces = {piece: found[piece] for piece in slot.pieces if piece in found}
+        if slot.role == "text encoder" and (
+            lacking := [n for key, n in slot.pieces.items() if key not in pieces]
+        ):
             raise SettingsError(
-                f"{part.path} holds {describe(part)}, which {model.family} does not take. {remedy}"
+                f"{next(iter(given.values())).path} lacks {lacking[0]}, which {model.family} needs to see "
+                "its sources. Use the file of the whole model."
             )
-        config = config_of(part, slots[name], model.real_configs["vae"], model.tiny_configs["vae"])
-        placed[name] = Encoder(part, slots[name], config)
-    return placed
+        is_ltx = slot.kind.startswith("LTX")
+        stated = {**model.real_configs, **(model.checkpoint.known_configs if is_ltx else {})}
+        config = config_of(pieces, slot, stated.get(name, {}), model.tiny_configs.get(name, {}))
+        encoders[name] = Encoder(pieces, slot, config)
+    return encoders
+
+
+def _not_taken(model: Model, part: Part, slots: Mapping[str, Slot]) -> SettingsError:
+    networks = dict.fromkeys(each for slot in slots.values() for each in slot.pieces.values())
+    wanted = " and ".join(str(each) for each in networks if each.role == part.role)
+    remedy = f"It takes {wanted}." if wanted else f"Leave it out of `{OPTIONS[part.role]}`."
+    if "diffusion-decoder" in part.kind:
+        remedy += " Use the file with conv in its name."
+    return SettingsError(
+        f"{part.path} holds {network_of(part)}, which {model.family} does not take. {remedy}"
+    )

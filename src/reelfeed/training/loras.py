@@ -21,7 +21,16 @@ from reelfeed.training.experts import TrainedDenoiser
 from reelfeed.training.options import Options
 
 # What kohya's scripts and musubi-tuner call a family, where that is not our name for it.
-_ARCHITECTURES = {"sdxl": "stable-diffusion-xl-v1-base", "flux-dev": "flux-1-dev", "qwen-image": "Qwen-Image"}
+_ARCHITECTURES = {
+    "sdxl": "stable-diffusion-xl-v1-base",
+    "flux-dev": "flux-1-dev",
+    "flux2-dev": "Flux.2-dev",
+    "flux2-klein": "Flux.2-klein",
+    "krea-2": "Krea-2",
+    "qwen-image": "Qwen-Image",
+    "qwen-image-edit": "Qwen-Image-Edit",
+    "z-image": "Z-Image",
+}
 _BASE_VERSIONS = {"sdxl": "sdxl_base_v1-0", "flux-dev": "flux1"}
 _KEPT_NAME = re.compile(r"(?s).*step-(\d{9})(-high|-low)?(\.safetensors)?")
 _HUB_ID = r"\w[\w.-]*/[\w.@-]+"

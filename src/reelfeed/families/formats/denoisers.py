@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reelfeed.errors import ReelfeedError
+from reelfeed.families.formats.header import read_config
 from reelfeed.families.formats.parts import Part
 
 Sizes = dict[str, Any]
@@ -21,19 +22,31 @@ _RELATIVES = {
     r"casual_audio_encoder\.": "Wan S2V",
     r"(ref_conv|control_adapter)\.": "Wan Fun",
     r"time_r_in\.": "a step-distilled or super-resolution HunyuanVideo 1.5",
-    r"__index_timestep_zero__": "Qwen-Image-Edit",
-    r"controlnet_": "a ControlNet",
+    r"time_text_embed\.addition_t_embedding\.": "Qwen-Image-Layered",
+    r"siglip_embedder\.": "Z-Image Omni",
+    r"dec_net\.": "a Z-Image that draws pixels without a VAE",
+    r"controlnet_|control_layers\.": "a ControlNet",
+}
+# Settings in the header of an LTX-2 file that no shape tells, with diffusers' names for them.
+_LTX2_SETTINGS = {
+    "norm_eps": "norm_eps",
+    "rope_type": "rope_type",
+    "positional_embedding_theta": "rope_theta",
+    "timestep_scale_multiplier": "timestep_scale_multiplier",
+    "av_ca_timestep_scale_multiplier": "cross_attn_timestep_scale_multiplier",
 }
 
 
 def read_denoiser(part: Part) -> tuple[tuple[str, ...], Sizes]:
-    """The families that have such a denoiser, and the arguments of its class that the shapes give."""
+    """The families or sizes that have such a denoiser, and the arguments of its class that the file gives."""
     for pattern, relative in _RELATIVES.items():
         if part.has(pattern):
             raise _unsupported(part, relative)
+    if part.kind not in _READERS:
+        raise _unsupported(part, part.kind)
     try:
         return _READERS[part.kind](part)
-    except (ValueError, IndexError, ZeroDivisionError):
+    except (ValueError, TypeError, IndexError, ZeroDivisionError):
         raise _unsupported(part, f"a relative of {part.kind} with tensors of other shapes") from None
 
 
@@ -48,6 +61,11 @@ def scheduler_marks(part: Part) -> dict[str, Any]:
     if "v_pred" not in part.marks:
         return {}
     return {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in part.marks}
+
+
+def has_clean_sources(part: Part) -> bool:
+    """Whether it has the empty tensor by which ComfyUI knows Qwen-Image-Edit 2511."""
+    return "__index_timestep_zero__" in part.shapes
 
 
 def noise_level_in(name: str) -> str | None:
@@ -134,7 +152,54 @@ def _flux(part: Part) -> tuple[tuple[str, ...], Sizes]:
 
 def _qwen_image(part: Part) -> tuple[tuple[str, ...], Sizes]:
     width, text_width = part.shape("txt_in.weight")
-    return ("qwen-image",), _joint_blocks(part, width) | {"joint_attention_dim": text_width}
+    alike = ("qwen-image", "qwen-image-edit-2509", "qwen-image-edit-2511")
+    sizes = _joint_blocks(part, width) | {"joint_attention_dim": text_width}
+    return alike[2:] if has_clean_sources(part) else alike, sizes
+
+
+def _flux2(part: Part) -> tuple[tuple[str, ...], Sizes]:
+    width, text_width = part.shape("txt_in.weight", "context_embedder.weight")
+    is_guided = part.has(r"guidance_in\.|time_guidance_embed\.guidance_embedder\.")
+    klein = "flux2-klein-9b" if width == 4096 else "flux2-klein-4b"
+    return ("flux2-dev" if is_guided else klein,), _joint_blocks(part, width) | {
+        "num_single_layers": part.count("single_blocks|single_transformer_blocks"),
+        "joint_attention_dim": text_width,
+    }
+
+
+def _z_image(part: Part) -> tuple[tuple[str, ...], Sizes]:
+    width, text_width = part.shape("cap_embedder.1.weight")
+    (head_width,) = part.shape("layers.0.attention.q_norm.weight", "layers.0.attention.norm_q.weight")
+    return ("z-image",), {
+        "dim": width,
+        "n_layers": part.count("layers"),
+        "n_refiner_layers": part.count("noise_refiner"),
+        "n_heads": width // head_width,
+        "n_kv_heads": width // head_width,
+        "cap_feat_dim": text_width,
+    }
+
+
+def _krea2(part: Part) -> tuple[tuple[str, ...], Sizes]:
+    """It has one width."""
+    return ("krea-2",), {"num_layers": part.count("blocks|transformer_blocks")}
+
+
+def _ltx2(part: Part) -> tuple[tuple[str, ...], Sizes]:
+    """It has one width. Version 2.3 took the captions' projection out, and 2.5 a bias."""
+    has_bias = "transformer_blocks.0.ff.net.2.bias" in part.shapes
+    version = "2.0" if part.has(r"caption_projection\.") else "2.3" if has_bias else "2.5"
+    stated = read_config(part.path, "config", "transformer")
+    sizes = {ours: stated[theirs] for theirs, ours in _LTX2_SETTINGS.items() if theirs in stated}
+    if "positional_embedding_max_pos" in stated:
+        names = ("pos_embed_max_pos", "base_height", "base_width")
+        sizes |= zip(names, stated["positional_embedding_max_pos"], strict=True)
+    if "frequencies_precision" in stated:
+        sizes["rope_double_precision"] = stated["frequencies_precision"] == "float64"
+    if version != "2.0":
+        sizes["use_prompt_adaln_single"] = part.has("prompt_adaln")
+        sizes["use_keyframes_abs_pos_embedding"] = part.has("keyframes_abs_pos_embedding")
+    return (f"ltx-{version}",), sizes | {"num_layers": part.count("transformer_blocks"), "ff_bias": has_bias}
 
 
 def _hunyuan(part: Part, channels: int) -> Sizes:
@@ -189,6 +254,10 @@ _READERS: dict[str, Callable[[Part], tuple[tuple[str, ...], Sizes]]] = {
     "HunyuanVideo 1.5": _hunyuan_video15,
     "Qwen-Image": _qwen_image,
     "FLUX.1": _flux,
+    "FLUX.2": _flux2,
+    "Z-Image": _z_image,
+    "Krea 2": _krea2,
+    "LTX-2": _ltx2,
     "Mochi": _mochi,
     "Stable Diffusion": _sdxl,
 }

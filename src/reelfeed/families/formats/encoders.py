@@ -1,13 +1,15 @@
-"""The VAE and encoders that each family takes, and their configs from shapes. Nothing here imports torch.
+"""The configs of VAEs and encoders, from the shapes of their tensors. Nothing here imports torch.
 
 What shapes cannot tell, such as a VAE's means, is that of the released model.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from reelfeed.families.formats.parts import Part, Role
-from reelfeed.families.spec import Config, ModelSpec
+from reelfeed.families.formats.language_models import language_model_config
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.slots import Slot, vocabulary_of, width_of
+from reelfeed.families.spec import Config
 
 # fmt: off
 _WAN22_MEANS = (
@@ -26,101 +28,16 @@ _WAN22_DEVIATIONS = (
 _CLIP_END_OF_TEXT = 49407
 
 
-class Slot(NamedTuple):
-    """A component that a file can fill. `width` is that of an encoder's states, or a VAE's latents."""
-
-    role: Role
-    kind: str
-    class_name: str
-    width: int
-
-    def __str__(self) -> str:
-        return f"the {self.kind} {self.role} {_sized(self.role, self.width)}"
-
-    def takes(self, part: Part) -> bool:
-        return (part.role, part.kind) == (self.role, self.kind) and width_of(part) == self.width
-
-
-class Encoder(NamedTuple):
-    """A VAE or an encoder in a file."""
-
-    part: Part
-    slot: Slot
-    config: Config
-
-
-def describe(part: Part) -> str:
-    return f"{part} {_sized(part.role, width_of(part))}"
-
-
-def slots_of(denoiser_class: str, spec: ModelSpec) -> dict[str, Slot]:
-    """By component. It is empty for an architecture that is not built in."""
-    widths = {
-        name: shape[-1] for name, shape in {**spec.text_shapes, **spec.condition_shapes}.items() if shape
-    }
-    states, pooled = widths.get("text_embeds", 0), widths.get("pooled_embeds", 0)
-
-    def vae(kind: str, suffix: str) -> Slot:
-        return Slot("VAE", kind, f"AutoencoderKL{suffix}", spec.latent_channels)
-
-    def text(kind: str, class_name: str, width: int = states) -> Slot:
-        return Slot("text encoder", kind, class_name, width)
-
-    t5, clip = text("T5", "T5EncoderModel"), text("CLIP", "CLIPTextModel", pooled)
-    qwen, image_vae = text("Qwen2.5-VL", "Qwen2_5_VLTextModel"), vae("SDXL or FLUX.1", "")
-    in_order = {
-        "WanTransformer3DModel": [vae("Wan", "Wan"), text("UMT5", "UMT5EncoderModel")],
-        "HunyuanVideoTransformer3DModel": [
-            vae("HunyuanVideo", "HunyuanVideo"),
-            text("Llama", "LlamaModel"),
-            clip,
-        ],
-        "HunyuanVideo15Transformer3DModel": [
-            vae("HunyuanVideo 1.5", "HunyuanVideo15"),
-            qwen,
-            t5._replace(width=widths.get("glyph_embeds", 0)),
-        ],
-        "MochiTransformer3DModel": [vae("Mochi", "Mochi"), t5],
-        "FluxTransformer2DModel": [image_vae, clip, t5],
-        "QwenImageTransformer2DModel": [vae("Wan", "QwenImage"), qwen],
-        "UNet2DConditionModel": [
-            image_vae,
-            clip._replace(width=states - pooled),
-            clip._replace(class_name="CLIPTextModelWithProjection"),
-        ],
-    }.get(denoiser_class, [])
-    slots = dict(zip(("vae", "text_encoder", "text_encoder_2"), in_order, strict=False))
-    if slots and "image_embeds" in widths:
-        slots["image_encoder"] = Slot("image encoder", "CLIP", "CLIPVisionModel", widths["image_embeds"])
-    return slots
-
-
-def width_of(part: Part) -> int:
-    if part.role == "image encoder":
-        return part.shape("embeddings.class_embedding")[-1]
-    if part.role == "VAE":
-        first = ("conv_in", "conv_in.conv", "conv1", "blocks.0.0")
-        return part.shape(*(f"decoder.{layer}.weight" for layer in first))[1]
-    return _vocabulary(part)[1]
-
-
-def config_of(part: Part, slot: Slot, released: Config, tiny: Config) -> dict[str, Any]:
-    """The arguments of the slot's class. `released` and `tiny` are what the family states of its VAE."""
+def config_of(parts: Mapping[str, Part], slot: Slot, released: Config, tiny: Config) -> dict[str, Any]:
+    """The arguments of the slot's class. `released` and `tiny` are what the model states of the component."""
+    part = next(iter(parts.values()))
+    if part.kind.startswith("LTX"):  # Each version has one size.
+        return {name: value for name, value in released.items() if not name.startswith("_")}
     if slot.role == "VAE":
         return _vae(part, released, tiny)
     if slot.kind == "CLIP":
         return _clip(part, slot)
-    return _t5(part) if "T5" in slot.kind else _language_model(part)
-
-
-def _sized(role: Role, width: int) -> str:
-    return f"with {width} latent channels" if role == "VAE" else f"of width {width}"
-
-
-def _vocabulary(part: Part) -> tuple[int, ...]:
-    tables = ["shared", "encoder.embed_tokens", "embed_tokens", "token_embedding"]
-    tables += ["embeddings.token_embedding", "text_model.embeddings.token_embedding"]
-    return part.shape(*(f"{table}.weight" for table in tables))
+    return _t5(part) if "T5" in slot.kind else language_model_config(parts)
 
 
 def _vae(part: Part, released: Config, tiny: Config) -> dict[str, Any]:
@@ -140,6 +57,11 @@ def _vae(part: Part, released: Config, tiny: Config) -> dict[str, Any]:
             "use_quant_conv": has_quant_conv,
             "use_post_quant_conv": has_quant_conv,
         }
+    if part.kind == "FLUX.2":
+        widths = config["block_out_channels"]
+        config["norm_num_groups"] = 2 if is_narrow else 32
+        if (widest := part.shape("decoder.conv_in.weight")[0]) != widths[-1]:  # the small decoder
+            config["decoder_block_out_channels"] = [width * widest // widths[-1] for width in widths]
     return config
 
 
@@ -167,7 +89,7 @@ def _t5(part: Part) -> dict[str, Any]:
     attention, dense = "encoder.block.0.layer.0.SelfAttention", "encoder.block.0.layer.1.DenseReluDense"
     buckets, heads = part.shape(f"{attention}.relative_attention_bias.weight")
     return {
-        "vocab_size": _vocabulary(part)[0],
+        "vocab_size": vocabulary_of(part)[0],
         "d_model": width_of(part),
         "d_kv": part.shape(f"{attention}.q.weight")[0] // heads,
         "d_ff": part.shape(f"{dense}.wo.weight")[1],
@@ -181,15 +103,15 @@ def _t5(part: Part) -> dict[str, Any]:
 
 
 def _clip(part: Part, slot: Slot) -> dict[str, Any]:
-    layers = ("encoder.layers", "text_model.encoder.layers")
+    width, layers = width_of(part), ("encoder.layers", "text_model.encoder.layers")
     inner = part.shape(
         *(f"{each}.0.mlp.fc1.weight" for each in layers), "transformer.resblocks.0.mlp.c_fc.weight"
     )
     config = {
-        "hidden_size": slot.width,
+        "hidden_size": width,
         "intermediate_size": inner[0],
         "num_hidden_layers": part.count("|".join([*layers, "transformer.resblocks"])),
-        "hidden_act": "gelu" if slot.width > 1024 else "quick_gelu",  # OpenCLIP's models, or OpenAI's
+        "hidden_act": "gelu" if width > 1024 else "quick_gelu",  # OpenCLIP's models, or OpenAI's
         "layer_norm_eps": 1e-5,
     }
     if slot.role == "image encoder":
@@ -198,32 +120,12 @@ def _clip(part: Part, slot: Slot) -> dict[str, Any]:
             part.shape("embeddings.position_embedding.weight")[0] - 1,
         )
         sizes = {"patch_size": patch, "image_size": round(cells**0.5) * patch}
-        return config | sizes | {"num_attention_heads": 16 if slot.width >= 1024 else 2}
-    size = _vocabulary(part)[0]
+        return config | sizes | {"num_attention_heads": 16 if width >= 1024 else 2}
+    size = vocabulary_of(part)[0]
     return config | {
         "vocab_size": size,
-        "projection_dim": slot.width,
-        "num_attention_heads": max(slot.width // 64, 2),
+        "projection_dim": width,
+        "num_attention_heads": max(width // 64, 2),
         "bos_token_id": None,
         "eos_token_id": _CLIP_END_OF_TEXT if size > _CLIP_END_OF_TEXT else 1,
-    }
-
-
-def _language_model(part: Part) -> dict[str, Any]:
-    size, width = _vocabulary(part)
-    head_width = 128 if width % 128 == 0 else 8
-    rope: Mapping[str, Any] = {"rope_theta": 5e5}
-    if part.kind == "Qwen2.5-VL":
-        rope = {"rope_theta": 1e6, "mrope_section": [16, 24, 24] if head_width == 128 else [1, 1, 2]}
-    return {
-        "vocab_size": size,
-        "hidden_size": width,
-        "intermediate_size": part.shape("layers.0.mlp.up_proj.weight")[0],
-        "num_hidden_layers": part.count("layers"),
-        "num_attention_heads": width // head_width,
-        "num_key_value_heads": part.shape("layers.0.self_attn.k_proj.weight")[0] // head_width,
-        "rms_norm_eps": 1e-6 if part.kind == "Qwen2.5-VL" else 1e-5,
-        "rope_parameters": {"rope_type": "default", **rope},
-        "bos_token_id": None,
-        "eos_token_id": None,
     }

@@ -1,5 +1,6 @@
 """The header of a weights file, and what a file is if it has none. Nothing here imports torch."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -47,6 +48,15 @@ def read_header(path: Path, what: str) -> dict[str, Entry]:
         raise ReelfeedError(f"The {what} {path} {_diagnose(path, error)}") from None
     stored = {name: header.get_slice(name) for name in header.offset_keys()}
     return {name: Entry(each.get_dtype(), tuple(each.get_shape())) for name, each in stored.items()}
+
+
+def read_config(path: Path, key: str, section: str) -> dict[str, Any]:
+    """A section of the JSON that a readable file has under this key of its metadata. Empty without it."""
+    header: Any = safetensors.safe_open(path, "np")
+    try:
+        return {**json.loads((header.metadata() or {}).get(key, "{}")).get(section, {})}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ReelfeedError(f"The {key} in the header of {path} cannot be read ({error}). {_AGAIN}") from None
 
 
 def find_scales(header: dict[str, Entry], path: Path) -> dict[str, str]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import xxhash
 
 from reelfeed.errors import SettingsError
-from reelfeed.families.formats.encoders import Encoder
-from reelfeed.families.formats.parts import TOKENIZER, Part
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.slots import Encoder
 from reelfeed.families.runtime.checkpoints import Checkpoint
 from reelfeed.families.spec import Config
 from reelfeed.storage import disk_cached, file_version
@@ -77,7 +77,7 @@ class FileCheckpoint(Checkpoint):
     def tokenizer_part(self, component: str) -> Part | None:
         """The text encoder whose file holds this tokenizer."""
         encoder = self.encoders.get(component.replace("tokenizer", "text_encoder"))
-        has_own = "tokenizer" in component and encoder and TOKENIZER in encoder.part.shapes
+        has_own = "tokenizer" in component and encoder and encoder.part.tokenizer
         return encoder.part if encoder and has_own else None
 
     def denoiser_path(self, expert: str) -> Path:
@@ -106,17 +106,20 @@ class FileCheckpoint(Checkpoint):
 
         if origin := self.origin(component):
             return load_components(origin[0], [origin[1]], device, dtype)[origin[1]]
-        from reelfeed.families.runtime import encoder_files
+        from reelfeed.families.runtime import encoder_files, tokenizer_files
 
         if part := self.tokenizer_part(component):
-            return encoder_files.load_tokenizer(part)
-        return encoder_files.load_encoder(self.encoders[component], device, dtype)
+            return tokenizer_files.load_tokenizer(part)
+        encoder = self.encoders[component]
+        rest = None if encoder.is_whole else self.base.folder([component]) / component
+        return encoder_files.load_encoder(encoder, device, dtype, rest)
 
     def _digest(self, component: str) -> str:
         """Of what a component holds. For a file or a tokenizer, it does not depend on how that is stored."""
         if encoder := self.encoders.get(component):
             settings = json.dumps([encoder.slot.class_name, encoder.config], sort_keys=True)
-            return settings + _weights_digest(encoder)
+            rest = "" if encoder.is_whole else self.base.identity([component], "")
+            return settings + _weights_digest(encoder) + rest
         if part := self.tokenizer_part(component):
             key: object = _version(part)
         else:
@@ -129,7 +132,7 @@ class FileCheckpoint(Checkpoint):
             import torch
 
             tokenizer = self.load(component, torch.device("cpu"), torch.float32)
-            from reelfeed.families.runtime.encoder_files import tokenizer_digest
+            from reelfeed.families.runtime.tokenizer_files import tokenizer_digest
 
             return tokenizer_digest(tokenizer)
 
@@ -148,7 +151,7 @@ def hold_the_same(first: Checkpoint, second: Checkpoint, component: str) -> bool
     from reelfeed.families.runtime.encoder_files import has_config_of, weights_digest
 
     encoder, folder = in_file.encoders[component], in_folder.folder([component]) / component
-    if not has_config_of(encoder, folder):
+    if not encoder.is_whole or not has_config_of(encoder, folder):
         return False
     key = in_folder._digest(component), encoder.slot, encoder.config
     return disk_cached(
@@ -166,7 +169,8 @@ def _weights_digest(encoder: Encoder) -> str:
 
         return weights_digest(encoder)
 
-    return disk_cached("value-digests", (_version(encoder.part), encoder.slot), digest).hex()
+    key = [*map(_version, encoder.parts.values())], encoder.slot
+    return disk_cached("value-digests", key, digest).hex()
 
 
 class _WithVae(collections.UserDict[str, Config]):

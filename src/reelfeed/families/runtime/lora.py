@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from reelfeed.errors import ReelfeedError, SettingsError
+from reelfeed.families.formats.lora_names import TOOLS_PREFIX, from_original_names
 from reelfeed.families.runtime import dora, lokr
 from reelfeed.families.runtime.components import building_modules
 from reelfeed.families.runtime.dora import ADAPTER
@@ -28,7 +29,6 @@ _SUFFIXES = {".lora_A.weight": ".lora_B.weight", ".lora_down.weight": ".lora_up.
 _METADATA_KEY = "lora_adapter_metadata"
 _METADATA_FIELDS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules")
 _TRAINED = (".lora_A.", ".lora_B.", ".lora_magnitude_vector.", ".lokr_")
-_TOOLS_PREFIX = re.compile(r"^(diffusion_model\.|transformer\.|unet\.|lora_unet_|lycoris_)")
 
 
 def add_lora(
@@ -100,8 +100,11 @@ def load_lora(
     mismatch = f"The LoRA {path} does not fit the denoiser of {model_name}"
     remedy = "Use a LoRA, DoRA or LoKr of the denoiser alone, trained on a model of this family and size."
 
+    def known_names(layers: LoraLayers) -> LoraLayers | None:
+        return rename(layers) or from_original_names(denoiser, layers)
+
     def to_own_names(layers: LoraLayers) -> LoraLayers:
-        return rename(layers) or _match_names(denoiser, layers)
+        return known_names(layers) or _match_names(denoiser, layers)
 
     # peft makes the new layers in the base's dtype, which would round the weights as they are copied in.
     hook = denoiser.register_load_state_dict_pre_hook(lambda module, *_: train_only_adapter(module))
@@ -120,7 +123,7 @@ def load_lora(
                 magnitudes = gather_rows(scales, to_own_names)
                 _load_layers(denoiser, _own_layers(stored, prefix, to_own_names) or {}, options, magnitudes)
                 dora.adopt(denoiser, holds="dora_scale")
-            elif layers := _own_layers(stored, prefix, rename):
+            elif layers := _own_layers(stored, prefix, known_names):
                 _load_layers(denoiser, layers, options)
             else:  # other tools' key names, which the pipelines convert
                 make_pipeline().load_lora_weights(stored, **options)
@@ -219,7 +222,7 @@ def _own_layers(
 def _match_names(denoiser: Any, layers: LoraLayers) -> LoraLayers:
     """For keys that are the denoiser's module names, after a prefix and perhaps with underscores."""
     known = {name.replace(".", "_"): name for name, _ in denoiser.named_modules()}
-    found = {name: known.get(_TOOLS_PREFIX.sub("", name).replace(".", "_")) for name in layers}
+    found = {name: known.get(TOOLS_PREFIX.sub("", name).replace(".", "_")) for name in layers}
     if unknown := [name for name, own in found.items() if not own]:
         raise ValueError(f"it has no layer {unknown[0]}")
     return {str(found[name]): layer for name, layer in layers.items()}

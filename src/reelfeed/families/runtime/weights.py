@@ -117,7 +117,7 @@ def find_weights(denoiser: Any, source: Path, model_name: str) -> dict[str, Stor
 
 def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str, Stored]:
     """A module's state dict, from one of a file's networks. It reads the header."""
-    from reelfeed.families.formats.names import is_transposed, plain_name, trace_rows
+    from reelfeed.families.formats.names import is_needed, is_transposed, plain_name, trace_rows, weights_of
 
     try:
         traced = trace_rows(part, module)
@@ -126,7 +126,7 @@ def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str,
             f"{mismatch}: it holds {part}, and {error} cannot be converted. {remedy}"
         ) from error
     mapped, weights, unused = map_safetensors(part.path, "weights file"), {}, set(part.shapes)
-    for name, wanted in module.state_dict().items():
+    for name, wanted in weights_of(module).items():
         if plain_name(name) not in traced:
             _require_shape(name, None, wanted.shape, f"{mismatch}, as it holds {part}", remedy)
         stored_name, rows = traced[plain_name(name)]
@@ -135,6 +135,7 @@ def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str,
         shape = (len(rows), *tensor.shape[1:])
         # One library's linear layer is another's convolution of one cell.
         is_alike = [size for size in shape if size != 1] == [size for size in wanted.shape if size != 1]
+        is_alike |= shape == (wanted.numel(),) and name.endswith("_table")  # Krea 2 stores those flat.
         _require_shape(name, wanted.shape if is_alike else shape, wanted.shape, mismatch, remedy)
         first, is_in_order = int(rows[0]), bool((rows.diff() == 1).all())
         scale = mapped[part.scales[stored_name]] if stored_name in part.scales else None
@@ -142,8 +143,7 @@ def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str,
             tensor, slice(first, first + len(rows)) if is_in_order else rows, scale, wanted.shape
         )
         unused.discard(stored_name)
-    # A text encoder's file may have layers for other tasks, but a denoiser needs all of its own.
-    if part.role == "denoiser" and (extra := sorted(name for name in unused if name.endswith(".weight"))):
+    if extra := sorted(name for name in unused if is_needed(part, name)):
         raise ReelfeedError(f"{mismatch}: it also has {extra[0]}, which would be left out. {remedy}")
     return weights
 
