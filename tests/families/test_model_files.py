@@ -169,6 +169,14 @@ def test_tokenizers_with_one_vocabulary_and_other_merges_are_told_apart():
     assert len(digests) == 2
 
 
+def test_flux2s_vae_may_have_a_narrower_decoder_and_diffusers_names(tmp_path):
+    config = rf.families.load("tiny:flux2-klein").tiny_configs["vae"]
+    vae = diffusers.AutoencoderKLFlux2(**config, decoder_block_out_channels=(2, 2, 4, 4), norm_num_groups=2)
+    vae.bn.running_var.uniform_()
+    model = rf.families.load("tiny:flux2-klein", vae_file=save(vae.state_dict(), tmp_path / "small"))
+    assert_equal(weights_of(model, "vae"), vae.state_dict())
+
+
 def test_the_stand_in_of_wans_vae_has_the_names_that_diffusers_expects():
     vae = diffusers.AutoencoderKLWan(base_dim=2)
     converted = convert_wan_vae_to_diffusers(comfyui._wan_vae(vae.state_dict(), vae.config))

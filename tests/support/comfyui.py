@@ -169,7 +169,7 @@ def tekken_model():
     pieces = [*(bytes([n]) for n in range(256)), b"re", b"red"]
     sizes = {"default_vocab_size": len(marks) + len(pieces), "default_num_special_tokens": len(marks)}
     described = {
-        "config": {"pattern": r"\S+|\s", **sizes},
+        "config": {"pattern": ".", **sizes},  # ComfyUI does not follow the pattern.
         "special_tokens": [{"rank": n, "token_str": mark} for n, mark in enumerate(marks)],
         "vocab": [
             {"rank": n, "token_bytes": base64.b64encode(each).decode()} for n, each in enumerate(pieces)

@@ -80,7 +80,8 @@ def _with_vision(text: dict[str, Any], tower: Part) -> dict[str, Any]:
         "intermediate_size": tower.shape("blocks.0.mlp.up_proj.weight")[0],
         "num_heads": 16 if is_released else 2,
         "out_hidden_size": text["hidden_size"],
+        **({"tokens_per_second": 2} if is_released else {}),
     }
-    ids = (151655, 151652, 151653) if is_released else (260, 261, 262)
+    ids = (151655, 151652, 151653) if is_released else (261, 262, 263)
     marks = zip(("image_token_id", "vision_start_token_id", "vision_end_token_id"), ids, strict=True)
     return {"text_config": text, "vision_config": vision, **dict(marks)}

@@ -15,6 +15,11 @@ from reelfeed.families.formats.parts import Part
 from reelfeed.families.runtime.weights import map_safetensors
 
 _PROBE = "  A café's 12.5% ﬁne,\n\tYES  “猫” 🙂!"
+# FLUX.2 and ComfyUI split words as the hub's tokenizer of Mistral Small 3.1 does, and not as the file says.
+_MISTRAL_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # Mistral's chat, for the two turns that FLUX.2 has.
 _MISTRAL_TEMPLATE = (
     "<s>{% for turn in messages %}{% set mark = 'SYSTEM_PROMPT' if turn.role == 'system' else 'INST' %}"
@@ -73,9 +78,13 @@ def _tekken(vocabulary: bytes) -> Any:
 
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "tekken.json").write_bytes(vocabulary)
-        tokenizer = MistralConverter(str(path)).converted()
+        converter = MistralConverter(str(path))
+    converter.pattern = _MISTRAL_WORDS
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", padding_side="left", chat_template=_MISTRAL_TEMPLATE
+        tokenizer_object=converter.converted(),
+        pad_token="<pad>",
+        padding_side="left",
+        chat_template=_MISTRAL_TEMPLATE,
     )
 
 
