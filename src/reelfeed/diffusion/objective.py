@@ -13,6 +13,7 @@ from reelfeed.denoisers.precision import autocast
 from reelfeed.diffusion.noise import Floats, Ints, NoiseLevels, draw_noise
 from reelfeed.errors import SettingsError
 from reelfeed.families import Batch, Model
+from reelfeed.families.runtime.host import host_mask
 from reelfeed.patches import patchify
 
 Objective = Callable[[nn.Module, Batch], Tensor]
@@ -23,7 +24,8 @@ Objective = Callable[[nn.Module, Batch], Tensor]
 class Denoising:
     """Draws noise from each visit's seed, and gives each sample's weighted loss, float32 (B,).
 
-    The loss is that of `objective`, or else the family's own: the mean squared error where it counts.
+    The loss is that of `objective`, or else the family's own: the mean squared error where it counts. Sound
+    is noised to the same level as the picture, and its mean error is added.
     """
 
     model: Model
@@ -41,15 +43,19 @@ class Denoising:
         if is_packed:
             rows = torch.repeat_interleave(batch["cu_seqlens"].diff().long(), output_size=len(clean))
         noisy = self._add_noise(batch, clean, noise, sigma[rows]).to(self.dtype)
+        audio = self._noise_audio(batch, sigma) if self.model.spec.audio else {}
         if self.objective:
             target = self.model.target(clean, noise, sigma[rows])
-            drawn_for_it = {"sigma": sigma, "noise": noise, "noisy": noisy, "target": target}
+            drawn_for_it = {"sigma": sigma, "noise": noise, "noisy": noisy, "target": target, **audio}
             with autocast(clean.device, self.dtype):
                 loss = self.objective(denoiser, self._for_objective(batch) | drawn_for_it)
             return torch.mul(weight, _checked(loss, len(sigma)))
 
         with autocast(clean.device, self.dtype):
-            predicted = self._predict(denoiser, noisy, sigma, batch)
+            if audio:
+                predicted, sound = self.model.predict_with_audio(denoiser, noisy, audio["noisy_audio"], sigma, batch)
+            else:
+                predicted = self._predict(denoiser, noisy, sigma, batch)
         target = self.model.target(clean, noise, sigma[rows])
         counts = torch.ones_like(target)
         for mask in self._masks(batch, rows):
@@ -59,7 +65,8 @@ class Denoising:
         )
         if isinstance(rows, Tensor):
             error, count = (torch.zeros_like(sigma).index_add(0, rows, each) for each in (error, count))
-        return self._mean(weight, error, count.clamp(min=1e-6))
+        loss = self._mean(weight, error, count.clamp(min=1e-6))
+        return loss + weight * self._audio_loss(sound, audio["audio_target"], batch) if audio else loss
 
     def count_tokens(self, batch: Batch) -> Ints:
         """The denoiser's tokens in each sample, read without waiting for the device."""
@@ -86,6 +93,28 @@ class Denoising:
         spec = self.model.spec
         shapes = [(spec.latent_channels, *size) for size in (grids.numpy() * spec.patch).tolist()]
         return [patchify(noise, spec.patch) for noise in draw_noise(seeds, shapes, device)]
+
+    def _noise_audio(self, batch: Batch, sigma: Tensor) -> dict[str, Tensor]:
+        clean = batch["audio_latents"].float()  # (B, L, C)
+        # Each at its own length, so that a sample gets the same noise in any batch.
+        shapes = [(length, clean.shape[2]) for length in host_mask(batch, "audio_mask").sum(1).tolist()]
+        drawn = draw_noise(batch["seed"].numpy(), shapes, clean.device, "audio")
+        noise = nn.utils.rnn.pad_sequence(drawn, batch_first=True)
+        return {
+            "audio_noise": noise,
+            "noisy_audio": self.model.add_noise(clean, noise, sigma).to(self.dtype),
+            "audio_target": self.model.target(clean, noise, sigma),
+        }
+
+    def _audio_loss(self, predicted: Tensor, target: Tensor, batch: Batch) -> Tensor:
+        """(B,). It is 0 for a sample without sound, and leaves out what goes with a clip's padding."""
+        lengths = batch["audio_mask"].sum(1) * batch["has_audio"]
+        if "frame_mask" in batch:
+            lengths = lengths * batch["frame_mask"].float().mean(1)
+        counts = (lengths[:, None] - torch.arange(target.shape[1], device=target.device)).clamp(0, 1)
+        errors = ((predicted.float() - target) ** 2).mean(2)
+        loss: Tensor = (counts * errors).sum(1) / counts.sum(1).clamp(min=1e-6)
+        return loss
 
     def _for_objective(self, batch: Batch) -> dict[str, Any]:
         return dict(batch)

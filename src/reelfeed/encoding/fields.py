@@ -22,6 +22,7 @@ from reelfeed.cache.keys import Keys, make_keys
 from reelfeed.catalog.probing import read_any_copy
 from reelfeed.devices import release_memory
 from reelfeed.encoding import worker
+from reelfeed.encoding.audio import AudioLatents
 from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.long_captions import libraries_quiet
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
@@ -183,7 +184,7 @@ class Masks(SampleField):
 
 
 # Stages run in this order. Texts come first, as they are quick and a fault in one stops the run.
-FIELDS: list[type[SampleField]] = [Texts, Latents, Masks]
+FIELDS: list[type[SampleField]] = [Texts, Latents, Masks, AudioLatents]
 
 
 def fields_of(plan: Plan) -> list[type[SampleField]]:

@@ -55,6 +55,7 @@ def encode_fields(
         "repeats": plan.repeats[kept],
         "held_out": plan.held_out[kept],
     }
+    columns |= {name: column[kept] for stage in stages for name, column in stage.field.columns().items()}
     if plan.settings.short == "pad":
         columns["valid_frames"] = plan.clips.valid_frames[kept].astype(np.int32)
     on_grid = sorted({name for stage in stages for name in stage.field.on_grid} - ALWAYS_ON_GRID)

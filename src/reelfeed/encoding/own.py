@@ -10,6 +10,7 @@ import numpy as np
 from reelfeed.cache import Stored
 from reelfeed.cache.keys import Keys, make_keys
 from reelfeed.cache.tensorfile import DTYPES
+from reelfeed.encoding.audio import AudioLatents
 from reelfeed.encoding.fields import FIELDS, Texts
 from reelfeed.encoding.latents import Entry, Latents, Runner
 from reelfeed.encoding.settings import EncodeSettings
@@ -47,7 +48,7 @@ def checked_encoder(function: Any, identity: Any, settings: EncodeSettings) -> O
 
 def own_fields_of(plan: Plan) -> list[type[SampleField]]:
     fields: list[type[SampleField]] = [Outputs, Labels]
-    fields += [field for field in FIELDS if field not in (Texts, Latents)]
+    fields += [field for field in FIELDS if field not in (Texts, Latents, AudioLatents)]
     return [field for field in fields if field.applies_to(plan)]
 
 

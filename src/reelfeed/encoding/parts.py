@@ -8,9 +8,10 @@ import numpy as np
 
 from reelfeed.cache.parts import MOST_PARTS, Job
 from reelfeed.catalog import Catalog
+from reelfeed.encoding.audio import audio_identity
 from reelfeed.encoding.stage import OwnEncoder, Session
 from reelfeed.errors import SettingsError
-from reelfeed.media import DECODE_VERSION
+from reelfeed.media import DECODE_VERSION, SOUND_VERSION
 from reelfeed.planning import Plan
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Ints
@@ -40,6 +41,7 @@ def job_of(session: Session, plan: Plan, num_parts: int, planner: object) -> Job
         model = [encoder.name, session.keeps_dtypes]
     else:
         model = [encoder.latent_identity(), encoder.text_identity(), encoder.spec.to_dict()]
+        model += [audio_identity(encoder), SOUND_VERSION] if encoder.spec.audio else []
     stored = [settings.posterior, settings.cache_dtype, plan.settings.short, DECODE_VERSION]
     columns = [plan.columns_digest] if plan.column_types else []
     return Job.of(session.folder, num_parts, [plan.fingerprint, *model, *stored, planner, *columns])

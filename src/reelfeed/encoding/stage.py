@@ -231,6 +231,10 @@ class SampleField(abc.ABC):
     def keys(self) -> Keys:
         """A key for each entry, which covers all that its tensors depend on. Equal keys are stored once."""
 
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """Numbers (N,) that a manifest keeps, since they are needed before any tensor is read."""
+        return {}
+
     def share(self, missing: Places) -> Places:
         """This rank's part of the places that the cache lacks, in the order in which to read them."""
         ordered = missing[np.argsort(self.positions(missing), kind="stable")]

@@ -10,6 +10,7 @@ from reelfeed import media
 from reelfeed.media.claims import held_to_claim
 from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
+from reelfeed.planning.sound import SoundRule, read_sound
 
 _READ_WHOLE_BYTES = 48 << 20  # More than a loader takes, since all of a file's clips are read together.
 
@@ -48,3 +49,22 @@ def read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uin
     with media.open_media(location, background=(0, 0, 0)) as opened:
         opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
     require_unchanged(location, None, content_hash)
+
+
+def read_sounds(
+    location: str,
+    stamp: str,
+    content_hash: str,
+    rule: list[Any],
+    clock: list[Any],
+    clips: list[list[int]],
+    outputs: Sequence[NDArray[np.uint8]],
+) -> None:
+    """`outputs` are a flag for each clip, whether it has sound, and then the bytes of each one's waveform."""
+    has_audio, *waveforms = outputs
+    try:
+        with media.open_media(location) as opened:
+            for number, (clip, out) in enumerate(zip(clips, waveforms, strict=True)):
+                has_audio[number] = read_sound(opened, SoundRule(*rule), Clock(*clock), clip, out.view(np.float32))
+    finally:
+        require_unchanged(location, stamp, content_hash)

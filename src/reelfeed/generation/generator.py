@@ -6,11 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import av
-import numpy as np
 import torch
-from av.video.reformatter import ColorRange, Colorspace
-from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
@@ -24,9 +20,9 @@ from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.generation.prompts import is_guided, read_prompts, takes_image
 from reelfeed.generation.settings import SampleSettings
+from reelfeed.media.writing import write_video
 from reelfeed.settings import warn_of_unused
 
-_BT709 = 1  # FFmpeg's number for its matrix, primaries and transfer alike
 
 
 class Request(NamedTuple):
@@ -40,6 +36,13 @@ class Request(NamedTuple):
     @property
     def suffix(self) -> str:
         return ".png" if self.size[0] == 1 else ".mp4"
+
+
+class Sampled(NamedTuple):
+    """The latents of one sample."""
+
+    picture: torch.Tensor
+    sound: torch.Tensor | None = None
 
 
 class PromptSampler:
@@ -70,9 +73,12 @@ class PromptSampler:
 
     def generate(
         self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
-    ) -> Iterator[torch.Tensor]:
+    ) -> Iterator[Sampled]:
         """The latents of each request. Ranks that share a denoiser all make this call."""
         for prompt, settings, (frames, height, width), image in self.requests:
+            sound: list[torch.Tensor] = []
+            # A user's own `sample` need not know this argument.
+            listening = {"on_audio": sound.append} if self.model.spec.audio else {}
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.sample(
                     {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
@@ -88,17 +94,23 @@ class PromptSampler:
                     guidance=settings.sample_guidance,
                     seed=settings.sample_seed,
                     predict=self._predicts.get((frames, height, width)),
+                    **listening,
                 )
-            yield latents
+            yield Sampled(latents, *sound)
 
-    def write(self, latents: torch.Tensor, path: Path) -> None:
-        frames = self.model.decode(latents)[0].permute(0, 2, 3, 1).contiguous().cpu().numpy()  # (T, H, W, 3)
+    def write(self, latents: Sampled, path: Path) -> None:
+        pixels = self.model.decode(latents.picture)[0]
+        frames, audio, sample_rate = pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy(), None, 0
+        del pixels
+        if latents.sound is not None and len(frames) > 1:
+            waveform, sample_rate = self.model.decode_audio(latents.sound)
+            audio = waveform[0].cpu().numpy()
         release_memory(self._device)
         file = io.BytesIO()
         if len(frames) == 1:
             Image.fromarray(frames[0]).save(file, "PNG")
         else:
-            write_video(file, frames, self.model.spec.fps)
+            write_video(file, frames, self.model.spec.fps, audio, sample_rate)
         storage.write_bytes(str(path), [file.getbuffer()])
 
 
@@ -129,7 +141,7 @@ def read_requests(model: Model, settings: SampleSettings, default_size: Size) ->
 
     @functools.cache
     def read_image(path: str, height: int, width: int) -> torch.Tensor:
-        return torch.from_numpy(rf.read_image(path, height, width))
+        return model._as_first_frame(torch.from_numpy(rf.read_image(path, height, width)))
 
     requests = []
     for text, each, _ in prompts:
@@ -141,22 +153,6 @@ def read_requests(model: Model, settings: SampleSettings, default_size: Size) ->
     return requests
 
 
-def write_video(file: io.BytesIO, frames: NDArray[np.uint8], fps: int | None) -> None:
-    """H.264 with its colours tagged, so that players show what the model made."""
-    with av.open(file, "w", "mp4") as container:
-        stream = container.add_stream(
-            "libx264", fps, {"crf": "16"}, height=frames.shape[1], width=frames.shape[2]
-        )
-        assert isinstance(stream, av.VideoStream)
-        context = stream.codec_context
-        context.colorspace = context.color_primaries = context.color_trc = _BT709
-        context.color_range = ColorRange.MPEG
-        for frame in map(av.VideoFrame.from_ndarray, frames):
-            tagged = frame.reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
-            container.mux(stream.encode(tagged))
-        container.mux(stream.encode())
 
 
 def _choose_size(model: Model, settings: SampleSettings, default: Size) -> Size:

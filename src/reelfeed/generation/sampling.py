@@ -17,6 +17,7 @@ from torch import nn
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.adapters import EXPERT_KEY, expert_label, scale_lora
 from reelfeed.denoisers.files import check_denoisers, model_of_run, options_of_run
+from reelfeed.denoisers.connectors import ConnectorSizes, place_connectors
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
@@ -130,6 +131,7 @@ def _generate(
             scale_lora(frozen, lora_strength)
             return frozen
 
+        place_connectors(model, settings, device)
         experts = _OneAtATime(load, device)
         calls = {name: functools.partial(experts.call, name) for name in model.experts}
         finished = []
@@ -137,6 +139,7 @@ def _generate(
             for latents in sampler.generate(calls, compute_dtype(settings.precision, device)):
                 finished.append((latents, next(paths)))
         finally:  # An interrupt or a fault keeps what is finished.
+            model._connectors = None
             experts.unload()  # The VAE gets the room.
             for latents, path in finished:
                 sampler.write(latents, path)
@@ -154,6 +157,8 @@ def _fitted(
     needed = (
         sum(weight.nbytes for weight in denoiser.parameters()) + _WIDEST_ACTIVATIONS * num_tokens * widest
     )
+    connectors = ConnectorSizes(model, compute_dtype(settings.precision, device))
+    shares = np.arange(len(blocks) + 1) / len(blocks)
     for fp8_base in [settings.fp8_base] if "fp8_base" in settings.given else [False, True]:
         sizes = [
             sum(layer.weight.numel() if fp8_base else layer.weight.nbytes for layer in each)
@@ -167,11 +172,12 @@ def _fitted(
         )
         # Two of the offloaded blocks are on the device at any time.
         saved = np.append(0, np.cumsum(sizes) - 2 * max(sizes))  # by the number of offloaded blocks
-        is_enough = saved >= surplus
+        is_enough = saved >= surplus + np.array([connectors.gpu_bytes(fp8_base, share) for share in shares])
         count = int(is_enough.argmax())
         if "offload_blocks" in settings.given:
             count = count_share(len(blocks), settings.offload_blocks)
-        if is_enough[count] and sum(sizes[:count]) <= HOST_SHARE * host_memory().total_bytes:
+        on_host = sum(sizes[:count]) + connectors.host_bytes(fp8_base, shares[count])
+        if is_enough[count] and on_host <= HOST_SHARE * host_memory().total_bytes:
             break
     else:
         raise SettingsError(

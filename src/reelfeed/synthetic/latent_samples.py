@@ -79,7 +79,8 @@ class SyntheticLatents(BaseDataset):
 
     def fields(self, entry: int) -> tuple[Field, ...]:
         if entry < len(self):
-            return _as_fields(self.spec.latent_fields(*self.buckets[self.bucket_ids[entry]].tolist()))
+            size = self.buckets[self.bucket_ids[entry]].tolist()
+            return _as_fields(self.spec.latent_fields(*size)) + self._audio_fields(size[0])
         num_tokens = self._text_tokens[int(count_seeds(self._seed, entry)) % len(self._text_tokens)]
         num_tokens = 1 if entry == self.empty_text else num_tokens
         shapes = dict(self.spec.text_shapes)
@@ -87,7 +88,17 @@ class SyntheticLatents(BaseDataset):
             shapes[name] = (min(num_tokens, padding.length or num_tokens), *shapes[name][1:])
         return _as_fields(shapes)
 
+    def _audio_fields(self, frames: int) -> tuple[Field, ...]:
+        if not (audio := self.spec.audio):
+            return ()
+        shape = int(audio.count_latents(frames, self.spec.fps)), audio.latent_channels
+        return *_as_fields({"audio_latents": shape, "fps": ()}), Field.at(0, "has_audio", "bool", ())
+
     def read_into(self, entry: int, field: Field, buffer: Any, fetched: object = None) -> None:
+        if self.spec.audio and field.name in ("fps", "has_audio"):
+            value = self.spec.fps if field.name == "fps" else self.buckets[self.bucket_ids[entry], 0] > 1
+            np.frombuffer(buffer, field.dtype)[0] = value
+            return
         seed = int(count_seeds(derive_seeds(self._seed, field.name), entry))
         np.random.default_rng(seed).standard_normal(dtype=np.float32, out=np.frombuffer(buffer, np.float32))
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.connectors import place_connectors
 from reelfeed.denoisers.offloading import bring_to_device
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.errors import SettingsError
@@ -99,6 +100,7 @@ def load_experts(
     model: Model, options: Options, dims: ParallelDims, checkpoint: Path | None = None
 ) -> list[TrainedDenoiser]:
     """The experts that `options` train. A `checkpoint` gives only a LoRA's layers, and no state yet."""
+    place_connectors(model, options.denoiser, dims.device, dims.shard_mesh)
     return [
         _load_expert(model, name, sigma_range, options, dims, checkpoint)
         for name, sigma_range in options.sigma_ranges(model).items()

@@ -14,6 +14,7 @@ from reelfeed.diffusion.noise import draw_noise
 from reelfeed.encoding.settings import EncodeSettings
 from reelfeed.errors import ReelfeedError
 from reelfeed.families import Batch, Model, ModelSpec
+from reelfeed.training.audio import BatchAudioEncoder
 from reelfeed.training.options import Options
 from reelfeed.training.parallel.dims import ParallelDims
 from reelfeed.training.settings import DEFAULT_STEPS
@@ -127,11 +128,12 @@ def _place(dims: ParallelDims) -> dict[str, Any]:
 class BatchEncoder:
     """Gives a plan's batch the keys of a cache's. The VAE and the text encoder stay on the device."""
 
-    def __init__(self, model: Model, settings: EncodeSettings, device: torch.device) -> None:
+    def __init__(self, model: Model, mix: Mix, settings: EncodeSettings, device: torch.device) -> None:
         vae_dtype = getattr(torch, settings.vae_dtype) if settings.vae_dtype else None
         self._encode_pixels = model.latent_encoder(device, vae_dtype, settings.posterior)
         self._encode_captions = model.text_encoder(device)
         self._spec, self._device = model.spec, device
+        self._encode_audio = BatchAudioEncoder(model, mix, device) if model.spec.audio else None
 
     def __call__(self, batch: Batch) -> Batch:
         fields = self._encode_pixels(batch["pixels"], batch["source_size"])
@@ -140,4 +142,5 @@ class BatchEncoder:
             noise = torch.stack(draw_noise(batch["seed"].numpy(), shapes, spread.device, "posterior"))
             fields["latents"] = fields["latents"] + spread * noise
         fields |= self._spec.pad_texts(self._encode_captions(batch["caption"]))
-        return {**batch, **{name: value.to(self._device) for name, value in fields.items()}}
+        sound = self._encode_audio(batch) if self._encode_audio else {}
+        return {**batch, **{name: value.to(self._device) for name, value in fields.items()}, **sound}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import reelfeed as rf
 from reelfeed.denoisers import loading as denoisers
@@ -18,7 +18,7 @@ from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.devices import release_memory
 from reelfeed.families import Batch, Model
-from reelfeed.generation.generator import PromptSampler
+from reelfeed.generation.generator import PromptSampler, Sampled
 from reelfeed.training.checkpoints import CheckpointWriter, RunState, save_weights
 from reelfeed.training.experts import TrainedDenoiser, evaluating
 from reelfeed.training.faults import deferring_signals, not_finite, require_finite_weights
@@ -243,7 +243,7 @@ def sample_during_run(
     model, device = sampler.model, dims.device
     is_shared = bool(dims.shard_mesh or dims.sequence_group)
     loaded: dict[str, nn.Module] = {}
-    all_latents: list[Tensor] = []
+    all_latents: list[Sampled] = []
 
     def load() -> None:
         loaded.update({expert.name: expert.denoiser for expert in experts})

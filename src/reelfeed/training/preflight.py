@@ -66,7 +66,8 @@ def check_denoisers(model: Model, options: Options) -> None:
 
 
 def check_encoders(model: Model) -> None:
-    checkpoint, components = model.checkpoint, [*model.text_components, *model.latent_components]
+    checkpoint = model.checkpoint
+    components = [*model.text_components, *model.latent_components, *model.audio_components]
     if isinstance(checkpoint, FileCheckpoint):
         for encoder in checkpoint.encoders.values():
             find_encoder_weights(encoder)

@@ -16,6 +16,7 @@ from reelfeed.families.registry import is_full_size, pinned_name
 from reelfeed.generation.generator import PromptSampler
 from reelfeed.settings import names_in_use
 from reelfeed.training import preflight
+from reelfeed.training.audio import warn_of_audio_layers
 from reelfeed.training.blocks import attention_kernel
 from reelfeed.training.checkpoints import (
     RunState,
@@ -69,7 +70,8 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
 
     sampler = PromptSampler(model, requests, dims.device, options.plan.given) if requests else None
     experts = load_experts(model, options, dims, checkpoint)
-    encoder = BatchEncoder(model, options.encode, dims.device) if options.train.from_pixels else None
+    warn_of_audio_layers(options, model, mix, experts[0].parameters)
+    encoder = BatchEncoder(model, mix, options.encode, dims.device) if options.train.from_pixels else None
     train_step = TrainStep(
         model, experts, options, dims, EditDenoising if mix.is_editing else Denoising, objective, encoder
     )

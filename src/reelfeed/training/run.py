@@ -22,6 +22,7 @@ from reelfeed.families.registry import load_again
 from reelfeed.generation.generator import Request, read_requests
 from reelfeed.settings import warn_on_rank0
 from reelfeed.training import preflight
+from reelfeed.training.audio import with_silent_targets
 from reelfeed.training.branches import Branch
 from reelfeed.training.checkpoints import (
     RunState,
@@ -139,6 +140,7 @@ class Run:
         if options.sample.has_prompts or any(isinstance(each, rf.Plan) for each in mix.datasets):
             preflight.check_encoders(model)
         options = options.for_data(mix.is_editing, model)
+        options = options if before else with_silent_targets(options, model, mix)
         steps_done, position, is_changed = 0, (0, 0), False
         if before:
             steps_done, position = before.step, (before.loader["epoch"], before.loader["step_in_epoch"])

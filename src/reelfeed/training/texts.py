@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from reelfeed.families import Batch, ModelSpec
 from reelfeed.families.runtime.host import HOST_MASKS, host_mask
 
-_MASKS = ("text_mask", "glyph_mask")
+_MASKS = ("text_mask", "glyph_mask", "audio_mask")
 # Lengths double up to the last of these, and then go up by as much.
 _ROUND_LENGTHS = (64, 128, 256)
 
@@ -23,7 +23,7 @@ def with_round_lengths(batch: Batch, spec: ModelSpec) -> Batch:
 
     A family with several texts joins them in order, so each rounds up the total so far.
     """
-    padded, on_host, total = dict(batch), {}, 0
+    padded, on_host, total = dict(batch), dict(batch.get(HOST_MASKS, {})), 0
     for name, padding in spec.text_padding.items():
         if not padding.mask:
             continue

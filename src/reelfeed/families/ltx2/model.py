@@ -137,7 +137,9 @@ class Ltx2(Model):
         return open_connectors(self, dtype, with_weights)
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:
-        vars(denoiser)["_cp_plan"] = None  # It leaves out the sound, and the attention between the streams.
+        from reelfeed.families.ltx2.denoiser import prepare
+
+        prepare(denoiser)
 
     def default_shift(self, num_tokens: int) -> float:
         scheduler = {**SCHEDULER, **self.checkpoint.known_configs.get("scheduler", {})}
