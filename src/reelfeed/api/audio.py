@@ -1,11 +1,11 @@
 """What the trainer must know of a dataset's sound before it reads a batch."""
 
+import numpy as np
+
 from reelfeed.cache import Cache
 from reelfeed.encoding.audio import frame_rates
 from reelfeed.planning import BaseDataset, Plan
 from reelfeed.tables import in_pieces
-
-import numpy as np
 
 __all__ = ["frame_rates", "trains_sound"]
 

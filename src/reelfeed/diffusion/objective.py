@@ -53,7 +53,9 @@ class Denoising:
 
         with autocast(clean.device, self.dtype):
             if audio:
-                predicted, sound = self.model.predict_with_audio(denoiser, noisy, audio["noisy_audio"], sigma, batch)
+                predicted, sound = self.model.predict_with_audio(
+                    denoiser, noisy, audio["noisy_audio"], sigma, batch
+                )
             else:
                 predicted = self._predict(denoiser, noisy, sigma, batch)
         target = self.model.target(clean, noise, sigma[rows])

@@ -72,7 +72,9 @@ class AudioLatents(SampleField):
 
     def keys(self) -> Keys:
         table, shared = self.table, {"entry": "audio", "encoder": audio_identity(self.session.model)}
-        lengths = np.column_stack([table.buckets[table.bucket_ids, 0], self._fps.view(np.int64)]).astype("<i8")
+        lengths = np.column_stack([table.buckets[table.bucket_ids, 0], self._fps.view(np.int64)]).astype(
+            "<i8"
+        )
         silence = shared | {"entry": "silence", "dtype": self.session.settings.cache_dtype}
         keys = make_keys(silence, map(bytes, lengths))
         if self._is_audible.any():
@@ -112,7 +114,9 @@ class AudioLatents(SampleField):
         )
         num_workers = self.session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
         with SupervisedPool(num_workers, self.table.catalog.settings.time_limit_seconds) as pool:
-            for heard in map_ahead(functools.partial(self._decode, pool), groups, num_workers, 2 * num_workers):
+            for heard in map_ahead(
+                functools.partial(self._decode, pool), groups, num_workers, 2 * num_workers
+            ):
                 yield from heard
 
     def _decode(self, pool: SupervisedPool, places: Places) -> list[tuple[int, _Heard]]:
@@ -144,7 +148,8 @@ class AudioLatents(SampleField):
         """(n, 4), as `read_sound` takes them. The end of the file counts only if it cuts the clip short."""
         clips = self.table.clips
         start, step, count, end = (
-            np.asarray(each[places]) for each in (clips.start_ticks, clips.step_ticks, clips.valid_frames, clips.end_ticks)
+            np.asarray(each[places])
+            for each in (clips.start_ticks, clips.step_ticks, clips.valid_frames, clips.end_ticks)
         )
         return np.stack([start, step, count, np.minimum(end, start + count * step)], axis=1)
 
@@ -152,4 +157,6 @@ class AudioLatents(SampleField):
         return int(self.table.buckets[self.table.bucket_ids[place], 0])
 
     def _silence(self, place: int) -> NDArray[np.float32]:
-        return np.zeros((2, round(self._frames(place) * self._audio.sample_rate / self._fps[place])), np.float32)
+        return np.zeros(
+            (2, round(self._frames(place) * self._audio.sample_rate / self._fps[place])), np.float32
+        )

@@ -65,6 +65,8 @@ def read_sounds(
     try:
         with media.open_media(location) as opened:
             for number, (clip, out) in enumerate(zip(clips, waveforms, strict=True)):
-                has_audio[number] = read_sound(opened, SoundRule(*rule), Clock(*clock), clip, out.view(np.float32))
+                has_audio[number] = read_sound(
+                    opened, SoundRule(*rule), Clock(*clock), clip, out.view(np.float32)
+                )
     finally:
         require_unchanged(location, stamp, content_hash)

@@ -37,7 +37,9 @@ def denoise(
         outputs = predict(expert, streams, torch.tensor([level], device=streams[0].device))
         streams = [
             advance(step, noisy, negative.float().lerp(positive.float(), scales[expert]))
-            for advance, noisy, positive, negative in zip(solvers, streams, outputs[0], outputs[-1], strict=True)
+            for advance, noisy, positive, negative in zip(
+                solvers, streams, outputs[0], outputs[-1], strict=True
+            )
         ]
     return streams
 

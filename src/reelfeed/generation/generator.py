@@ -24,7 +24,6 @@ from reelfeed.media.writing import write_video
 from reelfeed.settings import warn_of_unused
 
 
-
 class Request(NamedTuple):
     """One sample to generate."""
 
@@ -71,9 +70,7 @@ class PromptSampler:
         del encode
         release_memory(device)
 
-    def generate(
-        self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype
-    ) -> Iterator[Sampled]:
+    def generate(self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype) -> Iterator[Sampled]:
         """The latents of each request. Ranks that share a denoiser all make this call."""
         for prompt, settings, (frames, height, width), image in self.requests:
             sound: list[torch.Tensor] = []
@@ -151,8 +148,6 @@ def read_requests(model: Model, settings: SampleSettings, default_size: Size) ->
         image = read_image(each.sample_image, *size[1:]) if each.sample_image else None
         requests.append(Request(text, each, size, image))
     return requests
-
-
 
 
 def _choose_size(model: Model, settings: SampleSettings, default: Size) -> Size:

@@ -16,8 +16,8 @@ from torch import nn
 
 from reelfeed.denoisers import loading as denoisers
 from reelfeed.denoisers.adapters import EXPERT_KEY, expert_label, scale_lora
-from reelfeed.denoisers.files import check_denoisers, model_of_run, options_of_run
 from reelfeed.denoisers.connectors import ConnectorSizes, place_connectors
+from reelfeed.denoisers.files import check_denoisers, model_of_run, options_of_run
 from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings

@@ -31,7 +31,15 @@ DataRef = dict[str, Any]
 """`source` is DATA and `fingerprint` its samples', or its plan's. With a cache, it also has
 `cache`, `manifest` and, from version 2, `manifest_fingerprint`."""
 
-_MUST_MATCH = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "condition_shapes", "audio")
+_MUST_MATCH = (
+    "latent_channels",
+    "space_ratio",
+    "frames",
+    "patch",
+    "text_shapes",
+    "condition_shapes",
+    "audio",
+)
 _log = logging.getLogger(__name__)
 
 

@@ -52,7 +52,9 @@ class AudioEncoder:
 
 @torch.no_grad()
 def decode(checkpoint: Checkpoint, latents: Tensor) -> tuple[Tensor, int]:
-    vae, vocoder = load_components(checkpoint, ["audio_vae", "vocoder"], latents.device, torch.float32).values()
+    vae, vocoder = load_components(
+        checkpoint, ["audio_vae", "vocoder"], latents.device, torch.float32
+    ).values()
     raw = latents.float() * vae.latents_std + vae.latents_mean
     mel = vae.decode(raw.unflatten(2, (vae.config.latent_channels, -1)).transpose(1, 2)).sample
     return vocoder(mel), vocoder.config.output_sampling_rate

@@ -28,7 +28,9 @@ def call(
     timestep = video_timestep = 1000 * sigma
     if is_predicted is not None and frames > 1:
         noisy = noisy.where(is_predicted, batch["latents"].to(noisy.dtype))
-        video_timestep = (timestep[:, None] * is_predicted.flatten(1)).repeat_interleave(height * width, dim=1)
+        video_timestep = (timestep[:, None] * is_predicted.flatten(1)).repeat_interleave(
+            height * width, dim=1
+        )
     is_silent, masks = noisy_audio is None, {}
     if noisy_audio is None:  # The denoiser cannot do without a token.
         noisy_audio = noisy.new_zeros(batch_size, 1, spec.audio.latent_channels)

@@ -147,7 +147,9 @@ class Ltx2(Model):
             scheduler = dict(SCHEDULER)
         fewest, most = scheduler["base_image_seq_len"], scheduler["max_image_seq_len"]
         slope = (scheduler["max_shift"] - scheduler["base_shift"]) / (most - fewest)
-        return math.exp(min(scheduler["base_shift"] + slope * (num_tokens - fewest), math.log(_LARGEST_SHIFT)))
+        return math.exp(
+            min(scheduler["base_shift"] + slope * (num_tokens - fewest), math.log(_LARGEST_SHIFT))
+        )
 
     def loss_mask(self, batch: Batch) -> Tensor | None:
         given = first_frames_given(batch)

@@ -63,11 +63,17 @@ def _audio_vae(config: Config) -> Any:
 def _denoiser(config: Config) -> Any:
     """Random, but with open gates and output layers that read the inputs back, as a LoRA needs them."""
     denoiser = diffusers.LTX2VideoTransformer3DModel(**config)
-    for first, last in ((denoiser.proj_in, denoiser.proj_out), (denoiser.audio_proj_in, denoiser.audio_proj_out)):
+    for first, last in (
+        (denoiser.proj_in, denoiser.proj_out),
+        (denoiser.audio_proj_in, denoiser.audio_proj_out),
+    ):
         last.weight.copy_(nn.init.orthogonal_(first.weight).T)
     for block in denoiser.transformer_blocks:
         block.scale_shift_table[2::3] += 1
         block.audio_scale_shift_table[2::3] += 1
-        for table in (block.video_a2v_cross_attn_scale_shift_table, block.audio_a2v_cross_attn_scale_shift_table):
+        for table in (
+            block.video_a2v_cross_attn_scale_shift_table,
+            block.audio_a2v_cross_attn_scale_shift_table,
+        ):
             table.mul_(0.1)[4] += 1
     return denoiser
