@@ -1,5 +1,6 @@
 """Sound from the scan, through the plan, to the batch."""
 
+import dataclasses
 import io
 import json
 import tarfile
@@ -12,8 +13,10 @@ import torch
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.planning import stored
+from support.catalogs import catalog_of, video
 from support.footage import run_json
 from support.media import write_image, write_video
+from support.released import GOLDEN
 from support.s3 import running_s3
 from support.sound import CONTAINERS, beep, beep_seconds, damage_sound, flash_index, write_flash_and_beep
 
@@ -234,3 +237,44 @@ def test_a_saved_plan_gives_the_same_sound(catalog, tmp_path):
         assert torch.equal(first["audio"], second["audio"])
     headers = (json.loads((tmp_path / name / stored.HEADER).read_text()) for name in ("sound", "silent"))
     assert [header["version"] for header in headers] == [3, 1]
+
+
+def made_up_plan(**options):
+    """With `audio_rate=16000`, the plan that tests/golden/plan-v3 holds."""
+    files = [video(40, has_audio=True), video(90, has_audio=True), video(40, has_audio=False)]
+    return rf.plan(catalog_of(*files), frames=40, clips="whole", **options)
+
+
+def test_a_plan_of_version_3_opens():
+    opened = rf.Plan.open(GOLDEN / "plan-v3")
+    assert opened.fingerprint == made_up_plan(audio_rate=16000).fingerprint
+    assert (opened.settings.audio_rate, opened.count_sounds()) == (16000, (1, 1))
+
+
+def test_a_plan_from_before_sound_is_shown_and_can_be_saved_again(tmp_path, capsys):
+    plan = made_up_plan()
+    table = plan.catalog.table.drop_columns(["has_audio", "audio_error"])
+    dataclasses.replace(plan, catalog=dataclasses.replace(plan.catalog, table=table)).save(tmp_path)
+    plan.save(tmp_path)
+    assert main(["plan", str(tmp_path)]) == 0 and "sound" not in capsys.readouterr().out.replace(
+        str(tmp_path), ""
+    )
+    with pytest.raises(rf.SettingsError, match="not known which files have sound"):
+        rf.Plan.open(tmp_path).filter("has_audio")
+
+
+def test_a_model_with_sound_sets_the_rate(catalog):
+    model = "tiny:ltx-2"
+    assert rf.plan(catalog, model, frames=9, resolution=32).settings.audio_rate == 16000
+    assert rf.plan(catalog, model, frames=9, resolution=32, audio_rate=0).count_sounds() == (0, 0)
+    with pytest.raises(rf.SettingsError, match="at 16000 samples a second, not 48000"):
+        rf.plan(catalog, model, audio_rate=48000)
+
+
+def test_a_model_gets_no_sound_beside_frames_that_are_unevenly_spaced(tmp_path):
+    write_flash_and_beep(tmp_path / "a.mkv", times=[*range(5), *range(20, 50)])
+    plans = [
+        rf.plan(rf.scan(tmp_path), "tiny:ltx-2", frames=33, resolution=32, **{pace: value})
+        for pace, value in (("frame_step", 1), ("fps", 25))
+    ]
+    assert [bool(samples(plan)[0][1]["has_audio"]) for plan in plans] == [False, True]

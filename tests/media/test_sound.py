@@ -51,6 +51,20 @@ def test_the_beep_comes_with_the_flash_from_any_start(extension, codec, tmp_path
         assert beep_seconds(rf.read_audio(path, start, 2.5)) == near(2.4 - start)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "picture_codec"),
+    [
+        ("a.avi", "pcm_s16le", "libx264"),
+        ("a.avi", "pcm_s16le", "mpeg2video"),
+        ("a.asf", "mp2", "libx264"),
+        ("a.mpg", "mp2", "libx264"),
+    ],
+)
+def test_frames_whose_times_are_guessed_or_missing(name, codec, picture_codec, tmp_path):
+    path = write_flash_and_beep(tmp_path / name, 7.6, 8, codec=codec, picture_codec=picture_codec)
+    assert flash_seconds(path) == near(7.6) == 7 + beep_seconds(rf.read_audio(path, 7))
+
+
 @pytest.mark.parametrize("codec", ["aac", "libopus", "libmp3lame", "mp2", "flac", "pcm_s16le"])
 def test_a_part_is_as_in_a_plain_decode_from_its_first_sample(codec, tmp_path):
     path = write_flash_and_beep(
@@ -190,6 +204,15 @@ def test_lost_packets_of_a_broadcast_are_a_failure(tmp_path):
         rf.read_audio(path)
 
 
+def test_a_pause_between_joined_recordings_is_no_loss(tmp_path):
+    parts = [
+        write_flash_and_beep(tmp_path / f"{at}.ts", picture_start_seconds=at, sound_start_seconds=at)
+        for at in (1, 4)
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert beep_seconds(rf.read_audio(path, 1.5)) == near(2.5)
+
+
 def test_an_unknown_codec_is_a_failure(tmp_path):
     path = write_flash_and_beep(tmp_path / "a.mkv", codec="flac")
     path.write_bytes(path.read_bytes().replace(b"A_FLAC", b"A_WHAT"))
@@ -233,6 +256,7 @@ def test_bad_requests_are_refused(tmp_path):
 
 def test_no_resampler_waits_for_the_cycle_collector(tmp_path):
     path = write_flash_and_beep(tmp_path / "a.mp4")
+    gc.collect()
     gc.disable()
     try:
         rf.read_audio(path)

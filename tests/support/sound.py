@@ -47,6 +47,7 @@ def write_flash_and_beep(
     height=48,
     *,
     codec="aac",
+    picture_codec=None,
     sample_rate=48000,
     layout="stereo",
     hertz=1000,
@@ -79,7 +80,7 @@ def write_flash_and_beep(
         sound = beep(float(flash / rate) + lead, seconds + lead, sample_rate, hertz, beep_length_seconds)
 
     with av.open(str(path), "w", container_options=container_options) as container:
-        name = _PICTURE_CODECS.get(path.suffix[1:], "libx264")
+        name = picture_codec or _PICTURE_CODECS.get(path.suffix[1:], "libx264")
         picture = container.add_stream(name, rate, options=dict(_CODEC_OPTIONS.get(name, {})))
         encoder = picture.codec_context
         encoder.height, encoder.width = frames[0].shape[:2]

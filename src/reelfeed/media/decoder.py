@@ -131,6 +131,7 @@ class Decoder:
         stream, picture_format = self.stream, self.codec.format
         size, aspect = (stream.codec_context.width, stream.codec_context.height), stream.sample_aspect_ratio
         pixel_aspect = Fraction(aspect.numerator, aspect.denominator) if aspect else None
+        self._held_frames = stream.codec_context.reorder_depth
         table = packets or from_demuxing(self.container, stream)
         # A palette comes with the first packet only, and only once for each opening.
         can_seek = picture_format is None or not picture_format.has_palette
@@ -175,6 +176,7 @@ class Decoder:
             Fraction(tick.numerator, tick.denominator),
             Fraction(rate.numerator, rate.denominator) if rate else None,
             self.container.format.name,
+            self._held_frames,
         )
 
     def _undecodable_start(self) -> NDArray[np.bool_]:

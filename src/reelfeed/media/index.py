@@ -43,8 +43,9 @@ class FrameIndex:
 
 
 def index_frames(
-    packets: Packets, tick: Fraction, declared_rate: Fraction | None, format_name: str
+    packets: Packets, tick: Fraction, declared_rate: Fraction | None, format_name: str, held_frames: int
 ) -> FrameIndex:
+    """`held_frames` is how many the decoder says that it holds back."""
     is_key = packets.flags & KEY > 0
     if not is_key.any():
         is_key[:1] = True
@@ -85,6 +86,12 @@ def index_frames(
     anchors = [Anchor(0, int(ticks[0]) * tick, 0)]
     if not has_times:
         anchors = _find_anchors(Packets(*(column[shown] for column in packets)), tick, timeline, format_name)
+    if format_name in _UNTIMED_FORMATS and packets.decode_times[0] != NO_TIME:
+        # FFmpeg guesses their times, often a frame late. AVI counts from its first frame, and ASF from the
+        # moment when the decoder gives that up.
+        lead = int(times[times != NO_TIME].min() - packets.decode_times[0]) * tick
+        lead -= held_frames / timeline.rate if format_name == "asf" else 0
+        anchors = [anchor._replace(seconds=anchor.seconds - lead) for anchor in anchors]
     return FrameIndex(
         frame_of_packet, packet_of_frame, keys, key_frames, is_reordered, depth, timeline, anchors
     )
@@ -95,6 +102,7 @@ def _find_anchors(shown: Packets, tick: Fraction, timeline: Timeline, format_nam
     starts = np.union1d(0, np.flatnonzero(shown.flags & KEY))
     never = np.iinfo(np.int64).max
     earliest = np.minimum.reduceat(np.where(shown.times == NO_TIME, never, shown.times), starts)
+    earliest[shown.times[starts] == NO_TIME] = never  # A later frame's time would pass for a jump.
     step, anchors, offset = float(timeline.tick), [], np.inf
     # These give some frames only the time of their decoding, which is no jump.
     is_vague = format_name in ("mpeg", *_UNTIMED_FORMATS)

@@ -37,6 +37,7 @@ class Packets(NamedTuple):
     sizes: Integers  # in bytes
     flags: Integers
     durations: Integers  # in ticks; 0 if unknown
+    decode_times: Integers
 
 
 def time_of(packet: "av.Packet[Any]") -> int:
@@ -107,7 +108,7 @@ def from_sample_table(file: MediaFile, container: InputContainer, stream: VideoS
     durations = np.zeros_like(times)
     if stream.duration and not flags[-1] & HIDDEN:
         durations[times.argmax()] = max(0, (stream.start_time or 0) + stream.duration - times.max())
-    return Packets(times, positions, sizes, flags & (KEY | HIDDEN), durations)
+    return Packets(times, positions, sizes, flags & (KEY | HIDDEN), durations, decode_times)
 
 
 def from_demuxing(container: InputContainer, stream: VideoStream) -> Packets:
@@ -127,12 +128,13 @@ def from_demuxing(container: InputContainer, stream: VideoStream) -> Packets:
                 packet.size,
                 flags,
                 packet.duration or 0,
+                NO_TIME if packet.dts is None else packet.dts,
             )
         )
         follows_loss = packet.is_corrupt  # FFmpeg's parser reports a gap one packet early.
     if follows_loss:
         raise truncated("it ends inside a frame")
-    packets = Packets(*np.array(rows, np.int64).reshape(-1, 5).T)
+    packets = Packets(*np.array(rows, np.int64).reshape(-1, len(Packets._fields)).T)
     # A gap just before a keyframe harms no other frame. It is what joining two recordings leaves.
     packets.flags[:-1][packets.flags[1:] & KEY > 0] &= ~AFTER_LOSS
     return packets

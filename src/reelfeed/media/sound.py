@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Generator, Iterable, Iterator
-from fractions import Fraction
 
 import av
 from av.audio.frame import AudioFrame
@@ -24,7 +22,7 @@ NO_DECODER = "There is no decoder for its sound's codec. Convert the sound to AA
 # HE-AAC repeats its header about twice a second.
 PRE_ROLL_SECONDS = 0.5
 _POST_ROLL_SECONDS = 0.02  # for the resampler's filter
-_JITTER_SECONDS = 0.005  # Timestamps are rounded. A frame that is off by more starts a run of its own.
+JITTER_SECONDS = 0.005  # Timestamps are rounded. A frame that is off by more starts a run of its own.
 _NOT_MAIN = Disposition.comment | Disposition.visual_impaired | Disposition.hearing_impaired
 _CHECKSUMMED_CODECS = ("flac", "ac3", "eac3")  # Unless told otherwise, they conceal damage.
 
@@ -48,16 +46,15 @@ def seconds_of(packet: "av.Packet[AudioStream]") -> float | None:
 
 
 def decode_sound(
-    stream: AudioStream, packets: SoundPackets, zero: Fraction, span: tuple[int, float], sample_rate: int
+    stream: AudioStream, packets: SoundPackets, zero: float, span: tuple[int, float], sample_rate: int
 ) -> Generator[Piece, None, None]:
     """The sound within a `span` of samples, whose number 0 is at `zero` seconds on the container's clock.
 
     `packets` must begin `PRE_ROLL_SECONDS` before the span or earlier, or else at the track's start.
     """
     start, end = (edge / sample_rate for edge in span)
-    frames = _frames(stream, packets, float(zero), start, end)
-    tick = Fraction(str(stream.time_base))
-    with contextlib.closing(_in_runs(frames, tick, zero, start, sample_rate)) as pieces:
+    frames = _frames(stream, packets, zero, start, end)
+    with contextlib.closing(_in_runs(frames, float(stream.time_base or 0), zero, sample_rate)) as pieces:
         for position, samples in pieces:
             first, last = max(position, span[0]), int(min(position + samples.shape[1], span[1]))
             if first < last:
@@ -65,27 +62,22 @@ def decode_sound(
 
 
 def _in_runs(
-    frames: Iterable[tuple[AudioFrame, bool]], tick: Fraction, zero: Fraction, start: float, sample_rate: int
+    frames: Iterable[AudioFrame], tick_seconds: float, zero: float, sample_rate: int
 ) -> Generator[Piece, None, None]:
     """A gap between timestamps stays a gap, as a player's clock runs on through it."""
-    run, tick_seconds, zero_seconds = None, float(tick), float(zero)
+    run = None
     try:
-        for frame, follows_loss in frames:
-            if frame.pts is None:
-                if run is None:
-                    continue
+        for frame in frames:
+            if frame.pts is not None:
+                seconds = frame.pts * tick_seconds - zero
+            elif run is not None:
                 seconds = run.end_seconds
             else:
-                seconds = frame.pts * tick_seconds - zero_seconds
-            gap = math.inf if run is None else seconds - run.end_seconds
-            if run is None or abs(gap) > _JITTER_SECONDS or not run.takes(frame):
+                raise damaged("its sound has no timestamps")
+            if run is None or abs(seconds - run.end_seconds) > JITTER_SECONDS or not run.takes(frame):
                 if run is not None:
-                    if follows_loss and gap > _JITTER_SECONDS and seconds > start:
-                        raise damaged(f"{gap:.2f} s of its sound are lost")
                     yield from run.finish()
-                run = Run(
-                    frame, Fraction(seconds) if frame.pts is None else frame.pts * tick - zero, sample_rate
-                )
+                run = Run(frame, seconds, sample_rate)
             yield from run.add(frame)
         if run is not None:
             yield from run.finish()
@@ -96,8 +88,8 @@ def _in_runs(
 
 def _frames(
     stream: AudioStream, packets: SoundPackets, zero: float, start: float, end: float
-) -> Iterator[tuple[AudioFrame, bool]]:
-    """Those from a little before `start` to `end`, each with whether data was lost before it."""
+) -> Iterator[AudioFrame]:
+    """Those from a little before `start` to `end`, which count from `zero`."""
     codec = stream.codec_context
     if codec is None:
         raise UnreadableError(NO_DECODER)
@@ -107,17 +99,16 @@ def _frames(
         codec.thread_count = 1
         codec.options = {"err_detect": "explode+crccheck"} if codec.name in _CHECKSUMMED_CODECS else {}
     # A broadcast may be entered in the middle of a frame.
-    may_fail, has_lost = stream.container.format.name in BROADCAST_FORMATS, False
+    may_fail = stream.container.format.name in BROADCAST_FORMATS
     tick, seconds = float(stream.time_base or 0), start
     for packet in itertools.chain(_from(packets, zero + start - PRE_ROLL_SECONDS), [None]):
         length = 0.0
         if packet is not None:
             if packet.pts is not None and not packet.is_discard:
                 seconds = packet.pts * tick - zero
-                if seconds >= end + _POST_ROLL_SECONDS and not has_lost:
+                if seconds >= end + _POST_ROLL_SECONDS:
                     return
             length = (packet.duration or 0) * tick
-            has_lost |= packet.is_corrupt and seconds > start - PRE_ROLL_SECONDS
         try:
             frames = codec.decode(packet)
         except av.FFmpegError as error:
@@ -125,9 +116,7 @@ def _frames(
                 raise damaged(f"its sound does not decode: {describe(error)}") from error
             frames = []
         may_fail = False
-        yield from ((frame, has_lost) for frame in frames if frame.samples)
-        if seconds >= end + _POST_ROLL_SECONDS:
-            return
+        yield from (frame for frame in frames if frame.samples)
 
 
 def _from(packets: SoundPackets, seconds: float) -> SoundPackets:

@@ -29,7 +29,7 @@ def read_sound_file(
             not each.disposition & Disposition.attached_pic for each in container.streams.video
         ):
             return None
-        zero = (stream.start_time or 0) * Fraction(str(stream.time_base)) + start
+        zero = (stream.start_time or 0) * float(stream.time_base or 0) + float(start)
         span = (0, math.inf if num_samples is None else num_samples)
         with contextlib.closing(demux(container, stream)) as packets:
             pieces = list(decode_sound(stream, packets, zero, span, sample_rate))

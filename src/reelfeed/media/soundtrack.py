@@ -13,10 +13,18 @@ from av.stream import Discard
 
 from reelfeed.media.base import Piece
 from reelfeed.media.decoder import Decoder
-from reelfeed.media.files import MediaFile
+from reelfeed.media.files import MediaFile, damaged
 from reelfeed.media.index import BROADCAST_FORMATS
 from reelfeed.media.packets import demux
-from reelfeed.media.sound import PRE_ROLL_SECONDS, SoundPackets, choose_sound, decode_sound, seconds_of
+from reelfeed.media.sound import (
+    JITTER_SECONDS,
+    PRE_ROLL_SECONDS,
+    SoundPackets,
+    choose_sound,
+    decode_sound,
+    seconds_of,
+)
+from reelfeed.media.transport import has_lost_cells
 
 # A file may hold sound well before the picture that goes with it. After these, it is read from its start.
 _SEEK_BACK_SECONDS = (0, 1, 10)
@@ -27,6 +35,7 @@ class Soundtrack:
 
     def __init__(self, file: MediaFile, decoder: Decoder) -> None:
         self._file, self._decoder, self._index = file, decoder, decoder.track.index
+        self._format_name = decoder.container.format.name
 
     def pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Generator[Piece, None, None]:
         anchors, timeline = self._index.anchors, self._index.timeline
@@ -34,26 +43,29 @@ class Soundtrack:
         edges = [0, *(min(max(change, 0), num_samples) for change in changes), num_samples]
         for number, (first, last) in enumerate(itertools.pairwise(edges)):
             if first < last:
-                zero = start + anchors[number].seconds - timeline.time_of(anchors[number].frame)
+                zero = float(start + anchors[number].seconds - timeline.time_of(anchors[number].frame))
+                begin, end = zero + first / sample_rate, zero + last / sample_rate
                 try:
-                    stream, packets = self._seek(number, float(zero) + first / sample_rate - PRE_ROLL_SECONDS)
+                    stream, packets = self._seek(number, begin - PRE_ROLL_SECONDS)
+                    if self._format_name == "mpegts":
+                        packets = self._without_losses(packets, begin, end)
                     yield from decode_sound(stream, packets, zero, (first, last), sample_rate)
                 finally:
                     self._demux_only(self._decoder.stream)
 
     def _seek(self, anchor: int, seconds: float) -> tuple[AudioStream, SoundPackets]:
-        """Packets from this time on the file's clock, or earlier. Where a seek lands is checked."""
-        is_mp4 = self._decoder.container.format.name.startswith("mov")
+        """Packets from this time on the file's clock, or from earlier."""
         for back_seconds in _SEEK_BACK_SECONDS:
+            aim = seconds - back_seconds
+            if aim <= self._index.anchors[0].seconds and not self._can_return_to_start():
+                break
             stream = self._borrow(rewinds=False)
             try:
-                is_exact = self._jump(stream, anchor, seconds - back_seconds, is_mp4)
+                is_sure = self._jump(stream, anchor, aim)
             except av.FFmpegError:
                 continue
-            if is_exact is None:
-                break
             packets = self._packets(stream, anchor)
-            if is_exact:
+            if is_sure:
                 return stream, packets
             first = next((packet for packet in packets if packet.pts is not None), None)
             if first is not None and (seconds_of(first) or 0) <= seconds:
@@ -62,30 +74,45 @@ class Soundtrack:
         stream = self._borrow(rewinds=True)
         return stream, self._packets(stream, anchor)
 
-    def _jump(self, stream: AudioStream, anchor: int, seconds: float, is_mp4: bool) -> bool | None:
-        """Whether it is sure not to have gone too far. None if only opening the file again will do."""
+    def _can_return_to_start(self) -> bool:
+        """Elsewhere, a seek passes over sound that precedes the first frame."""
+        return self._format_name in BROADCAST_FORMATS or self._lists_every_packet()
+
+    def _lists_every_packet(self) -> bool:
+        """As an MP4 does, unless it is in fragments."""
+        return self._format_name.startswith("mov") and self._decoder.stream.frames > 0
+
+    def _jump(self, stream: AudioStream, anchor: int, seconds: float) -> bool:
+        """Returns whether it is sure not to have gone too far. FFmpeg may land only near its target."""
         container, index, own = self._decoder.container, self._index, self._index.anchors[anchor]
-        if is_mp4 and len(stream.index_entries):  # Its index lists every packet.
+        if self._format_name in BROADCAST_FORMATS:
+            position = lowest = self._bytes_of(anchor)[0]
+            if seconds > own.seconds:
+                time = index.timeline.time_of(own.frame) + Fraction(seconds) - own.seconds
+                frame = index.timeline.select(time, Fraction(0), 1)[0][0]
+                key = index.key_packets[np.searchsorted(index.key_frames, frame, side="right") - 1]
+                position = max(lowest, int(self._decoder.track.positions[key]))
+            container.seek(position, unsupported_byte_offset=True)
+            return position == lowest
+        if self._lists_every_packet() and len(stream.index_entries):
             ticks = math.floor(seconds / float(stream.time_base or 1))
-            if (
-                self._decoder.stream.frames == 0 and seconds <= own.seconds
-            ):  # Fragments are found as they come.
-                return None
             container.seek(max(ticks, stream.index_entries[0].timestamp), stream=stream)
-            return self._decoder.stream.frames > 0
-        if container.format.name in BROADCAST_FORMATS:
-            time = index.timeline.time_of(own.frame) + max(0, Fraction(seconds) - own.seconds)
-            frame = index.timeline.select(time, Fraction(0), 1)[0][0]
-            key = index.key_packets[np.searchsorted(index.key_frames, frame, side="right") - 1]
-            lowest = self._bytes_of(anchor)[0]
-            position = lowest if seconds <= own.seconds else max(lowest, self._decoder.track.positions[key])
-            container.seek(int(position), unsupported_byte_offset=True)
-            return bool(position == lowest)
-        if seconds <= index.anchors[0].seconds:
-            return None
-        picture = self._decoder.stream  # Such files index their keyframes, and seldom their sound.
+            return True
+        picture = self._decoder.stream  # Other files index their keyframes, and seldom their sound.
         container.seek(math.floor(seconds / float(picture.time_base or 1)), stream=picture)
         return False
+
+    def _without_losses(self, packets: SoundPackets, begin: float, end: float) -> SoundPackets:
+        """Raises at a gap between these times that the recording did not have."""
+        reached, position = math.inf, 0
+        for packet in packets:
+            if (seconds := seconds_of(packet)) is not None:
+                is_gap = seconds - reached > JITTER_SECONDS and seconds > begin and reached < end
+                if is_gap and has_lost_cells(self._file, packet.stream.id, position, packet.pos or position):
+                    raise damaged(f"{seconds - reached:.2f} s of its sound are lost")
+                reached = seconds + (packet.duration or 0) * float(packet.time_base)
+            position = position if packet.pos is None else packet.pos
+            yield packet
 
     def _borrow(self, rewinds: bool) -> AudioStream:
         stream = choose_sound(self._decoder.lend_container(rewinds))
@@ -104,13 +131,13 @@ class Soundtrack:
                     return
                 if position is None or position >= lowest:
                     yield packet
-        if self._decoder.container.format.name.startswith("mov") and len(entries := stream.index_entries):
+        if self._format_name.startswith("mov") and len(entries := stream.index_entries):
             self._file.require_bytes(entries[-1].pos + entries[-1].size)
 
     def _bytes_of(self, anchor: int) -> tuple[int, float]:
         """Recordings that were joined may have the same times, and then only their places tell them apart."""
         anchors = self._index.anchors
-        if self._decoder.container.format.name not in BROADCAST_FORMATS:
+        if self._format_name not in BROADCAST_FORMATS:
             return 0, math.inf
         following = anchors[anchor + 1].position if anchor + 1 < len(anchors) else -1
         return max(0, anchors[anchor].position) if anchor else 0, following if following > 0 else math.inf

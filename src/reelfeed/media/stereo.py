@@ -4,7 +4,6 @@ import functools
 import gc
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 
 import av
 import av.filter
@@ -33,16 +32,16 @@ _PIECE_SECONDS = 10
 class Run:
     """Frames of one form that follow each other without a gap. They are converted many at a time."""
 
-    def __init__(self, first: AudioFrame, start_seconds: Fraction, sample_rate: int) -> None:
+    def __init__(self, first: AudioFrame, start_seconds: float, sample_rate: int) -> None:
         """`start_seconds` is when `first` begins, counted from the time of the output's sample 0."""
         self._form, self._rate = _form_of(first), first.sample_rate
-        self._start_seconds, self._num_added = float(start_seconds), 0
+        self._start_seconds, self._num_added = start_seconds, 0
         self._fifo = av.AudioFifo()
         self._resampler = av.AudioResampler("flt", rate=sample_rate, threads=1)
         # Starting where both rates have a sample makes neighbouring reads join up exactly.
         lead = round(-start_seconds * self._rate)
         self._num_unwanted = max(0, lead) % (self._rate // math.gcd(self._rate, sample_rate))
-        self._position = round(Fraction((self._num_unwanted - lead) * sample_rate, self._rate))
+        self._position = round((self._num_unwanted - lead) * sample_rate / self._rate)
 
     @property
     def end_seconds(self) -> float:
