@@ -60,7 +60,7 @@ class EditingReader(LatentReader):
         self._check()
         if self._edits_images:
             unused = sorted(editing.given.keys() - {"image_dropout"})
-            warn_of_no_effect(unused, f"for {self._spec.family}, whose sources are images in a plain order")
+            warn_of_no_effect(unused, f"for {self._spec.family}, which edits images in its own way")
         self.has_planner = stream.planner_stream and "features" in self._dtypes
         self._rates = (settings.caption_dropout, editing.image_dropout, editing.video_dropout)
         self.workloads = [
