@@ -17,6 +17,7 @@ import reelfeed as rf
 from reelfeed.families import ModelSpec
 from support.editing_cases import CASES as EDITING_CASES
 from support.families import PROMPTS, Case, randomise_lora, smooth_pixels
+from support.ltx2_cases import CASES as LTX2_CASES
 from support.other_families import CASES as OTHER_CASES
 
 HEIGHT, WIDTH = 32, 64
@@ -33,6 +34,7 @@ CASES = {
     "wan2.2-ti2v from an image": WAN(image=True, pipeline_class="WanImageToVideoPipeline", batch=GIVEN),
     **EDITING_CASES,
     **OTHER_CASES,
+    **LTX2_CASES,
 }
 
 
@@ -77,7 +79,7 @@ class TinyModel:
             run.calls.append(
                 types.SimpleNamespace(expert=expert, arguments=arguments, noisy=noisy, sigma=sigma)
             )
-            return (case.output(self.exact_prediction(noisy, sigma)),)
+            return (case.output(self.exact_prediction(noisy, sigma)), *case.further_outputs(arguments))
 
         def decode(latents, *args, **kwargs):
             run.decoded = latents
@@ -158,7 +160,8 @@ def test_the_denoiser_gets_from_us_what_it_gets_from_the_pipeline(tiny):
             return denoiser(*args, **kwargs)
 
         with torch.no_grad():
-            ours = tiny.model.predict(spy, call.noisy, call.sigma, tiny.batch)
+            batch = tiny.batch | tiny.case.batch_of_call(call.arguments)
+            ours = tiny.model.predict(spy, call.noisy, call.sigma, batch)
             theirs = getattr(tiny.pipeline, call.expert)(**call.arguments)[0]
 
         given = [

@@ -29,6 +29,9 @@ class Case:
     latents: Callable = lambda inputs, shape: inputs[:, : shape[1]].reshape(shape)
     # From (B, C, T, H, W) to the layout of the denoiser's output.
     output: Callable = lambda prediction: prediction
+    # For a denoiser with a second stream, from its arguments: its other outputs, and our batch's fields.
+    further_outputs: Callable = lambda arguments: []
+    batch_of_call: Callable = lambda arguments: {}
     # Fields added to our batch, such as the guidance that `call` asks for.
     batch: dict = dataclasses.field(default_factory=dict)
     # Takes the denoiser's arguments by name, ours or the pipeline's, and removes what cannot matter,

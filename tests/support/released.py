@@ -16,7 +16,7 @@ import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
-from support import edits, footage
+from support import edits, footage, sound
 from support.planner import save_planner
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -127,6 +127,15 @@ def _write_own_cache(folder, scratch):
     _write_json(folder / "batches.json", [summarise(batch) for batch in rf.Loader(cache)])
 
 
+def _write_sound_cache(folder, scratch):
+    sound.write_flash_and_beep(scratch / "data/beep.mp4", 0.2, 1, fps=15)
+    sound.write_flash_and_beep(scratch / "data/silent.mp4", 0.2, 1, codec=None)
+    catalog = rf.scan(scratch / "data", default_caption="flash")
+    plan = rf.plan(catalog, "tiny:ltx-2", height=32, width=32, frames=9, clips="head", frame_step=1)
+    cache = rf.encode(plan, folder / "cache")
+    _write_json(folder / "batches.json", [summarise(batch) for batch in rf.Loader(cache, 2)])
+
+
 def _write_sweep(folder, scratch):
     _write_json(scratch / "grid.yaml", SWEEP)
     assert main(["sweep", str(scratch / "grid.yaml"), f"--output={scratch / 'sweep'}"]) == 0
@@ -144,6 +153,7 @@ _WRITERS = {
     "editing-cache": _write_editing_cache,
     "own-cache": _write_own_cache,
     "parts": _write_parts,
+    "sound-cache": _write_sound_cache,
     "sweep": _write_sweep,
 }
 

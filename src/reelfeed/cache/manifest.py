@@ -31,8 +31,9 @@ from reelfeed.storage.mapping import Content, map_file
 from reelfeed.tables import in_chunks, parquet_bytes
 
 ROWS_PER_GROUP = 16384
-# Only a manifest with no spec, or with columns, is of this version. Earlier releases open the others.
-NEWEST_VERSION = 3
+# A manifest has the lowest version that can hold it, so that earlier releases open all that they can.
+_OWN_DATA_VERSION = 3  # with no spec, or with columns
+NEWEST_VERSION = 4  # with sound
 CHECKSUMS = "checksums.safetensors"
 # An array that earlier releases neither wrote nor read. For its dot, they leave it out when they join parts.
 SAMPLE_KEYS = "sample.keys"
@@ -286,8 +287,9 @@ def _list_samples(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str
     text = contents.descriptions
     schema = pq.read_schema(pa.BufferReader(text)) if isinstance(text, memoryview) else text.schema
     columns = user_columns(schema.names)
+    version = FORMAT_VERSION if contents.spec and not columns else _OWN_DATA_VERSION
     return arrays, {
-        "version": FORMAT_VERSION if contents.spec and not columns else NEWEST_VERSION,
+        "version": NEWEST_VERSION if contents.spec and contents.spec.audio else version,
         **({"columns": columns} if columns else {}),
         "fingerprint": fingerprint,
         "num_samples": len(contents.columns["bucket_ids"]),

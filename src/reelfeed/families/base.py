@@ -136,7 +136,9 @@ class Model(ABC):
     @functools.cached_property
     def is_distilled(self) -> bool:
         """Whether the checkpoint is made to sample in a few steps, as Turbo models are."""
-        return bool(self._distilled_steps and self.checkpoint.known_configs["model_index"].get("is_distilled"))
+        return bool(
+            self._distilled_steps and self.checkpoint.known_configs["model_index"].get("is_distilled")
+        )
 
     def latent_identity(self) -> str:
         """A digest of the weights and settings that latents depend on."""
@@ -145,6 +147,11 @@ class Model(ABC):
     def text_identity(self) -> str:
         """A digest of the weights and settings that text embeddings depend on."""
         return self._identity(self.text_components, "text")
+
+    @property
+    def _release(self) -> str | None:
+        """In a family whose releases encode differently into the same shapes: which one this is."""
+        return None
 
     def _identity(self, components: Sequence[str], stage: str) -> str:
         identity = self.checkpoint.identity(components, self._encoding_settings(stage))

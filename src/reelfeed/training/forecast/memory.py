@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from reelfeed.api.outlook import LargestBatch
 from reelfeed.denoisers import loading as denoisers
+from reelfeed.denoisers.connectors import ConnectorSizes
 from reelfeed.denoisers.offloading import count_share, on_device
 from reelfeed.errors import SettingsError
 from reelfeed.families import Batch, Model
@@ -113,6 +114,7 @@ class MemoryModel:
         in_blocks = {weight for block in blocks for weight in block.parameters()}
         self._rest = _Weights.of([*set(denoiser.parameters()) - in_blocks, *denoiser.buffers()])
         self._all = _Weights(*map(sum, zip(self._rest, *self._blocks, strict=True)))
+        self._connectors = ConnectorSizes(self._model, dtype)
         self._needs = memory_needs(options, dtype)
         self._state_bytes = int((self._needs.state + self._needs.average) * self._all.trained_bytes)
         if options.optimizer.optimizer == "muon":  # AdamW has the other weights, and a second moment.
@@ -146,7 +148,8 @@ class MemoryModel:
         return self._num_experts * self._all.trained_bytes
 
     def offloaded_bytes(self, savings: Savings) -> int:
-        return self._num_experts * sum(self._matrix_bytes(savings)[: savings.num_offloaded])
+        connectors = self._connectors.host_bytes(savings.fp8_base, savings.num_offloaded / self.num_blocks)
+        return self._num_experts * sum(self._matrix_bytes(savings)[: savings.num_offloaded]) + connectors
 
     def host_bytes(self, savings: Savings) -> int:
         """Of the machine that holds rank 0, leaving out files that are only mapped."""
@@ -171,6 +174,9 @@ class MemoryModel:
         # An expert that waits for its turn has its gradients, and its first blocks on the device.
         gradients = self._all.trained_bytes * (self._num_experts - 1 + self._has_gradients)
         level = (self._num_experts * (weights + self._state_bytes) + gradients) // self._num_shards
+        level += (
+            self._connectors.gpu_bytes(savings.fp8_base, num_offloaded / self.num_blocks) // self._num_shards
+        )
         level += (self._num_experts - 1) * sum(matrices[: min(2, num_offloaded)])
         level += self._largest_matrix_bytes * savings.fp8_base + _BATCHES_ON_DEVICE * self._batch_bytes
 
@@ -236,4 +242,5 @@ class MemoryModel:
         for weight in self._denoiser.parameters() if self._num_shards > 1 else ():
             if weight.requires_grad:  # FSDP gathers it in the type that is computed in.
                 weight.data = weight.data.to(self._dtype)
+        self._model._connectors = self._connectors.module
         return Tracer(self._model, self._denoiser, self._dtype, self._tensors)

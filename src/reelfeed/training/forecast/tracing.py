@@ -44,7 +44,9 @@ class Tracer:
         self._denoiser, self._batch = denoiser, batch
         self._objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
         self._stands_for = _drop_repeated_blocks(denoiser, model.blocks(denoiser))
-        _make_hollow(denoiser)
+        self._weights_of = [denoiser] if model._connectors is None else [denoiser, model._connectors]
+        for module in self._weights_of:
+            _make_hollow(module)
         self._counter = _Counter()
         for block, numbers in self._stands_for.items():
             before_each_pass(block, functools.partial(self._start_phase, numbers[0]))
@@ -58,7 +60,7 @@ class Tracer:
             vars(block).pop("forward", None)
         prepare_blocks(blocks, launch, 0, _CPU)
 
-        weights = [*self._denoiser.parameters(), *self._denoiser.buffers()]
+        weights = [each for module in self._weights_of for each in (*module.parameters(), *module.buffers())]
         self._counter = _Counter([*weights, *(weight.grad for weight in weights), *self._batch.values()])
         with self._counter, step_context(launch), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They would be about the CPU.
