@@ -38,5 +38,5 @@ nav:
           - reference/proxy.md
           - reference/download.md
           - reference/other-flags.md
-      - Python: [reference/api.md, reference/api-families.md, ltx-2.md, reference/api-editing.md, reference/api-synthetic.md]
+      - Python: [reference/api.md, reference/api-families.md, reference/api-editing.md, reference/api-synthetic.md]
   - architecture.md
