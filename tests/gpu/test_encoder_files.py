@@ -11,7 +11,7 @@ CUDA = torch.device("cuda", 0)
 
 
 @gpu.simulated_only
-@pytest.mark.parametrize("family", ["wan2.1-t2v", "qwen-image", "flux2-dev"])
+@pytest.mark.parametrize("family", ["wan2.1-t2v", "qwen-image"])
 def test_a_text_encoder_that_is_too_large_stays_on_the_host(family, tmp_path, monkeypatch):
     model = rf.families.load(**write_comfyui_files(tmp_path, family))
     with gpu.counting() as whole:

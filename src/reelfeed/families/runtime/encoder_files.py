@@ -36,7 +36,8 @@ def find_encoder_weights(encoder: Encoder, rest: Path | None = None) -> tuple[An
 
     `rest` is the component's folder, for the pieces that no file gives.
     """
-    module, weights = _empty(encoder), {}
+    module = _empty(encoder)
+    weights: dict[str, Stored] = {}
     for within, part in encoder.parts.items():
         others = set(encoder.slot.pieces) - {within}
         piece = module.get_submodule(within)
