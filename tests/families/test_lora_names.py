@@ -38,7 +38,7 @@ def matrices(denoiser, names):
 
 def as_original(model, weights):
     theirs = comfyui._WRITERS[model.denoiser_class](dict(weights), {})
-    return {name.removesuffix(".weight"): each for name, each in theirs.items()}
+    return {name.removeprefix(comfyui.PREFIX).removesuffix(".weight"): each for name, each in theirs.items()}
 
 
 def patched(weight, parts):
@@ -93,7 +93,7 @@ def test_comfyui_finds_every_layer_of_an_export_and_it_loads_again(family, metho
 
 
 @pytest.mark.parametrize("trainer", ["musubi-tuner", "ai-toolkit"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen-image-edit"])
 def test_a_lora_on_every_layer_of_the_original_model_loads(family, trainer, tmp_path):
     model = rf.families.load(f"tiny:{family}")
     denoiser = model.load_denoiser()
@@ -116,8 +116,10 @@ def test_a_lora_on_every_layer_of_the_original_model_loads(family, trainer, tmp_
     model.load_lora(denoiser, comfyui.save(stored, tmp_path / "lora.safetensors"))
     torch.testing.assert_close(as_original(model, matrices(denoiser, names)), expected)
 
-    stored |= {
-        name.replace(key, f"{key}_absent"): each for name, each in stored.items() if name.startswith(key)
-    }
+
+def test_a_layer_that_the_original_model_lacks_is_refused(tmp_path):
+    model, stored = rf.families.load("tiny:krea-2"), {}
+    for name in ("lora_unet_blocks_0_attn_wq", "lora_unet_blocks_9_attn_wq"):
+        stored |= {f"{name}.lora_down.weight": torch.ones(2, 32), f"{name}.lora_up.weight": torch.ones(32, 2)}
     with pytest.raises(rf.ReelfeedError, match="does not fit"):
-        model.load_lora(model.load_denoiser(), comfyui.save(stored, tmp_path / "other.safetensors"))
+        model.load_lora(model.load_denoiser(), comfyui.save(stored, tmp_path / "lora.safetensors"))

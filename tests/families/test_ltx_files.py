@@ -9,11 +9,21 @@ import torch
 import transformers
 
 import reelfeed as rf
+from reelfeed.denoisers.files import model_of_run
+from reelfeed.encoding.audio import audio_identity
 from reelfeed.families.runtime.tiny import tiny_tokenizer
 from reelfeed.families.runtime.tiny_parts import language_model_config
+from reelfeed.families.sharing import find_aliases, origin_of
 from support import comfyui
 from support.comfyui import save
-from support.model_files import PROMPTS, assert_equal, assert_same_weights, stored_weights, weights_of
+from support.model_files import (
+    PROMPTS,
+    as_released,
+    assert_equal,
+    assert_same_weights,
+    stored_weights,
+    weights_of,
+)
 
 COMPONENTS = ("transformer", "connectors", "vae", "audio_vae", "vocoder")
 PROJECTION = "text_embedding_projection."
@@ -128,3 +138,22 @@ def test_the_parts_of_another_version_are_refused(whole, tmp_path):
     ]:
         with pytest.raises(rf.SettingsError, match=words):
             rf.families.load("tiny:ltx-2", **{option: save(weights, tmp_path / "part.safetensors")})
+
+
+def test_the_file_and_its_folder_share_the_keys_of_text_picture_and_sound(tmp_path):
+    folder = as_released(tmp_path / "source", "ltx-2")
+    model = rf.families.load(
+        **comfyui.write_comfyui_files(tmp_path, "ltx-2", tmp_path / "source", exact=True)
+    )
+    identities = (type(model).text_identity, type(model).latent_identity, audio_identity)
+    assert all(identity(model) != identity(folder) for identity in identities)
+    model.checkpoint.aliases = find_aliases(model, [origin_of(folder)])
+    assert all(identity(model) == identity(folder) for identity in identities)
+
+
+def test_a_runs_gemma_serves_another_file_that_has_all_but_that(whole, tmp_path):
+    files = comfyui.write_comfyui_files(tmp_path, "ltx-2")
+    state = {"model": files["model"], "family": "ltx-2", "options": files | {"vae_file": "gone"}}
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    model, _ = model_of_run(save(whole, tmp_path / "distilled.safetensors"), [tmp_path], {})
+    assert [str(model.checkpoint.encoders["text_encoder"].part.path)] == files["text_encoder_file"]

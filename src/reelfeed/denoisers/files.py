@@ -68,7 +68,7 @@ def model_of_run(
             if not any((path / expert / "config.json").is_file() for path in weights):  # trained in full
                 names.append(option)
     elif loaded.family == recorded.get("family") and isinstance(files := loaded.checkpoint, FileCheckpoint):
-        names = [] if files.encoders else names_of(EncoderFiles)
+        names = [each for each in names_of(EncoderFiles) if each.removesuffix("_file") not in files.encoders]
     if given.get("denoiser_file") and not options.get("denoiser_file") and "second_denoiser_file" in names:
         names.remove("second_denoiser_file")  # A lone file is the trained expert's.
     if options.get("experts") == "low" and not options.get("second_denoiser_file"):

@@ -1,4 +1,4 @@
-"""Makes models from single files: tells the family, pairs Wan 2.2's experts and places the encoders."""
+"""Makes models from single files: tells the family and its size, and finds the files that go together."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import NamedTuple
 from reelfeed.errors import SettingsError
 from reelfeed.families.base import Model
 from reelfeed.families.formats import denoisers, file_names
-from reelfeed.families.formats.encoders import config_of
 from reelfeed.families.formats.parts import OPTIONS, Part, read_parts
-from reelfeed.families.formats.slots import Encoder, Slot, network_of, slots_of
+from reelfeed.families.placing import place
 from reelfeed.families.runtime.checkpoints import Checkpoint
 from reelfeed.families.runtime.files import FileCheckpoint
 from reelfeed.families.runtime.hub import HubCheckpoint
@@ -59,7 +58,7 @@ def open_file(path: Path, named: str | None, find_release: Callable[[str], Relea
     own.pop("transformer_full", None)  # LTX-2.5's repository has two denoisers, and the file is one of them.
     checkpoint = FileCheckpoint(base, own, _experts(path, family), borrowed)
     model = family(f"{named}:{path}" if named else str(path), checkpoint)
-    checkpoint.encoders = _place(model, [part for part in parts if part.role != "denoiser"], {})
+    checkpoint.encoders = place(model, [part for part in parts if part.role != "denoiser"], {})
     return model
 
 
@@ -73,14 +72,21 @@ def with_encoders(model: Model, files: EncoderFiles) -> Model:
         role = next(role for role, its_option in OPTIONS.items() if its_option == option)
         for path in map(Path, [value] if isinstance(value, str) else value):
             parts += [part for part in read_parts(path, option, role) if OPTIONS[part.role] == option]
-    parts += _sound_beside(parts)
     before = model.checkpoint
     checkpoint = before.copy() if isinstance(before, FileCheckpoint) else FileCheckpoint(before)
-    checkpoint.encoders, checkpoint.options = (
-        _place(model, parts, checkpoint.encoders),
-        checkpoint.options | given,
-    )
+    checkpoint.encoders = place(model, [*parts, *_sound_beside(parts)], checkpoint.encoders)
+    checkpoint.options = checkpoint.options | given
     return type(model)(model.name, checkpoint)
+
+
+def _sound_beside(parts: list[Part]) -> list[Part]:
+    """`vae_file` names one file, so that of LTX-2's sound is found by the name of its picture's."""
+    vaes = [part for part in parts if part.role == "VAE"]
+    if len(vaes) == 1 and vaes[0].kind.startswith("LTX-2."):
+        twin = vaes[0].path.with_name(file_names.audio_vaes_name(vaes[0].path.name))
+        if twin != vaes[0].path and twin.is_file():
+            return read_parts(twin, "vae_file", "VAE")
+    return []
 
 
 def _release_of(
@@ -112,16 +118,6 @@ def _for_miniature(family: type[Model], released: Mapping[str, Config]) -> Mappi
     return configs
 
 
-def _sound_beside(parts: list[Part]) -> list[Part]:
-    """`vae_file` names one file, so that of LTX-2's sound is found by the name of its picture's."""
-    vaes = [part for part in parts if part.role == "VAE"]
-    if len(vaes) == 1 and vaes[0].kind.startswith("LTX-2."):
-        twin = vaes[0].path.with_name(file_names.audio_vaes_name(vaes[0].path.name))
-        if twin != vaes[0].path and twin.is_file():
-            return read_parts(twin, "vae_file", "VAE")
-    return []
-
-
 def _experts(path: Path, family: type[Model]) -> dict[str, Path]:
     """Of two, the file is the high-noise one unless its name says low. The other is found by its name."""
     if len(family.denoiser_components) == 1:
@@ -130,45 +126,3 @@ def _experts(path: Path, family: type[Model]) -> dict[str, Path]:
     own, other = family.denoiser_components[:: -1 if level == "low" else 1]
     twin = path.with_name(denoisers.other_experts_name(path.name))
     return {own: path, other: twin} if level and twin.is_file() else {own: path}
-
-
-def _place(model: Model, parts: list[Part], before: Mapping[str, Encoder]) -> dict[str, Encoder]:
-    """By component, the encoders from `before` with these parts in their places."""
-    slots = slots_of(model)
-    placed: dict[str, dict[str, Part]] = {}
-    for part in parts:
-        places = [(name, slot.piece_for(part)) for name, slot in slots.items()]
-        for name, piece in [(name, piece) for name, piece in places if piece is not None][:1]:
-            if (first := placed.setdefault(name, {}).setdefault(piece, part)).path != part.path:
-                raise SettingsError(f"{first.path} and {part.path} both hold {network_of(part)}. Give one.")
-        # A text encoder's vision tower serves only to edit.
-        if all(piece is None for _, piece in places) and part.role != "vision tower":
-            raise _not_taken(model, part, slots)
-
-    encoders = dict(before)
-    for name, given in placed.items():
-        slot, found = slots[name], {**before[name].parts, **given} if name in before else given
-        pieces = {piece: found[piece] for piece in slot.pieces if piece in found}
-        if slot.role == "text encoder" and (
-            lacking := [n for key, n in slot.pieces.items() if key not in pieces]
-        ):
-            raise SettingsError(
-                f"{next(iter(given.values())).path} lacks {lacking[0]}, which {model.family} needs to see "
-                "its sources. Use the file of the whole model."
-            )
-        is_ltx = slot.kind.startswith("LTX")
-        stated = {**model.real_configs, **(model.checkpoint.known_configs if is_ltx else {})}
-        config = config_of(pieces, slot, stated.get(name, {}), model.tiny_configs.get(name, {}))
-        encoders[name] = Encoder(pieces, slot, config)
-    return encoders
-
-
-def _not_taken(model: Model, part: Part, slots: Mapping[str, Slot]) -> SettingsError:
-    networks = dict.fromkeys(each for slot in slots.values() for each in slot.pieces.values())
-    wanted = " and ".join(str(each) for each in networks if each.role == part.role)
-    remedy = f"It takes {wanted}." if wanted else f"Leave it out of `{OPTIONS[part.role]}`."
-    if "diffusion-decoder" in part.kind:
-        remedy += " Use the file with conv in its name."
-    return SettingsError(
-        f"{part.path} holds {network_of(part)}, which {model.family} does not take. {remedy}"
-    )

@@ -15,14 +15,14 @@ from reelfeed.families.runtime.files import FileCheckpoint, hold_the_same
 from reelfeed.families.runtime.hub import staying_offline
 from reelfeed.storage import DiskMemo
 
-_STAGES = ("latent", "text")
+_STAGES = ("latent", "text", "audio")
 _DIGEST_LENGTH = 32  # A family may add a setting after it.
 
 
 def origin_of(model: Model) -> dict[str, Any]:
     """What a manifest says of the model that encoded it."""
     origin: dict[str, Any] = {"model": model.name}
-    origin |= {f"{stage}_identity": _identity(model, stage) for stage in _STAGES}
+    origin |= {f"{stage}_identity": _identity(model, stage) for stage in _stages(model, _STAGES)}
     if isinstance(model.checkpoint, FileCheckpoint):
         origin["encoder_files"] = model.checkpoint.options
     if model.checkpoint.aliases:
@@ -42,7 +42,7 @@ def find_aliases(
     """For `model.checkpoint.aliases`: the identities under which these origins had the model's weights."""
     model.checkpoint.aliases, aliases = {}, {}
     has_files, origins = isinstance(model.checkpoint, FileCheckpoint), list(origins)
-    for stage in stages:
+    for stage in _stages(model, stages):
         others = {
             each.get(f"{stage}_identity"): each
             for each in origins
@@ -64,7 +64,19 @@ def has_vae_of(model: Model, origin: Mapping[str, Any]) -> bool:
     return stored in (None, model.latent_identity()) or bool(find_aliases(model, [origin], ["latent"]))
 
 
+def _stages(model: Model, stages: Iterable[str]) -> list[str]:
+    return [stage for stage in stages if stage != "audio" or model.audio_components]
+
+
+def _components(model: Model, stage: str) -> tuple[str, ...]:
+    """Of those for sound, only the first encodes."""
+    components: tuple[str, ...] = getattr(model, f"{stage}_components")
+    return components[:1] if stage == "audio" else components
+
+
 def _identity(model: Model, stage: str) -> str:
+    if stage == "audio":
+        return model._identity(_components(model, stage), stage)
     return str(getattr(model, f"{stage}_identity")())
 
 
@@ -82,7 +94,7 @@ def _is_same(model: Model, stage: str, own: str, theirs: str, origin: Mapping[st
             and other._encoding_settings(stage) == model._encoding_settings(stage)
             and _identity(other, stage) == theirs
         )
-        components = getattr(model, f"{stage}_components")
+        components = _components(model, stage)
         if is_alike and all(hold_the_same(model.checkpoint, other.checkpoint, name) for name in components):
             memo.write(pair, b"same")
             return True

@@ -46,7 +46,8 @@ def weights_of(module: Any) -> dict[str, Tensor]:
 
 def is_needed(part: Part, stored_name: str) -> bool:
     """A text encoder's file may have layers for other tasks, but these networks need all of their own."""
-    is_weight = stored_name.endswith(".weight") and stored_name not in _IDLE.get(part.kind, ())
+    ends = (".weight", ".bias") if part.kind == "LTX-2" else ".weight"  # Its versions differ in their biases.
+    is_weight = stored_name.endswith(ends) and stored_name not in _IDLE.get(part.kind, ())
     return is_weight and part.role in ("denoiser", "connector")
 
 
