@@ -11,10 +11,13 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image
 
 import reelfeed as rf
+from reelfeed.api.outlook import Outlook
 from reelfeed.cli import main
 from reelfeed.editing import Dropout, predict_with_sources
 from reelfeed.generation.generator import PromptSampler, read_requests
 from reelfeed.generation.settings import SampleSettings
+from reelfeed.loading.mixing import Mix
+from reelfeed.scheduling import ScheduleSettings
 from support import released
 from support.datasets import jsonl
 from support.editing_cases import give_qwen_its_processor
@@ -199,6 +202,12 @@ def test_samples_of_one_layout_share_a_batch_and_predict_as_they_do_alone(name, 
         predict_with_sources(model, denoiser, pack["tokens"], torch.ones(5), pack)
 
 
+def test_batch_sizes_of_a_toml_file_hold_under_dropout(cache_of):
+    data = Mix((cache_of(KLEIN),), batch_sizes=([(2, 1), (3, 3)],))
+    batches = [each["sample_id"].tolist() for each in rf.Loader(data, image_dropout=1)]
+    assert sorted(map(sorted, batches)) == [[0], [1], [2, 3, 4]]
+
+
 def test_masks_and_plain_data_train_as_they_do_without_sources(tmp_path):
     for number in range(3):
         for tint, folder in enumerate(("target", "control", "masks")):
@@ -273,9 +282,6 @@ def test_what_cannot_work_is_refused_before_encoding(data, cache_of, tmp_path):
 
 
 def test_the_forecast_counts_the_sources_and_their_text(data, cache_of):
-    from reelfeed.api.outlook import Outlook
-    from reelfeed.scheduling import ScheduleSettings
-
     planned, cache = plan(data, QWEN), cache_of(QWEN)
     of_plan, of_cache = (
         Outlook(rf.mix([each]), ScheduleSettings(batch_size=4), None).largest_batch(cache.spec)

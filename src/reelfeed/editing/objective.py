@@ -96,7 +96,8 @@ def _predict_stacked(model: Model, denoiser: nn.Module, noisy: Tensor, sigma: Te
     layout = segments[batch["segment_rows"] == 0]
     if not torch.equal(segments, layout.repeat(len(sigma), 1)):
         raise SettingsError(
-            f"{model.family} needs sources of equal sizes throughout a batch. Leave `pack` out."
+            f"{model.family} needs sources of equal sizes throughout a batch. Leave `pack` out, and with "
+            "`image_dropout` also `full_batches`."
         )
     grids, patch, place = layout[:, :3], model.spec.patch, int(layout[:, 3].argmax())
     lengths, sizes = grids.prod(1).tolist(), (grids.numpy() * patch).tolist()

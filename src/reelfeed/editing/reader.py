@@ -90,7 +90,7 @@ class EditingReader(LatentReader):
         dropouts = draw_dropouts(visits.seeds, self._rates).tolist()
         samples = request.map(lambda row: self._read_sample(request, row, dropouts[row]), range(len(visits)))
         if padding := -sum(map(self._count_tokens, samples)) % self.settings.pad_multiple:
-            samples.append(self._padding(samples[-1], padding))
+            samples.append(self._padding_sample(samples[-1], padding))
             request.num_padding_rows = 1
         batch = self._join_samples(request, samples)
         batch["task"] = [sample.task for sample in samples]
@@ -176,7 +176,7 @@ class EditingReader(LatentReader):
         cells = sum(item.latents[0, :cap].numel() for item in sample.media if item.latents is not None)
         return cells // math.prod(self._spec.patch)
 
-    def _padding(self, last: Sample, num_tokens: int) -> Sample:
+    def _padding_sample(self, last: Sample, num_tokens: int) -> Sample:
         """A target of zeros, in one row of patches. Its planner stream is empty."""
         pt, ph, pw = self._spec.patch
         zeros = torch.zeros(self._spec.latent_channels, pt, ph, num_tokens * pw)
