@@ -76,6 +76,26 @@ def test_a_part_is_as_in_a_plain_decode_from_its_first_sample(codec, tmp_path):
         assert np.abs(part - plain[:, start : start + 12000]).max() < 2e-3
 
 
+def test_a_seek_into_an_ogg_page_mistimes_nothing(tmp_path):
+    path = write_flash_and_beep(tmp_path / "a.ogv", seconds=6, codec="flac", sound=(sound := chirp(6)))
+    for start in range(RATE, 5 * RATE, RATE // 8):
+        part = rf.read_audio(path, Fraction(start, RATE), 0.1, RATE)
+        assert np.abs(part - sound[:, start : start + 4800]).max() < 1e-3
+
+
+def test_one_stray_timestamp_leaves_no_hole(tmp_path):
+    path = write_flash_and_beep(tmp_path / "a.mkv", codec="mp2", sound=chirp(2))
+    with av.open(str(path)) as original, av.open(str(stray := tmp_path / "b.mkv"), "w") as copy:
+        streams = [copy.add_stream_from_template(stream) for stream in original.streams]
+        packets = [packet for packet in original.demux() if packet.size]
+        late, following = [packet for packet in packets if packet.stream.type == "audio"][30:32]
+        late.pts = late.dts = following.pts
+        for packet in packets:
+            packet.stream = streams[packet.stream.index]
+            copy.mux(packet)
+    assert np.array_equal(rf.read_audio(stray, 0.6, 0.4), rf.read_audio(path, 0.6, 0.4))
+
+
 @pytest.mark.parametrize(("source", "rate"), [(8000, 16000), (44100, 16000), (96000, 22050), (22050, 48000)])
 def test_any_rate_gives_the_same_tone_and_parts_join_up(source, rate, tmp_path):
     tone = beep(0, 2, source, 440, 2)

@@ -49,7 +49,8 @@ def time_of(packet: "av.Packet[Any]") -> int:
 def demux(container: InputContainer, stream: AnyStream) -> Generator["av.Packet[AnyStream]", None, None]:
     # PyAV's generator leaks a packet unless it is closed, and those few bytes fragment the heap for good.
     packets = cast("Generator[av.Packet[AnyStream]]", container.demux(stream))
-    with contextlib.closing(packets):
+    # After the last packet, PyAV may trip over a stream that only appeared on the way.
+    with contextlib.closing(packets), contextlib.suppress(IndexError):
         yield from filter(operator.attrgetter("size"), packets)
 
 

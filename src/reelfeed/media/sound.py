@@ -21,7 +21,7 @@ NO_DECODER = "There is no decoder for its sound's codec. Convert the sound to AA
 # A decoder needs what came before: MP3 borrows bits from earlier frames, Opus takes a while to settle, and
 # HE-AAC repeats its header about twice a second.
 PRE_ROLL_SECONDS = 0.5
-_POST_ROLL_SECONDS = 0.02  # for the resampler's filter
+_POST_ROLL_SECONDS = 0.1  # for the resampler's filter, and to see that a timestamp was a stray
 JITTER_SECONDS = 0.005  # Timestamps are rounded. A frame that is off by more starts a run of its own.
 _NOT_MAIN = Disposition.comment | Disposition.visual_impaired | Disposition.hearing_impaired
 _CHECKSUMMED_CODECS = ("flac", "ac3", "eac3")  # Unless told otherwise, they conceal damage.
@@ -65,16 +65,27 @@ def _in_runs(
     frames: Iterable[AudioFrame], tick_seconds: float, zero: float, sample_rate: int
 ) -> Generator[Piece, None, None]:
     """A gap between timestamps stays a gap, as a player's clock runs on through it."""
+
+    def is_at(frame: AudioFrame, seconds: float) -> bool:
+        return frame.pts is not None and abs(frame.pts * tick_seconds - zero - seconds) <= JITTER_SECONDS
+
     run = None
     try:
-        for frame in frames:
-            if frame.pts is not None:
-                seconds = frame.pts * tick_seconds - zero
-            elif run is not None:
-                seconds = run.end_seconds
-            else:
-                raise damaged("its sound has no timestamps")
-            if run is None or abs(seconds - run.end_seconds) > JITTER_SECONDS or not run.takes(frame):
+        for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
+            assert frame is not None
+            # MPEG-PS gives the odd frame its neighbour's time, so the next one has a say.
+            follows_on = run is not None and (
+                frame.pts is None
+                or is_at(frame, run.end_seconds)
+                or (following and is_at(following, run.end_seconds + frame.samples / frame.sample_rate))
+            )
+            if run is None or not (follows_on and run.takes(frame)):
+                if frame.pts is not None:
+                    seconds = frame.pts * tick_seconds - zero
+                elif run is not None:
+                    seconds = run.end_seconds
+                else:
+                    raise damaged("its sound has no timestamps")
                 if run is not None:
                     yield from run.finish()
                 run = Run(frame, seconds, sample_rate)

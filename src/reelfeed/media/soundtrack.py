@@ -67,7 +67,9 @@ class Soundtrack:
             packets = self._packets(stream, anchor)
             if is_sure:
                 return stream, packets
-            first = next((packet for packet in packets if packet.pts is not None), None)
+            # The packets of the page on which it lands may be cut, or wrongly timed.
+            places = (None, getattr(next(packets, None), "pos", None))
+            first = next((each for each in packets if each.pos not in places and each.pts is not None), None)
             if first is not None and (seconds_of(first) or 0) <= seconds:
                 return stream, itertools.chain([first], packets)
             packets.close()
