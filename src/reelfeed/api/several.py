@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from reelfeed import storage
 from reelfeed.cache import Cache
 from reelfeed.datasets import ScanSettings
+from reelfeed.editing.plan import must_pack
 from reelfeed.errors import SettingsError
 from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan, PlanSettings
@@ -171,7 +172,7 @@ def config_batch_sizes(dataset: BaseDataset, is_packed: bool) -> BatchSizes:
     by_group = np.array([group.get("batch_size", 0) for group in dataset.catalog.groups])
     if not by_group.any():
         return None
-    if is_packed or dataset.is_editing:
+    if is_packed or must_pack(dataset):
         warn_on_rank0(
             f"The batch_size in {dataset.catalog.data} is not honoured, because these samples are packed. "
             "Give `batch_size` or `batch_tokens`."

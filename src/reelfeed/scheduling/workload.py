@@ -41,8 +41,10 @@ class Workload:
             return replace(self, batch_sizes=np.full(len(self.tokens), sizes)) if sizes else self
         distinct, places = np.unique(sizes_of_samples(sizes), return_inverse=True)
         rows = np.tile(np.arange(len(self.tokens)), len(distinct))
+        draw, count = self.visit_buckets, len(self.tokens)
         return replace(
             self,
+            visit_buckets=(lambda ids, seeds: places[ids] * count + draw(ids, seeds)) if draw else None,
             bucket_ids=(places * len(self.tokens) + self.bucket_ids).astype(np.int32),
             tokens=self.tokens[rows],
             cost=self.cost[rows],
