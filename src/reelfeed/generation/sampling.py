@@ -33,7 +33,7 @@ from reelfeed.devices import (
 )
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.families.formats.denoisers import noise_level_in
+from reelfeed.families.formats.file_names import noise_level_in
 from reelfeed.families.registry import is_full_size
 from reelfeed.families.runtime.streaming import empty_denoiser
 from reelfeed.families.runtime.weights import map_safetensors

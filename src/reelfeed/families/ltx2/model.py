@@ -185,12 +185,6 @@ class Ltx2(Model):
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         return super().comfyui_layers(_renamed(layers, _ORIGINAL_NAMES))
 
-    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
-        if not all(name.startswith("diffusion_model.") for name in layers):
-            return None
-        bare = {name.removeprefix("diffusion_model."): layer for name, layer in layers.items()}
-        return _renamed(bare, {original: name for name, original in _ORIGINAL_NAMES.items()})
-
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 
