@@ -145,6 +145,14 @@ def test_sound_is_encoded_again_only_if_it_changes(mixed, cache, tmp_path):
     assert not any(batch["has_audio"] for batch in by_name(muted).values())
 
 
+def test_a_cache_of_another_release_is_refused_though_its_shapes_fit(cache, tmp_path):
+    folder = shutil.copytree(rf.families.load(MODEL).checkpoint.folder(), tmp_path / "model")
+    config = folder / "transformer/config.json"
+    config.write_text(config.read_text().replace('"ff_bias": true', '"ff_bias": false'))
+    with pytest.raises(rf.ReelfeedError, match=r"encoded for ltx-2\.3, and .* is ltx-2\.5"):
+        run(tmp_path / "run", cache.location, folder, steps=1)
+
+
 def test_sound_that_is_damaged_leaves_its_file_out(tmp_path):
     write_flash_and_beep(tmp_path / "data/good.mkv", 0.2, 0.5, codec="flac")
     damage_sound(write_flash_and_beep(tmp_path / "data/bad.mkv", 0.2, 0.5, codec="flac"), 0.15)

@@ -124,7 +124,8 @@ class Session:
         """What a manifest says of the encoder."""
         if isinstance(self.encoder, OwnEncoder):
             return {"encoder": self.encoder.name}
-        return origin_of(self.encoder)
+        release = self.encoder._release
+        return origin_of(self.encoder) | ({"release": release} if release else {})
 
     @functools.cached_property
     def device(self) -> "torch.device":

@@ -254,6 +254,11 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
+        if (release := cache.provenance.get("release", self.model._release)) != self.model._release:
+            raise SettingsError(
+                f"The cache {location} was encoded for {release}, and {self.model.name} is "
+                f"{self.model._release}. Encode the data for this model."
+            )
         return cache
 
     def _compare_vaes(self, cache: rf.Cache) -> None:

@@ -106,6 +106,13 @@ class Ltx2(Model):
         is_shifted = configs.get("scheduler", SCHEDULER).get("use_dynamic_shifting")
         return not is_shifted and "transformer_full" not in configs
 
+    @property
+    def _release(self) -> str:
+        denoiser = self.checkpoint.known_configs["transformer"]
+        if not denoiser.get("cross_attn_mod"):
+            return "ltx-2.0"
+        return "ltx-2.3" if denoiser.get("ff_bias", True) else "ltx-2.5"
+
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         from reelfeed.families.ltx2.text import TextProjector
 
@@ -204,8 +211,7 @@ class Ltx2(Model):
         import torch
         from diffusers.pipelines.ltx2 import utils
 
-        is_2_5 = not self.checkpoint.known_configs["transformer"].get("ff_bias", True)
-        crf = utils.LTX2_5_IMAGE_CRF if is_2_5 else utils.DEFAULT_IMAGE_CRF
+        crf = utils.LTX2_5_IMAGE_CRF if self._release == "ltx-2.5" else utils.DEFAULT_IMAGE_CRF
         compressed = utils.apply_image_conditioning_crf(image.permute(1, 2, 0).contiguous().numpy(), crf)
         return torch.from_numpy(compressed).permute(2, 0, 1)
 
