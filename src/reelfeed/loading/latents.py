@@ -42,9 +42,9 @@ class LatentReader(Reader):
         self._check()
         self._dtypes = survey_fields(datasets)
         # Without a spec, the tensors are a user's encoder's, and no name has a meaning here.
-        self._padding = dict(spec.text_padding) if spec else {}
+        self._padding_rules = dict(spec.text_padding) if spec else {}
         if spec and spec.audio:  # Clips of one bucket differ in seconds if they differ in frame rate.
-            self._padding["audio_latents"] = TextPadding(None, "audio_mask")
+            self._padding_rules["audio_latents"] = TextPadding(None, "audio_mask")
         self._has_spread = spec is not None and "latent_std" in self._dtypes
         self._has_frame_mask = any(dataset.valid_frames is not None for dataset in datasets)
         on_grid = ALWAYS_ON_GRID.union(
@@ -106,7 +106,7 @@ class LatentReader(Reader):
         self, request: Request, batch: Batch, name: str, rows: list[dict[str, Part]]
     ) -> list[_Task]:
         parts, dtype = [row[name] for row in rows], self._dtypes[name]
-        padding, shape = self._padding.get(name), parts[0].field.shape
+        padding, shape = self._padding_rules.get(name), parts[0].field.shape
         fixed_axes = slice(1 if padding else 0, None)
         for index, part in enumerate(parts):
             if part.field.shape[fixed_axes] != shape[fixed_axes]:

@@ -32,7 +32,9 @@ def most_sequence_ranks(denoiser: Any) -> int:
 def require_splittable(denoiser: Any, num_ranks: int) -> None:
     if num_ranks > (most := most_sequence_ranks(denoiser)):
         cause = (
-            f"has {most} attention heads" if most > 1 else "has no plan in diffusers for splitting its tokens"
+            f"has {most} attention heads"
+            if most > 1
+            else "has no complete plan in diffusers for splitting its tokens"
         )
         raise SettingsError(
             f"`sequence_ranks` is {num_ranks}, and this denoiser {cause}. Set it to at most {most}."
