@@ -13,7 +13,15 @@ from reelfeed.media import open_media, track
 from reelfeed.media.transcode import write_proxy
 from reelfeed.media.writing import write_video as write_sample
 from support.media import write_image, write_video
-from support.sound import CONTAINERS, beep, beep_seconds, damage_sound, flash_index, write_flash_and_beep
+from support.sound import (
+    CONTAINERS,
+    beep,
+    beep_seconds,
+    damage_sound,
+    edit,
+    flash_index,
+    write_flash_and_beep,
+)
 
 RATE = 48000
 
@@ -133,6 +141,16 @@ def test_a_gap_is_silent_and_shifts_nothing(name, tmp_path):
     whole = rf.read_audio(path)
     assert not whole[:, 10000:30000].any() and whole[:, :6000].std() > 0.05
     assert beep_seconds(whole) == near(2.4) and beep_seconds(rf.read_audio(path, 1.5)) == near(0.9)
+
+
+@pytest.mark.parametrize(
+    "parts", [[(0.41, 2.4)], [(0.005, 2.9)], [(0, 0.48), (1.44, 1.44)], [(0, 0.31), (0.7, 0.33), (1.57, 1.4)]]
+)
+def test_edits_that_cut_inside_frames_and_packets(parts, tmp_path):
+    path = edit(write_flash_and_beep(tmp_path / "a.mp4", 2.4, 3), *parts)
+    flash = flash_seconds(path)
+    assert beep_seconds(rf.read_audio(path)) == near(flash)
+    assert beep_seconds(rf.read_audio(path, flash - 0.1)) == near(0.1)
 
 
 def test_an_edit_list_cuts_both_streams(tmp_path):

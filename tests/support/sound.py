@@ -1,5 +1,6 @@
 """Generated videos with a flash and a beep at a known time, and finding both again."""
 
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -142,4 +143,21 @@ def damage_sound(path, seconds):
             bytes(each) for each in container.demux(audio=0) if each.pts * each.time_base >= seconds
         )
     path.write_bytes(path.read_bytes().replace(packet, b"\x55" * len(packet)))
+    return path
+
+
+def edit(path, *parts):
+    """Gives both tracks of a generated MP4 an edit list that plays these starts and lengths, in seconds."""
+    with av.open(str(path)) as container:
+        scales = [stream.time_base.denominator for stream in container.streams]
+    data, at = bytearray(path.read_bytes()), 0
+    for scale in scales:
+        at = data.index(b"elst", at + 4)
+        [delay] = struct.unpack_from(">i", data, at + 16)
+        rows = [(round(1000 * length), delay + round(start * scale), 65536) for start, length in parts]
+        data[at + 8 : at + 24] = struct.pack(f">{1 + 3 * len(rows)}I", len(rows), *sum(rows, ()))
+        for name in (b"elst", b"edts", b"trak", b"moov"):
+            box = data.rindex(name, 0, at + 4) - 4
+            data[box : box + 4] = (int.from_bytes(data[box : box + 4]) + 12 * (len(rows) - 1)).to_bytes(4)
+    path.write_bytes(data)
     return path

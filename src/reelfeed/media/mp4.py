@@ -2,9 +2,11 @@
 
 import struct
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reelfeed.media.files import MediaFile, UnreadableError, truncated
 from reelfeed.media.timeline import Integers
@@ -16,6 +18,14 @@ class _Box(NamedTuple):
     name: bytes
     start: int  # of the content
     end: int
+
+
+class Edit(NamedTuple):
+    """A stretch of a track that its edit list plays."""
+
+    start_seconds: Fraction  # on the file's clock
+    lead_seconds: Fraction  # from its start to its first whole packet, if it starts inside another
+    num_packets: int  # that start within it
 
 
 def check_boxes(file: MediaFile) -> None:
@@ -84,6 +94,43 @@ def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Int
         if counts.sum() == num_samples and counts.min() >= 0:
             return np.repeat(offsets, counts)
     return None
+
+
+def read_edits(file: MediaFile, track_id: int) -> list[Edit]:
+    """Empty unless the track has an edit list, and tables that agree."""
+    track = next((track for track in _tracks(file) if _track_id(file, track) == track_id), None)
+    if track is None:
+        return []
+    paths = (b"edts", b"elst"), (b"mdia", b"minf", b"stbl", b"stts"), (b"mdia", b"mdhd")
+    movie = _find(file, _Box(b"", 0, file.size_bytes), b"moov", b"mvhd")
+    listed, lengths, *headers = (
+        file.read_at(box.start, box.end - box.start) if box else b""
+        for box in (*(_find(file, track, *path) for path in paths), movie)
+    )
+    scale, movie_scale = (
+        int.from_bytes(each[20:24] if each[:1] == b"\1" else each[12:16]) for each in headers
+    )
+    runs = _rows(lengths, ">u4,>u4")
+    counts, steps = runs["f0"].astype(np.int64), runs["f1"].astype(np.int64)
+    if not (listed and scale and movie_scale and 0 < counts.sum() <= _MAX_FRAMES):
+        return []
+    steps = np.repeat(steps, counts)
+    if (offsets := composition_offsets(file, track_id, len(steps))) is None:
+        return []
+    times, edits, start = np.sort(np.cumsum(steps) - steps + offsets), [], Fraction(0)
+    for length, first, _ in _rows(listed, ">u8,>i8,>i4" if listed[0] else ">u4,>i4,>i4").tolist():
+        seconds = Fraction(length, movie_scale)
+        if first >= 0:  # Otherwise it is a pause.
+            place, stop = times.searchsorted([first, min(first + round(seconds * scale), 2**62)]).tolist()
+            lead = int(times[place]) - first if 0 < place < len(times) else 0
+            edits.append(Edit(start, Fraction(lead, scale), stop - place))
+        start += seconds
+    return edits
+
+
+def _rows(table: bytes, dtype: str) -> NDArray[np.void]:
+    """Those that follow a box's version and count."""
+    return np.frombuffer(table[8:], dtype, len(table[8:]) // np.dtype(dtype).itemsize)
 
 
 def _tracks(file: MediaFile) -> Iterator[_Box]:

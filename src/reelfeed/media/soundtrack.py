@@ -13,8 +13,10 @@ from av.stream import Discard
 
 from reelfeed.media.base import Piece
 from reelfeed.media.decoder import Decoder
+from reelfeed.media.edits import anchors_under
 from reelfeed.media.files import MediaFile, damaged
 from reelfeed.media.index import BROADCAST_FORMATS
+from reelfeed.media.mp4 import read_edits
 from reelfeed.media.packets import demux
 from reelfeed.media.sound import (
     JITTER_SECONDS,
@@ -35,10 +37,15 @@ class Soundtrack:
 
     def __init__(self, file: MediaFile, decoder: Decoder) -> None:
         self._file, self._decoder, self._index = file, decoder, decoder.track.index
-        self._format_name = decoder.container.format.name
+        self._format_name, self._anchors = decoder.container.format.name, self._index.anchors
+        if self._format_name.startswith("mov"):
+            sound = choose_sound(decoder.lend_container(rewinds=False))
+            assert sound is not None
+            edits = (read_edits(file, stream.id) for stream in (decoder.stream, sound))
+            self._anchors = anchors_under(self._index, *edits)
 
     def pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Generator[Piece, None, None]:
-        anchors, timeline = self._index.anchors, self._index.timeline
+        anchors, timeline = self._anchors, self._index.timeline
         changes = (round((timeline.time_of(each.frame) - start) * sample_rate) for each in anchors[1:])
         edges = [0, *(min(max(change, 0), num_samples) for change in changes), num_samples]
         for number, (first, last) in enumerate(itertools.pairwise(edges)):
@@ -57,7 +64,7 @@ class Soundtrack:
         """Packets from this time on the file's clock, or from earlier."""
         for back_seconds in _SEEK_BACK_SECONDS:
             aim = seconds - back_seconds
-            if aim <= self._index.anchors[0].seconds and not self._can_return_to_start():
+            if aim <= self._anchors[0].seconds and not self._can_return_to_start():
                 break
             stream = self._borrow(rewinds=False)
             try:
@@ -86,7 +93,7 @@ class Soundtrack:
 
     def _jump(self, stream: AudioStream, anchor: int, seconds: float) -> bool:
         """Returns whether it is sure not to have gone too far. FFmpeg may land only near its target."""
-        container, index, own = self._decoder.container, self._index, self._index.anchors[anchor]
+        container, index, own = self._decoder.container, self._index, self._anchors[anchor]
         if self._format_name in BROADCAST_FORMATS:
             position = lowest = self._bytes_of(anchor)[0]
             if seconds > own.seconds:
@@ -138,7 +145,7 @@ class Soundtrack:
 
     def _bytes_of(self, anchor: int) -> tuple[int, float]:
         """Recordings that were joined may have the same times, and then only their places tell them apart."""
-        anchors = self._index.anchors
+        anchors = self._anchors
         if self._format_name not in BROADCAST_FORMATS:
             return 0, math.inf
         following = anchors[anchor + 1].position if anchor + 1 < len(anchors) else -1

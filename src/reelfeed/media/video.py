@@ -27,6 +27,7 @@ class Video(Media):
         self.timeline, self.has_audio = track.index.timeline, track.has_audio
         self.audio_error = NO_DECODER if track.has_audio and not track.can_decode_audio else None
         self._geometry: Geometry | None = None  # of the first frame
+        self._soundtrack: Soundtrack | None = None
 
     @property
     def bytes_read(self) -> int:
@@ -41,7 +42,8 @@ class Video(Media):
             raise UnreadableError(self.audio_error)
         if not self.has_audio:
             return ()
-        return Soundtrack(self._file, self._decoder).pieces(start, num_samples, sample_rate)
+        self._soundtrack = self._soundtrack or Soundtrack(self._file, self._decoder)
+        return self._soundtrack.pieces(start, num_samples, sample_rate)
 
     def check_complete(self) -> None:
         self._decoder.check_complete()

@@ -51,7 +51,7 @@ def file_statuses(plan: Plan) -> pa.Table:
                 for name in ("captions", "has_caption", "label", "kind", "width", "height")
             },
             "has_audio": audio_flags(catalog),
-            "muted": of_used(largest(is_muted) > 0),
+            "muted": of_used(largest(is_muted.astype(np.float64)) > 0),
             "seconds": pa.array(offered, mask=~is_video),
             "used_seconds": pa.array(np.minimum(offered, _seconds_in_clips(plan)), mask=~is_video),
             "num_samples": np.bincount(rows, minlength=len(catalog)),
