@@ -13,7 +13,15 @@ from reelfeed.media import open_media, track
 from reelfeed.media.transcode import write_proxy
 from reelfeed.media.writing import write_video as write_sample
 from support.media import write_image, write_video
-from support.sound import CONTAINERS, beep, beep_seconds, damage_sound, flash_index, write_flash_and_beep
+from support.sound import (
+    CONTAINERS,
+    beep,
+    beep_seconds,
+    damage_sound,
+    edit,
+    flash_index,
+    write_flash_and_beep,
+)
 
 RATE = 48000
 
@@ -51,6 +59,20 @@ def test_the_beep_comes_with_the_flash_from_any_start(extension, codec, tmp_path
         assert beep_seconds(rf.read_audio(path, start, 2.5)) == near(2.4 - start)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "picture_codec"),
+    [
+        ("a.avi", "pcm_s16le", "libx264"),
+        ("a.avi", "pcm_s16le", "mpeg2video"),
+        ("a.asf", "mp2", "libx264"),
+        ("a.mpg", "mp2", "libx264"),
+    ],
+)
+def test_frames_whose_times_are_guessed_or_missing(name, codec, picture_codec, tmp_path):
+    path = write_flash_and_beep(tmp_path / name, 7.6, 8, codec=codec, picture_codec=picture_codec)
+    assert flash_seconds(path) == near(7.6) == 7 + beep_seconds(rf.read_audio(path, 7))
+
+
 @pytest.mark.parametrize("codec", ["aac", "libopus", "libmp3lame", "mp2", "flac", "pcm_s16le"])
 def test_a_part_is_as_in_a_plain_decode_from_its_first_sample(codec, tmp_path):
     path = write_flash_and_beep(
@@ -60,6 +82,26 @@ def test_a_part_is_as_in_a_plain_decode_from_its_first_sample(codec, tmp_path):
     for start in (0, 12000, 60000):
         part = rf.read_audio(path, Fraction(start, RATE), 0.25, RATE)
         assert np.abs(part - plain[:, start : start + 12000]).max() < 2e-3
+
+
+def test_a_seek_into_an_ogg_page_mistimes_nothing(tmp_path):
+    path = write_flash_and_beep(tmp_path / "a.ogv", seconds=6, codec="flac", sound=(sound := chirp(6)))
+    for start in range(RATE, 5 * RATE, RATE // 8):
+        part = rf.read_audio(path, Fraction(start, RATE), 0.1, RATE)
+        assert np.abs(part - sound[:, start : start + 4800]).max() < 1e-3
+
+
+def test_one_stray_timestamp_leaves_no_hole(tmp_path):
+    path = write_flash_and_beep(tmp_path / "a.mkv", codec="mp2", sound=chirp(2))
+    with av.open(str(path)) as original, av.open(str(stray := tmp_path / "b.mkv"), "w") as copy:
+        streams = [copy.add_stream_from_template(stream) for stream in original.streams]
+        packets = [packet for packet in original.demux() if packet.size]
+        late, following = [packet for packet in packets if packet.stream.type == "audio"][30:32]
+        late.pts = late.dts = following.pts
+        for packet in packets:
+            packet.stream = streams[packet.stream.index]
+            copy.mux(packet)
+    assert np.array_equal(rf.read_audio(stray, 0.6, 0.4), rf.read_audio(path, 0.6, 0.4))
 
 
 @pytest.mark.parametrize(("source", "rate"), [(8000, 16000), (44100, 16000), (96000, 22050), (22050, 48000)])
@@ -99,6 +141,16 @@ def test_a_gap_is_silent_and_shifts_nothing(name, tmp_path):
     whole = rf.read_audio(path)
     assert not whole[:, 10000:30000].any() and whole[:, :6000].std() > 0.05
     assert beep_seconds(whole) == near(2.4) and beep_seconds(rf.read_audio(path, 1.5)) == near(0.9)
+
+
+@pytest.mark.parametrize(
+    "parts", [[(0.41, 2.4)], [(0.005, 2.9)], [(0, 0.48), (1.44, 1.44)], [(0, 0.31), (0.7, 0.33), (1.57, 1.4)]]
+)
+def test_edits_that_cut_inside_frames_and_packets(parts, tmp_path):
+    path = edit(write_flash_and_beep(tmp_path / "a.mp4", 2.4, 3), *parts)
+    flash = flash_seconds(path)
+    assert beep_seconds(rf.read_audio(path)) == near(flash)
+    assert beep_seconds(rf.read_audio(path, flash - 0.1)) == near(0.1)
 
 
 def test_an_edit_list_cuts_both_streams(tmp_path):
@@ -190,6 +242,15 @@ def test_lost_packets_of_a_broadcast_are_a_failure(tmp_path):
         rf.read_audio(path)
 
 
+def test_a_pause_between_joined_recordings_is_no_loss(tmp_path):
+    parts = [
+        write_flash_and_beep(tmp_path / f"{at}.ts", picture_start_seconds=at, sound_start_seconds=at)
+        for at in (1, 4)
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert beep_seconds(rf.read_audio(path, 1.5)) == near(2.5)
+
+
 def test_an_unknown_codec_is_a_failure(tmp_path):
     path = write_flash_and_beep(tmp_path / "a.mkv", codec="flac")
     path.write_bytes(path.read_bytes().replace(b"A_FLAC", b"A_WHAT"))
@@ -233,6 +294,7 @@ def test_bad_requests_are_refused(tmp_path):
 
 def test_no_resampler_waits_for_the_cycle_collector(tmp_path):
     path = write_flash_and_beep(tmp_path / "a.mp4")
+    gc.collect()
     gc.disable()
     try:
         rf.read_audio(path)

@@ -124,7 +124,8 @@ class Session:
         """What a manifest says of the encoder."""
         if isinstance(self.encoder, OwnEncoder):
             return {"encoder": self.encoder.name}
-        return origin_of(self.encoder)
+        release = self.encoder._release
+        return origin_of(self.encoder) | ({"release": release} if release else {})
 
     @functools.cached_property
     def device(self) -> "torch.device":
@@ -230,6 +231,10 @@ class SampleField(abc.ABC):
     @abc.abstractmethod
     def keys(self) -> Keys:
         """A key for each entry, which covers all that its tensors depend on. Equal keys are stored once."""
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """Numbers (N,) that a manifest keeps, since they are needed before any tensor is read."""
+        return {}
 
     def share(self, missing: Places) -> Places:
         """This rank's part of the places that the cache lacks, in the order in which to read them."""

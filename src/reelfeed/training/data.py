@@ -31,7 +31,15 @@ DataRef = dict[str, Any]
 """`source` is DATA and `fingerprint` its samples', or its plan's. With a cache, it also has
 `cache`, `manifest` and, from version 2, `manifest_fingerprint`."""
 
-_MUST_MATCH = ("latent_channels", "space_ratio", "frames", "patch", "text_shapes", "condition_shapes")
+_MUST_MATCH = (
+    "latent_channels",
+    "space_ratio",
+    "frames",
+    "patch",
+    "text_shapes",
+    "condition_shapes",
+    "audio",
+)
 _log = logging.getLogger(__name__)
 
 
@@ -246,6 +254,11 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
+        if (release := cache.provenance.get("release", self.model._release)) != self.model._release:
+            raise SettingsError(
+                f"The cache {location} was encoded for {release}, and {self.model.name} is "
+                f"{self.model._release}. Encode the data for this model."
+            )
         return cache
 
     def _compare_vaes(self, cache: rf.Cache) -> None:

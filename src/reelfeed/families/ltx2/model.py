@@ -106,6 +106,13 @@ class Ltx2(Model):
         is_shifted = configs.get("scheduler", SCHEDULER).get("use_dynamic_shifting")
         return not is_shifted and "transformer_full" not in configs
 
+    @property
+    def _release(self) -> str:
+        denoiser = self.checkpoint.known_configs["transformer"]
+        if not denoiser.get("cross_attn_mod"):
+            return "ltx-2.0"
+        return "ltx-2.3" if denoiser.get("ff_bias", True) else "ltx-2.5"
+
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         from reelfeed.families.ltx2.text import TextProjector
 
@@ -137,7 +144,9 @@ class Ltx2(Model):
         return open_connectors(self, dtype, with_weights)
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:
-        vars(denoiser)["_cp_plan"] = None  # It leaves out the sound, and the attention between the streams.
+        from reelfeed.families.ltx2.denoiser import prepare
+
+        prepare(denoiser)
 
     def default_shift(self, num_tokens: int) -> float:
         scheduler = {**SCHEDULER, **self.checkpoint.known_configs.get("scheduler", {})}
@@ -145,7 +154,9 @@ class Ltx2(Model):
             scheduler = dict(SCHEDULER)
         fewest, most = scheduler["base_image_seq_len"], scheduler["max_image_seq_len"]
         slope = (scheduler["max_shift"] - scheduler["base_shift"]) / (most - fewest)
-        return math.exp(min(scheduler["base_shift"] + slope * (num_tokens - fewest), math.log(_LARGEST_SHIFT)))
+        return math.exp(
+            min(scheduler["base_shift"] + slope * (num_tokens - fewest), math.log(_LARGEST_SHIFT))
+        )
 
     def loss_mask(self, batch: Batch) -> Tensor | None:
         given = first_frames_given(batch)
@@ -181,12 +192,6 @@ class Ltx2(Model):
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         return super().comfyui_layers(_renamed(layers, _ORIGINAL_NAMES))
 
-    def diffusers_layers(self, layers: LoraLayers) -> LoraLayers | None:
-        if not all(name.startswith("diffusion_model.") for name in layers):
-            return None
-        bare = {name.removeprefix("diffusion_model."): layer for name, layer in layers.items()}
-        return _renamed(bare, {original: name for name, original in _ORIGINAL_NAMES.items()})
-
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 
@@ -206,8 +211,7 @@ class Ltx2(Model):
         import torch
         from diffusers.pipelines.ltx2 import utils
 
-        is_2_5 = not self.checkpoint.known_configs["transformer"].get("ff_bias", True)
-        crf = utils.LTX2_5_IMAGE_CRF if is_2_5 else utils.DEFAULT_IMAGE_CRF
+        crf = utils.LTX2_5_IMAGE_CRF if self._release == "ltx-2.5" else utils.DEFAULT_IMAGE_CRF
         compressed = utils.apply_image_conditioning_crf(image.permute(1, 2, 0).contiguous().numpy(), crf)
         return torch.from_numpy(compressed).permute(2, 0, 1)
 
