@@ -13,7 +13,8 @@ from reelfeed.denoisers.loading import can_stream, single_file
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.families.formats.denoisers import has_clean_sources, noise_level_in, scheduler_marks
+from reelfeed.families.formats.denoisers import has_clean_sources, scheduler_marks
+from reelfeed.families.formats.file_names import noise_level_in
 from reelfeed.families.formats.parts import read_parts
 from reelfeed.families.formats.slots import slots_of
 from reelfeed.families.opening import with_encoders

@@ -122,7 +122,7 @@ def _experts(path: Path, family: type[Model]) -> dict[str, Path]:
     """Of two, the file is the high-noise one unless its name says low. The other is found by its name."""
     if len(family.denoiser_components) == 1:
         return {family.denoiser_components[0]: path}
-    level = denoisers.noise_level_in(path.name)
+    level = file_names.noise_level_in(path.name)
     own, other = family.denoiser_components[:: -1 if level == "low" else 1]
-    twin = path.with_name(denoisers.other_experts_name(path.name))
+    twin = path.with_name(file_names.other_experts_name(path.name))
     return {own: path, other: twin} if level and twin.is_file() else {own: path}

@@ -3,7 +3,6 @@
 Each tensor is looked for under its original name and under diffusers'.
 """
 
-import re
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -66,24 +65,6 @@ def scheduler_marks(part: Part) -> dict[str, Any]:
 def has_clean_sources(part: Part) -> bool:
     """Whether it has the empty tensor by which ComfyUI knows Qwen-Image-Edit 2511."""
     return "__index_timestep_zero__" in part.shapes
-
-
-def noise_level_in(name: str) -> str | None:
-    """Which of Wan 2.2's experts a file's name says that it holds: high or low."""
-    levels = {match[0].lower() for match in _NOISE_LEVEL.finditer(name)}
-    return levels.pop() if len(levels) == 1 else None
-
-
-def other_experts_name(name: str) -> str:
-    swapped = {"high": "low", "High": "Low", "HIGH": "LOW"}
-    swapped |= {low: high for high, low in swapped.items()}
-    return _NOISE_LEVEL.sub(lambda match: swapped[match[0]], name)
-
-
-# As a word or in camel case, but not within "flow" or "highres".
-_NOISE_LEVEL = re.compile(
-    r"(?:(?<![A-Za-z])(?:high|low)|High|Low)(?=noise|[^a-z]|$)|(?<![A-Z])(?:HIGH|LOW)(?=NOISE|[^A-Z]|$)"
-)
 
 
 def _unsupported(part: Part, relative: str) -> ReelfeedError:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reelfeed.errors import SettingsError
-from reelfeed.families.formats.denoisers import noise_level_in
 
 # Relatives with the very same tensors as a family's, by a word of their files' names.
 _LOOKALIKES = {
@@ -20,6 +19,10 @@ _OTHER_SIZES = {
     "z-image": ("turbo", "(?<![^a-z]de[ _-])turbo"),  # De-Turbo has had the distillation trained out.
     "krea-2": ("turbo", "turbo"),
 }
+# As a word or in camel case, but not within "flow" or "highres".
+_NOISE_LEVEL = re.compile(
+    r"(?:(?<![A-Za-z])(?:high|low)|High|Low)(?=noise|[^a-z]|$)|(?<![A-Z])(?:HIGH|LOW)(?=NOISE|[^A-Z]|$)"
+)
 
 
 def choose(path: Path, fitting: Sequence[str]) -> str:
@@ -52,6 +55,18 @@ def distillation_marks(path: Path, family: str) -> dict[str, dict[str, bool]]:
     if family == "ltx-2" and _has_word(name, "distilled"):
         return {"scheduler": {"use_dynamic_shifting": False}}
     return {}
+
+
+def noise_level_in(name: str) -> str | None:
+    """Which of Wan 2.2's experts a file's name says that it holds: high or low."""
+    levels = {match[0].lower() for match in _NOISE_LEVEL.finditer(name)}
+    return levels.pop() if len(levels) == 1 else None
+
+
+def other_experts_name(name: str) -> str:
+    swapped = {"high": "low", "High": "Low", "HIGH": "LOW"}
+    swapped |= {low: high for high, low in swapped.items()}
+    return _NOISE_LEVEL.sub(lambda match: swapped[match[0]], name)
 
 
 def audio_vaes_name(name: str) -> str:
