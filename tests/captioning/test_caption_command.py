@@ -74,7 +74,8 @@ def test_each_clip_is_described_from_its_own_frames_once(caption, data, output, 
 @pytest.mark.parametrize(
     ("planning", "shown"),
     [
-        (["--frames=1,16", "--caption-frames=3"], [[0, 7, 14]]),
+        (["--frames=1,16", "--caption-frames=4"], [[0, 5, 10, 15]]),
+        (["--frames=1,17", "--caption-frames=1"], [[8]]),
         (["--frames=1,4", "--clips=random", "--num-clips=2", "--caption-frames=2"], [[0, 31]]),
         (["--frames=1,4", "--spacing=vjepa2", "--fps=16", "--caption-frames=2"], [[0, 31]]),
         (["--frames=1", "--clips=stills", "--clips-per-video=2"], [[8], [24]]),

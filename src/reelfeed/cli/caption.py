@@ -15,6 +15,7 @@ from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.edits import read_edits
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning.edits import UNDESCRIBED
 from reelfeed.settings import warn_of_unused
 from reelfeed.tools.captioning.asking import Captioner
 from reelfeed.tools.captioning.running import Tally, caption_plan
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
             _print_plan(planned)
         tally = caption_plan(planned, table, settings, open_captioner)
     if args.json:
-        about = {"warnings": planned.catalog.warnings, "skipped": planned.skipped.to_pylist()}
+        about = {"warnings": _warnings(planned), "skipped": planned.skipped.to_pylist()}
         print_json(dataclasses.asdict(tally) | about | {"skipped_clips": planned.skipped_clips.to_pylist()})
     else:
         _print_tally(tally, args.output)
@@ -76,11 +77,16 @@ def run(args: argparse.Namespace) -> None:
         raise ReelfeedError(f"No caption for {count_of(len(tally.failed), 'clip')}. Run again to retry.")
 
 
+def _warnings(planned: Plan) -> list[str]:
+    """Without the one that asks for this command."""
+    return [each for each in planned.catalog.warnings if not each.startswith(UNDESCRIBED)]
+
+
 def _print_plan(planned: Plan) -> None:
     print_on_rank0(
         f"{count_of(len(planned), 'sample')} planned from {storage.abridged(planned.catalog.data)}."
     )
-    for warning in planned.catalog.warnings:
+    for warning in _warnings(planned):
         print_on_rank0(f"Warning: {as_flags(warning)}")
     print_reasons("Skipped", planned.skipped)
     print_reasons("Clips left out", planned.skipped_clips)

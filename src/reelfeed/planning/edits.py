@@ -20,6 +20,8 @@ from reelfeed.planning.clock import Ints
 from reelfeed.planning.plan import Plan
 from reelfeed.scheduling.blocks import join_ranges
 
+UNDESCRIBED = "Clips that have no caption"
+
 _CAPTION_SHARE = 0.5  # of a clip, which must lie within a row to get its caption
 _UNWANTED_SHARE = 0.1  # of the shorter of the two. Less is taken for times that were rounded.
 _NO_END_SECONDS = 1e9
@@ -113,7 +115,7 @@ def _without_captions(plan: Plan, name: str, described_rows: Ints) -> list[str]:
         return []
     example = plan.files(is_bare.argmax(), "path")[0][0].as_py()
     return [
-        f"Clips that have no caption, though {name} describes other parts of their files: {is_bare.sum():,}, "
+        f"{UNDESCRIBED}, though {name} describes other parts of their files: {is_bare.sum():,}, "
         f"such as in {example}. Run reelfeed caption for this plan."
     ]
 

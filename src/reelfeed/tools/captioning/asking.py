@@ -15,7 +15,7 @@ _STYLE = (
 )
 _OF_IMAGE = f"Describe this image: the subject, the setting, the framing, the light and the style. {_STYLE}"
 _OF_CLIP = (
-    "Describe the clip as a whole, and not frame by frame: the subject and what it does, the setting, the "
+    "Describe the video as a whole, and not frame by frame: the subject and what it does, the setting, the "
     f"framing, how the camera moves, the light and the style. {_STYLE}"
 )
 _ATTEMPTS = 3
@@ -55,7 +55,7 @@ class Captioner(abc.ABC):
         """`seconds` is the length of the clip that the frames come from."""
         question = prompt or (_OF_CLIP if len(frames) > 1 else _OF_IMAGE)
         if len(frames) > 1:
-            preface = f"These are {len(frames)} frames of one video clip of {seconds:.1f} seconds, in order."
+            preface = f"These are {len(frames)} frames of one video of {seconds:.1f} seconds, in order."
             question = f"{preface} {question}"
         for attempt in range(_ATTEMPTS - 1):
             answer = self.ask(frames, question, is_retry=attempt > 0)

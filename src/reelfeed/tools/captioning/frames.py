@@ -66,9 +66,9 @@ def _thinned(plan: Plan, clip_ids: Ints, most_frames: int) -> Plan:
         clips, settings = _whole_spans(clips, settings)
     available = np.where(clips.step_ticks > 0, clips.valid_frames, 1)
     counts = np.minimum(available, most_frames)
-    strides = (available - 1) // np.maximum(1, counts - 1)
-    starts = clips.start_ticks + (available - 1 - strides * (counts - 1)) // 2 * clips.step_ticks
-    clips = Clips(clips.row, counts, counts, starts, strides * clips.step_ticks, clips.end_ticks)
+    spans = (available - 1) * clips.step_ticks  # from the first frame to the last
+    starts = clips.start_ticks + np.where(counts > 1, 0, spans // 2)
+    clips = Clips(clips.row, counts, counts, starts, spans // np.maximum(1, counts - 1), clips.end_ticks)
 
     sizes = plan.buckets[plan.bucket_ids[clip_ids], 1:]
     scales = np.sqrt(np.minimum(1, np.where(counts > 1, _FRAME_PIXELS, _STILL_PIXELS) / sizes.prod(1)))
