@@ -8,23 +8,42 @@ import dataclasses
 import functools
 import math
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from reelfeed.curation.borders import BorderFinder
-
 VERSION = 1
 STILL_SIDE = 32
 STEP_SIDE = 16
 STEP_SECONDS = 0.5
-HEADER = struct.Struct("<BBHf")  # version, whether it is a video, a still's range of levels, seconds
-STILL_BYTES = HEADER.size + STILL_SIDE**2
+# The version and whether it is a video; a still's range of levels and percent that is bare; a video's seconds
+HEADER = struct.Struct("<BBBBf")
+VIEW_BYTES = HEADER.size + STILL_SIDE**2
 
 _MOST_STEPS = round(4 * 3600 / STEP_SECONDS)
 _TICKS_PER_STEP = 16
+_CLOSEST_SHARE = 0.25
 _INSET_SHARE = 0.03  # The rim is left out, since a trace of a bar may be in it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stills:
+    """`pictures` is (P, 32, 32), in grey levels above the darkest. `plain_shares` says how much of each is bare."""
+
+    pictures: NDArray[np.float32]
+    plain_shares: NDArray[np.float32]
+
+    @classmethod
+    def from_bytes(cls, fingerprints: Sequence[bytes], close_up: bool = False) -> "Stills":
+        """A picture without margins is its own close-up."""
+        part = slice(-VIEW_BYTES, None) if close_up else slice(VIEW_BYTES)
+        rows = np.frombuffer(b"".join(views[part] for views in fingerprints), np.uint8).reshape(
+            -1, VIEW_BYTES
+        )
+        pictures = rows[:, HEADER.size :] * (rows[:, 2:3] / np.float32(255))
+        return cls(pictures.reshape(-1, STILL_SIDE, STILL_SIDE), rows[:, 3] / np.float32(100))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,36 +56,63 @@ class Video:
     @classmethod
     def from_bytes(cls, fingerprint: bytes) -> "Video":
         steps = np.frombuffer(fingerprint, np.uint8, offset=HEADER.size)
-        return cls(HEADER.unpack_from(fingerprint)[3], steps.reshape(-1, STEP_SIDE, STEP_SIDE))
+        return cls(HEADER.unpack_from(fingerprint)[4], steps.reshape(-1, STEP_SIDE, STEP_SIDE))
 
     def to_bytes(self) -> bytes:
-        return HEADER.pack(VERSION, True, 0, self.seconds) + self.steps.tobytes()
+        return HEADER.pack(VERSION, True, 0, 0, self.seconds) + self.steps.tobytes()
 
 
 def fingerprint_still(picture: NDArray[np.uint8]) -> bytes:
-    """`picture` is grey and upright, (H, W)."""
-    # Bars that are not black stay in the picture that trains, but should not hide a copy.
-    ground = picture[0, 0]
-    finder = BorderFinder()
-    finder.add(np.maximum(picture, ground) - np.minimum(picture, ground))
-    left, top, right, bottom = finder.box()
-    if not _is_busy(picture[top:bottom, left:right]):
-        left, top, (bottom, right) = 0, 0, picture.shape
+    """`picture` is grey and upright, (H, W). If it has margins of any one level, a close-up without them follows."""
+    inner = _without_margins(picture)
+    if abs(_ground(inner) - _ground(picture)) > 32:  # Bars around a ground of another level
+        inner = _without_margins(inner)
+    return _view(picture) + (_view(inner) if inner.size < 0.94 * picture.size else b"")
 
-    across, down = _INSET_SHARE * (right - left), _INSET_SHARE * (bottom - top)
-    inside = Image.fromarray(picture).convert("F").crop((left, top, right, bottom))
-    box = (across, down, inside.width - across, inside.height - down)
-    small = np.asarray(inside.resize((STILL_SIDE, STILL_SIDE), Image.Resampling.BILINEAR, box))
+
+def _view(picture: NDArray[np.uint8]) -> bytes:
+    height, width = picture.shape
+    across, down = _INSET_SHARE * width, _INSET_SHARE * height
+    box = (across, down, width - across, height - down)
+    image = Image.fromarray(picture).convert("F")
+    small = np.asarray(image.resize((STILL_SIDE, STILL_SIDE), Image.Resampling.BILINEAR, box))
     # Stretched, so that a dark or pale picture loses nothing to rounding.
-    spread = math.ceil(small.max() - small.min())
+    spread = min(255, math.ceil(small.max() - small.min()))
     levels = np.rint((small - small.min()) * (255 / max(spread, 1))).astype(np.uint8)
-    return HEADER.pack(VERSION, False, spread, 0) + levels.tobytes()
+    return HEADER.pack(VERSION, False, spread, round(100 * _plain_share(picture)), 0) + levels.tobytes()
 
 
-def _is_busy(picture: NDArray[np.uint8]) -> bool:
-    """Whether this is a picture in its own right, and not a plain shape whose place matters."""
-    levels = np.bincount(picture[::4, ::4].ravel() // 8)
-    return bool(levels.max() < 0.6 * levels.sum())
+def _ground(picture: NDArray[np.uint8]) -> float:
+    return float(np.median(picture[[0, 0, -1, -1], [0, -1, 0, -1]]))
+
+
+def _without_margins(picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    ground = _ground(picture)
+    tolerance = max(8, (int(picture.max()) - int(picture.min())) / 6)
+    rows, columns = (
+        np.flatnonzero((picture.max(axis) > ground + tolerance) | (picture.min(axis) < ground - tolerance))
+        for axis in (1, 0)
+    )
+    if min(len(rows), len(columns)) < 4:
+        return picture
+    return picture[_widened(rows, picture.shape[0]), _widened(columns, picture.shape[1])]
+
+
+def _widened(lines: NDArray[np.intp], length: int) -> slice:
+    """From the first line to the last, but not so close that a smaller copy would look blurred."""
+    spare = max(0, round((_CLOSEST_SHARE * length - (lines[-1] + 1 - lines[0])) / 2))
+    return slice(max(0, lines[0] - spare), lines[-1] + 1 + spare)
+
+
+def _plain_share(picture: NDArray[np.uint8]) -> float:
+    """How much of a picture is bare, as paper is: of one level, or with no change from one spot to the next."""
+    stride = max(1, min(picture.shape) // 96)
+    spots = picture[::stride, ::stride].astype(np.int16)
+    counts = np.bincount(spots.ravel())
+    width = max(2, round(0.04 * int(np.ptp(spots))))
+    ground_share = np.convolve(counts, np.ones(width)).max() / spots.size
+    even = (np.abs(np.diff(spots, axis=0))[:, 1:] <= 1) & (np.abs(np.diff(spots, axis=1))[1:] <= 1)
+    return float(max(ground_share, even.sum() / spots.size - 0.1))
 
 
 class VideoPrinter:

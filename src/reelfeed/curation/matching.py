@@ -1,0 +1,219 @@
+"""Decides whether two fingerprints show the same thing, and makes the short keys by which to find such pairs.
+
+Pictures are compared by their relief: what is left when the local brightness and contrast are taken out. It survives
+recolouring. A busy picture may differ in a small part, as under a logo. A plain one, such as text on white, is told from
+its like by just such a part, so it may differ only in one corner.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reelfeed.curation.fingerprints import VIEW_BYTES, Stills
+
+Pictures = NDArray[np.float32]  # (P, side, side)
+
+KEY_SCALE = 127
+_KEY_FREQUENCIES = 8
+KEY_SIZE = _KEY_FREQUENCIES**2
+
+FLAT_LEVELS = 5  # A picture whose levels span no more than this shows nothing to be known by.
+_NOISE_LEVELS = 0.7
+_PLAIN_SHARE = 0.6
+_LEAST_AGREEMENT = 0.9
+_MOST_CHANGED_SHARE = 0.12
+_MOST_SHIFT_SHARE = 0.09
+_PLAIN_TOLERANCE = 0.04  # of a picture's range of levels
+_CLOSE_UP_TOLERANCE = 0.15
+_CORNER_SHARE = 0.32
+
+
+def make_keys(pictures: Pictures) -> NDArray[np.int8]:
+    """Vectors (P, KEY_SIZE) of length KEY_SCALE, which lie near each other for copies. A flat picture's is zero."""
+    side = pictures.shape[1]
+    waves = _waves(side)
+    keys = (waves @ relief(pictures, side / 6) @ waves.T).reshape(len(pictures), KEY_SIZE)
+    keys *= KEY_SCALE / np.linalg.norm(keys, axis=1, keepdims=True).clip(min=1e-6)
+    keys[np.ptp(pictures, axis=(1, 2)) <= FLAT_LEVELS] = 0
+    return np.rint(keys).astype(np.int8)
+
+
+def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[np.bool_]:
+    """Compares two lists of fingerprints pair by pair."""
+    a, b = Stills.from_bytes(first), Stills.from_bytes(second)
+    is_plain = _are_plain(a, b)
+    same = _match(a.pictures, b.pictures, np.where(is_plain, _PLAIN_TOLERANCE, np.inf))
+
+    views = np.array([[len(views) // VIEW_BYTES for views in side] for side in (first, second)])
+    if views.max(initial=0) < 2:
+        return same
+    near_a, near_b = Stills.from_bytes(first, close_up=True), Stills.from_bytes(second, close_up=True)
+    # Busy pictures are the same whatever margins they have.
+    asked = np.flatnonzero(~same & (views.max(axis=0) == 2) & ~_are_plain(near_a, near_b))
+    # Small print shows only from close by. A logo spoils a close-up, since it lies in the margin.
+    doubted = np.flatnonzero(
+        same & (views.min(axis=0) == 2) & (np.minimum(a.plain_shares, b.plain_shares) > 0.85)
+    )
+    doubted = doubted[compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
+    for pairs in (asked, doubted):
+        tolerances = np.where(is_plain[pairs], _CLOSE_UP_TOLERANCE, np.inf)
+        same[pairs] = _match(near_a.pictures[pairs], near_b.pictures[pairs], tolerances)
+    return same
+
+
+def _are_plain(a: Stills, b: Stills) -> NDArray[np.bool_]:
+    return np.maximum(a.plain_shares, b.plain_shares) >= _PLAIN_SHARE
+
+
+def _match(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Whether pairs are alike as they are, or after a small move. A finite tolerance limits their misfit too."""
+    if not len(a):
+        return np.zeros(0, bool)
+    same = _are_alike(a, b, tolerances)
+    rest = np.flatnonzero(~same)
+    if len(rest):
+        moved, is_near = align(a[rest], b[rest])
+        rest, (moved_a, moved_b) = rest[is_near], moved[:, is_near]
+        same[rest] = _are_alike(moved_a, moved_b, tolerances[rest])
+    return same
+
+
+def _are_alike(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray[np.bool_]:
+    agreement, changed_share = compare(a, b)
+    alike = (agreement >= _LEAST_AGREEMENT) & (changed_share <= _MOST_CHANGED_SHARE)
+    doubtful = np.flatnonzero(alike & np.isfinite(tolerances))
+    if len(doubtful):
+        alike[doubtful] = plain_misfit(a[doubtful], b[doubtful]) <= tolerances[doubtful]
+    return alike
+
+
+def compare(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """How well the reliefs agree where they do, up to 1, and the share of the relief where they do not."""
+    side = a.shape[1]
+    a, b = relief(a, side / 24), relief(b, side / 24)
+    shared, energy = _blur(2 * a * b, side / 24), _blur(a * a + b * b, side / 24)
+    is_changed = energy - shared > 0.5 * energy + 0.1
+    total = energy.sum(axis=(1, 2))
+    kept = (energy * ~is_changed).sum(axis=(1, 2))
+    # The constant keeps pictures without relief, such as two gradients, from agreeing.
+    agreement = (shared * ~is_changed).sum(axis=(1, 2)) / (kept + 3)
+    return agreement, 1 - kept / total.clip(min=1e-6)
+
+
+def plain_misfit(a: Pictures, b: Pictures) -> NDArray[np.float32]:
+    """The largest difference outside one corner that no change of tone explains, as a share of the range."""
+    count, side = a.shape[:2]
+    details = [(pictures - _blur(pictures, 1.0, keeps_slopes=True)).reshape(count, -1) for pictures in (a, b)]
+    a, b = a.reshape(count, -1), b.reshape(count, -1)
+    corners = _corners(side)  # (4, pixels)
+    rough = np.abs(_standard(a) - _standard(b))
+    corner = corners[((rough * rough) @ corners.T.astype(np.float32)).argmax(axis=1)]  # (P, pixels)
+    # A logo adds to its corner. Where both have as much, as with two page numbers, nothing is excused.
+    marks = np.stack([(np.abs(detail) * corner).sum(axis=1) for detail in details])
+    outside = ~(corner & (marks.max(axis=0) > 1.15 * marks.min(axis=0) + side / 2)[:, None])
+
+    x = _standard(b, outside)
+    x /= (np.abs(x) * outside).max(axis=1, keepdims=True).clip(min=1e-6)
+    x = x.clip(-1, 1)
+    terms = np.stack([np.ones_like(x), x, x * x, x * x * x], axis=1)  # (P, 4, pixels)
+    weighted = terms * outside[:, None]
+    curve = np.linalg.solve(weighted @ terms.transpose(0, 2, 1) + 1e-3 * np.eye(4), weighted @ a[:, :, None])
+    errors = np.abs((curve.astype(np.float32) * terms).sum(axis=1) - a) - 2 * _NOISE_LEVELS
+    span = (np.where(outside, a, -np.inf).max(axis=1) - np.where(outside, a, np.inf).min(axis=1)).clip(
+        min=1e-6
+    )
+    misfit = (errors * outside).max(axis=1) / span
+    return np.where(span > FLAT_LEVELS, misfit, 1).astype(np.float32)
+
+
+def _standard(pixels: NDArray[np.float32], where: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
+    weights = np.ones_like(pixels) if where is None else where.astype(np.float32)
+    weights /= weights.sum(axis=1, keepdims=True)
+    centred = pixels - (pixels * weights).sum(axis=1, keepdims=True)
+    return np.asarray(centred / ((np.abs(centred) * weights).sum(axis=1, keepdims=True) + 1e-3))
+
+
+def align(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """Moves each pair towards each other by a shift, a turn and a zoom, and says whether a small move did it."""
+    count, side = a.shape[:2]
+    basis = _basis(side)  # (3, pixels)
+    move = np.zeros((count, 2, 3), np.float32)
+    for radius, rounds in ((side / 20, 2), (0, 2)):
+        reliefs = np.stack([_blur(relief(pictures, side / 10), radius) for pictures in (a, b)])
+        for _ in range(rounds):
+            first, second = _warp(reliefs, move) if move.any() else reliefs
+            error = (first - second).reshape(count, 1, -1)
+            slopes = np.stack(np.gradient(first + second, axis=(1, 2)), axis=1).reshape(count, 2, 1, -1) / 2
+            jacobian = (slopes * basis).reshape(count, 6, -1)
+            # What differs most, such as a logo, gets the least say.
+            weighted = jacobian / (1 + error**2 / (2 * (error**2).mean(axis=2, keepdims=True) + 1e-3))
+            normal = weighted @ jacobian.transpose(0, 2, 1) + 0.1 * np.eye(6, dtype=np.float32)
+            move += np.linalg.solve(normal, weighted @ error.transpose(0, 2, 1)).reshape(count, 2, 3)
+    return _warp(np.stack([a, b]), move), np.abs(move).sum(axis=2).max(axis=1) <= _MOST_SHIFT_SHARE * side
+
+
+def _warp(pairs: NDArray[np.float32], move: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Moves both pictures of pairs (2, P, side, side) half the way, so that both are blurred alike."""
+    _, count, side, _ = pairs.shape
+    grid = np.indices((side, side), np.float32).reshape(2, -1)
+    half = move @ _basis(side) / 2  # (P, 2, pixels)
+    # Where either would leave its picture, both stop at the same spot of the scene.
+    room = np.abs(half).clip(max=side / 4)
+    middle = np.minimum(np.maximum(grid, room), side - 1.001 - room)
+    places = np.stack([middle - half, middle + half]).clip(0, side - 1.001)
+    whole = np.floor(places)
+    down, across = (places - whole).transpose(2, 0, 1, 3)
+    starts = np.arange(2 * count).reshape(2, count, 1) * side**2
+    index, flat = (whole[:, :, 0] * side + whole[:, :, 1]).astype(np.intp) + starts, pairs.ravel()
+    upper, lower = flat.take(index), flat[side:].take(index)
+    upper += (flat[1:].take(index) - upper) * across
+    lower += (flat[side + 1 :].take(index) - lower) * across
+    return np.asarray(upper + (lower - upper) * down).reshape(pairs.shape)
+
+
+def relief(pictures: Pictures, radius: float) -> Pictures:
+    detail = pictures - _blur(pictures, radius, keeps_slopes=True)
+    energy = detail * detail
+    # Without a floor, the noise of a clear sky would count as much as a face.
+    floor = 0.1 * np.abs(detail).mean(axis=(1, 2), keepdims=True) ** 2 + _NOISE_LEVELS**2
+    return np.asarray(detail / np.sqrt(_blur(energy, radius) + floor))
+
+
+def _blur(pictures: Pictures, radius: float, keeps_slopes: bool = False) -> Pictures:
+    if not radius:
+        return pictures
+    side = pictures.shape[-1]
+    matrix = _blurrer(side, radius, keeps_slopes)
+    return np.asarray(matrix @ (pictures.reshape(-1, side) @ matrix.T).reshape(pictures.shape))
+
+
+@functools.cache
+def _blurrer(side: int, radius: float, keeps_slopes: bool) -> NDArray[np.float32]:
+    distances = (np.arange(side) - np.arange(side)[:, None]) / radius
+    weights = np.exp(-(distances**2) / 2) * (np.abs(distances) < 4)
+    if keeps_slopes:  # A line is fitted, so that a gradient has no relief even at the rim.
+        first, second = ((weights * distances**power).sum(axis=1, keepdims=True) for power in (1, 2))
+        weights *= second - first * distances
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
+
+
+@functools.cache
+def _waves(side: int) -> NDArray[np.float32]:
+    """The slowest waves (frequencies, side). They fade at the rim, where logos are and crops differ most."""
+    places = (np.arange(side) + 0.5) / side
+    return np.sin(np.pi * places * np.arange(1, _KEY_FREQUENCIES + 1)[:, None]).astype(np.float32)
+
+
+@functools.cache
+def _basis(side: int) -> NDArray[np.float32]:
+    down, across = np.indices((side, side), np.float32).reshape(2, -1) / (side - 1) * 2 - 1
+    return np.stack([np.ones_like(down), down, across])
+
+
+@functools.cache
+def _corners(side: int) -> NDArray[np.bool_]:
+    near = np.arange(side) < _CORNER_SHARE * side
+    ends = (near, near[::-1])
+    return np.stack([np.outer(rows, columns).ravel() for rows in ends for columns in ends])
