@@ -96,29 +96,29 @@ def composition_offsets(file: MediaFile, track_id: int, num_samples: int) -> Int
     return None
 
 
-def read_edits(file: MediaFile, track_id: int) -> list[Edit]:
-    """Empty unless the track has an edit list, and tables that agree."""
+def read_edits(file: MediaFile, track_id: int, fewest: int = 1) -> list[Edit]:
+    """Empty unless the track's edit list has so many entries, and its tables agree."""
+
+    def content(parent: _Box | None, *path: bytes) -> bytes:
+        box = parent and _find(file, parent, *path)
+        return file.read_at(box.start, box.end - box.start) if box else b""
+
     track = next((track for track in _tracks(file) if _track_id(file, track) == track_id), None)
-    if track is None:
+    listed = content(track, b"edts", b"elst")
+    entries = _rows(listed, ">u8,>i8,>i4" if listed[:1] == b"\1" else ">u4,>i4,>i4").tolist()
+    if len(entries) < fewest:
         return []
-    paths = (b"edts", b"elst"), (b"mdia", b"minf", b"stbl", b"stts"), (b"mdia", b"mdhd")
-    movie = _find(file, _Box(b"", 0, file.size_bytes), b"moov", b"mvhd")
-    listed, lengths, *headers = (
-        file.read_at(box.start, box.end - box.start) if box else b""
-        for box in (*(_find(file, track, *path) for path in paths), movie)
-    )
-    scale, movie_scale = (
-        int.from_bytes(each[20:24] if each[:1] == b"\1" else each[12:16]) for each in headers
-    )
-    runs = _rows(lengths, ">u4,>u4")
+    headers = content(track, b"mdia", b"mdhd"), content(_Box(b"", 0, file.size_bytes), b"moov", b"mvhd")
+    scale, movie_scale = map(_after_times, headers)
+    runs = _rows(content(track, b"mdia", b"minf", b"stbl", b"stts"), ">u4,>u4")
     counts, steps = runs["f0"].astype(np.int64), runs["f1"].astype(np.int64)
-    if not (listed and scale and movie_scale and 0 < counts.sum() <= _MAX_FRAMES):
+    if not (scale and movie_scale and 0 < counts.sum() <= _MAX_FRAMES):
         return []
     steps = np.repeat(steps, counts)
     if (offsets := composition_offsets(file, track_id, len(steps))) is None:
         return []
     times, edits, start = np.sort(np.cumsum(steps) - steps + offsets), [], Fraction(0)
-    for length, first, _ in _rows(listed, ">u8,>i8,>i4" if listed[0] else ">u4,>i4,>i4").tolist():
+    for length, first, _ in entries:
         seconds = Fraction(length, movie_scale)
         if first >= 0:  # Otherwise it is a pause.
             place, stop = times.searchsorted([first, min(first + round(seconds * scale), 2**62)]).tolist()
@@ -142,8 +142,12 @@ def _track_id(file: MediaFile, track: _Box) -> int | None:
     header = _find(file, track, b"tkhd")
     if header is None:
         return None
-    data = file.read_at(header.start, 24)
-    return int.from_bytes(data[20:24] if data[:1] == b"\1" else data[12:16])
+    return _after_times(file.read_at(header.start, 24))
+
+
+def _after_times(header: bytes) -> int:
+    """The number that follows a header's two dates: a track's id, or a clock's ticks a second."""
+    return int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16])
 
 
 def _find(file: MediaFile, parent: _Box, name: bytes, *deeper: bytes) -> _Box | None:

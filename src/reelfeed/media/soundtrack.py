@@ -41,7 +41,7 @@ class Soundtrack:
         if self._format_name.startswith("mov"):
             sound = choose_sound(decoder.lend_container(rewinds=False))
             assert sound is not None
-            edits = (read_edits(file, stream.id) for stream in (decoder.stream, sound))
+            edits = read_edits(file, decoder.stream.id), read_edits(file, sound.id, fewest=2)
             self._anchors = anchors_under(self._index, *edits)
 
     def pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Generator[Piece, None, None]:
