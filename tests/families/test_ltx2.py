@@ -80,8 +80,18 @@ def save_release(release, folder):
         own["transformer"] |= {"ff_bias": False, "use_keyframes_abs_pos_embedding": True}
     with building_modules(), torch.no_grad():
         pipeline = tiny.build_pipeline(own)
-        if release == "2.5":
-            sizes = language_model_config(16) | {"num_hidden_layers": 2, "head_dim": 8, "global_head_dim": 8}
+        sizes = language_model_config(16) | {"num_hidden_layers": 2, "head_dim": 8}
+        if release == "2.0":  # The released Gemma 3 has a vision tower too.
+            vision = {
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 1,
+            }
+            gemma = transformers.Gemma3Config(text_config=sizes, vision_config=vision, mm_tokens_per_image=4)
+            pipeline.register_modules(text_encoder=transformers.Gemma3ForConditionalGeneration(gemma).eval())
+        else:
+            sizes |= {"global_head_dim": 8}
             gemma = transformers.Gemma4UnifiedConfig(text_config=sizes, vision_config=None, audio_config=None)
             small = {"hidden_channels": 64, "resnet_kernel_sizes": [3], "resnet_dilations": [[1]]}
             vocoder = LTX2VocoderWithBWE(**small, **{f"bwe_{name}": size for name, size in small.items()})

@@ -223,7 +223,7 @@ def test_a_trained_model_expects_the_sound_that_goes_with_the_picture(tmp_path):
     data, held = (
         encode(tmp_path / name, tmp_path / f"{name}-cache", frames=9, **SIZE) for name in ("data", "held")
     )
-    options = {"steps": 80, "batch_size": 16, "learning_rate": 3e-3, "checkpoint_every": 0}
+    options = {"steps": 60, "batch_size": 16, "learning_rate": 5e-3, "checkpoint_every": 0}
     run(tmp_path / "run", data.location, MODEL, method="full", **options)
 
     model = rf.families.load(MODEL)
