@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from reelfeed.families.runtime.encoders import VaeEncoder
 
 TEXT_TOKENS = 512
+_SYSTEM_TOKENS = 34  # About so many of dev's go to its system message, and to the marks before the caption.
 _SOURCE_STRIDE = 10  # between the time positions of the target and each further source
 _SCHEDULER = {  # Training takes its shift from this, as other trainers do. Sampling has its own.
     "shift": 3.0,
@@ -63,7 +64,6 @@ class _Flux2(joint.JointAttentionModel):
     """Its latents are the VAE's with each 2x2 cells as channels, since that is how they are normalised."""
 
     denoiser_class = "Flux2Transformer2DModel"
-    text_limit = ("tokenizer", TEXT_TOKENS)
     block_classes = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
     lora_targets = (
         *joint.ATTENTION_LAYERS,
@@ -181,6 +181,7 @@ class Flux2Klein(_Flux2):
     family = "flux2-klein"
     default_checkpoint = "black-forest-labs/FLUX.2-klein-base-4B"
     pipeline_class = "Flux2KleinPipeline"
+    text_limit = ("tokenizer", TEXT_TOKENS - 3)  # The chat's marks come first.
     _distilled_steps = 4
     real_configs: ClassVar[Mapping[str, Config]] = _configs(24, 5, 20, text_width=2560, guided=False)
     tiny_configs: ClassVar[Mapping[str, Config]] = _tiny_configs(guided=False)
@@ -200,18 +201,21 @@ class Flux2Dev(_Flux2):
     family = "flux2-dev"
     default_checkpoint = "black-forest-labs/FLUX.2-dev"
     pipeline_class = "Flux2Pipeline"
+    text_limit = ("tokenizer", TEXT_TOKENS - _SYSTEM_TOKENS)
     has_embedded_guidance = True
     real_configs: ClassVar[Mapping[str, Config]] = _configs(48, 8, 48, text_width=5120, guided=True)
     tiny_configs: ClassVar[Mapping[str, Config]] = _tiny_configs(guided=True)
 
     @classmethod
     def build_tiny(cls) -> Any:
+        from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE
         from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 
         text = tiny_parts.language_model_config(8) | {"num_hidden_layers": 31, "head_dim": 8}
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = Mistral3Config(text_config=text | {"model_type": "mistral"}, vision_config=vision)
         tokenizer = tiny_parts.chat_tokenizer(_TINY_TEMPLATE)
+        tiny_parts.fit_template(tokenizer, SYSTEM_MESSAGE, _SYSTEM_TOKENS - 3)
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
         return cls._tiny_pipeline(tokenizer, Mistral3ForConditionalGeneration(config))
 
