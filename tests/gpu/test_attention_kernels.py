@@ -8,7 +8,7 @@ from support import gpu
 from support.latents import random_samples, write_cache
 from support.training import losses, run
 
-MASKED_FAMILIES = ["qwen-image", "hunyuan-video", "hunyuan-video-1.5", "mochi-1"]
+MASKED_FAMILIES = ["qwen-image", "krea-2", "hunyuan-video", "hunyuan-video-1.5", "mochi-1"]
 PICTURE_TOKENS = 4
 
 
@@ -21,7 +21,7 @@ def write_captioned_images(folder, family, text_lengths):
         (text,) = sample["texts"]
         for name, count in {"text_embeds": length, "glyph_embeds": index % 2 * length // 2}.items():
             if name in text:
-                text[name] = torch.randn(count, text[name].shape[1], generator=generator)
+                text[name] = torch.randn(count, *text[name].shape[1:], generator=generator)
     return write_cache(folder, shapes, samples, spec).location
 
 
@@ -37,6 +37,7 @@ def train_on_captions(folder, family, text_lengths, **options):
             steps=1,
             batches_per_step=num_batches,
             save=False,
+            lora_targets="to_q",
             **options,
         )
     return counts.attention_calls, losses(folder / "run")
@@ -60,6 +61,16 @@ def test_cudnn_gets_few_text_lengths_and_flash_gets_each_as_it_is(family, tmp_pa
     assert not key_lengths(calls, "flash")
     assert {PICTURE_TOKENS + 30, PICTURE_TOKENS + 129} <= key_lengths(unpadded_calls, "flash")
     assert not key_lengths(unpadded_calls, "efficient")
+    assert loss == pytest.approx(unpadded_loss, rel=2e-3)
+
+
+@gpu.simulated_only
+def test_z_image_rounds_its_text_itself_and_ignores_our_padding(tmp_path):
+    calls, loss = train_on_captions(tmp_path / "h100", "z-image", [30, 47, 64])
+    with gpu.card("4090"):
+        unpadded_calls, unpadded_loss = train_on_captions(tmp_path / "4090", "z-image", [30, 47, 64])
+
+    assert key_lengths(calls, "cudnn") == key_lengths(unpadded_calls, "flash") == {32, 64, 96}
     assert loss == pytest.approx(unpadded_loss, rel=2e-3)
 
 

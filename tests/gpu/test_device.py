@@ -195,3 +195,11 @@ def sum_ranks_and_make_mistakes():
 
 def test_ranks_have_a_device_each_and_follow_nccls_rules():
     assert gpu.on_ranks(2, sum_ranks_and_make_mistakes) == [["cuda:0", 3], ["cuda:1", 3]]
+
+
+def test_the_gradient_of_a_complex_product_turns_the_other_way():
+    """Z-Image and Qwen-Image apply their rotary tables so."""
+    pair = torch.ones(2, device="cuda", requires_grad=True)
+    turned = torch.view_as_complex(pair) * torch.tensor(0.6 + 0.8j, device="cuda")
+    torch.view_as_real(turned)[0].backward()
+    assert pair.grad.tolist() == pytest.approx([0.6, -0.8])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
+from torch.utils._pytree import tree_leaves
 
 import reelfeed as rf
 from reelfeed.cli import main
@@ -13,14 +14,21 @@ from reelfeed.diffusion import objective
 from reelfeed.diffusion.noise import draw_noise
 from support import gpu
 from support.footage import contents, write_folder
+from support.sound import write_flash_and_beep
 from support.training import losses, run, trained_weights
 
 TRAINING = {"batch_size": 2, "learning_rate": 1e-2, "lora_rank": 2}
+# What a checkpoint holds differs only by these: two experts, a UNet, sources and sound.
+RESUMED = ["wan2.1-t2v", "wan2.2-t2v", "sdxl", "qwen-image-edit", "ltx-2"]
 
 
 @pytest.fixture(scope="module")
 def footage(tmp_path_factory):
-    return write_folder(tmp_path_factory.mktemp("footage"), num_videos=2, num_images=2)
+    """One of its two clips has sound."""
+    folder = write_folder(tmp_path_factory.mktemp("footage"), num_videos=1, num_images=2)
+    write_flash_and_beep(folder / "beep.mp4", at_seconds=0.1)
+    (folder / "beep.txt").write_text("a beep")
+    return folder
 
 
 @pytest.fixture(scope="module", params=rf.families.names())
@@ -29,9 +37,11 @@ def model(request):
 
 
 @pytest.fixture(scope="module")
-def plan(footage, model):
-    frames = (1, 1 + model.spec.time_ratio) if model.spec.fps else (1,)
-    return rf.plan(rf.scan(footage), model.name, height=32, width=32, frames=frames, clips="head")
+def plan(footage, model, tmp_path_factory):
+    frames, sources = (1, 1 + model.spec.time_ratio) if model.spec.fps else (1,), {}
+    if model.takes_sources:
+        footage, sources = write_folder(tmp_path_factory.mktemp("after"), 0, 2), {"control": footage}
+    return rf.plan(rf.scan(footage, **sources), model.name, height=32, width=32, frames=frames, clips="head")
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +64,8 @@ def trained(model, cache, tmp_path_factory):
 def noise_from_the_host():
     """A real GPU draws other numbers than the CPU from the same seed."""
 
-    def draw(seeds, shapes, device):
-        return [noise.to(device) for noise in draw_noise(seeds, shapes, torch.device("cpu"))]
+    def draw(seeds, shapes, device, *purpose):
+        return [noise.to(device) for noise in draw_noise(seeds, shapes, torch.device("cpu"), *purpose)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(objective, "draw_noise", draw)
@@ -71,18 +81,22 @@ def test_encoding(plan, cache, tmp_path):
     expected = contents(rf.encode(plan, tmp_path, device="cpu", decode_workers=1))
     assert expected and found.keys() == expected.keys()
     for sample, batch in expected.items():
-        for key, tensor in batch.items():
-            if isinstance(tensor, torch.Tensor):
-                assert relative_error(found[sample][key], tensor) < 0.05, (sample, key)
+        for key, value in batch.items():
+            for ours, tensor in zip(tree_leaves(found[sample][key]), tree_leaves(value), strict=True):
+                if isinstance(tensor, torch.Tensor):
+                    assert relative_error(ours, tensor) < 0.05, (sample, key)
 
 
 def test_training(model, cache, trained, tmp_path):
-    run(tmp_path, cache.location, model.name, steps=2, device="cpu", save=False, **TRAINING)
-    assert losses(trained) == pytest.approx(losses(tmp_path), rel=0.03)
-    assert losses(trained, "grad_norm") == pytest.approx(losses(tmp_path, "grad_norm"), rel=0.1)
+    cpu = tmp_path / "cpu"
+    run(cpu, cache.location, model.name, steps=2, device="cpu", save=False, **TRAINING)
+    assert losses(trained) == pytest.approx(losses(cpu), rel=0.03)
+    assert losses(trained, "grad_norm") == pytest.approx(losses(cpu, "grad_norm"), rel=0.1)
+    if model.family in RESUMED:
+        check_resuming(model, cache, trained, tmp_path)
 
 
-def test_resuming(model, cache, trained, tmp_path):
+def check_resuming(model, cache, trained, tmp_path):
     output = shutil.copytree(trained, tmp_path / "run")
     _, last = sorted((output / "checkpoints").iterdir())
     shutil.rmtree(last)
@@ -101,6 +115,8 @@ def test_sampling(model, footage, trained, tmp_path):
     flags += ["--sample-steps=2", f"--sample-frames={frames}", "--sample-height=32", "--sample-width=32"]
     if model.family.endswith("-i2v"):
         flags.append(f"--sample-image={footage / 'image0.png'}")
+    if model.takes_sources:
+        flags.append(f"--sample-source={footage / 'image0.png'}")
 
     def pixels(device):
         assert main([*flags, f"--device={device}", f"--output={tmp_path / device}"]) == 0

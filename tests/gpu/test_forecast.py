@@ -35,7 +35,13 @@ PAIRS = [
     ("mochi-1", "no recomputation"),
     ("flux-dev", "full in bf16, accumulating"),
     ("qwen-image", "all offloaded"),
+    ("z-image", "fp8, half offloaded"),
+    ("krea-2", "full"),
     ("sdxl", "fp8, half offloaded"),
+    ("flux2-klein", "no recomputation"),
+    ("flux2-dev", "full"),
+    ("qwen-image-edit", "full in bf16, accumulating"),
+    ("ltx-2", "fp8, half offloaded"),
 ]
 
 

@@ -13,23 +13,35 @@ FULL = {"method": "full"}
 # Each has the options of the run, and those that lay it out.
 CASES = {
     "DDP": ({"fp8_base": True, "offload_blocks": 0.5}, {}),
+    "DDP with lists": (FULL | {"model": "tiny:z-image"} | IMAGES, {}),
     "FSDP2": (FULL | {"pack": True}, {"sharding": "full"}),
     "FSDP2 in fp16": ({"precision": "fp16", "model": "tiny:qwen-image"} | IMAGES, {"sharding": "full"}),
-    "hybrid, sharded": ({}, {"sharding": "hybrid"}),
+    "hybrid, sharded": ({"model": "tiny:krea-2"} | IMAGES, {"sharding": "hybrid"}),
     "hybrid, replicated": (FULL, {"sharding": "hybrid", "shard_ranks": 1}),
-    "Ulysses and DDP": ({"model": "tiny:flux-dev"} | IMAGES, {"sequence_ranks": 2}),
+    "Ulysses and DDP": ({"model": "tiny:flux2-dev"} | IMAGES, {"sequence_ranks": 2}),
     "Ulysses and FSDP2": ({}, {"sequence_ranks": 2, "sharding": "full", "keep_attention": True}),
 }
 
 
-@pytest.mark.parametrize(("options", "layout"), CASES.values(), ids=CASES)
-def test_two_ranks_train_and_resume_as_one_does(tmp_path, options, layout):
-    runs = [STEPS | options | layout | {"output": tmp_path / "two", "steps": steps} for steps in (2, 3)]
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    """A folder with each case's run, stopped once. They share a launch, since that takes seconds."""
+    folder = tmp_path_factory.mktemp("layouts")
+    runs = [
+        STEPS | options | layout | {"output": folder / name, "steps": steps}
+        for name, (options, layout) in CASES.items()
+        for steps in (2, 3)
+    ]
     assert gpu.on_ranks(2, run_each, runs) == [None, None]
-    run(tmp_path / "one", steps=3, **STEPS | options)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_train_and_resume_as_one_does(name, on_two_ranks, tmp_path):
+    run(tmp_path, steps=3, **STEPS | CASES[name][0])
     for key in ("loss", "grad_norm"):
-        assert losses(tmp_path / "two", key) == pytest.approx(losses(tmp_path / "one", key), rel=0.02), key
-    torch.testing.assert_close(*map(trained_weights, (tmp_path / "two", tmp_path / "one")), rtol=0, atol=1e-3)
+        assert losses(on_two_ranks / name, key) == pytest.approx(losses(tmp_path, key), rel=0.02), key
+    torch.testing.assert_close(*map(trained_weights, (on_two_ranks / name, tmp_path)), rtol=0, atol=1e-3)
 
 
 def test_two_ranks_go_from_footage_to_a_sample(tmp_path):

@@ -37,14 +37,13 @@ def train_one_step(output, family, **options):
 
 @pytest.mark.parametrize("family", rf.families.names())
 def test_no_family_waits(family, syncs, tmp_path):
-    train_one_step(tmp_path, family)
+    train_one_step(tmp_path, family, lora_targets="to_v")
     assert syncs == [[]]
 
 
 @pytest.mark.parametrize("family", ["qwen-image", "hunyuan-video-1.5", "mochi-1"])
 def test_text_that_is_not_rounded_does_not_wait(family, syncs, tmp_path):
-
-    train_one_step(tmp_path, family, attention="efficient")
+    train_one_step(tmp_path, family, attention="efficient", lora_targets="to_v")
     assert syncs == [[]]
 
 

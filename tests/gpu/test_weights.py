@@ -126,14 +126,16 @@ def test_each_offloaded_block_arrives_on_a_side_stream_while_the_one_before_comp
     assert counted.syncs == []
 
 
-@pytest.mark.parametrize("family", ["wan2.1-t2v", "flux-dev", "mochi-1", "sdxl"])
+@pytest.mark.parametrize("family", ["wan2.1-t2v", "flux-dev", "z-image", "mochi-1", "sdxl"])
 def test_offloading_changes_no_loss_over_many_blocks(family, tmp_path):
     options = {"data": "synthetic:1x64x64", "steps": 2, "batches_per_step": 2, "learning_rate": 1e-2}
+    options |= {"lora_targets": "to_q", "save": False}
     model = rf.families.load(f"tiny:{family}")
     folder, expert = rf.synthetic.save_tiny_model(family, tmp_path / "model"), model.denoiser_components[0]
     deeper = model.load_denoiser()
     if family != "sdxl":  # It has eleven already, and does not run them in the order in which it lists them.
-        deeper = type(deeper).from_config({**deeper.config, "num_layers": 5})
+        depth = {"n_layers": 3} if family == "z-image" else {"num_layers": 5}  # It has two refiners too.
+        deeper = type(deeper).from_config({**deeper.config, **depth})
     shutil.rmtree(folder / expert)
     deeper.save_pretrained(folder / expert)
     for share in (0, 0.8):
@@ -157,7 +159,7 @@ def test_encoding_leaves_no_pinned_memory(tmp_path):
 
 
 @gpu.simulated_only
-@pytest.mark.parametrize("family", ["wan2.1-t2v", "qwen-image", "flux-dev"])
+@pytest.mark.parametrize("family", ["wan2.1-t2v", "qwen-image", "flux-dev", "krea-2"])
 @pytest.mark.parametrize("share", [0, 0.9])
 def test_a_text_encoder_that_is_too_large_stays_on_the_host(family, share, monkeypatch):
     model = rf.families.load(f"tiny:{family}")

@@ -120,7 +120,9 @@ class Krea2(joint.JointAttentionModel):
         if stage != "text":
             return super()._encoding_settings(stage)
         layers = self.checkpoint.configs["model_index"].get(_TEXT_LAYERS)
-        return super()._encoding_settings(stage) + repr(layers or self.real_configs["model_index"][_TEXT_LAYERS])
+        return super()._encoding_settings(stage) + repr(
+            layers or self.real_configs["model_index"][_TEXT_LAYERS]
+        )
 
     def encode_texts(self, pipeline: Any, prompts: list[str], device: torch.device) -> list[Fields]:
         texts, masks = pipeline.encode_prompt(
