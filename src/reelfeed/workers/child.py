@@ -13,6 +13,7 @@ import math
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -22,7 +23,8 @@ from reelfeed.errors import blame
 
 READY = b"reelfeed worker ready\n"
 _DECODERS = ("av", "PIL.Image", "pillow_heif", "simplejpeg")
-_scratch = threading.local()
+_PROGRESS_SECONDS = 0.1
+_scratch, _call = threading.local(), threading.local()
 
 
 def serve(num_threads: int) -> None:
@@ -47,7 +49,17 @@ def load_decoders(location: str, module: str) -> None:
             importlib.import_module(name)
 
 
+def report_progress() -> None:
+    """Starts the time limit of this thread's call anew. It is cheap enough to call for every frame."""
+    if hasattr(_call, "due") and (now := time.monotonic()) > _call.due:
+        _call.due = now + _PROGRESS_SECONDS
+        with _call.lock:
+            _call.replies.write(json.dumps({"id": _call.id, "progress": True}).encode() + b"\n")
+            _call.replies.flush()
+
+
 def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) -> None:
+    vars(_call).update(id=request["id"], replies=replies, lock=lock, due=time.monotonic() + _PROGRESS_SECONDS)
     reply: dict[str, Any] = {"id": request["id"]}
     payload = np.empty(0, np.uint8)
     try:

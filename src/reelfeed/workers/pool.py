@@ -4,10 +4,12 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,7 +59,7 @@ class SupervisedPool:
 
         Arguments and result travel as JSON. With `outputs`, C-contiguous arrays, the function also
         gets `outputs=`, arrays of the same shapes, and what it writes there arrives in the caller's.
-        With `data`, it gets those bytes as `data=`.
+        With `data`, it gets those bytes as `data=`. With `child.report_progress`, it may take any time.
         A decoder's error, hang or crash is a `MediaError`. Any other fault is another `ReelfeedError`.
         """
         request = _request(function, [location, *arguments], outputs) | {"data": data}
@@ -188,6 +190,7 @@ class _Child:
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, tuple[Future[Any], Outputs]] = {}
+        self._progress_times: dict[int, float] = {}
         self._receiver = threading.Thread(target=self._receive, name="reelfeed-replies", daemon=True)
         self._receiver.start()
 
@@ -203,11 +206,13 @@ class _Child:
             data = request.get("data")
             line = json.dumps({**request, "id": request_id, "data": None if data is None else len(data)})
             self._sender.submit(self._send, line.encode() + b"\n", data)
-        try:
-            return future.result(limit_seconds)
-        except TimeoutError:
-            self.stop()
-            return {"died": _HUNG}
+        left_seconds = limit_seconds
+        while left_seconds > 0:
+            with contextlib.suppress(TimeoutError):
+                return future.result(left_seconds)
+            left_seconds = self._progress_times.get(request_id, -math.inf) - time.monotonic() + limit_seconds
+        self.stop()
+        return {"died": _HUNG}
 
     def stop(self) -> None:
         """Once this returns, nothing writes to a caller's arrays any more."""
@@ -226,11 +231,15 @@ class _Child:
         self._start_is_over.set()
         while (line := self._replies.readline()).endswith(b"\n"):
             reply = json.loads(line)
+            if "progress" in reply:
+                self._progress_times[reply["id"]] = time.monotonic()
+                continue
             future, outputs = self._waiting[reply["id"]]
             if "result" in reply and any(self._replies.readinto(out.data) < out.nbytes for out in outputs):
                 break
             del self._waiting[reply["id"]]
             future.set_result(reply)
+            self._progress_times.pop(reply["id"], None)
             del future, outputs  # A buffer is free again only when nothing refers to it.
         self._process.wait()
         with self._lock:
