@@ -55,6 +55,13 @@ def test_a_real_model_names_what_it_sees(tmp_path, monkeypatch):
             )
         except OSError as error:
             pytest.skip(f"The hub is out of reach: {error}")
+
+    def at_half_size(name, load=local._load_processor):  # for a quarter of the time
+        processor = load(name)
+        processor.image_processor.max_image_size, processor.image_seq_len = {"longest_edge": 256}, 16
+        return processor
+
+    monkeypatch.setattr(local, "_load_processor", at_half_size)
     monkeypatch.setattr(frames, "_DECODE_PROCESSES", 0)
     (data := tmp_path / "data").mkdir()
     Image.new("RGB", (64, 64), "red").save(data / "a.png")

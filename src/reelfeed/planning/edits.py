@@ -46,7 +46,7 @@ class _Pairs(NamedTuple):
         order = np.lexsort((-lines[self.edits], self.distances, -self.of_clip, ~self.is_exact, self.clips))
         order = order[counts[order]]
         order = order[np.diff(self.clips[order], prepend=-1) > 0]
-        return _Pairs(*(column[order] for column in self))
+        return _Pairs._make(np.asarray(column)[order] for column in self)
 
 
 def edit_clips(plan: Plan) -> Plan:
@@ -148,4 +148,4 @@ def _share_within(inner: tuple[Floats, Floats], outer: tuple[Floats, Floats]) ->
     (start, end), (first, last) = inner, outer
     shared = np.maximum(0, np.minimum(end, last) - np.maximum(start, first))
     shares = np.where(end > start, shared / np.maximum(end - start, 1e-9), (first <= start) & (start < last))
-    return np.round(shares, 6)
+    return np.asarray(shares.round(6), np.float64)

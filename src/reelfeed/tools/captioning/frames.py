@@ -12,6 +12,7 @@ from reelfeed.loading.pixels.reader import PixelReader
 from reelfeed.loading.pixels.settings import PixelSettings
 from reelfeed.loading.reader import Batch, Request
 from reelfeed.planning import ClipTable, Plan, PlanSettings
+from reelfeed.planning.building import fields_as_dict
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Ints
 from reelfeed.workers import usable_cores
@@ -39,7 +40,7 @@ class _Reader(PixelReader):
 
 class _Loader(Loader):
     @staticmethod
-    def _open_reader(datasets: Any, split: Any, *_: Any) -> _Reader:  # type: ignore[override]
+    def _open_reader(datasets: Any, split: Any, *_: Any) -> _Reader:
         return _Reader(
             datasets, split, False, PixelSettings(decode_processes=_DECODE_PROCESSES), 0.0, None, None
         )
@@ -73,8 +74,9 @@ def _thinned(plan: Plan, clip_ids: Ints, most_frames: int) -> Plan:
     sizes = plan.buckets[plan.bucket_ids[clip_ids], 1:]
     scales = np.sqrt(np.minimum(1, np.where(counts > 1, _FRAME_PIXELS, _STILL_PIXELS) / sizes.prod(1)))
     table = ClipTable.of(plan.catalog, settings, clips, np.ceil(sizes * scales[:, None]).astype(np.int64))
+    table.own_columns = plan.own_columns and plan.own_columns.take(clip_ids)
     return Plan(
-        **vars(table) | {"own_columns": plan.own_columns and plan.own_columns.take(clip_ids)},
+        **fields_as_dict(table),
         model=None,
         spec=None,
         repeats=np.ones(len(clip_ids), np.int32),
