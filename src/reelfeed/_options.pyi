@@ -60,6 +60,7 @@ class PlanOptions(TypedDict, total=False):
     spacing: Literal['even', 'vjepa2']
     keyframe_starts: bool
     stills_as_clips: bool
+    audio_rate: int | None
     repeats: int
     holdout: float
     max_file_bytes: int | None
@@ -246,6 +247,7 @@ class TrainOptions(TypedDict, total=False):
     spacing: Literal['even', 'vjepa2']
     keyframe_starts: bool
     stills_as_clips: bool
+    audio_rate: int | None
     repeats: int
     holdout: float
     max_file_bytes: int | None
