@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Span = tuple[int, int]  # The first line, and the one after the last
 
 _PROBES = 96  # How many places along each edge are looked at
 _BRIGHTEST_BAR_LEVEL = 44
 _LEAST_STEP_LEVELS = 4
 _FLICKER_LEVELS = 20
-_RINGING_PIXELS = 8  # A codec's block, through which an edge leaks into the bar
+_BLOCK_PIXELS = 8  # A codec's block, through which an edge leaks into the bar
 _LEAST_PICTURE_SHARE = 0.15
 _DEEPEST_LONE_BAR_SHARE = 0.35
 _MOST_MARKED_SHARE = 0.2
@@ -68,12 +69,7 @@ class BorderFinder:
             )
             for total, peak in zip(self._sums, self._peaks, strict=True)
         )
-        down, across = _picture_span(rows, _PAIRED_EDGE_SHARE), _picture_span(columns, _PAIRED_EDGE_SHARE)
-        if down == (0, height) and across == (0, width):
-            # Inside deep bars on all four sides, each edge is short.
-            down, across = rows.lit_span(), columns.lit_span()
-        if down != (0, height) or across != (0, width):
-            down, across = _settle(rows, columns, down, across)
+        down, across = _inside_four_bars(rows, columns) or (_span(rows, columns), _span(columns, rows))
         if (down[1] - down[0]) * (across[1] - across[0]) < _LEAST_PICTURE_SHARE * height * width:
             return (0, 0, width, height)
         return (across[0], down[0], across[1], down[1])
@@ -96,12 +92,12 @@ class _Lines:
     def reversed(self) -> "_Lines":
         return _Lines(self.mean[::-1], self.peak[::-1])
 
-    def within(self, span: tuple[int, int], length: int) -> "_Lines":
+    def within(self, span: Span, length: int) -> "_Lines":
         """Only the probes that lie in a span of the other direction."""
         inside = (_probes(length) >= span[0]) & (_probes(length) < span[1])
         return _Lines(self.mean[:, inside], self.peak[:, inside]) if inside.sum() >= 8 else self
 
-    def lit_span(self) -> tuple[int, int]:
+    def lit_span(self) -> Span:
         """Roughly where there is more than a dark ground."""
         level, tolerance = _ground(self.mean)
         lit = np.flatnonzero((self.mean > level + 2 * tolerance).mean(axis=1) > _FAINT_EDGE_SHARE)
@@ -118,27 +114,33 @@ class _Bar:
     is_marked: bool  # by subtitles or a logo
 
 
-def _settle(
-    rows: _Lines, columns: _Lines, down: tuple[int, int], across: tuple[int, int]
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Judges each direction again inside the other's bars, which hide a part of its edges."""
+def _inside_four_bars(rows: _Lines, columns: _Lines) -> tuple[Span, Span] | None:
+    """Bars in both directions hide a part of each other's edges, so each is judged inside the others."""
     height, width = len(rows), len(columns)
-    inner_down = _picture_span(rows.within(across, width), _LONE_EDGE_SHARE)
-    inner_across = _picture_span(columns.within(down, height), _LONE_EDGE_SHARE)
-    if inner_down != (0, height) and inner_across != (0, width):
-        return inner_down, inner_across
+    down, across = rows.lit_span(), columns.lit_span()
+    for _ in range(2):  # The second round checks the edges along the whole box that the first one found.
+        inner_rows, inner_columns = rows.within(across, width), columns.within(down, height)
+        down = _picture_span(inner_rows, _PAIRED_EDGE_SHARE)
+        if down == (0, height):
+            return None
+        across = _picture_span(inner_columns, _PAIRED_EDGE_SHARE)
+        if across == (0, width):
+            return None
+    is_clear = (
+        _picture_span(inner_rows, _LONE_EDGE_SHARE) == down
+        or _picture_span(inner_columns, _LONE_EDGE_SHARE) == across
+    )
+    return (down, across) if is_clear else None
 
-    # Bars in one direction only. A picture reaches both their ends, unlike an object on a black ground.
-    def span(lines: _Lines, others: _Lines) -> tuple[int, int]:
-        first, last = others.lit_span()
-        reaches_ends = last - first >= 0.9 * len(others)
-        return _picture_span(lines, _PAIRED_EDGE_SHARE if reaches_ends else _LONE_EDGE_SHARE)
 
-    return span(rows, columns), span(columns, rows)
+def _span(lines: _Lines, others: _Lines) -> Span:
+    """With bars in one direction only. A picture reaches both their ends, unlike an object on a black ground."""
+    first, last = others.lit_span()
+    reaches_ends = last - first >= 0.9 * len(others)
+    return _picture_span(lines, _PAIRED_EDGE_SHARE if reaches_ends else _LONE_EDGE_SHARE)
 
 
-def _picture_span(lines: _Lines, paired_edge_share: float) -> tuple[int, int]:
-    """The first line of the picture, and the one after its last."""
+def _picture_span(lines: _Lines, paired_edge_share: float) -> Span:
     length = len(lines)
     starts, ends = _possible_bars(lines), _possible_bars(lines.reversed())
     # Two like bars vouch for each other, so one edge may be faint, and either may be marked.
@@ -183,39 +185,50 @@ def _possible_bars(lines: _Lines) -> list[_Bar]:
     peak_level, peak_tolerance = _ground(lines.peak)
     if peak_level > level + _FLICKER_LEVELS + peak_tolerance:
         return []
-    half = len(lines) // 2
-    rise = lines.mean[:half] - level
     reach = max(2, round(len(lines) / 240))  # An enlarged file has soft edges.
-    before, after = rise[: -reach - 1], rise[reach + 1 :]
-    steps = (after > tolerance) & (np.abs(before) < np.maximum(after / 4, tolerance / 2))  # (lines, probes)
-    shares = steps.mean(axis=1)
+    block = _BLOCK_PIXELS * reach // 2
+    rise = lines.mean[: len(lines) // 2 + block] - level
+    ever_lit = lines.peak[: len(rise)] > peak_level + peak_tolerance + _FLICKER_LEVELS
+    is_picture = ((np.abs(rise) > tolerance).mean(axis=1) > 0.9) | (ever_lit.mean(axis=1) > 0.9)
+    limit = int(np.append(is_picture, True).argmax()) + block
 
-    differs = np.abs(rise) > tolerance
-    ever_lit = lines.peak[:half] > peak_level + peak_tolerance + _FLICKER_LEVELS
-    is_picture = (differs.mean(axis=1) > 0.9) | (ever_lit.mean(axis=1) > 0.9)
-    limit = int(is_picture.argmax()) if is_picture.any() else half
-
-    bars: dict[int, _Bar] = {}
-    for line in np.flatnonzero(shares[:limit] >= _FAINT_EDGE_SHARE).tolist():
-        if shares[line] < shares[max(0, line - reach) : line + reach + 1].max():
+    bars = []
+    for depth, edge_share in _edges(np.abs(rise[: limit + 2 * block]), tolerance, reach, block).items():
+        if not 2 <= depth <= limit:
             continue
-        # The picture begins where the step is nearly complete, so that no dim line is left.
-        edge = rise[line + 1 : line + reach + 3, steps[line]]
-        progress = np.median(edge[: reach + 1] / np.maximum(edge[-1], edge[reach]), axis=1)
-        depth = line + 1 + int((progress >= 0.8 * progress.max()).argmax())
-
         # Near the edge, only what is too strong for ringing counts against the bar.
-        calm = max(1, line + 1 - _RINGING_PIXELS * reach // 2)
-        ringing = max(tolerance, float(after[line].max()) / 4)
-        marks = np.concatenate([differs[:calm], np.abs(rise[calm : line + 1]) > ringing])
-        if depth < 2 or marks.mean() > _MOST_MARKED_SHARE:
-            continue
-        is_marked = max(marks.mean(), ever_lit[:calm].mean()) > 0.002
+        distances = np.arange(depth)[::-1]
+        leaks = np.select([distances < reach, distances < block, distances < 3 * block], [2, 1 / 4, 1 / 16])
+        ringing = (leaks * np.abs(rise[depth : depth + block]).max())[:, None]
+        marks = np.abs(rise[:depth]) > np.maximum(ringing, tolerance)
+        bright_marks = ever_lit[:depth] & (lines.peak[:depth] - peak_level > 2 * ringing)
+        is_marked = bool((marks | bright_marks).mean() > 0.002)
         # Subtitles and logos are bright, and keep clear of the frame's edge. Dim shapes are scenery.
-        if is_marked and (
-            (differs[0] | ever_lit[0]).mean() > 0.03
-            or (marks[:calm] & ~ever_lit[:calm]).mean() > max(0.02, 2 * ever_lit[:calm].mean())
+        if not is_marked or (
+            marks.mean() <= _MOST_MARKED_SHARE
+            and bright_marks.mean(axis=1).max() <= 0.9
+            and (marks[0] | bright_marks[0]).mean() <= 0.03
+            and (marks & ~bright_marks).mean() <= max(0.02, 2 * bright_marks.mean())
         ):
+            bars.append(_Bar(depth, level, edge_share, is_marked))
+    return bars
+
+
+def _edges(rise: NDArray[np.float32], tolerance: float, reach: int, block: int) -> dict[int, float]:
+    """The lines at which levels (lines, probes) step up from nothing, and along what share of their length."""
+    before, after = rise[: -reach - 1], rise[reach + 1 :]
+    steps = (after > tolerance) & (before < np.maximum(after / 4, tolerance / 2))
+    shares = steps.mean(axis=1)
+    edges: dict[int, float] = {}
+    for line in np.flatnonzero(shares >= _FAINT_EDGE_SHARE).tolist():
+        if shares[line] < shares[max(0, line - 1) : line + 2].max():
             continue
-        bars.setdefault(depth, _Bar(depth, level, float(shares[line]), bool(is_marked)))
-    return list(bars.values())
+        profile = np.median(rise[line + 1 : line + 2 + reach + 2 * block, steps[line]], axis=1).tolist()
+        # The picture begins where the step is nearly complete, so that neither a dim line nor ringing is left.
+        for place, level in enumerate(profile[: reach + block]):
+            ahead = profile[place : place + block]
+            if level >= max(tolerance, 0.8 * max(ahead[: reach + 1]), 0.2 * max(ahead)):
+                depth = line + 1 + place
+                edges[depth] = max(edges.get(depth, 0), float(shares[line]))
+                break
+    return dict(sorted(edges.items()))

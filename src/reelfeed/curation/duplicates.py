@@ -76,7 +76,7 @@ def find_copies(
     missing_seconds = files.seconds[group] - files.seconds
     is_whole = missing_seconds <= _SLACK_SECONDS
     is_small = falls_short(pixels, 0.95, is_whole)
-    is_soft = falls_short(sharpness, 0.85, is_whole & ~is_small)
+    is_soft = falls_short(sharpness, 0.8, is_whole & ~is_small)
     faults = (
         ~np.asarray(has_caption, bool),
         missing_seconds * ~is_whole,

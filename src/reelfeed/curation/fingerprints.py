@@ -5,7 +5,6 @@ photo of a burst.
 """
 
 import dataclasses
-import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -14,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+Shares = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
+
 VERSION = 1
 STILL_SIDE = 32
 STEP_SIDE = 16
 STEP_SECONDS = 0.5
-# The version and whether it is a video; a still's range of levels and percent that is bare; a video's seconds
+# The version, a video's number of views, a still's range of levels and bare percent, and a video's seconds
 HEADER = struct.Struct("<BBBBf")
 VIEW_BYTES = HEADER.size + STILL_SIDE**2
 
 _MOST_STEPS = round(4 * 3600 / STEP_SECONDS)
 _TICKS_PER_STEP = 16
+_LEAST_LIT_LEVELS = 6
 _CLOSEST_SHARE = 0.25
 _INSET_SHARE = 0.03  # The rim is left out, since a trace of a bar may be in it.
 
@@ -48,18 +50,22 @@ class Stills:
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    """`steps` is (T, 16, 16). Step k is the mean picture around k * STEP_SECONDS from the first frame."""
+    """`views` is (1, T, 16, 16), or (2, T, 16, 16) with a close-up that leaves out margins.
+
+    Step k is the mean picture around k * STEP_SECONDS from the first frame.
+    """
 
     seconds: float
-    steps: NDArray[np.uint8]
+    views: NDArray[np.uint8]
 
     @classmethod
     def from_bytes(cls, fingerprint: bytes) -> "Video":
-        steps = np.frombuffer(fingerprint, np.uint8, offset=HEADER.size)
-        return cls(HEADER.unpack_from(fingerprint)[4], steps.reshape(-1, STEP_SIDE, STEP_SIDE))
+        _, view_count, _, _, seconds = HEADER.unpack_from(fingerprint)
+        levels = np.frombuffer(fingerprint, np.uint8, offset=HEADER.size)
+        return cls(seconds, levels.reshape(view_count, -1, STEP_SIDE, STEP_SIDE))
 
     def to_bytes(self) -> bytes:
-        return HEADER.pack(VERSION, True, 0, 0, self.seconds) + self.steps.tobytes()
+        return HEADER.pack(VERSION, len(self.views), 0, 0, self.seconds) + self.views.tobytes()
 
 
 def fingerprint_still(picture: NDArray[np.uint8]) -> bytes:
@@ -79,7 +85,7 @@ def _view(picture: NDArray[np.uint8]) -> bytes:
     # Stretched, so that a dark or pale picture loses nothing to rounding.
     spread = min(255, math.ceil(small.max() - small.min()))
     levels = np.rint((small - small.min()) * (255 / max(spread, 1))).astype(np.uint8)
-    return HEADER.pack(VERSION, False, spread, round(100 * _plain_share(picture)), 0) + levels.tobytes()
+    return HEADER.pack(VERSION, 0, spread, round(100 * _plain_share(picture)), 0) + levels.tobytes()
 
 
 def _ground(picture: NDArray[np.uint8]) -> float:
@@ -154,26 +160,45 @@ class VideoPrinter:
                 self._steps.append(_mean(*self._open.pop(step)))
         self._last = frames[-1].copy()
 
-    def finish(self, box_shares: tuple[float, float, float, float], quarter_turns: int = 0) -> bytes:
-        """`box_shares` is left, top, right and bottom, from 0 to 1. `quarter_turns` is for `np.rot90`."""
+    def finish(self, box_shares: Shares, quarter_turns: int = 0) -> bytes:
+        """`box_shares` is the picture inside its borders. `quarter_turns` is for `np.rot90`."""
         if self._last is None:
-            return Video(0, np.zeros((0, STEP_SIDE, STEP_SIDE), np.uint8)).to_bytes()
+            return Video(0, np.zeros((1, 0, STEP_SIDE, STEP_SIDE), np.uint8)).to_bytes()
         count = min(int(self._seconds / STEP_SECONDS) + 1, _MOST_STEPS)
         steps = self._steps + [_mean(*self._open[step]) for step in range(len(self._steps), count)]
-        height, width = self._last.shape
-        left, top, right, bottom = box_shares
-        rows, columns = _shrinker(height, top, bottom), _shrinker(width, left, right)
-        small = np.stack(
-            [np.rint(rows @ step.reshape(height, width) @ columns.T).astype(np.uint8) for step in steps]
-        )
-        return Video(self._seconds, np.rot90(small, quarter_turns, axes=(1, 2))).to_bytes()
+        frames = np.reshape(steps, (-1, *self._last.shape))
+        boxes = [box_shares]
+        if close_up := _lit_box(frames, box_shares):
+            boxes.append(close_up)
+        views = np.stack([_shrink(frames, box) for box in boxes])
+        return Video(self._seconds, np.rot90(views, quarter_turns, axes=(2, 3))).to_bytes()
+
+
+def _lit_box(frames: NDArray[np.uint8], box: Shares) -> Shares | None:
+    """The part of a box that is not margin in every frame, if it is much less: some bars are too doubtful to crop."""
+    highest, lowest = frames.max(axis=0), frames.min(axis=0)
+    ground = _ground(highest)
+    is_lit = (highest > ground + _LEAST_LIT_LEVELS) | (lowest < ground - _LEAST_LIT_LEVELS)
+    rows, columns = (np.flatnonzero(is_lit.any(axis)) for axis in (1, 0))
+    if min(len(rows), len(columns)) < 8:
+        return None
+    # The outermost lit pixels are partly margin.
+    height, width = is_lit.shape
+    left, top = max(box[0], (columns[0] + 0.5) / width), max(box[1], (rows[0] + 0.5) / height)
+    right, bottom = min(box[2], (columns[-1] + 0.5) / width), min(box[3], (rows[-1] + 0.5) / height)
+    share = max(0, right - left) * max(0, bottom - top) / ((box[2] - box[0]) * (box[3] - box[1]))
+    return (left, top, right, bottom) if 0.1 < share < 0.9 else None
+
+
+def _shrink(frames: NDArray[np.uint8], box: Shares) -> NDArray[np.uint8]:
+    rows, columns = _shrinker(frames.shape[1], *box[1::2]), _shrinker(frames.shape[2], *box[::2])
+    return np.stack([np.rint(rows @ frame @ columns.T).astype(np.uint8) for frame in frames])
 
 
 def _mean(total: NDArray[np.float32], weight: float) -> NDArray[np.uint8]:
     return np.rint(total / weight).astype(np.uint8)
 
 
-@functools.lru_cache(maxsize=16)
 def _shrinker(length: int, start_share: float, end_share: float) -> NDArray[np.float32]:
     """The matrix (16, length) that shrinks a part of a line, without the pixels that touch a bar."""
     start, end = start_share * length, end_share * length
@@ -191,5 +216,5 @@ def excerpt(fingerprint: bytes, start_seconds: float, end_seconds: float) -> byt
         return fingerprint
     video = Video.from_bytes(fingerprint)
     start_seconds, end_seconds = max(start_seconds, 0), min(end_seconds, video.seconds)
-    steps = video.steps[math.ceil(start_seconds / STEP_SECONDS) : int(end_seconds / STEP_SECONDS) + 1]
-    return Video(max(0, end_seconds - start_seconds), steps).to_bytes()
+    views = video.views[:, math.ceil(start_seconds / STEP_SECONDS) : int(end_seconds / STEP_SECONDS) + 1]
+    return Video(max(0, end_seconds - start_seconds), views).to_bytes()

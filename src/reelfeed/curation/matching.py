@@ -21,6 +21,7 @@ KEY_SIZE = _KEY_FREQUENCIES**2
 
 FLAT_LEVELS = 5  # A picture whose levels span no more than this shows nothing to be known by.
 _NOISE_LEVELS = 0.7
+_DETAIL_PIXELS = 1.33
 _PLAIN_SHARE = 0.6
 _LEAST_AGREEMENT = 0.9
 _MOST_CHANGED_SHARE = 0.12
@@ -56,7 +57,7 @@ def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[
     doubted = np.flatnonzero(
         same & (views.min(axis=0) == 2) & (np.minimum(a.plain_shares, b.plain_shares) > 0.85)
     )
-    doubted = doubted[compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
+    doubted = doubted[_compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
     for pairs in (asked, doubted):
         tolerances = np.where(is_plain[pairs], _CLOSE_UP_TOLERANCE, np.inf)
         same[pairs] = _match(near_a.pictures[pairs], near_b.pictures[pairs], tolerances)
@@ -81,7 +82,7 @@ def _match(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray
 
 
 def _are_alike(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray[np.bool_]:
-    agreement, changed_share = compare(a, b)
+    agreement, changed_share = _compare(a, b)
     alike = (agreement >= _LEAST_AGREEMENT) & (changed_share <= _MOST_CHANGED_SHARE)
     doubtful = np.flatnonzero(alike & np.isfinite(tolerances))
     if len(doubtful):
@@ -89,11 +90,15 @@ def _are_alike(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDA
     return alike
 
 
-def compare(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def shared_relief(a: Pictures, b: Pictures, noise_levels: float) -> tuple[Pictures, Pictures]:
+    """How much relief pairs share around each spot, and how much they have. The two are equal for equal pictures."""
+    a, b = relief(a, _DETAIL_PIXELS, noise_levels), relief(b, _DETAIL_PIXELS, noise_levels)
+    return _blur(2 * a * b, _DETAIL_PIXELS), _blur(a * a + b * b, _DETAIL_PIXELS)
+
+
+def _compare(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """How well the reliefs agree where they do, up to 1, and the share of the relief where they do not."""
-    side = a.shape[1]
-    a, b = relief(a, side / 24), relief(b, side / 24)
-    shared, energy = _blur(2 * a * b, side / 24), _blur(a * a + b * b, side / 24)
+    shared, energy = shared_relief(a, b, _NOISE_LEVELS)
     is_changed = energy - shared > 0.5 * energy + 0.1
     total = energy.sum(axis=(1, 2))
     kept = (energy * ~is_changed).sum(axis=(1, 2))
@@ -173,11 +178,11 @@ def _warp(pairs: NDArray[np.float32], move: NDArray[np.float32]) -> NDArray[np.f
     return np.asarray(upper + (lower - upper) * down).reshape(pairs.shape)
 
 
-def relief(pictures: Pictures, radius: float) -> Pictures:
+def relief(pictures: Pictures, radius: float, noise_levels: float = _NOISE_LEVELS) -> Pictures:
     detail = pictures - _blur(pictures, radius, keeps_slopes=True)
     energy = detail * detail
     # Without a floor, the noise of a clear sky would count as much as a face.
-    floor = 0.1 * np.abs(detail).mean(axis=(1, 2), keepdims=True) ** 2 + _NOISE_LEVELS**2
+    floor = 0.1 * np.abs(detail).mean(axis=(1, 2), keepdims=True) ** 2 + noise_levels**2
     return np.asarray(detail / np.sqrt(_blur(energy, radius) + floor))
 
 

@@ -12,10 +12,10 @@ from reelfeed.curation.matching import (
     FLAT_LEVELS,
     KEY_SCALE,
     Pictures,
-    compare,
     make_keys,
     plain_misfit,
     relief,
+    shared_relief,
 )
 
 _LEAST_SHARED = 0.6  # of the shorter video
@@ -23,15 +23,18 @@ _NEW_KEY_COSINE = 0.9
 _MOST_PROBES = 48
 _OFFSETS_TRIED = 3
 _LEAST_AGREEMENT = 0.85
-_MOST_CHANGED_SHARE = 0.3
+_LEAST_STEP_AGREEMENT = 0.7
+_BLANK_RELIEF = 20
+_MOST_LOGO_SHARE = 0.2
+_PLAIN_SHARE = 0.3
 _PLAIN_TOLERANCE = 0.06
 _LEAST_CHANGE_AGREEMENT = 0.6
-_CHANGE_NOISE_LEVELS = 0.8
+_NOISE_LEVELS = 1.2
 
 
 def video_keys(video: Video) -> NDArray[np.int8]:
     """A key for each step that looks new, so that a quiet video has few."""
-    keys = make_keys(video.steps.astype(np.float32))
+    keys = make_keys(np.concatenate(video.views).astype(np.float32))
     vectors = keys.astype(np.float32) / KEY_SCALE
     chosen: list[int] = []
     for step in np.flatnonzero(keys.any(axis=1)).tolist():
@@ -42,15 +45,16 @@ def video_keys(video: Video) -> NDArray[np.int8]:
 
 def shared_seconds(first: Video, second: Video) -> float:
     """How long both show the same footage. It is 0 if they differ anywhere, or share only a small part."""
-    short, long = sorted((first, second), key=lambda video: (len(video.steps), video.seconds))
-    a, b = short.steps.astype(np.float32), long.steps.astype(np.float32)
-    for offset in _likely_offsets(a, b):
-        steps, places = _overlap(len(a), len(b), offset)
-        if _agree(a[steps], _at(b, places), is_in_step=abs(offset) < 0.1):
-            start = offset * STEP_SECONDS
-            # A video that outlasts its steps was not looked at to its end.
-            ends = [min(video.seconds, len(video.steps) * STEP_SECONDS) for video in (short, long)]
-            return max(1e-3, min(start + ends[0], ends[1]) - max(start, 0))
+    short, long = sorted((first, second), key=lambda video: (video.views.shape[1], video.seconds))
+    for view in range(max(len(short.views), len(long.views))):
+        a, b = (video.views[-view].astype(np.float32) for video in (short, long))
+        for offset in _likely_offsets(a, b):
+            steps, places = _overlap(len(a), len(b), offset)
+            if _agree(a[steps], _at(b, places), is_in_step=abs(offset) < 0.1):
+                # A video of many hours outlasts its steps, and what follows them is unknown.
+                start = offset * STEP_SECONDS
+                end = min(start + min(short.seconds, len(a) * STEP_SECONDS), long.seconds, len(b) * STEP_SECONDS)
+                return max(1e-3, end - max(start, 0))
     return 0.0
 
 
@@ -111,30 +115,40 @@ def _agree(a: Pictures, b: Pictures, is_in_step: bool) -> bool:
         # A step at an end is the mean of less time than its counterpart.
         inner = slice(1, None if len(a) == 3 else -1)
         a, b = a[inner], b[inner]
-    spans = np.stack([np.ptp(steps, axis=(1, 2)) for steps in (a, b)])
-    shows = spans.max(axis=0) > 3 * FLAT_LEVELS
-    if not shows.any():
+    shared, energy = shared_relief(a, b, _NOISE_LEVELS)  # (T, 16, 16)
+    # A logo is a small part that differs all the time.
+    is_logo = (energy - shared).sum(axis=0) > 0.3 * energy.sum(axis=0) + 0.05 * len(a)
+    if is_logo.mean() > _MOST_LOGO_SHARE:
         return False
-    agreement, changed_share = compare(a[shows], b[shows])
-    differs = (agreement < _LEAST_AGREEMENT) | (changed_share > _MOST_CHANGED_SHARE)
-    return bool(differs.mean() <= 0.02) and _change_alike(a, b)
+    shared, energy = shared[:, ~is_logo].sum(axis=1), energy[:, ~is_logo].sum(axis=1)
+    if shared.sum() < _LEAST_AGREEMENT * (energy.sum() + _BLANK_RELIEF / 2):
+        return False
+    # A nearly blank step, as in a fade, says nothing either way.
+    differs = shared + _BLANK_RELIEF < _LEAST_STEP_AGREEMENT * (energy + _BLANK_RELIEF)
+    return bool(differs.mean() <= 0.01) and _change_alike(a, b, ~is_logo)
 
 
-def _change_alike(a: Pictures, b: Pictures) -> bool:
-    gain = np.float32(np.median((a.std(axis=(1, 2)) + 1) / (b.std(axis=(1, 2)) + 1)))
-    ours, theirs = np.diff(a, axis=0), np.diff(b, axis=0) * gain
+def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
+    """Compares what happens from each step to a second later, at the spots `where` (16, 16) is true."""
+    gain = float(np.median((a[:, where].std(axis=1) + 1) / (b[:, where].std(axis=1) + 1)))
+    gap = 2 if len(a) > 3 else 1
+    ours, theirs = (a[gap:] - a[:-gap])[:, where], (b[gap:] - b[:-gap])[:, where] * gain
     # Only what stands out from a codec's noise counts, since a small subject may be all that moves.
-    noise = _CHANGE_NOISE_LEVELS * max(1, gain)
-    counts = np.maximum(np.abs(ours), np.abs(theirs)) > 3 * noise
-    energies = ((ours**2 + theirs**2) * counts).sum(axis=(1, 2))
-    moves = energies > 100 * noise**2
-    agreements = (2 * ours * theirs * counts).sum(axis=(1, 2))[moves] / energies[moves]
-    if (agreements < _LEAST_CHANGE_AGREEMENT).sum() > 0.1 * moves.sum():
+    noise = max(1, gain) * np.clip(3 * np.abs(ours - theirs).mean(axis=1), _NOISE_LEVELS / 2, _NOISE_LEVELS)
+    counts = np.maximum(np.abs(ours), np.abs(theirs)) > 2.5 * noise[:, None]
+    energies = ((ours**2 + theirs**2) * counts).sum(axis=1)
+    moves = energies > 40 * noise**2
+    agreements = (2 * ours * theirs * counts).sum(axis=1)[moves] / energies[moves]
+    if (agreements < _LEAST_CHANGE_AGREEMENT).sum() > max(0.15 * moves.sum(), 0.05 * len(moves)):
         return False
-    # Where nothing moves, as on a slide, the pictures themselves must tell.
-    calm = np.flatnonzero(~(np.append(moves, False) | np.append(False, moves)))
-    calm = calm[np.ptp(a[calm], axis=(1, 2)) > 3 * FLAT_LEVELS]
-    if not len(calm):
-        return True
-    misfits = plain_misfit(a[calm], b[calm])
-    return bool((misfits > _PLAIN_TOLERANCE).sum() <= 0.1 * len(a))
+
+    # Slides are told apart only by their print, as plain stills are.
+    spans = np.ptp(a, axis=(1, 2))
+    is_calm = spans > 3 * FLAT_LEVELS
+    is_calm[gap:] &= ~moves
+    is_calm[:-gap] &= ~moves
+    calm = np.flatnonzero(is_calm)
+    if moves.any():
+        are_even = np.abs(np.diff(a[calm], axis=2)) <= 1
+        calm = calm[are_even.mean(axis=(1, 2)) > _PLAIN_SHARE]
+    return not len(calm) or bool((plain_misfit(a[calm], b[calm]) > _PLAIN_TOLERANCE).sum() <= 0.1 * len(a))

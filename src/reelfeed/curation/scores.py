@@ -13,6 +13,7 @@ from PIL import Image
 
 SHARPNESS_SIDE = 320
 
+_OVERLAY_SHARE = 0.19
 _TINY_SIDE = 128
 _PAIR_GAP_SECONDS = 0.1
 _PAIRS_PER_SECOND = 3
@@ -41,18 +42,23 @@ def measure_sharpness(picture: NDArray[np.uint8]) -> float:
     if zoom != 1:
         size = (max(8, round(width * zoom)), max(8, round(height * zoom)))
         picture = np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
-    levels = picture.astype(np.float32)
-    energies = []
+    # Logos and subtitles are sharp whatever the picture is, so their places are left out if the rest has edges.
+    rim = round(_OVERLAY_SHARE * len(picture))
+    for part in (picture[rim : len(picture) - rim], picture):
+        if shares := _blur_losses(part.astype(np.float32)):
+            return max(0.0, min(shares))
+    return 0.0 if np.ptp(picture) > _BLACK_RANGE_LEVELS else math.nan
+
+
+def _blur_losses(levels: NDArray[np.float32]) -> list[float]:
+    """For each direction that has edges."""
+    rounding = levels.size / 6  # Whole levels make small steps in any picture, which are no edges.
+    shares = []
     for lines in (levels, levels.T):
         slopes = lines[1:] - lines[:-1]
-        blurred = slopes[:-2] + slopes[1:-1] + slopes[2:]
-        energies.append((_energy(slopes[1:-1]), _energy(blurred) / 9))
-    # Rounding to whole levels makes small steps in any picture, which are no edges.
-    rounding = levels.size / 6
-    shares = [1 - after / (before - rounding) for before, after in energies if before > 1.5 * rounding]
-    if not shares:
-        return 0.0 if int(picture.max()) - int(picture.min()) > _BLACK_RANGE_LEVELS else math.nan
-    return max(0.0, min(shares))
+        if (energy := _energy(slopes[1:-1])) > 1.5 * rounding:
+            shares.append(1 - _energy(slopes[:-2] + slopes[1:-1] + slopes[2:]) / 9 / (energy - rounding))
+    return shares
 
 
 def score_frames(
