@@ -1,5 +1,6 @@
 """Writing video, with or without sound."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import BinaryIO
 
@@ -21,14 +22,15 @@ def write_video(
     fps: int | Fraction | None,
     audio: Samples | None = None,
     sample_rate: int = 0,
+    options: Mapping[str, str] | None = None,
 ) -> None:
     """An MP4 of frames (T, H, W, 3), and of sound (2, S) that starts with the first.
 
-    It is H.264 with its colours tagged, so that players show what the model made.
+    It is H.264 with its colours tagged, so that players show what the model made. `options` are x264's.
     """
     with av.open(file, "w", "mp4") as container:
         stream = container.add_stream(
-            "libx264", fps, {"crf": "16"}, height=frames.shape[1], width=frames.shape[2]
+            "libx264", fps, {"crf": "16", **(options or {})}, height=frames.shape[1], width=frames.shape[2]
         )
         assert isinstance(stream, av.VideoStream)
         context = stream.codec_context
