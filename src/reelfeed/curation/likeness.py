@@ -1,8 +1,9 @@
-"""How unlike small pictures are, once motion and lighting are allowed for.
+"""How unlike small pictures are, with and without allowance for motion and lighting.
 
 Pictures are int16 (h, w, N). With many side by side in the last axis, each NumPy call runs through long rows.
 """
 
+import functools
 import itertools
 
 import numpy as np
@@ -13,14 +14,99 @@ Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 Places = NDArray[np.intp]
 
+PAN_LIKENESS = 0.6
+
 _BLOCK_PIXELS = 6
+_REACH_PIXELS = 4
 _BATCH = 128  # So many pictures stay in the CPU's cache through a search.
-_DETAIL_LEVELS = 64
+_DETAIL_UNIT = 64
 _NOISE_LEVELS = 0.7
-_REACH = 4
+_TRACKED = 0.12  # Below this mismatch, a wider search would change no decision.
 
 
-def halve(pictures: Pictures) -> Pictures:
+class Reel:
+    """A run of frames, in the forms that are compared. Its measures take two arrays of places in it."""
+
+    def __init__(
+        self, luma: NDArray[np.uint8], chroma: NDArray[np.uint8], seconds: NDArray[np.float64]
+    ) -> None:
+        """`luma` is (T, h, w), `chroma` is about (T, 2, h / 2, w / 2), and `seconds` is when each appears."""
+        self.seconds = seconds
+        batches = [
+            _prepare(luma[start : start + _BATCH], chroma[start : start + _BATCH])
+            for start in range(0, len(seconds), _BATCH)
+        ]
+        # Frames lie in the first axis here, so that picking some is quick.
+        self._levels, self._fine, self._coarse, colours = map(np.concatenate, zip(*batches, strict=True))
+        self.colours: NDArray[np.int16] = colours  # (T, 3, pixels): luma and chroma, at a quarter of the size
+        self._palettes = np.sort(colours[..., ::2])
+        pixels = self._levels.reshape(len(seconds), -1).astype(np.float32)
+        self.brightness: Floats = pixels.mean(axis=1)
+        pixels -= self.brightness[:, None]
+        self.contrast: Floats = np.sqrt(np.einsum("tp,tp->t", pixels, pixels) / pixels.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    def mismatch(self, these: Places, those: Places) -> Floats:
+        """The share of the detail that no shift of up to a sixth of the longer side explains."""
+        result = _mismatch(self._fine, these, those, 1)
+        for details, handicap in ((self._fine, 0.0), (self._coarse, 0.05)):
+            lost = np.flatnonzero(result > _TRACKED)
+            wider = _mismatch(details, these[lost], those[lost], _REACH_PIXELS) + handicap
+            result[lost] = np.minimum(result[lost], wider)
+        return result
+
+    def pan_likeness(self, these: Places, those: Places) -> Floats:
+        """How well the pictures match, up to 1, if one is shifted as a whole. 0 if no shift helps."""
+        height, width = self._fine.shape[1:]
+        size = (height + height // 2, width + width // 2)
+        ones, others = self._fine[these].astype(np.float32), self._fine[those].astype(np.float32)
+        products = np.fft.irfft2(np.fft.rfft2(ones, size) * np.fft.rfft2(others, size).conj(), size)
+        down, across = np.ix_(*(np.minimum(np.arange(side), side - np.arange(side)) for side in size))
+        overlap = (1 - down / height) * (1 - across / width)
+        energy = np.sqrt((ones**2).sum(axis=(1, 2)) * (others**2).sum(axis=(1, 2)))
+        likeness = products / np.maximum(overlap, 0.5) / (energy[:, None, None] + 1)
+        best = likeness.max(axis=(1, 2))
+        return np.asarray(best * (best > likeness[:, 0, 0] + 0.15), np.float32)
+
+    def difference(self, these: Places, those: Places) -> Floats:
+        """The mean change of a pixel in levels, summed over luma and chroma."""
+        return _distance(self.colours, these, those)
+
+    def tint_change(self, these: Places, those: Places) -> Floats:
+        """The part of `difference` that is in the chroma."""
+        return _distance(self.colours[:, 1:], these, those)
+
+    def palette_change(self, these: Places, those: Places) -> Floats:
+        """The part of `difference` that no rearranging of pixels would remove."""
+        return _distance(self._palettes, these, those)
+
+    def edges(self, places: Places) -> Floats:
+        """(h, w, N): each pixel's level above its surroundings."""
+        levels = _side_by_side(self._levels[places]).astype(np.float32)
+        return levels - _blur(levels)
+
+
+def _prepare(luma: NDArray[np.uint8], chroma: NDArray[np.uint8]) -> list[NDArray[np.int16]]:
+    fine = _halve(_side_by_side(luma).astype(np.int16))
+    coarse = _halve(fine)
+    planes = [
+        coarse >> 4,
+        *(_halve(_side_by_side(chroma[:, plane]).astype(np.int16)) >> 2 for plane in (0, 1)),
+    ]
+    # Cropping may have left luma and chroma a pixel apart in size.
+    height, width = (min(plane.shape[axis] for plane in planes) for axis in (0, 1))
+    colours = np.stack([plane[:height, :width].reshape(height * width, -1) for plane in planes])
+    forms = (fine >> 2, _detail(fine, 4 * _NOISE_LEVELS), _detail(coarse, 16 * _NOISE_LEVELS), colours)
+    return [np.ascontiguousarray(form.transpose(2, 0, 1)) for form in forms]
+
+
+def _side_by_side(frames: NDArray[np.integer]) -> Pictures:
+    return np.ascontiguousarray(frames.transpose(1, 2, 0))
+
+
+def _halve(pictures: Pictures) -> Pictures:
     """Sums, so that dark pictures lose nothing to rounding. A side of one pixel is repeated."""
     for axis in (0, 1):
         if pictures.shape[axis] == 1:
@@ -29,113 +115,58 @@ def halve(pictures: Pictures) -> Pictures:
     return rows[:, :-1:2] + rows[:, 1::2]
 
 
+def _distance(values: NDArray[np.int16], these: Places, those: Places) -> Floats:
+    changes = values[these]
+    changes -= values[those]
+    return np.asarray(
+        np.abs(changes, out=changes).sum(axis=(1, 2), dtype=np.int32) / values.shape[2], np.float32
+    )
+
+
 def _blur(pictures: Floats) -> Floats:
     height, width, count = pictures.shape
     rows = (_smoother(height) @ pictures.reshape(height, -1)).reshape(height, width, count)
     return _smoother(width) @ rows
 
 
+@functools.cache
 def _smoother(length: int) -> Floats:
     places = np.arange(length, dtype=np.float32)
     weights = np.maximum(0, 4 - np.abs(places - places[:, None]))
-    return weights / weights.sum(axis=1, keepdims=True)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
 
 
-def detail(pictures: Pictures, noise: float) -> Pictures:
+def _detail(pictures: Pictures, noise: float) -> Pictures:
     """Each pixel against its surroundings, in units of their contrast. Light changes this little."""
     levels = pictures.astype(np.float32)
     levels -= _blur(levels)
     contrast = _blur(np.abs(levels))
     contrast += 0.5 * contrast.mean(axis=(0, 1)) + noise
-    levels *= _DETAIL_LEVELS
+    levels *= _DETAIL_UNIT
     levels /= contrast
     return levels.astype(np.int16)
 
 
-def block_sums(pictures: Pictures) -> Pictures:
-    rows, columns = (max(1, side // _BLOCK_PIXELS) for side in pictures.shape[:2])
-    tall, wide = (min(side, _BLOCK_PIXELS) for side in pictures.shape[:2])
-    top, left = (pictures.shape[0] - rows * tall) // 2, (pictures.shape[1] - columns * wide) // 2
-    pictures = pictures[top : top + rows * tall, left : left + columns * wide]
-    strips = pictures.reshape(rows, tall, columns, wide, pictures.shape[2]).sum(axis=1, dtype=np.int16)
-    return strips.sum(axis=2, dtype=np.int16)
+def _mismatch(details: NDArray[np.int16], these: Places, those: Places, reach: int) -> Floats:
+    """Gives each block of a picture the most like one within reach in the other."""
+    result, (height, width) = np.empty(len(these), np.float32), details.shape[1:]
+    tall, wide = min(height, _BLOCK_PIXELS), min(width, _BLOCK_PIXELS)
+    top, left = height % tall // 2, width % wide // 2
+    rows, columns = height // tall * tall, width // wide * wide
 
+    def block_sums(levels: Pictures) -> Pictures:
+        strips = np.add.reduce(levels.reshape(rows // tall, tall, columns // wide, wide, -1), 1, np.int16)
+        return np.asarray(np.add.reduce(strips, 2, np.int16))
 
-def search(pictures: Pictures, others: Pictures, reach: int) -> Pictures:
-    """(block rows, block columns, N): each block's summed difference from the most like one within reach."""
-    height, width, count = pictures.shape
-    results = []
-    for start in range(0, max(count, 1), _BATCH):
-        batch = np.ascontiguousarray(pictures[..., start : start + _BATCH])
-        padded = np.pad(others[..., start : start + _BATCH], [(reach, reach)] * 2 + [(0, 0)], "edge")
-        padded = np.ascontiguousarray(padded)
-        best, work = None, np.empty_like(batch)
-        for top, left in itertools.product(range(2 * reach + 1), repeat=2):
-            np.subtract(batch, padded[top : top + height, left : left + width], out=work)
-            sums = block_sums(np.abs(work, out=work))
-            best = sums if best is None else np.minimum(best, sums, out=best)
-        results.append(best)
-    return np.concatenate(results, axis=-1)
-
-
-def mismatch(details: Pictures, others: Pictures, reach: int) -> Floats:
-    """(N,): the share of the detail that no motion explains. Unrelated pictures give about 0.5."""
-    unexplained = search(details, others, reach).mean(axis=(0, 1))
-    energy = (block_sums(np.abs(details)) + block_sums(np.abs(others))).mean(axis=(0, 1))
-    return (unexplained / (energy + 4 * _BLOCK_PIXELS**2)).astype(np.float32)
-
-
-class Reel:
-    """A run of frames, in the forms that are compared. Methods take two arrays of places in it."""
-
-    def __init__(
-        self, luma: NDArray[np.uint8], chroma: NDArray[np.uint8], seconds: NDArray[np.float64]
-    ) -> None:
-        """`luma` is (T, h, w), and `chroma` (T, 2, h / 2, w / 2)."""
-        self.seconds = seconds
-        fine = halve(_side_by_side(luma))
-        coarse = halve(fine)
-        self.fine, self.coarse = (fine + 2) >> 2, (coarse + 8) >> 4
-        self.details = _in_batches(fine, 4 * _NOISE_LEVELS)
-        self.coarse_details = _in_batches(coarse, 16 * _NOISE_LEVELS)
-        tints = [halve(_side_by_side(chroma[:, plane])) >> 2 for plane in range(2)]
-        # (T, values): chroma spans about half as many levels as luma.
-        self.colours = np.concatenate(
-            [each.reshape(-1, len(seconds)) for each in (self.coarse, *tints)]
-        ).T.copy()
-        levels = self.fine.reshape(-1, len(seconds)).astype(np.float32)
-        self.brightness: Floats = levels.mean(axis=0)
-        self.contrast: Floats = levels.std(axis=0)
-        self._num_coarse_pixels = self.coarse[..., 0].size
-
-    def __len__(self) -> int:
-        return len(self.seconds)
-
-    def mismatch(self, firsts: Places, seconds: Places) -> Floats:
-        """Finds shifts of up to a sixth of the picture's longer side."""
-        if not len(firsts):
-            return np.zeros(0, np.float32)
-        return np.minimum(
-            mismatch(self.details.take(firsts, -1), self.details.take(seconds, -1), _REACH),
-            mismatch(self.coarse_details.take(firsts, -1), self.coarse_details.take(seconds, -1), _REACH)
-            + 0.05,
-        )
-
-    def difference(self, firsts: Places, seconds: Places) -> Floats:
-        """The mean change of a pixel in levels, summed over luma and chroma, with no allowance for motion."""
-        changes = np.abs(self.colours[firsts] - self.colours[seconds]).sum(axis=-1, dtype=np.int32)
-        return (changes / self._num_coarse_pixels).astype(np.float32)
-
-    def tint_change(self, firsts: Places, seconds: Places) -> Floats:
-        """The part of `difference` that is in the chroma."""
-        changes = (self.colours[firsts] - self.colours[seconds])[:, self._num_coarse_pixels :]
-        return (np.abs(changes).sum(axis=-1, dtype=np.int32) / self._num_coarse_pixels).astype(np.float32)
-
-
-def _side_by_side(frames: NDArray[np.uint8]) -> Pictures:
-    return np.ascontiguousarray(frames.transpose(1, 2, 0)).astype(np.int16)
-
-
-def _in_batches(pictures: Pictures, noise: float) -> Pictures:
-    starts = range(0, pictures.shape[-1], _BATCH)
-    return np.concatenate([detail(pictures[..., start : start + _BATCH], noise) for start in starts], axis=-1)
+    for start in range(0, len(these), _BATCH):
+        batch = slice(start, start + _BATCH)
+        ones = _side_by_side(details[these[batch], top : top + rows, left : left + columns])
+        down, across = np.arange(-reach, rows + reach) + top, np.arange(-reach, columns + reach) + left
+        others = _side_by_side(details[those[batch]]).take(down, 0, mode="clip").take(across, 1, mode="clip")
+        energy = block_sums(np.abs(ones)) + block_sums(np.abs(others[reach:-reach, reach:-reach]))
+        best, work = np.full_like(energy, np.iinfo(np.int16).max), np.empty_like(ones)
+        for y, x in itertools.product(range(2 * reach + 1), repeat=2):
+            np.subtract(ones, others[y : y + rows, x : x + columns], out=work)
+            np.minimum(best, block_sums(np.abs(work, out=work)), out=best)
+        result[batch] = best.mean(axis=(0, 1)) / (energy.mean(axis=(0, 1)) + 4 * tall * wide)
+    return result

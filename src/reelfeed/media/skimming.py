@@ -1,4 +1,4 @@
-"""One cheap run through a whole file, which gives pictures that are good for measuring and not for training."""
+"""One cheap run through a whole file, for pictures that are good for measuring and not for training."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ class Glance(NamedTuple):
 
 
 def skim(media: Media, long_side: int) -> Iterator[Glance]:
-    """Small pictures of frames in order, with the first and the last. Some that can hold no cut are left out."""
+    """Small pictures of the frames in order. Single ones are left out, but never the first or the last."""
     with as_media_error(media.location):
         yield from (
             _skim_video(media, long_side) if isinstance(media, Video) else _skim_stills(media, long_side)
@@ -97,8 +97,8 @@ def _skim_video(video: Video, long_side: int) -> Iterator[Glance]:
 def _telling_frames(track: Track) -> Integers:
     """Leaves out frames that no other is predicted from, which a decoder can skip, unless a cut may be near.
 
-    Such a frame is stored after both of its neighbours. It belongs to the next frame that is stored before all later
-    ones, and a cut makes that group cost more bytes than the groups before it.
+    Such a frame is stored after both of its neighbours. Frames are coded in groups, each up to one that is
+    stored before all later ones. A cut makes its group cost more bytes than those before it.
     """
     packets, timeline = track.index.packet_of_frame, track.index.timeline
     edges = timeline.edges * float(timeline.tick)
