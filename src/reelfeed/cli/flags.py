@@ -243,7 +243,7 @@ def add_settings(parser: argparse.ArgumentParser, cls: type[Settings], title: st
         flag = "--" + field.name.replace("_", "-")
         text = (as_flags(field.metadata["help"], lambda name: True) + default).replace("%", "%%")
         group.add_argument(flag, default=argparse.SUPPRESS, help=text, **shape)
-        if field.default is True:
+        if field.default is True or hints[field.name] == bool | None:
             group.add_argument(
                 f"--no-{flag[2:]}",
                 dest=field.name,
