@@ -60,20 +60,20 @@ def apply_where(
     where: str,
     is_sample: NDArray[np.bool_],
     known: Sequence[str] = (),
-    measure: Callable[[str], pa.Array] | None = None,
+    measure: Callable[[str], pa.Array | None] = lambda key: None,
 ) -> pa.Table:
-    """Tests the samples that are not tested yet. Without `measure`, those that need it stay open."""
+    """Tests the samples that are not tested yet. Those that need what `measure` cannot give stay open."""
     if not (is_open := _untested(records, is_sample)).any():
         return records
     own = values.keys_with_values(records)
     test = Filter(where, sorted({*known, *own}), "this dataset")
     blank = constant(NO_TEXT, len(records))
-    measured = {key for key in test.keys if key in MEASURED and key not in own}
+    measured = {key: measure(key) for key in test.keys if key in MEASURED and key not in own}
     columns = {
         key: _joined(values.forms_of(records, key), blank) if key in own else blank for key in test.keys
-    } | {key: measure(key) for key in measured if measure}
+    } | {key: column for key, column in measured.items() if column is not None}
     verdicts, unreadable = test.run(Rows("", pa.table(columns), np.zeros(len(records), np.int64)))
-    is_final = measure is not None or not measured
+    is_final = all(column is not None for column in measured.values())
     failed = pc.and_(pc.invert(verdicts.fill_null(not is_final)), is_open)
     reasons = why_left_out(failed, unreadable, where)
     is_tested = pa.array(~is_open | is_final | verdicts.is_valid().to_numpy(zero_copy_only=False))

@@ -25,11 +25,13 @@ from reelfeed.errors import SettingsError
 from reelfeed.settings import suggest
 from reelfeed.tables import map_chunks
 
+SCORES = ("motion", "sharpness", "brightness")
+"""Those of MEASURED for which every frame is decoded, once something names them."""
 MEASURED = (
     *("path", "caption", "label", "kind", "width", "height", "frames", "fps", "duration", "size_bytes"),
-    "has_audio",
+    *("has_audio", *SCORES),
 )
-"""What a scan knows of every file, in any format."""
+"""What a scan can tell of every file, in any format."""
 IS_TESTED = "is_tested"  # a further column of records, true where `where` has had all that it names
 
 _MAX_CHARACTERS = 10_000
