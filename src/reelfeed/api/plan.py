@@ -14,10 +14,10 @@ from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import BaseDataset, Plan, PlanSettings
 from reelfeed.planning.building import cut_files
-from reelfeed.planning.settings import resolve_settings
+from reelfeed.planning.settings import CLEANING, resolve_settings
 from reelfeed.settings import takes_options, warn_of_unused, warn_on_rank0
 from reelfeed.tables import in_chunks
-from reelfeed.workers import find_rank
+from reelfeed.workers import Ranks, find_rank
 
 if TYPE_CHECKING:
     from reelfeed._options import PlanOptions
@@ -27,13 +27,19 @@ _log = logging.getLogger(__name__)
 
 @takes_options(PlanSettings)
 def plan(
-    catalog: Catalog, model: str | os.PathLike[str] | None = None, **options: "Unpack[PlanOptions]"
+    catalog: Catalog,
+    model: str | os.PathLike[str] | None = None,
+    *,
+    distributed: bool = False,
+    **options: "Unpack[PlanOptions]",
 ) -> Plan:
-    """Decides each sample's size and frames. It reads no pixels and no weights.
+    """Decides each sample's size and frames. It reads no weights, and no pixels unless it cleans.
 
     Args:
         catalog: What `scan` returned.
         model: A family's name, a hub id or a diffusers folder. Without one, the plan is for loading pixels.
+        distributed: All ranks of a torchrun job make this call, and share the measuring that `clean` and its
+            three parts need.
     """
     if not isinstance(catalog, Catalog):
         raise SettingsError(f"plan takes a catalog, not {catalog!r}. Pass it the result of reelfeed.scan.")
@@ -44,7 +50,16 @@ def plan(
             "gives them, filter it with `where`."
         )
     loaded = None if model is None else families.load(os.fspath(model))
-    result = (cut_files if catalog.messages is None else plan_editing)(catalog, loaded, settings)
+    if catalog.messages is None:
+        with Ranks.together(distributed and settings.measures) as ranks:
+            result = cut_files(catalog, loaded, settings, ranks=ranks)
+    elif asked := [f"`{name}`" for name in ("clean", *CLEANING) if getattr(settings, name)]:
+        raise SettingsError(
+            f"Samples with sources cannot take {' or '.join(asked)}: a source must stay aligned with its "
+            "target, and is often meant to look like it. Leave that out."
+        )
+    else:
+        result = plan_editing(catalog, loaded, settings)
     if len(result) == 0:
         raise NoSamplesError(f"No file of {storage.abridged(catalog.data)} gives a sample", result.skipped)
     result.fields, result.options = fields_of(result), settings.given

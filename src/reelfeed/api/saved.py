@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from reelfeed import families, storage
 from reelfeed.catalog import Catalog
+from reelfeed.catalog.scoring import PARTS
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.probes import SOUND_COLUMNS
 from reelfeed.editing.plan import EditingPlan
@@ -20,6 +21,7 @@ from reelfeed.planning.arrays import Computed
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.columns import OwnColumns
 from reelfeed.planning.plan import SKIPPED_CLIPS
+from reelfeed.planning.settings import CLEANING
 from reelfeed.planning.stored import (
     COLUMNS_VERSION,
     CURATION_VERSION,
@@ -53,7 +55,7 @@ def save_plan(plan: Plan, location: str) -> None:
         chunks = TableChunks(chunks.select(*(name for name in chunks.names if name not in SOUND_COLUMNS)))
     knows_sound = plan.settings.audio_rate is not None  # A model with sound always sets it.
     version = SOUND_VERSION if knows_sound else COLUMNS_VERSION if plan.column_types else 1
-    if catalog.settings.edits or plan.own_columns or len(plan.skipped_clips):
+    if catalog.settings.edits or plan.own_columns or len(plan.skipped_clips) or _is_measured(plan):
         version = CURATION_VERSION
     about = {
         "data": storage.absolute(catalog.data) if os.path.exists(catalog.data) else catalog.data,
@@ -111,6 +113,7 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
     scanning = plan.catalog.settings.replace(**{name: asked[name] for name in _FOR_ANY_JOB if name in asked})
     vars(plan.catalog)["settings"] = scanning
     made_with |= vars(scanning) | {"audio_rate": plan.settings.audio_rate or 0}
+    made_with |= {name: bool(getattr(plan.settings, name)) for name in ("clean", *CLEANING)}
     where, patterns = asked.pop("where", None), asked.pop("exclude", ())
     if others := [f"`{name}`" for name, value in asked.items() if made_with.get(name, ...) != value]:
         raise SettingsError(
@@ -125,6 +128,10 @@ def open_as_data(location: str, model: families.Model | None, options: Mapping[s
     if model:
         plan.model = _fitting(model, plan)
     return plan.narrowed(where, patterns)
+
+
+def _is_measured(plan: Plan) -> bool:
+    return plan.settings.measures or any(name.startswith(PARTS) for name in plan.catalog.chunks.names)
 
 
 def _write_samples(writer: Writer, plan: Plan) -> Entry:

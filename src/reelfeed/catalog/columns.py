@@ -7,7 +7,7 @@ value is NaN. Text, lists of text, and arrays that differ in shape (`values.arra
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reelfeed.catalog.filtering import COLUMN, measure
+from reelfeed.catalog.filtering import COLUMN, measure, sample_rows
+from reelfeed.catalog.scoring import PARTS, Parts
 from reelfeed.datasets import ScanSettings, values
 from reelfeed.datasets.choosing import apply_where
 from reelfeed.datasets.files import BadFile
-from reelfeed.datasets.filters import IS_TESTED, MEASURED
+from reelfeed.datasets.filters import IS_TESTED, MEASURED, SCORES
 from reelfeed.datasets.records import as_lists, skip_where
 from reelfeed.datasets.rows import NO_TEXT, Rows, present_texts, read_lists, read_numbers
 from reelfeed.datasets.values import ARRAY, CELL, ERROR, TEXT, TEXTS
-from reelfeed.tables import in_chunks, in_pieces, map_chunks, spill
+from reelfeed.tables import TableChunks, in_chunks, in_pieces, map_chunks, spill
+from reelfeed.workers import Ranks
 
 _NUMBER, _ARRAY, _TEXT = "a number", "an array", "text"
 _EMPTY = f"bool{ARRAY}"  # The form of [], which has no type of its own.
@@ -38,23 +40,41 @@ Forms = dict[str, pa.ChunkedArray]
 
 
 def finish_columns(
-    table: pa.Table, settings: ScanSettings, label_names: Sequence[str], is_sample: Flags
+    table: pa.Table,
+    settings: ScanSettings,
+    label_names: Sequence[str],
+    messages: pa.Table | None,
+    ranks: Ranks,
 ) -> tuple[pa.Table, list[str]]:
     """The catalog's table with the rest of `where` applied and the columns made, and warnings."""
+    is_sample = sample_rows(len(table), messages)
 
     def usable() -> Flags:
         return np.asarray(is_sample & table["reason"].is_null().to_numpy())
 
     def measured(name: str) -> pa.ChunkedArray:
-        return spill(pa.table([measure(chunk, name, label_names)], [name]) for chunk in in_chunks(table))[0]
+        return _measured(table, name, label_names)
 
     if settings.where:
-        table = apply_where(table, settings.where, usable(), measure=measured)
+        table = apply_where(
+            table, settings.where, usable(), measure=lambda key: None if key in SCORES else measured(key)
+        )
+        if IS_TESTED in table.column_names:  # What is still open depends on a score.
+            rows = np.flatnonzero(usable() & ~table[IS_TESTED].fill_null(False).to_numpy())
+            table = _test_scores(table, settings, label_names, rows, ranks, is_splittable=messages is None)
+    own = values.keys_with_values(table)
+    scored = {name: key for name, key in settings.column_keys.items() if key in SCORES and key not in own}
+    if scored:
+        parts = Parts(table, settings, np.flatnonzero(usable()), ranks)
+        table = parts.without_failures(table)
     sorted_forms = {}
     for name, key in settings.column_keys.items():
         forms = values.forms_of(table, key)
         if key == "label" and table["label"].null_count < len(table):
             forms = {"int64": table["label"].fill_null(-1)}
+        elif name in scored:
+            forms = {"float64": pa.chunked_array([parts.whole(key)])}
+            table = table.append_column(PARTS + COLUMN + name, parts.listed(key))
         elif key in MEASURED and not forms:
             forms = values.sort_column(measured(key), is_typed=True)
         sorted_forms[name], reasons = _keep_usual_kind(name, forms, usable())
@@ -73,6 +93,33 @@ def finish_columns(
                 f"{'None' if column.null_count else 'NaN'} for them."
             )
     return table, warnings
+
+
+def _measured(table: pa.Table, name: str, label_names: Sequence[str]) -> pa.ChunkedArray:
+    return spill(pa.table([measure(chunk, name, label_names)], [name]) for chunk in in_chunks(table))[0]
+
+
+def _test_scores(
+    table: pa.Table,
+    settings: ScanSettings,
+    label_names: Sequence[str],
+    rows: NDArray[np.int64],
+    ranks: Ranks,
+    is_splittable: bool,
+) -> pa.Table:
+    if not len(rows):
+        return table
+    files = TableChunks(table)
+
+    def judge(owners: NDArray[np.int64], scores: Mapping[str, pa.Array]) -> pa.Array:
+        some = files.take(owners)
+
+        def measured(key: str) -> pa.Array:
+            return scores[key] if key in SCORES else _measured(some, key, label_names)
+
+        return apply_where(some, settings.where or "", np.ones(len(some), bool), measure=measured)["reason"]
+
+    return Parts(table, settings, rows, ranks).judged(table, judge, is_splittable)
 
 
 def _has_any(columns: Any, num_rows: int) -> Flags:

@@ -67,7 +67,10 @@ def file_facts(
 
 
 def measure(files: pa.Table, name: str, label_names: Sequence[str] = ()) -> pa.Array:
-    """One of MEASURED. Where a row has times, its part of the file stands for the whole."""
+    """One of MEASURED. Where a row has times, its part of the file stands for the whole.
+
+    A score must be among the columns already.
+    """
     assert name in MEASURED
 
     def numbers(column: str) -> NDArray[np.float64]:
@@ -106,13 +109,19 @@ def audio_flags(files: pa.Table) -> pa.ChunkedArray:
     return pc.and_kleene(pc.equal(files["kind"], "video"), known)
 
 
-def passing_rows(expression: str, names: Collection[str], facts: Facts, num_rows: int) -> NDArray[np.bool_]:
-    """Only the columns that the expression names are read, a chunk at a time."""
+def parse_filter(expression: str, names: Collection[str]) -> tuple[Filter, dict[str, str]]:
+    """The test, and for each of its keys the name of that column."""
     if not isinstance(expression, str):
         raise SettingsError(f"A filter is text, such as 'aesthetic > 5', not {expression!r}.")
     spellings = {column_key(name): name for name in names}
     test = Filter(expression, spellings, "the data", "The filter")
     test.require(spellings, "To test another column of your own, name it in `columns` when you scan.")
+    return test, {key: spellings[key] for key in test.keys}
+
+
+def passing_rows(expression: str, names: Collection[str], facts: Facts, num_rows: int) -> NDArray[np.bool_]:
+    """Only the columns that the expression names are read, a chunk at a time."""
+    test, spellings = parse_filter(expression, names)
     passes = np.empty(num_rows, bool)
     for start in range(0, num_rows, CHUNK_ROWS):
         ids = np.arange(start, min(start + CHUNK_ROWS, num_rows))

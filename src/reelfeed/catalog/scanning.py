@@ -13,7 +13,6 @@ import xxhash
 
 from reelfeed import media, storage
 from reelfeed.catalog.columns import finish_columns
-from reelfeed.catalog.filtering import sample_rows
 from reelfeed.catalog.probing import PROBE_SCHEMA, probe_files
 from reelfeed.catalog.table import Catalog
 from reelfeed.datasets import RECORD_SCHEMA, Listing, ScanSettings
@@ -64,8 +63,7 @@ def build_catalog(
 
     table, warnings = spill(joined()), list[str]()
     if settings.where or settings.columns:
-        is_sample = sample_rows(len(table), messages)
-        table, warnings = finish_columns(table, settings, listing.label_names, is_sample)
+        table, warnings = finish_columns(table, settings, listing.label_names, messages, ranks)
     catalog = Catalog(
         data=data,
         table=table,

@@ -2,20 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reelfeed import storage
-from reelfeed.catalog.filtering import file_facts, passing_rows, sample_rows, user_columns
+from reelfeed.catalog.filtering import (
+    COLUMN,
+    file_facts,
+    parse_filter,
+    passing_rows,
+    sample_rows,
+    user_columns,
+)
+from reelfeed.catalog.scoring import PARTS, Parts
 from reelfeed.datasets import ScanSettings
-from reelfeed.datasets.filters import MEASURED
+from reelfeed.datasets.filters import MEASURED, SCORES
 from reelfeed.datasets.records import EncodedMedia, skip_where
 from reelfeed.errors import SettingsError
 from reelfeed.tables import Chunks, TableChunks, spill
+from reelfeed.workers import Ranks
 
 
 class Deferring:
@@ -78,18 +88,46 @@ class Catalog(Deferring):
         return self.skipped_for(self.chunks.select("reason")[0])
 
     def filter(self, expression: str) -> "Catalog":
-        """The same catalog, in which the files that fail a test are skipped. It opens no file.
+        """The same catalog, in which the files that fail a test are skipped.
 
         Args:
             expression: A test in the language of `where`, such as "aesthetic > 5 and width >= 512". It may
-                name what `columns` gave, and what the scan measures.
+                name what `columns` gave, and what the scan measures. Files are opened only to find their
+                `motion`, `sharpness` or `brightness`.
         """
-        passes = passing_rows(expression, self.filter_names(), self.facts, len(self))
-        is_sample, reasons = sample_rows(len(self), self.messages), self.chunks.select("reason")[0]
-        if not (passes & is_sample & reasons.is_null().to_numpy()).any():
+        is_sample, reason = sample_rows(len(self), self.messages), f"Left out by the filter {expression!r}."
+        if scored := self._scores_among(parse_filter(expression, self.filter_names())[1].values()):
+            table = self._judge_parts(expression, scored, is_sample, reason)
+        else:
+            passes = passing_rows(expression, self.filter_names(), self.facts, len(self))
+            table = skip_where(self.table, pa.array(is_sample & ~passes), reason)
+        if not (is_sample & table["reason"].is_null().to_numpy()).any():
             raise SettingsError(f"No file of {self!r} passes the filter {expression!r}. Keep at least one.")
-        reason = f"Left out by the filter {expression!r}."
-        return dataclasses.replace(self, table=skip_where(self.table, pa.array(is_sample & ~passes), reason))
+        return dataclasses.replace(self, table=table)
+
+    def _scores_among(self, names: Iterable[str]) -> dict[str, str]:
+        """The score that each name stands for, unless it is the user's own column or no score at all."""
+        own = self.chunks.names
+        return {
+            name: self.settings.column_keys.get(name, name)
+            for name in names
+            if PARTS + COLUMN + name in own or (name in SCORES and COLUMN + name not in own)
+        }
+
+    def _judge_parts(
+        self, expression: str, scored: Mapping[str, str], is_sample: NDArray[np.bool_], reason: str
+    ) -> pa.Table:
+        def judge(owners: NDArray[np.int64], scores: Mapping[str, pa.Array]) -> pa.Array:
+            def facts(ids: NDArray[np.int64], names: Sequence[str]) -> dict[str, pa.Array]:
+                found = self.facts(owners[ids], [name for name in names if name not in scored])
+                return found | {name: scores[key].take(ids) for name, key in scored.items()}
+
+            return pc.if_else(passing_rows(expression, self.filter_names(), facts, len(owners)), None, reason)
+
+        rows = np.flatnonzero(is_sample & self.table["reason"].is_null().to_numpy())
+        return Parts(self.table, self.settings, rows, Ranks()).judged(
+            self.table, judge, self.messages is None
+        )
 
     def filter_names(self) -> list[str]:
         return [*MEASURED, *user_columns(self.chunks.names)]

@@ -18,6 +18,7 @@ from reelfeed.cli.flags import Parser, add_settings, given, sharing_recipe
 from reelfeed.cli.printing import (
     as_flags,
     count_of,
+    is_distributed,
     is_first_rank,
     print_json,
     print_on_rank0,
@@ -29,6 +30,7 @@ from reelfeed.datasets import ScanSettings
 from reelfeed.editing.plan import must_pack
 from reelfeed.errors import SettingsError
 from reelfeed.planning import Plan, PlanSettings
+from reelfeed.planning.cleaning import count_cleaned
 from reelfeed.planning.settings import resolve_settings
 from reelfeed.planning.stored import refuse_other_data
 from reelfeed.scheduling import Forecast, Schedule, ScheduleSettings, Shares, forecast
@@ -138,7 +140,7 @@ def plan_from(args: argparse.Namespace) -> Plan:
         return open_as_data(args.data, model, given(args, ScanSettings, PlanSettings))
     # A mistake in these should not have to wait for a long scan.
     resolve_settings(options, {}, model.spec if model else None)
-    return plan(scan.scan_from(args), args.model, **options)
+    return plan(scan.scan_from(args), args.model, distributed=is_distributed(), **options)
 
 
 def forecast_plan(
@@ -172,6 +174,7 @@ def print_plan(result: Plan, outlook: Forecast) -> None:
     print_on_rank0()
     print_reasons("Skipped", result.skipped)
     print_reasons("Clips left out", result.skipped_clips)
+    print_cleaning(result)
     held_out = f", {summary['num_held_out']:,} of them held out" if summary["num_held_out"] else ""
     print_on_rank0(
         f"{count_of(len(result), 'sample')}{held_out}; {count_of(outlook.steps_per_epoch, 'step')} per epoch."
@@ -186,6 +189,24 @@ def print_plan(result: Plan, outlook: Forecast) -> None:
         )
     if summary["cache_bytes"] is not None:
         print_on_rank0(f"The cache will take about {size_of(summary['cache_bytes'])}.")
+
+
+def print_cleaning(result: Plan) -> None:
+    settings = result.settings
+    if not settings.measures:
+        return
+    counts, lines = count_cleaned(result), []
+    if settings.split_shots:
+        lines.append(f"split at cuts, with {count_of(counts['num_short_shots'], 'shot')} too short")
+    if settings.crop_borders:
+        lines.append(f"borders cropped from {count_of(counts['num_cropped'], 'file')}")
+    if settings.drop_duplicates:
+        lines.append(f"{count_of(counts['num_copies'], 'duplicate')} dropped")
+    if settings.clean:
+        lines.append(
+            f"{counts['num_black']:,} black and {count_of(counts['num_frozen'], 'frozen clip')} left out"
+        )
+    print_on_rank0(f"Cleaning: {'; '.join(lines)}.")
 
 
 def _describe_sound(result: Plan, rate: int, num_audible: int, num_muted: int) -> str:
@@ -216,6 +237,7 @@ def _summarize(result: Plan, outlook: Forecast) -> dict[str, Any]:
         "audio_rate": result.settings.audio_rate or 0,
         "num_with_audio": num_audible,
         "num_muted": num_muted,
+        **({"cleaning": count_cleaned(result)} if result.settings.measures else {}),
         "steps_per_epoch": outlook.steps_per_epoch,
         "idle_share": outlook.idle_share,
         "num_dropped": outlook.num_dropped,

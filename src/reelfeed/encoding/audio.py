@@ -44,6 +44,7 @@ def audio_identity(model: Model) -> str:
 class AudioLatents(SampleField):
     """`audio_latents` (L, C), `has_audio`, and the `fps` that ties them to the picture."""
 
+    sees_picture = False
     slot = "audio"
     not_finite = "The latents of its sound are not finite. Check the audio VAE's weights and `cache_dtype`."
     precision = "float32"

@@ -84,8 +84,12 @@ class PixelField(SampleField):
         return self.groups.clip_ids
 
     def decoded(self, pin_memory: bool = False) -> contextlib.closing[Generator[Decoded, None, None]]:
-        num_workers = self.session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
+        num_workers = self.session.settings.decode_workers or default_workers()
         return contextlib.closing(decode_ahead(self.table, self.groups, num_workers, pin_memory))
+
+
+def default_workers() -> int:
+    return min(usable_cores(), _MOST_DEFAULT_WORKERS)
 
 
 def decode_ahead(
@@ -113,6 +117,9 @@ def _decode_group(
         for frames, height, width in table.buckets[table.bucket_ids[clip_ids]].tolist()
     ]
     share_read = ((clips.step_ticks * clips.valid_frames).sum() + 1) / (clips.end_ticks[0] + 1)
+    picture = (
+        table.boxes(clip_ids[0])[0].tolist() if table.is_cropped and table.has_borders(clip_ids[0]) else None
+    )
 
     def read(location: str) -> None:
         pool.call(
@@ -125,6 +132,7 @@ def _decode_group(
             table.settings.background,
             dataclasses.astuple(table.clock),
             np.stack([clips.start_ticks, clips.step_ticks, clips.valid_frames], axis=1).tolist(),
+            picture,
             outputs=[buffer.numpy() for buffer in buffers],
             extra_seconds=slow_seconds(
                 file["size_bytes"], share_read * file["num_frames"] * file["height"] * file["width"]

@@ -27,6 +27,7 @@ from reelfeed.encoding.latents import Latents
 from reelfeed.encoding.long_captions import libraries_quiet
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
 from reelfeed.errors import MediaError, ReelfeedError
+from reelfeed.media.geometry import cover_within
 from reelfeed.planning import Plan
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
@@ -158,7 +159,13 @@ class Masks(SampleField):
             mask = np.full((1, 3, *self._sizes(self.table.bucket_ids[place])), 255, np.uint8)
 
             def read_mask(location: str) -> None:
-                pool.call(worker.read_mask, location, content_hash.hex(), outputs=[mask])
+                pool.call(
+                    worker.read_mask,
+                    location,
+                    content_hash.hex(),
+                    self._cropped_shares(place),
+                    outputs=[mask],
+                )
 
             try:
                 if location is not None:
@@ -176,6 +183,15 @@ class Masks(SampleField):
                     place,
                     mask if isinstance(mask, str) else {"loss_mask": torch.from_numpy(mask[:, :1]) / 255},
                 )
+
+    def _cropped_shares(self, place: int) -> list[float] | None:
+        """Where borders are cropped: the box that a clip shows, in shares of its file's sides."""
+        table = self.table
+        if not (table.is_cropped and table.has_borders(place)):
+            return None
+        box = cover_within(table.boxes(place)[0].tolist(), *table.buckets[table.bucket_ids[place], :0:-1])
+        sides = list(table.files(place, "width", "height").to_pylist()[0].values())
+        return list(np.divide(box, sides * 2).tolist())
 
     def _sizes(self, bucket_ids: NDArray[np.int32]) -> NDArray[np.int64]:
         return self.table.buckets[bucket_ids, 1:] // (

@@ -86,21 +86,20 @@ class Latents(PixelField):
         self.precision, self.seconds = vae.dtype, {"decode": 0.0, "vae": 0.0, "write": 0.0}
         with self.decoded(pin_memory=self.session.device.type == "cuda") as decoded:
             asked_at = time.perf_counter()
-            for batch in _batches(decoded, vae.batch_size):
+            for batch in in_batches(decoded, vae.batch_size):
                 began = time.perf_counter()
                 self.seconds["decode"] += began - asked_at
                 if isinstance(batch, Decoded):
                     yield batch.clip_id, batch.reason
                 else:
-                    sides = self.table.files(list(batch), "height", "width").columns
-                    sizes = torch.tensor(np.stack(sides, axis=1), dtype=torch.int64)
+                    sizes = torch.from_numpy(self.table.boxes(list(batch))[:, [3, 2]])  # height, width
                     entries = vae.encode(list(batch.values()), sizes)
                     self.seconds["vae"] += time.perf_counter() - began
                     yield from zip(batch, (entry or self.not_finite for entry in entries), strict=True)
                 asked_at = time.perf_counter()
 
 
-def _batches(
+def in_batches(
     decoded: Iterable[Decoded], batch_size: Callable[[Tensor], int]
 ) -> Iterator[dict[int, Tensor] | Decoded]:
     """Clips of one shape, by their ids. A clip that failed comes as it is."""

@@ -15,8 +15,9 @@ from reelfeed.encoding.fields import Texts
 from reelfeed.encoding.long_captions import warn_of_long_captions
 from reelfeed.encoding.stage import SampleField, Session, Stage, run_stage
 from reelfeed.errors import NoSamplesError
-from reelfeed.planning import Plan
+from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.clock import Ints
+from reelfeed.planning.settings import CLEANING
 from reelfeed.tables import in_pieces, spill
 
 _SLOT_ORDER = ("media", "sample", "caption")  # A manifest's fingerprint depends on it.
@@ -68,13 +69,19 @@ def encode_fields(
         descriptions=_with_columns(plan.descriptions(kept), plan, kept),
         provenance={
             **session.origin(),
-            "plan": dataclasses.asdict(plan.settings),
+            "plan": _as_recorded(plan.settings),
             **dict(zip(("where", "exclude"), plan.scanned_with(), strict=True)),
             "failed": session.report.failed,
         },
         extras={"on_grid": on_grid} if on_grid else {},
     )
     return contents, is_kept
+
+
+def _as_recorded(settings: PlanSettings) -> dict[str, Any]:
+    """A plan that cleans nothing has the manifest that it had before there were options for that."""
+    unused = () if settings.measures else ("clean", *CLEANING)
+    return {name: value for name, value in dataclasses.asdict(settings).items() if name not in unused}
 
 
 def _with_columns(described: pa.Table, plan: Plan, sample_ids: Ints) -> pa.Table:

@@ -211,6 +211,8 @@ class SampleField(abc.ABC):
     on_grid: ClassVar[tuple[str, ...]] = ()
     """The tensors that are (C, T or 1, H, W) at the latents' size. Packing cuts them into patches."""
     not_finite: ClassVar[str] = "It gives values that are not finite. Check the file and `cache_dtype`."
+    sees_picture: ClassVar[bool] = True
+    """Whether its tensors may depend on which part of a frame is shown."""
     precision: object = "uint8"
     """The type in which `read` is computing, which shards record."""
 
@@ -263,11 +265,21 @@ class SampleField(abc.ABC):
         """A result for each place, in any order. It is not called if there is none, so load models here."""
 
     def file_keys(self, shared: dict[str, Any], *numbers: ArrayLike, column: str = "content_hash") -> Keys:
-        """Keys from the settings that all clips share, each one's file, and whole numbers (N,) or (N, k)."""
+        """Keys from the settings that all clips share, each one's file, and whole numbers (N,) or (N, k).
+
+        Where a clip's borders are cropped, its key also covers what is left.
+        """
         rows = [file_identities(self.table.catalog.table, column)[self.table.clips.row]]
         if numbers:
             rows.append(np.column_stack(numbers).astype("<i8", order="C").view(np.uint8))
-        return make_keys(shared | {"dtype": self.session.settings.cache_dtype}, map(bytes, np.hstack(rows)))
+        shared = shared | {"dtype": self.session.settings.cache_dtype}
+        keys = make_keys(shared, map(bytes, np.hstack(rows)))
+        if self.sees_picture and self.table.is_cropped:
+            ids = np.flatnonzero(self.table.has_borders(np.arange(len(keys))))
+            sides = self.table.files(ids, "width", "height").columns
+            crops = np.column_stack([self.table.boxes(ids), *sides]).astype("<i8", order="C").view(np.uint8)
+            keys[ids] = make_keys({"entry": "cropped"}, map(bytes, np.hstack([keys[ids], crops])))
+        return keys
 
 
 class Stage(NamedTuple):

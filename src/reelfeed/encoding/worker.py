@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from reelfeed import media
 from reelfeed.media.claims import held_to_claim
+from reelfeed.media.geometry import cover_within
 from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
 from reelfeed.planning.sound import SoundRule, read_sound
@@ -24,8 +25,10 @@ def read_clips(
     background: list[int],
     clock: list[Any],
     clips: list[tuple[int, int, int]],
+    picture: list[int] | None,
     outputs: Sequence[NDArray[np.uint8]],
 ) -> None:
+    """`picture` is the box inside the file's borders, if those are cropped."""
     red, green, blue = background
     data = read_unchanged(location, stamp, content_hash, checksum, most_bytes=_READ_WHOLE_BYTES)
     try:
@@ -35,7 +38,11 @@ def read_clips(
         ):
             opened.read(
                 [
-                    media.FrameRequest(Clock(*clock).select(opened.timeline, *clip, len(out)), out)
+                    media.FrameRequest(
+                        Clock(*clock).select(opened.timeline, *clip, len(out)),
+                        out,
+                        cover_within(picture, *out.shape[:1:-1]) if picture else None,
+                    )
                     for clip, out in zip(clips, outputs, strict=True)
                 ]
             )
@@ -44,10 +51,13 @@ def read_clips(
             require_unchanged(location, stamp, content_hash)
 
 
-def read_mask(location: str, content_hash: str, outputs: Sequence[NDArray[np.uint8]]) -> None:
-    """What is transparent does not train."""
+def read_mask(
+    location: str, content_hash: str, shares: list[float] | None, outputs: Sequence[NDArray[np.uint8]]
+) -> None:
+    """What is transparent does not train. `shares` is a box from 0 to 1, in place of the central one."""
     with media.open_media(location, background=(0, 0, 0)) as opened:
-        opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0])])
+        box = tuple(np.multiply(shares, [opened.info.width, opened.info.height] * 2)) if shares else None
+        opened.read([media.FrameRequest(np.zeros(1, np.int64), outputs[0], box)])
     require_unchanged(location, None, content_hash)
 
 

@@ -1,5 +1,6 @@
 """From a box in the displayed picture to the stored pixels that fill it."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -68,6 +69,12 @@ def cover_box(width: int, height: int, out_width: int, out_height: int) -> Pixel
     kept_width = min(width, max(1, round(height * out_width / out_height)))
     kept_height = min(height, max(1, round(width * out_height / out_width)))
     return (width - kept_width) // 2, (height - kept_height) // 2, kept_width, kept_height
+
+
+def cover_within(picture: Sequence[int], out_width: int, out_height: int) -> PixelBox:
+    """`cover_box` of the part of a frame that lies in the box `picture`."""
+    left, top, width, height = cover_box(picture[2], picture[3], out_width, out_height)
+    return int(picture[0] + left), int(picture[1] + top), int(width), int(height)
 
 
 def _span(start_share: float, length_share: float, num_pixels: int) -> tuple[int, int]:

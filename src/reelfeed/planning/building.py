@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from reelfeed.catalog import Catalog
+from reelfeed.catalog.scoring import VERDICTS, pick_parts
 from reelfeed.errors import SettingsError
 from reelfeed.families import FrameRule, Model, ModelSpec
 from reelfeed.planning.buckets import choose_sizes, why_too_small
-from reelfeed.planning.clips import Clips, VideoCutter, image_clips, require_few_enough
+from reelfeed.planning.cleaning import as_measured, clean_plan, measure_for_plan
+from reelfeed.planning.clips import IS_SHOT, Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.edits import edit_clips
-from reelfeed.planning.plan import ClipTable, Plan
+from reelfeed.planning.plan import ClipTable, Plan, held_out
 from reelfeed.planning.settings import PlanSettings, resolve_settings
+from reelfeed.planning.shots import Stretches, split_shots
 from reelfeed.tables import byte_rows, in_chunks, map_chunks, spill, spill_array
+from reelfeed.workers import Ranks
 
 _TIME_COLUMNS = (
     "num_frames",
@@ -38,23 +41,51 @@ def cut_files(
     *,
     reasons: pa.ChunkedArray | None = None,
     times: Mapping[str, pa.Array] | None = None,
+    ranks: Ranks | None = None,
 ) -> Plan:
     """Each usable file as samples of its own, under the settings that the user gave.
 
     `reasons` rules out more files than the catalog does, and `times` stands in for its starts and ends.
-    Both have a row for each of the catalog's.
+    Both have a row for each of the catalog's. The `ranks` share any measuring.
     """
     spec = model.spec if model else None
     settings = resolve_settings(given, {}, spec)
-    files = catalog.chunks.select("reason", "group", "kind", "height", "width", "size_bytes", *_TIME_COLUMNS)
-    columns = dict(zip(files.column_names, files.columns, strict=True)) | dict(times or {})
-    if reasons is not None:
-        columns["reason"] = reasons
-    if settings.audio_rate and "audio_error" in catalog.chunks.names and catalog.chunks.count("audio_error"):
-        columns["reason"] = map_chunks(
-            _with_sound_errors, columns["reason"], catalog.chunks.select("audio_error")[0]
-        )
-    files = pa.table(columns)
+    files = _files_to_cut(
+        catalog, settings, dict(times or {}) | ({} if reasons is None else {"reason": reasons})
+    )
+    if not settings.measures:
+        clips, sizes, reasons = _cut(files, catalog, given, spec)
+        return edit_clips(assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons))
+
+    measured = measure_for_plan(catalog, settings, files, ranks or Ranks())
+    files = as_measured(files, measured, settings)
+    stretches = split_shots(files, measured) if settings.split_shots else Stretches.whole(files)
+    clips, sizes, reasons = _cut(stretches.files, catalog, given, spec)
+    table = ClipTable.of(catalog, settings, clips._replace(row=stretches.rows[clips.row]), sizes)
+    plan = assemble(table, model, stretches.reasons_of_files(reasons))
+    plan, clip_reasons, copies = clean_plan(plan, measured, stretches.parts[clips.row])
+    plan.skipped_clips = stretches.short_shots(catalog.chunks, reasons, unless_rows=copies)
+    return edit_clips(plan, clip_reasons)
+
+
+def _files_to_cut(catalog: Catalog, settings: PlanSettings, stand_ins: Mapping[str, pa.Array]) -> pa.Table:
+    chunks = catalog.chunks
+    files = chunks.select("reason", "group", "kind", "height", "width", "size_bytes", *_TIME_COLUMNS)
+    columns = dict(zip(files.column_names, files.columns, strict=True)) | dict(stand_ins)
+    if settings.audio_rate and "audio_error" in chunks.names and chunks.count("audio_error"):
+        columns["reason"] = map_chunks(_with_sound_errors, columns["reason"], chunks.select("audio_error")[0])
+    if VERDICTS in chunks.names and not settings.split_shots:  # Files of which only some shots pass
+        rows = np.arange(len(files))
+        verdicts = pick_parts(chunks.select(VERDICTS)[0], rows, 0 * rows).cast(pa.string())
+        columns["reason"] = map_chunks(pc.coalesce, columns["reason"], verdicts)
+    return pa.table(columns)
+
+
+def _cut(
+    files: pa.Table, catalog: Catalog, given: PlanSettings, spec: ModelSpec | None
+) -> tuple[Clips, Iterator[Ints], pa.ChunkedArray]:
+    """The clips of these rows, their sizes (N, 2) in pieces, and why each row gives none or null."""
+    clock = Clock.of(resolve_settings(given, {}, spec))
     # In musubi's target_frames, a length of 1 asks for stills from videos. In `frames`, it is for images.
     by_group = [
         (resolve_settings(given, own, spec), "every_length" in own and not given.frames)
@@ -65,7 +96,7 @@ def cut_files(
     def cut_chunks() -> Iterator[pa.Table]:
         first_row = num_clips = 0
         for chunk in in_chunks(files):
-            cutter = _FileCutter(chunk.combine_chunks(), spec, Clock.of(settings))
+            cutter = _FileCutter(chunk.combine_chunks(), spec, clock)
             groups = np.where(chunk["reason"].is_null(), chunk["group"], -1)
             parts: list[tuple[Clips, Ints]] = []
             for group, choices in enumerate(by_group):
@@ -84,8 +115,7 @@ def cut_files(
     cut = spill(cut_chunks())
     clips = Clips(*(spill_array([part.to_numpy() for part in cut[name].chunks]) for name in Clips._fields))
     sizes = (np.stack([chunk["height"], chunk["width"]], axis=1) for chunk in in_chunks(cut))
-    reasons = spill(pa.table({"reason": some.cast(pa.string())}) for some in why_not)[0]
-    return edit_clips(assemble(ClipTable.of(catalog, settings, clips, sizes), model, reasons))
+    return clips, sizes, spill(pa.table({"reason": some.cast(pa.string())}) for some in why_not)[0]
 
 
 def _with_sound_errors(reasons: pa.Array, errors: pa.Array) -> pa.Array:
@@ -116,11 +146,6 @@ def assemble(table: ClipTable, model: Model | None, reasons: pa.ChunkedArray) ->
 def fields_as_dict(table: ClipTable) -> dict[str, Any]:
     """For building a subclass. `dataclasses.asdict` would copy every array."""
     return {field.name: getattr(table, field.name) for field in dataclasses.fields(table) if field.init}
-
-
-def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:
-    """By content alone: a file's clips and copies stay on one side, whatever is added or renamed."""
-    return np.ascontiguousarray(content_hashes[:, :4]).view("<u4")[:, 0] < share * 2**32
 
 
 class _FileCutter:
@@ -179,7 +204,8 @@ class _FileCutter:
         cutter = VideoCutter(videos, settings, self.clock, self._spec.frames if self._spec else FrameRule(1))
         clips = cutter.cut(with_stills)
         short = np.flatnonzero(np.bincount(clips.row, minlength=len(rows)) == 0)
-        self._skip(rows[short], list(map(cutter.why_too_short, short.tolist())))
+        is_shot = self._numbers(IS_SHOT)[rows[short]] if IS_SHOT in self._table.column_names else 0 * short
+        self._skip(rows[short], list(map(cutter.why_too_short, short.tolist(), (is_shot > 0).tolist())))
         return clips._replace(row=rows[clips.row])
 
     def _skip(self, rows: Ints, reasons: list[str]) -> None:
@@ -187,4 +213,4 @@ class _FileCutter:
         self._skip_reasons.append(pa.array(reasons, pa.string()))
 
     def _numbers(self, column: str) -> Ints:
-        return np.asarray(self._table[column].fill_null(0).to_numpy(), np.int64)
+        return np.asarray(self._table[column].cast(pa.int64()).fill_null(0).to_numpy(), np.int64)

@@ -1,4 +1,4 @@
-"""Changes to single clips of a plan that has just been cut, before any sources are added to its samples."""
+"""Changes to single clips of a plan. Clips are left out before any sources are added to its samples."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from reelfeed.planning.columns import OwnColumns
 from reelfeed.planning.plan import Plan
@@ -15,15 +16,36 @@ from reelfeed.tables import TableChunks
 
 def with_clip_columns(plan: Plan, columns: Mapping[str, Any]) -> Plan:
     """Each has a row for every clip, and goes before the catalog's column of its name."""
+    return dataclasses.replace(plan, own_columns=_own_columns(plan, columns))
+
+
+def with_user_column(plan: Plan, name: str, values: NDArray[np.float64]) -> Plan:
+    """The same samples, of any plan, with one more column. What a view leaves out gets NaN."""
+    if isinstance(plan.parent, Plan) and plan.parent_ids is not None:
+        spread = np.full(len(plan.parent), np.nan)
+        spread[plan.parent_ids] = values
+        view = with_user_column(plan.parent, name, spread).take(plan.parent_ids, "a filter")
+        vars(view).update(_filters=plan._filters, reasons=plan.reasons)
+        return view
+    result = type(plan).__new__(type(plan))  # `replace` would load the model of a saved plan.
+    vars(result).update(vars(plan), location=None, own_columns=_own_columns(plan, {name: values}))
+    for stale in ("column_types", "columns_digest"):
+        vars(result).pop(stale, None)
+    return result
+
+
+def _own_columns(plan: Plan, columns: Mapping[str, Any]) -> OwnColumns:
     earlier = {
         name: plan.column(name) for name in (plan.own_columns.chunks.names if plan.own_columns else ())
     }
-    own = OwnColumns(TableChunks(pa.table(earlier | dict(columns))), np.arange(len(plan)))
-    return dataclasses.replace(plan, own_columns=own)
+    return OwnColumns(TableChunks(pa.table(earlier | dict(columns))), np.arange(len(plan)))
 
 
-def without_clips(plan: Plan, reasons: pa.Array) -> Plan:
-    """Leaves out each clip whose reason is not null. A file that has none left is skipped for its first's."""
+def without_clips(plan: Plan, reasons: pa.Array, is_listed: bool = True) -> Plan:
+    """Leaves out each clip whose reason is not null. A file that has none left is skipped for its first's.
+
+    The clips of files that go as a whole need not be listed.
+    """
     is_out = np.asarray(reasons.is_valid())
     if not is_out.any():
         return plan
@@ -44,5 +66,5 @@ def without_clips(plan: Plan, reasons: pa.Array) -> Plan:
         repeats=plan.repeats[kept],
         held_out=plan.held_out[kept],
         reasons=pc.coalesce(plan.reasons, listed["reason"].take(pa.array(places, mask=places < 0))),
-        skipped_clips=listed_all.combine_chunks(),
+        skipped_clips=listed_all.combine_chunks() if is_listed else plan.skipped_clips,
     )

@@ -14,6 +14,9 @@ from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.settings import PlanSettings
 
 MAX_SAMPLES = 200_000_000
+IS_SHOT = "is_shot"  # a further column of the files to cut, true where a row is one shot of several
+SHORT_SHOT = "The shot is too short"
+LONGER_OR_PADDED = "List a shorter length in `frames`, or use `short='pad'`."
 
 
 class Clips(NamedTuple):
@@ -87,8 +90,8 @@ class VideoCutter:
                 parts.append(self._place(np.where((longest != 1) & (self._available > 0), 1, 0)))
         return Clips.join(parts)
 
-    def why_too_short(self, row: int) -> str:
-        if self._spans[row] == 0:
+    def why_too_short(self, row: int, is_shot: bool = False) -> str:
+        if self._spans[row] == 0 and not is_shot:
             return "Its start and end times leave no frames. Correct them."
         settings = self._settings
         given = f"{self._available[row]} frames"
@@ -97,10 +100,8 @@ class VideoCutter:
             given += f" at frame step {settings.frame_step}" if settings.frame_step else f" at {fps:.4g} fps"
         if settings.num_clips:
             given += " a clip"
-        return (
-            f"It is too short: it gives {given}, and {self._shortest()} are needed. "
-            "List a shorter length in `frames`, or use `short='pad'`."
-        )
+        shortfall = f"it gives {given}, and {self._shortest()} are needed."
+        return f"{SHORT_SHOT}: {shortfall}" if is_shot else f"It is too short: {shortfall} {LONGER_OR_PADDED}"
 
     def _paced_spans(self, videos: pa.Table) -> Ints:
         """The spans in which a clip's times may lie. Just before a cut, the next scene is nearer."""

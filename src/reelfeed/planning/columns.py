@@ -63,3 +63,8 @@ class ClipColumns:
         if self.own is not None and self.is_own(name):
             return self.own.chunks, self.own.rows
         return self.files, self.file_rows
+
+
+def replace_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """It adds those that are new."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)

@@ -49,9 +49,10 @@ class _Pairs(NamedTuple):
         return _Pairs._make(np.asarray(column)[order] for column in self)
 
 
-def edit_clips(plan: Plan) -> Plan:
+def edit_clips(plan: Plan, reasons: pa.Array | None = None) -> Plan:
+    """`reasons` leave out more clips, once the rows that are about them have found them."""
     if CLIP_EDITS.name not in plan.catalog.chunks.names:
-        return plan
+        return plan if reasons is None else without_clips(plan, reasons)
     lists = plan.catalog.chunks.select(CLIP_EDITS.name)[0]
     edits = pa.Table.from_struct_array(pc.list_flatten(lists).cast(CLIP_EDITS.type.value_type))
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
@@ -91,7 +92,8 @@ def edit_clips(plan: Plan) -> Plan:
     if len(told.clips):
         plan = _with_captions(plan, for_each_clip(told)["captions"])
     verdicts = for_each_clip(judged)
-    plan = without_clips(plan, why_left_out(name, pc.if_else(verdicts["keep"], None, verdicts["line"])))
+    unwanted = why_left_out(name, pc.if_else(verdicts["keep"], None, verdicts["line"]))
+    plan = without_clips(plan, unwanted if reasons is None else pc.coalesce(unwanted, reasons))
     warnings += _without_captions(plan, name, owners[has_text])
     catalog = dataclasses.replace(plan.catalog, warnings=(*plan.catalog.warnings, *warnings))
     return dataclasses.replace(plan, catalog=catalog)

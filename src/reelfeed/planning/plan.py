@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, SupportsIndex, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed.catalog import Catalog
 from reelfeed.catalog.filtering import COLUMN, audio_flags, file_facts, user_columns
 from reelfeed.catalog.table import Deferring
+from reelfeed.datasets.filters import SCORES
 from reelfeed.datasets.records import add_reasons
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model, ModelSpec
@@ -26,6 +27,7 @@ from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
 from reelfeed.planning.columns import ClipColumns, OwnColumns
 from reelfeed.planning.keys import keys_of
+from reelfeed.planning.measured import MeasuredFiles
 from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
 from reelfeed.planning.sound import SoundRule, Sounds, sounds_of
 from reelfeed.planning.views import OF_BUCKET, Ids, Selectable, duration_of
@@ -51,7 +53,9 @@ _CAPTIONS_AT_ONCE = 65536  # The fingerprint depends on it.
 SKIPPED_CLIPS = pa.schema(
     {"path": pa.string(), "start_seconds": pa.float64(), "end_seconds": pa.float64(), "reason": pa.string()}
 )
+BOX = "box"  # an own column of a plan that crops some borders: left, top, width and height
 _SAVED = "reelfeed.api.saved"  # It lies above this package, as it also knows plans for editing.
+_SCORING = "reelfeed.encoding.scoring"  # So does this, as it decodes.
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -109,6 +113,23 @@ class ClipTable(Deferring):
         if (places < 0).any():
             raise SettingsError("The id -1 marks a filler, which has no file. Leave those rows out.")
         return self.clip_columns.take(places, *columns)
+
+    @property
+    def is_cropped(self) -> bool:
+        """Whether `crop_borders` found any."""
+        return self.clip_columns.is_own(BOX)
+
+    def boxes(self, clip_ids: ArrayLike) -> Ints:
+        """(n, 4) of left, top, width and height in displayed pixels: the picture that a clip is cut from."""
+        if self.is_cropped:
+            return pc.list_flatten(self.files(clip_ids, BOX)[0]).to_numpy().reshape(-1, 4).astype(np.int64)
+        sides = [side.to_numpy() for side in self.files(clip_ids, "width", "height").columns]
+        return np.stack([0 * sides[0], 0 * sides[1], *sides], axis=1).astype(np.int64)
+
+    def has_borders(self, clip_ids: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each clip's box is less than its file's whole frame."""
+        sides = [side.to_numpy() for side in self.files(clip_ids, "width", "height").columns]
+        return np.asarray((self.boxes(clip_ids)[:, 2:] != np.stack(sides, axis=1)).any(axis=1))
 
     @property
     def sound_rule(self) -> SoundRule:
@@ -204,6 +225,32 @@ class Plan(ClipTable, Selectable):
         opened: Plan = pkgutil.resolve_name(f"{_SAVED}:open_plan")(os.fspath(location))
         return opened
 
+    def score(
+        self,
+        name: str,
+        function: Callable[[Any], Any],
+        *,
+        identity: str | None = None,
+        distributed: bool = False,
+    ) -> Self:
+        """Gives each sample a score of your own, as a column that `filter`, batches and caches then have.
+
+        Args:
+            name: The column's name.
+            function: Takes uint8 pixels (B, T, 3, H, W) on the CPU, cut and cropped as they will train, and
+                returns B numbers. It runs in this process, without gradients.
+            identity: A name for the function, such as "aesthetic@1", under which its results are remembered.
+                Change it whenever the function changes. Without one, every call scores every sample.
+            distributed: All ranks of a torchrun job make this call, and share the work.
+
+        Returns:
+            A plan with the same samples and fingerprint, and one more column.
+        """
+        scored: Self = pkgutil.resolve_name(f"{_SCORING}:score_plan")(
+            self, name, function, identity, distributed
+        )
+        return scored
+
     @property
     def skipped(self) -> pa.Table:
         """An Arrow table with the `path` and `reason` of each file that is in no sample."""
@@ -235,6 +282,8 @@ class Plan(ClipTable, Selectable):
         for array in (*self.clips[1:], self.buckets, self.bucket_ids, self.repeats, self.held_out):
             for piece in in_pieces(array):
                 digest.update(np.ascontiguousarray(piece).data)
+        for ids in in_pieces(np.arange(len(self))) if self.is_cropped else ():
+            digest.update(self.boxes(ids).astype("<i8").tobytes())
         for captions in self.used_captions():
             texts = pc.binary_join(
                 captions.combine_chunks().cast(_CAPTIONS), pa.scalar("\0", pa.large_string())
@@ -274,7 +323,15 @@ class Plan(ClipTable, Selectable):
         return [*OF_BUCKET, *dict.fromkeys([*self.catalog.filter_names(), *self.column_types])]
 
     def facts(self, sample_ids: Ints, names: Sequence[str]) -> dict[str, pa.Array]:
-        found = file_facts(self.clip_columns, self.catalog.label_names, sample_ids, names)
+        known = {*self.clip_columns.names, *self.column_types}
+        unknown = [name for name in names if name in SCORES and name not in known]
+        others = [name for name in names if name not in unknown]
+        found = file_facts(self.clip_columns, self.catalog.label_names, sample_ids, others)
+        if unknown:
+            clips = self.clips.take(sample_ids)
+            measured = MeasuredFiles(self.catalog, self.settings, np.unique(clips.row))
+            measured.warn_of_failures()
+            found |= {name: values for name, values in measured.scores(clips).items() if name in unknown}
         if "duration" in names and "duration" not in self.column_types:
             found["duration"] = duration_of(self.whereabouts(sample_ids))
         return found
@@ -366,6 +423,11 @@ class Plan(ClipTable, Selectable):
         for start in range(0, len(rows), _CAPTIONS_AT_ONCE):
             yield source.take(rows[start : start + _CAPTIONS_AT_ONCE], "captions")[0]
             release_pages()
+
+
+def held_out(content_hashes: NDArray[np.uint8], share: float) -> NDArray[np.bool_]:
+    """By content alone: a file's clips and copies stay on one side, whatever is added or renamed."""
+    return np.ascontiguousarray(content_hashes[:, :4]).view("<u4")[:, 0] < share * 2**32
 
 
 def _digest_values(digest: xxhash.xxh3_64, values: pa.Array) -> None:

@@ -19,6 +19,7 @@ MAX_BUCKET_SIDE = 4 * MAX_SIDE_PIXELS - 1  # `ClipTable` numbers the shapes by t
 MAX_CLIP_FRAMES = 4096
 _WITHOUT_MODEL = {"resolution": (256,), "frames": (16,), "pixel_multiple": 16}
 _SIZES = ("resolution", "max_pixels", "height", "width", "short_side")
+CLEANING = ("split_shots", "crop_borders", "drop_duplicates")  # What `clean` turns on
 _PACES = ("fps", "frame_step", "duration_seconds")
 
 # A bare `synthetic:` gives whole clips of consecutive frames, in the sizes that the plan's options name.
@@ -267,6 +268,31 @@ class PlanSettings(Settings):
         ],
     )
 
+    clean: bool | None = setting(
+        None,
+        "For raw footage: turn on `split_shots`, `crop_borders` and `drop_duplicates`, unless one is set to "
+        "false, and leave out what is black or frozen. Each file is measured once, and that is remembered.",
+        resume="data",
+    )
+    split_shots: bool | None = setting(
+        None,
+        "Find each video's cuts, dissolves and fades, and let every shot between them stand for a video, so "
+        "that no clip crosses one. Default: as `clean`.",
+        resume="data",
+        needs=[_VIDEOS],
+    )
+    crop_borders: bool | None = setting(
+        None,
+        "Cut off black bars. A file's bucket then follows the picture that is left. Default: as `clean`.",
+        resume="data",
+    )
+    drop_duplicates: bool | None = setting(
+        None,
+        "Of files that show the same picture or footage, keep only the one with a caption, or else the best. "
+        "Default: as `clean`.",
+        resume="data",
+    )
+
     repeats: int = setting(
         1,
         "How often an epoch visits each sample. It multiplies any repeats that the dataset itself gives.",
@@ -315,6 +341,11 @@ class PlanSettings(Settings):
             raise SettingsError("`keyframe_starts` needs `clips='random'` and `spacing='even'`.")
 
     @property
+    def measures(self) -> bool:
+        """Whether planning needs the pass over the files."""
+        return bool(self.clean) or any(getattr(self, name) for name in CLEANING)
+
+    @property
     def is_drawn_per_visit(self) -> bool:
         """Whether the loader picks the frames, so that the plan cannot be encoded."""
         return self.clips == "random" or self.num_clips is not None or self.spacing != "even"
@@ -351,9 +382,12 @@ def resolve_settings(
         defaults |= {"fps": spec.fps} if spec and spec.fps else {"frame_step": 1}
     if spec and spec.audio and settings.audio_rate is None:
         defaults["audio_rate"] = spec.audio.sample_rate
-    return dataclasses.replace(
-        settings, **{name: value for name, value in defaults.items() if not getattr(settings, name)}
-    )
+    filled = {name: value for name, value in defaults.items() if not getattr(settings, name)}
+    # Without `clean`, off is None, so that a plan is stored as releases without these options stored it.
+    for name in ("clean", *CLEANING):
+        own = getattr(settings, name)
+        filled[name] = own is not False if settings.clean else own or None
+    return dataclasses.replace(settings, **filled)
 
 
 def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:

@@ -31,7 +31,7 @@ class Selectable(BaseDataset):
     _filters: tuple[str, ...] = ()  # Those that led to a view. From them, a loader's state makes it again.
 
     def filter(self, expression: str) -> Self:
-        """The samples that pass a test. It needs neither the footage nor the model, and writes nothing.
+        """The samples that pass a test. It opens no footage, unless a plan has yet to measure a score.
 
         Args:
             expression: A test in the language of `where`, such as "aesthetic > 5 and frames > 1". It may name

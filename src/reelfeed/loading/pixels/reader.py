@@ -42,8 +42,6 @@ _FILE_COLUMNS = (
     "content_hash",
     "checksum",
     "mask_hash",
-    "height",
-    "width",
     "size_bytes",
 )
 
@@ -150,7 +148,7 @@ class PixelReader(Reader):
         batch["caption"] = choose_captions(
             [file["captions"] for file in files], request.visits.seeds, self._caption_dropout
         )
-        batch["source_size"] = torch.tensor([[file["height"], file["width"]] for file in files])
+        batch["source_size"] = torch.tensor([file["picture"][:1:-1] for file in files])
         if self._has["label"]:
             batch["label"] = torch.tensor([-1 if file["label"] is None else file["label"] for file in files])
         return batch
@@ -185,6 +183,9 @@ class PixelReader(Reader):
             shared = {"settings": self._plan_settings[dataset], "is_whole": _is_whole(plan)}
             for row, clip, shape, *values in zip(rows.tolist(), clips, shapes, *columns, strict=True):
                 files[row] = dict(zip(_FILE_COLUMNS, values, strict=True), clip=clip, shape=shape, **shared)
+            is_cropped = plan.has_borders(ids).tolist() if plan.is_cropped else [False] * len(ids)
+            for row, picture, flag in zip(rows.tolist(), plan.boxes(ids).tolist(), is_cropped, strict=True):
+                files[row].update(picture=picture, is_cropped=flag)
             if self._audio_rate:
                 sounds = plan.sounds(ids)
                 for row, *sound in zip(
@@ -225,15 +226,20 @@ class PixelReader(Reader):
     def _boxes(self, files: list[dict[str, Any]], view_seeds: NDArray[np.int64]) -> list[Any]:
         """For each file, a box for each view of each clip. None is the centre crop."""
         if self._settings.crop_scale is not None:
-            sources = np.array([[file["height"], file["width"]] for file in files])
+            pictures = np.array([file["picture"] for file in files])
             aspects = [file["shape"][2] / file["shape"][1] for file in files]
-            return list(draw_boxes(view_seeds, sources, aspects, self._settings).tolist())
+            boxes = draw_boxes(view_seeds, pictures[:, :1:-1], aspects, self._settings)
+            boxes[..., :2] += pictures[:, None, :2]
+            return list(boxes.tolist())
 
         def of_one_clip(file: dict[str, Any]) -> list[Any]:
-            source = file["width"], file["height"]
+            left, top, width, height = file["picture"]
             if file["is_whole"]:
-                return [(0, 0, *source)]
-            return spread_boxes(source, file["shape"][:0:-1], self._num_views) if self._num_views else [None]
+                return [file["picture"]]
+            if not (self._num_views or file["is_cropped"]):
+                return [None]
+            boxes = spread_boxes((width, height), file["shape"][:0:-1], self._num_views or 1)
+            return [(left + x, top + y, *sides) for x, y, *sides in boxes]
 
         return [of_one_clip(file) * (self._num_clips or 1) for file in files]
 
