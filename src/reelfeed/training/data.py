@@ -215,7 +215,7 @@ class DataSource:
                 paths = read_parquet(self._paths_file(fingerprint))["path"]
                 if len(known := catalog.table.filter(pc.is_in(catalog.table["path"], paths))):
                     catalog = dataclasses.replace(catalog, table=known)
-        plan = rf.plan(catalog, self.model.name, **self.options.plan.given)
+        plan = rf.plan(catalog, self.model.name, distributed=True, **self.options.plan.given)
         plan.model = self.model  # Its encoders then come from the same commit as the denoiser.
         return plan
 
