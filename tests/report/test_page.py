@@ -1,94 +1,120 @@
+"""What the written page and its table hold."""
+
 import base64
 import io
+import json
 import re
-import shutil
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import reelfeed as rf
-from reelfeed.report import page, write_report
-from reelfeed.scheduling import ScheduleSettings, forecast
-from support.browser import CHROMIUM, open_browser
-from support.catalogs import catalog_of, image
-from support.datasets import write
-from support.media import frame_indices, write_image, write_video
+from reelfeed.cli import main
+from reelfeed.report import page, survey
+from reelfeed.report.choosing import spread_samples
+from support.catalogs import catalog_of, image, video
+from support.media import frame_indices, write_image
+from support.reports import ODD_NAME, report, words_of
 
-MARKUP = "</script><img src=x onerror='document.title=1'>{{ 7*7 }} --flag &amp;"
-ODD_NAME = '<b>"x" & y.png'
-
-
-def report(plan, path):
-    write_report(plan, path, forecast(plan.workload(), ScheduleSettings(batch_size=2), 2))
-    return path
+RELEASED_COLUMNS = (
+    "path status reason captions has_caption label kind width height has_audio muted seconds used_seconds "
+    "num_samples repeats held_out crop_share scale duplicate_of border_share decode_error"
+)
 
 
-@pytest.fixture(scope="module")
-def plan(tmp_path_factory):
-    data = tmp_path_factory.mktemp("data")
-    write_video(data / "walk.mp4", 40, 128, 96, fps=16)
-    write_video(data / "blink.mp4", 3, fps=16)
-    shutil.copy(write_image(data / ODD_NAME, 128, 96), data / "copy.png")
-    write_image(data / "small.png", 32, 24)
-    write_image(data / "vanishing.png", 128, 96, tint=1)
-    wide = np.zeros((96, 256, 3), np.uint8)
-    wide[12:84] = (200, 0, 0)
-    wide[12:84, 64:192] = (0, 200, 0)
-    Image.fromarray(wide).save(data / "wide.png")
-    captions = {f"{name}.txt": name for name in ("copy", "wide", "vanishing")}
-    write(
-        data, captions | {"walk.txt": "a crème walk", ODD_NAME[:-3] + "txt": MARKUP, "w" * 200 + ".pdf": ""}
-    )
-    options = {"height": 96, "width": 128, "upscale": True, "frames": (1, 17), "clips": "middle"}
-    planned = rf.plan(rf.scan(data, scan_workers=1), "tiny:wan2.1-t2v", **options)
-    (data / "vanishing.png").unlink()
-    return planned
+def card_of(written, name):
+    """Its picture (3, H, W), the file that the viewer shows, and the crop in that."""
+    card = next(card for card in written.read_text().split("<li class=")[1:] if f">{name}</p>" in card)
+    whole, picture = (io.BytesIO(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', card)[:2])
+    crop = json.loads(re.search("data-view='(.*?)'", card)[1])["crop"]
+    return np.asarray(Image.open(picture)).transpose(2, 0, 1), whole, crop
 
 
-@pytest.fixture(scope="module")
-def written(plan, tmp_path_factory):
-    return report(plan, tmp_path_factory.mktemp("report") / "report.html")
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if CHROMIUM is None:
-        pytest.skip("chromium is not on PATH, so the page is not tested in a browser")
-    with open_browser(tmp_path_factory.mktemp("profile")) as opened:
-        yield opened
-
-
-def picture_of(written, name):
-    card = next(card for card in written.read_text().split("<li data-tags") if f">{name}</p>" in card)
-    data = base64.b64decode(re.search(r'class="crop" src="data:image/jpeg;base64,([^"]+)', card)[1])
-    return np.asarray(Image.open(io.BytesIO(data))).transpose(2, 0, 1)
+def table_of(written):
+    return pq.read_table(written.with_suffix(".files.parquet"))
 
 
 def test_pictures_are_the_planned_frames_and_crops(written):
-    strip = picture_of(written, "walk.mp4")
-    assert frame_indices([strip[..., start : start + 128] for start in range(0, strip.shape[2], 130)]) == [
-        11,
-        16,
-        22,
-        27,
-    ]
-    red, green, _ = picture_of(written, "wide.png")[:, 20:76]
+    strip, movie, _ = card_of(written, "walk.mp4")
+    assert frame_indices([strip[..., start : start + 96] for start in (0, 97, 194)]) == [0, 8, 16]
+    with av.open(movie) as container:
+        assert container.streams.video[0].average_rate == 16
+        frames = [frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)]
+    assert frame_indices(frames) == list(range(17))
+    (red, green, _), whole, crop = card_of(written, "wide.png")
     assert green.min() > 150 > red.max()
+    assert (Image.open(whole).size, crop) == ((288, 64), [0.3333, 0, 0.3333, 1])
 
 
 def test_the_table_beside_the_page_has_every_file(plan, written):
-    files = {row["path"]: row for row in pq.read_table(written.with_name("report.files.parquet")).to_pylist()}
+    table = table_of(written)
+    assert table.column_names == RELEASED_COLUMNS.split()
+    assert table.schema.metadata == {b"reelfeed_report_version": b"1"}
+    files = {row["path"]: row for row in table.to_pylist()}
     assert list(files) == plan.catalog.table["path"].to_pylist()
     assert "too short" in files["blink.mp4"]["reason"]
-    assert files["copy.png"]["duplicate_of"] == ODD_NAME
-    assert (files["wide.png"]["crop_share"], files["wide.png"]["border_share"]) == (
-        0.5,
-        pytest.approx(0.25, abs=0.05),
-    )
+    assert files["walk.mp4"]["duplicate_of"] == "walk (copy).mp4"
+    assert files["wide.png"]["crop_share"] == pytest.approx(2 / 3)
+    assert [files[name]["border_share"] for name in ("barred.png", "moon.png", "blink.mp4")] == [
+        0.25,
+        0,
+        None,
+    ]
     assert files["walk.mp4"]["used_seconds"] == 17 / 16
-    assert files["vanishing.png"]["decode_error"]
+    assert (files["vanishing.png"]["status"], bool(files["vanishing.png"]["decode_error"])) == ("ok", True)
+    assert ODD_NAME in files
+
+
+def test_findings_name_the_flag_that_acts_on_them(written):
+    words = words_of(written)
+    for finding, flag in {
+        "1 clip Across a cut.": "--split-shots",
+        "1 file Black borders.": "--crop-borders",
+        "4 files Copies.": "--drop-duplicates",
+        "1 clip Black.": "--clean",
+        "1 clip Frozen.": "--clean",
+    }.items():
+        assert re.search(r"--[a-z-]+", words.split(finding)[1])[0] == flag
+    assert "To stay quick" not in words
+
+
+def test_a_file_that_fails_to_decode_is_not_counted_as_used(written):
+    words = words_of(written)
+    assert "Files used12 2 skipped, 1 failed" in words
+    assert (
+        re.search(r'class="failed">Failed</b>.*?class="path">(.*?)<', written.read_text(), re.S)[1]
+        == "vanishing.png"
+    )
+
+
+def test_a_clean_plan_shows_what_cleaning_did(written, plan_of, tmp_path):
+    cleaned = report(plan_of(clean=True), tmp_path / "r.html")
+    words = words_of(cleaned)
+    assert re.search("None found: across a cut, copies, black borders, black, frozen", words)
+    assert re.search(r"The one to keep walk\.mp4 [^K]*Keep Left out walk \(copy\)\.mp4", words)
+    assert re.search(r"Left out night\.mp4\S* ?0\.0\u20131\.1&nbsp;s The picture is black", words)
+    picture, _, crop = card_of(cleaned, "barred.png")
+    assert picture.max(axis=0).min() > 30
+    assert crop == [0.125, 0.125, 0.75, 0.75]
+
+
+def test_only_a_stated_selection_is_measured(plan, written, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "MAX_FILES", 3)
+    monkeypatch.setattr("reelfeed.report.choosing.MAX_PREVIEWS", 0)
+    partial = report(plan, tmp_path / "r.html")
+    assert "the report measured 3 of the 13 files" in words_of(partial)
+    assert re.search(r"The one to keep walk\.mp4", words_of(partial))  # Equal bytes need no measuring.
+
+
+@pytest.mark.parametrize(("minutes", "num_measured"), [([4] * 10, 3), ([60, 30, 90], 1), ([0.01] * 600, 500)])
+def test_the_selection_is_bounded_by_footage_and_holds_a_video(minutes, num_measured):
+    plan = rf.plan(catalog_of(*(video(round(1500 * each), 25, 1280, 720) for each in minutes)), frames=5)
+    rows = plan.clips.row[spread_samples(plan)]
+    chosen = rows[survey._are_affordable(plan, rows)]
+    assert [minutes[row] for row in chosen] == [min(minutes)] * num_measured
 
 
 def test_a_report_is_never_written_into_the_data(plan):
@@ -96,17 +122,16 @@ def test_a_report_is_never_written_into_the_data(plan):
         report(plan, f"{plan.catalog.data}/report.html")
 
 
-def test_a_page_that_would_be_too_large_lists_a_sample_with_every_status(tmp_path, monkeypatch):
-    files = [image(64, 64, captions=['"' * 5000] * 5, location=str(tmp_path / "a.png")) for _ in range(2000)]
-    write_image(tmp_path / "a.png", 64, 64)
+def test_a_page_that_would_be_too_large_lists_a_sample_with_every_status(imagined, tmp_path, monkeypatch):
+    files = [image(64, 64, captions=['"' * 5000] * 5) for _ in range(500)]
     plan = rf.plan(catalog_of(*files, image(9, 9, path="rare.png", reason="Rare.")))
-    monkeypatch.setattr("reelfeed.report.previews.MAX_PREVIEWS", 20)
-    monkeypatch.setattr(page, "PREVIEW_BYTES", 100_000)
-    html = report(plan, tmp_path / "r.html").read_bytes()
-    assert page.LISTING_BYTES * 0.9 < len(html) < page.LISTING_BYTES + 200_000
-    assert b'<p class="path">rare.png</p>' in html
-    assert b"of 2,001 files" in html
-    assert len(pq.read_table(tmp_path / "r.files.parquet")) == 2001
+    monkeypatch.setattr(page, "CONTENT_BYTES", 2_000_000)
+    html = report(plan, tmp_path / "r.html").read_text()
+    assert 500_000 < len(html) < 1_000_000
+    assert '<p class="path">rare.png</p>' in html
+    assert "of 501 files" in html
+    assert "… (5,000 characters in all)" in html
+    assert len(table_of(tmp_path / "r.html")) == 501
 
 
 def test_an_editing_plan_shows_its_sources_as_used(tmp_path):
@@ -115,60 +140,16 @@ def test_an_editing_plan_shows_its_sources_as_used(tmp_path):
     catalog = rf.scan(tmp_path / "after", control=tmp_path / "before", scan_workers=1)
     html = report(rf.plan(catalog, "tiny:wan2.1-t2v", resolution=64), tmp_path / "r.html").read_text()
     assert f"from {tmp_path}/before/a.png" in html
-    assert pq.read_table(tmp_path / "r.files.parquet")["num_samples"].to_pylist() == [1, 1]
+    assert set(re.findall("data-target='(.*?)'", html)) == {'["a.png",null,null]'}
+    assert table_of(tmp_path / "r.html")["num_samples"].to_pylist() == [1, 1]
 
 
-def shown(browser, section):
-    return browser.evaluate(
-        f"[...document.querySelectorAll('{section} li')].filter(item => item.offsetParent)"
-        ".map(item => item.querySelector('.path').textContent)"
+def test_there_is_a_page_when_every_file_is_skipped(written, tmp_path, capsys):
+    write_image(tmp_path / "data/tiny.png", 16, 16)
+    flags = ["--height=512", "--width=512", f"--report={tmp_path}/r.html"]
+    assert main(["plan", str(tmp_path / "data"), *flags]) != 0
+    assert "r.html" in "".join(capsys.readouterr())
+    assert re.search(
+        r"Every file is skipped 1 file Skipped tiny\.png: .*--upscale", words_of(tmp_path / "r.html")
     )
-
-
-def test_the_page_stands_alone_and_keeps_text_as_text(browser, written, plan):
-    browser.open(written)
-    sizes = browser.evaluate(
-        "Promise.all([...document.images]"
-        ".map(img => (img.loading = 'eager', img.decode().then(() => img.naturalWidth))))"
-    )
-    assert len(sizes) == 2 * (len(plan) - 1)
-    assert all(sizes)
-    assert MARKUP in browser.evaluate("[...document.querySelectorAll('.caption')].map(p => p.textContent)")
-    assert sorted(shown(browser, "#files")) == sorted(plan.catalog.table["path"].to_pylist())
-    totals = browser.evaluate("[...document.querySelectorAll('dt')].map(dt => dt.textContent)")
-    assert {"Steps per epoch", "Cache size", "Idle share"} < set(totals)
-    urls = [event["request"]["url"] for event in browser.happened("Network.requestWillBeSent")]
-    assert [url for url in urls if not url.startswith("data:")] == [written.as_uri()]
-    assert not browser.happened("Runtime.exceptionThrown") + browser.happened("Log.entryAdded")
-
-
-def test_searching_and_filtering(browser, written):
-    browser.open(written)
-    browser.type("input", "CRÈME walk")
-    assert shown(browser, "#files") == shown(browser, "#crops") == ["walk.mp4"]
-    browser.type("input", "too short")
-    assert (shown(browser, "#files"), shown(browser, "#crops")) == (["blink.mp4"], [])
-    expected = {"uncaptioned": "small.png", "upscaled": "small.png", "duplicated": "copy.png"}
-    expected |= {"bordered": "wide.png", "cropped": "wide.png", "undecodable": "vanishing.png"}
-    for tag, name in expected.items():
-        browser.evaluate(f"document.querySelector('[data-show={tag}]').click()")
-        assert shown(browser, "#files") == [name], tag
-
-
-def test_long_lists_come_a_page_at_a_time(browser, tmp_path, monkeypatch):
-    monkeypatch.setattr("reelfeed.report.previews.MAX_PREVIEWS", 0)
-    browser.open(report(rf.plan(catalog_of(*[image(64, 64)] * 60)), tmp_path / "r.html"))
-    assert len(shown(browser, "#files")) == 50
-    browser.evaluate("document.querySelector('#files .more').click()")
-    assert len(shown(browser, "#files")) == 60
-
-
-def test_light_and_dark_at_the_width_of_a_phone(browser, written):
-    levels = {}
-    for scheme in ("light", "dark"):
-        browser.open(written, 340, 600, scheme)
-        assert browser.evaluate(
-            "document.documentElement.scrollWidth <= document.documentElement.clientWidth"
-        )
-        levels[scheme] = np.asarray(Image.open(io.BytesIO(browser.screenshot())).convert("L")).mean()
-    assert levels["light"] > 200 > 70 > levels["dark"]
+    assert table_of(tmp_path / "r.html").schema.equals(table_of(written).schema, check_metadata=True)

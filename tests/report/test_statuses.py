@@ -5,12 +5,13 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.cli.printing import as_flags
-from reelfeed.report.findings import find_causes
-from reelfeed.report.pictures import border_share
-from reelfeed.report.previews import MAX_PREVIEWS, choose_samples
+from reelfeed.report.choosing import MAX_PREVIEWS, choose_samples, spread_samples
+from reelfeed.report.findings import MAX_CAUSES, find_causes
+from reelfeed.report.losses import describe_losses
 from reelfeed.report.statuses import file_statuses
 from reelfeed.report.templates import load_templates
 from support.catalogs import catalog_of, image, video
+from support.reports import report, words_of
 
 
 def statuses_of(*files, **options):
@@ -62,22 +63,29 @@ def test_reasons_that_differ_in_particulars_are_one_cause():
 def test_previews_reach_rare_buckets_and_files():
     files = [video(16 * 2000), *[image(512, 512)] * 300, image(256, 512)]
     plan = rf.plan(catalog_of(*files), clips="chunks")
-    chosen = choose_samples(plan)
+    is_notable = np.arange(len(plan)) == 77
+    chosen = choose_samples(spread_samples(plan), [is_notable], np.ones(len(plan), bool))
     assert len(set(chosen)) == MAX_PREVIEWS
     assert set(plan.clips.row[chosen]) == set(range(len(files)))
-    assert set(plan.bucket_ids[chosen[:3]]) == {0, 1, 2}
+    assert (chosen[0], set(plan.bucket_ids[chosen[1:4]])) == (77, {0, 1, 2})
 
 
-def test_bars_are_told_from_dark_scenes():
-    letterboxed, night, moon, fading = frames = np.zeros((4, 2, 3, 100, 100), np.uint8)
-    letterboxed[..., 10:90, :] = 128
-    night[..., 40:, :] = 128
-    y, x = np.mgrid[-50:50, -50:50]
-    moon[..., x**2 + y**2 < 30**2] = 200
-    fading[1] = 128
-    assert [border_share(each) for each in frames] == [pytest.approx(0.2), 0, 0, 0]
-    assert border_share(letterboxed.swapaxes(2, 3)) == pytest.approx(0.2)
-    assert border_share(0 * night) == 0
+def test_every_cause_is_counted(imagined, tmp_path):
+    encodings = [f"{name}.txt, line 1: byte 0x{byte} is not utf-8 text." for name, byte in ("aE", "bF", "cA")]
+    reasons = [*encodings, *(f"It is {'very ' * number}odd." for number in range(MAX_CAUSES + 2))]
+    plan = rf.plan(catalog_of(video(99), *(image(9, 9, reason=reason) for reason in reasons)))
+    assert [cause.count for cause in find_causes(file_statuses(plan))] == [3, *[1] * (MAX_CAUSES - 1), 3]
+    words = words_of(report(plan, tmp_path / "r.html"))
+    assert "more causes of skipping" in words
+    assert "3 files Skipped for 3 further causes." in words
+
+
+@pytest.mark.parametrize("clips", ["head", "middle"])
+def test_chunks_are_advised_only_where_they_give_more(clips):
+    for num_frames in (30, 39, 42):
+        catalog = catalog_of(video(num_frames), image(64, 64))
+        plan, chunks = (rf.plan(catalog, fps=16, frames=20, clips=each) for each in (clips, "chunks"))
+        assert describe_losses(plan, file_statuses(plan))["num_with_room"] == len(chunks) - len(plan)
 
 
 def test_options_in_advice_are_marked_up_as_the_caller_spells_them():

@@ -1,89 +1,71 @@
-"""Choosing some of a plan's samples and decoding them, to show them and to look for black borders."""
+"""Having the chosen samples and files drawn, in supervised processes."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from reelfeed.errors import MediaError
 from reelfeed.planning import Plan
+from reelfeed.planning.visits import FrameChoice
 from reelfeed.progress import progress_bar
-from reelfeed.report.pictures import draw_sample
-from reelfeed.scheduling import uniform
+from reelfeed.report.choosing import Ints
+from reelfeed.report.pictures import draw_file, draw_sample
 from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
 
-MAX_PREVIEWS = 400
+Drawn = dict[str, Any]
+"""What a function of `pictures` gave, or else an `error`."""
 
-Ints = NDArray[np.int64]
+_CARD_BYTES = 11_000  # A sample's small picture and its text take about so much.
+_LEAST_WHOLE_BYTES, _MOST_WHOLE_BYTES = 8_000, 250_000
+_CALLS_AHEAD = 64
 
 
-def choose_samples(plan: Plan) -> Ints:
-    """From every bucket in turn, and one sample of every file before a second of any."""
+def draw_previews(
+    plan: Plan, sample_ids: Ints, file_seconds: dict[int, float], max_bytes: int
+) -> tuple[dict[int, Drawn], dict[int, Drawn]]:
+    """The pictures of these samples, which share `max_bytes`, and of these rows at these times."""
     if plan.catalog.encoded:  # Its rows hold latents, and no pictures.
-        return np.empty(0, np.int64)
-    order = in_turns(plan.bucket_ids)
-    return order[np.argsort(ranks_within(plan.clips.row[order]), kind="stable")][:MAX_PREVIEWS]
-
-
-def draw_previews(plan: Plan, sample_ids: Ints) -> list[dict[str, Any]]:
-    """For each sample, its description and `draw_sample`'s result, or else an `error`."""
-    if not len(sample_ids):
-        return []
-    locations = plan.files(sample_ids, "location")["location"].to_pylist()
-    clips = np.stack(plan.clips.take(sample_ids)[1:], axis=1).tolist()
-    shapes = plan.buckets[plan.bucket_ids[sample_ids]].tolist()
-    draws = [0.5] * (plan.settings.num_clips or 1)
-    shared = dataclasses.astuple(plan.clock), dataclasses.asdict(plan.settings)
-    scanning = plan.catalog.settings
-
-    def draw(place: int) -> Any:
-        try:
-            return pool.call(
-                draw_sample, locations[place], shapes[place][1:], [*clips[place], draws], *shared
-            )
-        except MediaError as error:
-            return {"error": error.reason}
-
-    previews = plan.describe(sample_ids)
-    with (
-        SupervisedPool(scanning.scan_workers or usable_cores(), scanning.time_limit_seconds) as pool,
-        progress_bar("Drawing", len(sample_ids)) as advance,
-    ):
-        for place, drawn in enumerate(map_ahead(draw, range(len(sample_ids)), pool.capacity, MAX_PREVIEWS)):
-            sample_id = int(sample_ids[place])
-            own = {"sample_id": sample_id, "row": int(plan.clips.row[sample_id]), "shape": shapes[place]}
-            previews[place] |= drawn | own
-            advance(1)
-    return previews
-
-
-def with_findings(statuses: pa.Table, previews: list[dict[str, Any]]) -> pa.Table:
-    """Adds what only decoding shows. `border_share` is null for a file that was not looked at."""
-    shares = np.full(len(statuses), np.nan)
-    errors = {preview["row"]: preview["error"] for preview in previews if "error" in preview}
-    for preview in previews:
-        shares[preview["row"]] = np.fmax(shares[preview["row"]], preview.get("border_share", np.nan))
-    places = np.full(len(statuses), -1)
-    places[list(errors)] = np.arange(len(errors))
-    return statuses.append_column("border_share", pa.array(shares, mask=np.isnan(shares))).append_column(
-        "decode_error", pa.array(errors.values(), pa.string()).take(pa.array(places, mask=places < 0))
+        return {}, {}
+    share_bytes = (max_bytes // max(1, len(sample_ids)) - _CARD_BYTES) * 3 // 4  # before base64
+    whole_bytes = int(np.clip(share_bytes, _LEAST_WHOLE_BYTES, _MOST_WHOLE_BYTES))
+    background, draws = plan.settings.background, [0.5] * (plan.settings.num_clips or 1)
+    shared = dataclasses.astuple(plan.clock), FrameChoice.of(plan.settings), background, whole_bytes
+    ids = np.sort(sample_ids)
+    samples = zip(
+        plan.files(ids, "location")[0].to_pylist(),
+        plan.buckets[plan.bucket_ids[ids], 1:].tolist(),
+        plan.boxes(ids).tolist(),
+        [[*clip, draws] for clip in np.stack(plan.clips.take(ids)[1:], axis=1).tolist()],
+        strict=True,
+    )
+    locations = plan.catalog.chunks.take(np.array(list(file_seconds), np.int64), "location")[0].to_pylist()
+    files = zip(locations, file_seconds.values(), strict=True)
+    drawn = _draw(
+        plan,
+        [(draw_sample, [*sample, *shared]) for sample in samples]
+        + [(draw_file, [*file, background]) for file in files],
+    )
+    return (
+        dict(zip(ids.tolist(), drawn[: len(ids)], strict=True)),
+        dict(zip(file_seconds, drawn[len(ids) :], strict=True)),
     )
 
 
-def in_turns(groups: NDArray[np.integer]) -> Ints:
-    """All positions, in an order that takes one of each group in turn, so that a rare group comes early.
+def _draw(plan: Plan, calls: Sequence[tuple[Callable[..., Drawn], list[Any]]]) -> list[Drawn]:
+    def draw(call: tuple[Callable[..., Drawn], list[Any]]) -> Any:
+        try:
+            return pool.call(call[0], *call[1])
+        except MediaError as error:
+            return {"error": error.reason}
 
-    Within a group the order is random, and the same on every run.
-    """
-    shuffled = np.argsort(uniform(np.arange(len(groups)), "report"))
-    return shuffled[np.argsort(ranks_within(groups[shuffled]), kind="stable")]
-
-
-def ranks_within(groups: NDArray[np.integer]) -> Ints:
-    """For each position, how many earlier ones are of its group."""
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty(len(groups), np.int64)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
+    scanning, results = plan.catalog.settings, []
+    with (
+        SupervisedPool(scanning.scan_workers or usable_cores(), scanning.time_limit_seconds) as pool,
+        progress_bar("Drawing", len(calls)) as advance,
+    ):
+        for drawn in map_ahead(draw, calls, pool.capacity, _CALLS_AHEAD):
+            results.append(drawn)
+            advance(1)
+    return results

@@ -1,5 +1,7 @@
 """What becomes of each file under a plan, as one table."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,21 @@ from reelfeed.editing.plan import EditingPlan
 from reelfeed.planning import Plan
 
 STATUSES_VERSION = 1
+
+_SCHEMA = pa.schema(
+    dict.fromkeys(("path", "status", "reason"), pa.string())
+    | {
+        "captions": pa.list_(pa.large_string()),
+        "has_caption": pa.bool_(),
+        "label": pa.int64(),
+        "kind": pa.string(),
+    }
+    | {"width": pa.int32(), "height": pa.int32(), "has_audio": pa.bool_(), "muted": pa.bool_()}
+    | {"seconds": pa.float64(), "used_seconds": pa.float64(), "num_samples": pa.int64()}
+    | {"repeats": pa.int32(), "held_out": pa.bool_(), "crop_share": pa.float64(), "scale": pa.float64()}
+    | {"duplicate_of": pa.string(), "border_share": pa.float64(), "decode_error": pa.string()},
+    {"reelfeed_report_version": str(STATUSES_VERSION)},
+)
 
 Floats = NDArray[np.float64]
 
@@ -62,13 +79,28 @@ def file_statuses(plan: Plan) -> pa.Table:
             "duplicate_of": catalog["path"].take(duplicates),
         }
     )
-    return table.replace_schema_metadata({"reelfeed_report_version": str(STATUSES_VERSION)})
+    return table.replace_schema_metadata(_SCHEMA.metadata)
+
+
+def with_decoding(statuses: pa.Table, border_shares: Floats, errors: Mapping[int, str]) -> pa.Table:
+    """Adds what only decoding shows. `errors` go by row."""
+    places = np.full(len(statuses), -1)
+    places[list(errors)] = np.arange(len(errors))
+    reasons = pa.array(errors.values(), pa.string()).take(pa.array(places, mask=places < 0))
+    statuses = statuses.append_column("border_share", pa.array(border_shares, from_pandas=True))
+    return statuses.append_column("decode_error", reasons)
+
+
+def skipped_statuses(skipped: pa.Table) -> pa.Table:
+    """The same table where there is no plan, so that only each file's `path` and `reason` are known."""
+    known = {name: skipped[name] for name in ("path", "reason")}
+    known |= {"status": pa.repeat("skipped", len(skipped)), "num_samples": pa.repeat(0, len(skipped))}
+    return pa.table([known.get(each.name, pa.nulls(len(skipped), each.type)) for each in _SCHEMA], _SCHEMA)
 
 
 def crops(plan: Plan) -> tuple[Floats, Floats]:
-    """For each sample: the share of the picture that is cut off, and the factor by which it is resized."""
-    catalog = plan.catalog.table
-    sources = np.stack([_numbers(catalog, "height"), _numbers(catalog, "width")], axis=1)[plan.clips.row]
+    """For each sample: the share of its picture that is cut off, and the factor by which it is resized."""
+    sources = plan.boxes(np.arange(len(plan)))[:, [3, 2]]
     ratios = plan.buckets[plan.bucket_ids, 1:] / sources  # (N, 2)
     return 1 - ratios.min(axis=1) / ratios.max(axis=1), ratios.max(axis=1)
 

@@ -25,6 +25,7 @@ def load_templates(spell: Callable[[str], str] = str) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     templates.filters |= {
         "text": _text,
         "abridged": storage.abridged,
@@ -33,13 +34,14 @@ def load_templates(spell: Callable[[str], str] = str) -> jinja2.Environment:
         "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
         "size": decimal,
         "time": _time,
+        "score": _score,
     }
     return templates
 
 
-def style_and_script(styles: Sequence[str], script_name: str) -> dict[str, str]:
+def style_and_script(styles: Sequence[str], *scripts: str) -> dict[str, str]:
     """To put into a page, with the hash by which its security policy allows that script alone."""
-    script = _asset(script_name)
+    script = "\n".join(map(_asset, scripts))
     return {
         "style": Markup("".join(map(_asset, styles))),
         "script": Markup(script),
@@ -53,7 +55,11 @@ def _asset(name: str) -> str:
 
 def _text(text: str) -> str:
     """A user's text, of bounded length. Escaping is the template's job."""
-    cut = text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "\u2026"
+    cut = (
+        text
+        if len(text) <= _MAX_TEXT_CHARACTERS
+        else f"{text[:_MAX_TEXT_CHARACTERS]}\u2026 ({len(text):,} characters in all)"
+    )
     return _UNPRINTABLE.sub("\ufffd", cut)
 
 
@@ -66,3 +72,11 @@ def _time(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def _score(value: float | str) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str):
+        return _text(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"

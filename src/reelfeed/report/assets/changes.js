@@ -1,0 +1,62 @@
+// What the user has changed, kept in the browser's storage. A target is the JSON of a path, a start and an end.
+"use strict";
+
+class Changes extends EventTarget {
+  #byTarget = new Map();
+  isStored = true;
+
+  constructor() {
+    super();
+    this.#load();
+    // Another tab shows the same report.
+    addEventListener("storage", ({ key }) => key === table.key && this.#load());
+    addEventListener("beforeunload", (event) => this.size && !this.isStored && event.preventDefault());
+  }
+
+  get size() {
+    return this.#byTarget.size;
+  }
+
+  get(target) {
+    return this.#byTarget.get(target) ?? {};
+  }
+
+  /** A `caption` or a `keep` that is undefined is as the plan has it. */
+  set(target, fields) {
+    const change = { ...this.get(target), ...fields };
+    if (change.caption === undefined && change.keep === undefined) this.#byTarget.delete(target);
+    else this.#byTarget.set(target, change);
+    this.#save();
+  }
+
+  clear() {
+    this.#byTarget.clear();
+    this.#save();
+  }
+
+  list() {
+    return [...this.#byTarget].map(([target, change]) => [JSON.parse(target), change]);
+  }
+
+  #load() {
+    try {
+      this.#byTarget = new Map(JSON.parse(localStorage.getItem(table.key)));
+    } catch {
+      this.isStored = false;
+    }
+    this.dispatchEvent(new Event("change"));
+  }
+
+  #save() {
+    try {
+      if (this.size) localStorage.setItem(table.key, JSON.stringify([...this.#byTarget]));
+      else localStorage.removeItem(table.key);
+      this.isStored = true;
+    } catch {
+      this.isStored = false;
+    }
+    this.dispatchEvent(new Event("change"));
+  }
+}
+
+const changes = new Changes();

@@ -1,0 +1,47 @@
+"""Files that show the same, and which of them to keep."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reelfeed.catalog.copies import find_copied_rows
+from reelfeed.report.choosing import Ints, ranks_within
+from reelfeed.report.survey import Survey
+
+MAX_GROUPS = 60
+MAX_MEMBERS = 6
+_DROPPED = r"(?s)^It is a copy of (?P<path>.*), which `drop_duplicates` keeps"
+
+
+def find_keepers(survey: Survey, statuses: pa.Table) -> Ints:
+    """For each row of the catalog, the one that `drop_duplicates` keeps in its place, or else itself.
+
+    Equal bytes are found among all files, and other copies among those that were measured.
+    """
+    plan, keepers = survey.plan, np.arange(len(statuses))
+    if plan.settings.drop_duplicates:
+        kept = pc.struct_field(pc.extract_regex(statuses["reason"], _DROPPED), "path")
+        return np.asarray(
+            pc.coalesce(pc.index_in(kept, statuses["path"].combine_chunks()), keepers), np.int64
+        )
+    if survey.measured is None:
+        return keepers
+    firsts = statuses["duplicate_of"]
+    is_equal = pc.or_(firsts.is_valid(), pc.is_in(statuses["path"], firsts.drop_null().combine_chunks()))
+    rows = np.union1d(survey.rows, np.intersect1d(np.flatnonzero(is_equal.to_numpy()), plan.clips.row))
+    places = survey.places[rows]
+    measured = survey.measured.drop_columns("shots").take(pa.array(places, mask=places < 0))
+    keepers[rows] = find_copied_rows(plan.catalog.chunks, rows, measured).keeper
+    return keepers
+
+
+def choose_groups(keepers: Ints) -> tuple[list[tuple[list[int], int]], int]:
+    """The largest groups, each as its first rows, from the keeper on, and its size; and the number of all."""
+    copies = np.flatnonzero(keepers != np.arange(len(keepers)))
+    kept, counts = np.unique(keepers[copies], return_counts=True)
+    shown = copies[ranks_within(keepers[copies]) < MAX_MEMBERS - 1]
+    groups = [
+        ([int(kept[place]), *shown[keepers[shown] == kept[place]].tolist()], int(counts[place]) + 1)
+        for place in np.argsort(-counts, kind="stable")[:MAX_GROUPS]
+    ]
+    return groups, len(kept)

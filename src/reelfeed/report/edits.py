@@ -1,0 +1,70 @@
+"""What the page needs to write an edits table: the rows of the last one, and captions as typed."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+from jinja2.utils import htmlsafe_json_dumps
+
+from reelfeed import storage
+from reelfeed.datasets.captions import with_trigger
+from reelfeed.datasets.edited import TOLERANCE_SECONDS, why_left_out
+from reelfeed.datasets.edits import COLUMNS, VERSION, read_edits
+from reelfeed.errors import ReelfeedError
+from reelfeed.planning import Plan
+
+MAX_TABLE_BYTES = 6_000_000
+_MARK = "\0"
+
+
+def describe_table(plan: Plan, paths: list[str]) -> dict[str, Any]:
+    """For table.js. `rows` is None if the plan's own table is too large for the page, or cannot be read.
+
+    `key` names the browser's store of unsaved edits, and differs for any other data, plan or table.
+    """
+    settings, rows = plan.catalog.settings, []
+    if settings.edits:
+        rows = _earlier_rows(settings.edits, settings.encoding)
+    identity = [storage.absolute(plan.catalog.data), plan.fingerprint, paths, rows]
+    return {
+        "key": f"reelfeed-edits-{xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())}",
+        "columns": COLUMNS,
+        "version": VERSION,
+        "toleranceSeconds": TOLERANCE_SECONDS,
+        "rows": rows,
+    }
+
+
+def target_of(path: str, start_seconds: float | None = None, end_seconds: float | None = None) -> list[Any]:
+    """The first cells of the row that is about a clip, or without times about a whole file."""
+    return [path, *(None if each is None else round(each, 4) for each in (start_seconds, end_seconds))]
+
+
+def is_unticked(plan: Plan, reason: str | None) -> bool:
+    """Whether this is the reason of something that the plan's edits table leaves out."""
+    name = plan.catalog.settings.edits
+    start = why_left_out(str(name), pa.array([""]))[0].as_py().removesuffix(".")
+    return bool(name and reason and reason.startswith(start))
+
+
+def as_typed(plan: Plan, caption: str) -> str:
+    """Without the trigger and prefix that scanning put first, as it will do so again."""
+    settings = plan.catalog.settings
+    # A caption that holds the trigger gets only the prefix.
+    for options in (settings, settings.replace(trigger="")):
+        lead = with_trigger(pa.array([_MARK]), options)[0].as_py().removesuffix(_MARK)
+        if (caption + " ").startswith(lead):
+            return caption[len(lead) :]
+    return caption
+
+
+def _earlier_rows(location: str, encoding: str) -> Any:
+    try:
+        table = read_edits(location, encoding).table.select(COLUMNS[:-1])
+    except ReelfeedError:  # A saved plan may outlive its table.
+        return None
+    if table.nbytes > MAX_TABLE_BYTES:
+        return None
+    rows = [list(row.values()) for row in table.to_pylist()]
+    return rows if len(htmlsafe_json_dumps(rows, ensure_ascii=False).encode()) <= MAX_TABLE_BYTES else None
