@@ -38,6 +38,7 @@ from support.edits import write_edits
 from support.media import write_image, write_video
 from support.option_cases import EFFECTS, ELSEWHERE, REFUSALS, SMALL, USUAL, WAN, WARNINGS
 from support.planner import save_planner
+from support.raw_footage import shot, with_bars
 from support.training import losses, run
 
 TESTS = Path(__file__).parents[1]
@@ -64,6 +65,8 @@ def root(tmp_path_factory):
     for tint, name in enumerate(["footage/cats/v", "videos/v", "damaged/v"]):
         video = write_video(root / f"{name}.mp4", 12, fps=16, gop=4, tint=tint)
     write_image(root / "wide/a.png", 80, 50)
+    for name in ("a", "copy"):
+        write_video(root / f"raw/{name}.mp4", frames=list(map(with_bars, shot(1, 12) + shot(2, 12))), fps=16)
     content = bytearray(video.read_bytes())
     middle = content.index(b"moov") - 600
     content[middle : middle + 500] = b"\xff" * 500

@@ -15,7 +15,7 @@ from reelfeed.training.method_settings import _OPTIMIZERS
 _DOCUMENTED = {
     "Catalog": "data table layout warnings label_names skipped filter",
     "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe save open "
-    "sample_keys filter exclude",
+    "sample_keys filter exclude score",
     "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe "
     "sample_keys filter exclude",
     "FrameRule": "__init__ step first first_latents step_latents",
