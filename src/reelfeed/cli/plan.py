@@ -28,7 +28,7 @@ from reelfeed.cli.printing import (
 )
 from reelfeed.datasets import ScanSettings
 from reelfeed.editing.plan import must_pack
-from reelfeed.errors import SettingsError
+from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.cleaning import count_cleaned
 from reelfeed.planning.settings import resolve_settings
@@ -72,7 +72,16 @@ def run(args: argparse.Namespace) -> None:
         if args.save:
             storage.refuse_inside(args.save, entry.data, "plan")
             refuse_other_data(save)
-    plans = plans_from(args, entries)
+    try:
+        plans = plans_from(args, entries)
+    except NoSamplesError as error:
+        if args.report and is_first_rank():
+            from reelfeed.report import write_empty_report
+
+            write_empty_report(error, args.report, as_flags)
+            if not args.json:
+                print_on_rank0(f"Report: {args.report}")
+        raise
     is_packed = any(map(must_pack, plans))
     # Only these let the order decide which samples meet, and so the steps, the shares or the idle time.
     order_matters = schedule.pack or schedule.drop_last or (schedule.batches_per_step or args.world_size) > 1
