@@ -3,6 +3,7 @@
 import os
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support import raw_footage
 from support.footage import MODEL, contents, run_json
 from support.media import psnr, write_video
 from support.raw_footage import FPS, shot, texture, with_bars
+from support.sound import beep_seconds, write_flash_and_beep
 
 # The film's shots: one that pans, one that is too short, a fast one, a frozen one and a black one.
 EDGES = [0, 30, 37, 67, 97, 127]
@@ -68,7 +70,6 @@ def reasons(table):
     return dict(zip(table["path"].to_pylist(), table["reason"].to_pylist(), strict=True))
 
 
-@pytest.mark.parametrize("folder", ["film", "uneven"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -80,9 +81,10 @@ def reasons(table):
     ],
     ids=str,
 )
-def test_each_shot_stands_for_a_video(root, no_decoding, folder, options):
+def test_each_shot_stands_for_a_video(root, no_decoding, options):
+    """The rate varies, so a shot's times do not give its frames."""
     options = {"resolution": 32, "frames": 9, "repeats": 4 if options["clips"] == "random" else 1} | options
-    plan = rf.plan(rf.scan(root / folder), split_shots=True, **options)
+    plan = rf.plan(rf.scan(root / "uneven"), split_shots=True, **options)
     shown, frames = shots_shown(plan)
     assert all(len(each) == 1 for each in shown)
     assert set().union(*shown) >= {1, 3, 4, 5}
@@ -260,6 +262,23 @@ def test_a_file_that_fails_is_listed_and_a_slow_one_is_not(tmp_path, monkeypatch
     assert found.keys() == {"crash.png", "changed.png"}
     assert "crashed" in found["crash.png"]
     assert "changed after it was scanned" in found["changed.png"]
+
+
+def test_a_shots_sound_ends_with_it(tmp_path):
+    """The beep is on the third frame of the second shot, whose first is the margin."""
+    write_flash_and_beep(tmp_path / "a.mp4", 18 / FPS, 2, FPS, frames=shot(50, 16) + shot(51, 16))
+    options = {"frames": 24, "fps": FPS, "short": "pad", "audio_rate": 8000, "resolution": 32}
+    batch = next(iter(rf.Loader(rf.plan(rf.scan(tmp_path), split_shots=True, **options), 2, shuffle=False)))
+    assert batch["audio"][0].abs().max() < 0.05
+    assert beep_seconds(batch["audio"][1].numpy(), 8000) == pytest.approx(1 / FPS, abs=0.01)
+
+
+def test_a_cleaned_plan_that_was_stored_opens_and_needs_no_footage(no_decoding):
+    """It is that of the folder of bars, with `clean`."""
+    plan = rf.Plan.open(Path(__file__).parents[1] / "golden/plan-v4-clean")
+    assert plan.boxes(range(3)).tolist() == [[0, 16, 96, 64], [0, 0, 96, 64], [0, 16, 96, 64]]
+    assert [row["path"] for row in plan.filter("motion > 1").describe([0, 1])] == ["barred.mp4", "plain.mp4"]
+    assert plan.fingerprint == rf.Plan.fingerprint.func(plan)
 
 
 def test_what_cannot_be_cleaned_is_refused(root, tmp_path):
