@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from reelfeed.curation.likeness import PAN_LIKENESS, Flags, Floats, Places, Reel
+from reelfeed.curation.likeness import UNLIKE, UNRELATED, Flags, Floats, Places, Reel
 
 Span = tuple[int, int]  # a transition's first frame, and the one after its last
 
 _BLANK_CONTRAST = 2.5
+_BLACK_LEVEL = 20
 _LONGEST_PAUSE_SECONDS = 1.0
 _LONGEST_FADE_SECONDS = 3.0
 _LOOK_SECONDS = 0.2
 
 _HALF_SECONDS = (0.06, 0.11, 0.18, 0.28, 0.43, 0.63, 0.9)  # of the windows in which blends are looked for
 _LEAST_BLEND_LEVELS = 12
-_UNLIKE = 0.33
 
 
 def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
@@ -50,10 +50,11 @@ def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
             top + (top > 0) if fades_out else start,
             end + (end == len(steady) - 1) if fades_in else stop,
         )
-        is_black = reel.brightness[steady[start:stop]].max() < 20
+        is_cut_off = (start == 0 or is_cut[start]) and (stop == len(steady) or is_cut[stop])
+        is_black_pause = is_cut_off and reel.brightness[steady[start:stop]].max() < _BLACK_LEVEL
         if seconds[min(stop, len(steady) - 1)] - seconds[start] >= _LONGEST_PAUSE_SECONDS:
             spans += [(first, start)] * bool(fades_out) + [(stop, last)] * bool(fades_in)
-        elif fades_out or fades_in or is_black:
+        elif fades_out or fades_in or is_black_pause:
             spans.append((first, last))
     edges = np.append(steady, len(reel))
     return [(int(edges[first]), int(edges[last])) for first, last in spans]
@@ -69,17 +70,15 @@ def find_blends(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
         [_straight_windows(reel, steady, shot_of, half) for half in _HALF_SECONDS], axis=1
     )
     mismatch = reel.mismatch(steady[windows[0]], steady[windows[2]])
-    windows, mismatch = windows[:, mismatch > _UNLIKE], mismatch[mismatch > _UNLIKE]
+    windows, mismatch = windows[:, mismatch > UNLIKE], mismatch[mismatch > UNLIKE]
     if not len(mismatch):
         return []
     evidence = _blend_evidence(reel, steady, windows, mismatch)
 
     spans: list[Span] = []
     for first, middle, last in windows[:, np.argsort(-evidence)[: np.count_nonzero(evidence > 0)]].T:
-        if any(start <= steady[middle] < stop for start, stop in spans):
-            continue
-        quarters = _quarters(steady, first, last)
-        if np.median(reel.pan_likeness(quarters[:-1], quarters[1:])) < PAN_LIKENESS:
+        is_known = any(start <= steady[middle] < stop for start, stop in spans)
+        if not is_known and not reel.is_pan(steady[first : last + 1]):
             reach = seconds[last] - seconds[first] + 0.3
             around = np.flatnonzero(
                 (np.abs(seconds - seconds[middle]) <= reach) & (shot_of == shot_of[middle])
@@ -115,8 +114,8 @@ def _straight_windows(reel: Reel, steady: Places, shot_of: Places, half_seconds:
 
 
 def _blend_evidence(reel: Reel, steady: Places, windows: Places, mismatch: Floats) -> Floats:
-    """Above 0 for a dissolve or a wipe. A detour is how much longer the pixels' way is than the straight one."""
-    quarters = _quarters(steady, windows[0], windows[2])
+    """Above 0 for a dissolve or a wipe. A detour is how much longer the pixels' way is than it need be."""
+    quarters = steady[np.rint(np.linspace(windows[0], windows[2], 5)).astype(np.intp)]
     colours = reel.colours[quarters]
     changes = np.abs(np.diff(colours, axis=0)).sum(axis=2)  # (4, N, pixels)
     way = changes.sum(axis=(0, 2)) + 1
@@ -137,11 +136,7 @@ def _blend_evidence(reel: Reel, steady: Places, windows: Places, mismatch: Float
     suddenness = (ranked[3] - ranked[1]).sum(axis=1) / way
     unevenness = changes.sum(axis=2).max(axis=0) / way
     wipe = mismatch + suddenness - 1.5 * unevenness - 0.45 * detour - 0.29
-    return np.maximum(dissolve, wipe)
-
-
-def _quarters(steady: Places, first: Places, last: Places) -> Places:
-    return steady[np.rint(np.linspace(first, last, 5)).astype(np.intp)]
+    return np.maximum(dissolve, np.minimum(wipe, mismatch - UNRELATED))
 
 
 def _size(values: Floats) -> Floats:
@@ -153,7 +148,7 @@ def _extent(reel: Reel, around: Places, first: int, middle: int, last: int) -> S
     colours, seconds = reel.colours[around].reshape(len(around), -1).astype(np.float32), reel.seconds[around]
     start, centre, end = np.searchsorted(around, [first, middle, last])
     for _ in range(2):  # The window may have held only a part of the transition.
-        progress = colours @ (colours[min(end + 2, len(around) - 1)] - colours[max(start - 2, 0)])
+        progress = np.einsum("tp,p->t", colours, colours[min(end + 2, len(around) - 1)] - colours[max(start - 2, 0)])
         pace = (progress[end] - progress[start]) / (seconds[end] - seconds[start])
         lead = progress - 0.3 * pace * seconds
         start, end = lead[:centre].argmin(), centre + 1 + lead[centre + 1 :].argmax()

@@ -3,7 +3,6 @@
 Pictures are int16 (h, w, N). With many side by side in the last axis, each NumPy call runs through long rows.
 """
 
-import functools
 import itertools
 
 import numpy as np
@@ -14,6 +13,7 @@ Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 Places = NDArray[np.intp]
 
+UNLIKE, UNRELATED = 0.33, 0.39  # Above these mismatches, pictures may be, or seem to be, of two shots.
 PAN_LIKENESS = 0.6
 
 _BLOCK_PIXELS = 6
@@ -38,8 +38,9 @@ class Reel:
         ]
         # Frames lie in the first axis here, so that picking some is quick.
         self._levels, self._fine, self._coarse, colours = map(np.concatenate, zip(*batches, strict=True))
-        self.colours: NDArray[np.int16] = colours  # (T, 3, pixels): luma and chroma, at a quarter of the size
-        self._palettes = np.sort(colours[..., ::2])
+        self.colour_shape: tuple[int, ...] = colours.shape[2:]  # a quarter of the size each way
+        self.colours: NDArray[np.int16] = colours.reshape(len(seconds), 3, -1)  # luma and chroma
+        self._palettes = np.sort(self.colours[..., ::2])
         pixels = self._levels.reshape(len(seconds), -1).astype(np.float32)
         self.brightness: Floats = pixels.mean(axis=1)
         pixels -= self.brightness[:, None]
@@ -70,6 +71,11 @@ class Reel:
         best = likeness.max(axis=(1, 2))
         return np.asarray(best * (best > likeness[:, 0, 0] + 0.15), np.float32)
 
+    def is_pan(self, places: Places) -> bool:
+        """Whether the picture moves as a whole through most of a run of frames."""
+        quarters = places[np.rint(np.linspace(0, len(places) - 1, 5)).astype(np.intp)]
+        return bool(np.median(self.pan_likeness(quarters[:-1], quarters[1:])) >= PAN_LIKENESS)
+
     def difference(self, these: Places, those: Places) -> Floats:
         """The mean change of a pixel in levels, summed over luma and chroma."""
         return _distance(self.colours, these, those)
@@ -84,8 +90,8 @@ class Reel:
 
     def edges(self, places: Places) -> Floats:
         """(h, w, N): each pixel's level above its surroundings."""
-        levels = _side_by_side(self._levels[places]).astype(np.float32)
-        return levels - _blur(levels)
+        levels = _side_by_side(self._levels[places]) * 4
+        return (levels - _blur(levels)).astype(np.float32) / 4
 
 
 def _prepare(luma: NDArray[np.uint8], chroma: NDArray[np.uint8]) -> list[NDArray[np.int16]]:
@@ -97,9 +103,9 @@ def _prepare(luma: NDArray[np.uint8], chroma: NDArray[np.uint8]) -> list[NDArray
     ]
     # Cropping may have left luma and chroma a pixel apart in size.
     height, width = (min(plane.shape[axis] for plane in planes) for axis in (0, 1))
-    colours = np.stack([plane[:height, :width].reshape(height * width, -1) for plane in planes])
-    forms = (fine >> 2, _detail(fine, 4 * _NOISE_LEVELS), _detail(coarse, 16 * _NOISE_LEVELS), colours)
-    return [np.ascontiguousarray(form.transpose(2, 0, 1)) for form in forms]
+    colours = np.stack([plane[:height, :width] for plane in planes])
+    forms = (fine >> 2, _detail(fine), _detail(coarse >> 2), colours)
+    return [np.ascontiguousarray(np.moveaxis(form, -1, 0)) for form in forms]
 
 
 def _side_by_side(frames: NDArray[np.integer]) -> Pictures:
@@ -123,28 +129,25 @@ def _distance(values: NDArray[np.int16], these: Places, those: Places) -> Floats
     )
 
 
-def _blur(pictures: Floats) -> Floats:
-    height, width, count = pictures.shape
-    rows = (_smoother(height) @ pictures.reshape(height, -1)).reshape(height, width, count)
-    return _smoother(width) @ rows
+def _blur(pictures: Pictures) -> Pictures:
+    """A tent of 7 pixels each way, for levels up to 1,020. As a matrix product, it would wake BLAS's threads."""
+    for axis in (0, 1):
+        lines = pictures.take(np.arange(-3, pictures.shape[axis] + 3), axis, mode="clip").swapaxes(0, axis)
+        for step in (1, 1, 2, 2):
+            lines = lines[step:] + lines[:-step]
+        lines += 8
+        lines >>= 4
+        pictures = lines.swapaxes(0, axis)
+    return pictures
 
 
-@functools.cache
-def _smoother(length: int) -> Floats:
-    places = np.arange(length, dtype=np.float32)
-    weights = np.maximum(0, 4 - np.abs(places - places[:, None]))
-    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
-
-
-def _detail(pictures: Pictures, noise: float) -> Pictures:
+def _detail(pictures: Pictures) -> Pictures:
     """Each pixel against its surroundings, in units of their contrast. Light changes this little."""
-    levels = pictures.astype(np.float32)
-    levels -= _blur(levels)
-    contrast = _blur(np.abs(levels))
-    contrast += 0.5 * contrast.mean(axis=(0, 1)) + noise
-    levels *= _DETAIL_UNIT
-    levels /= contrast
-    return levels.astype(np.int16)
+    edges = pictures - _blur(pictures)
+    contrast = _blur(np.abs(edges)).astype(np.float32)
+    contrast += 0.5 * contrast.mean(axis=(0, 1)) + 4 * _NOISE_LEVELS
+    contrast /= _DETAIL_UNIT
+    return np.divide(edges, contrast, out=contrast).astype(np.int16)
 
 
 def _mismatch(details: NDArray[np.int16], these: Places, those: Places, reach: int) -> Floats:

@@ -92,7 +92,7 @@ def measure_file(
     data: bytes | None = None,
     on_progress: Callable[[], object] | None = None,
 ) -> Measurement:
-    """`background` and `data` are as in `open_media`. `on_progress` is called after every frame of a video."""
+    """`background` and `data` are as in `open_media`. `on_progress` is called after each frame."""
     with open_media(location, background=background, data=data) as media:
         if not media.timeline.tick:
             return _measure_still(media)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from reelfeed.curation.gradual import find_blends, find_fades
 from reelfeed.curation.likeness import PAN_LIKENESS, Flags, Floats, Places, Reel
+from reelfeed.curation.wipes import find_wipes
 
 CONTEXT_SECONDS = 4.0  # What is found at a frame depends on none further away.
 
@@ -31,7 +32,7 @@ def find_transitions(
     for step in _cuts(reel, steady):
         follows_cut[steady[step + 1]] = True
         is_between[steady[step] + 1 : steady[step + 1]] = True
-    spans = find_blends(reel, steady, follows_cut)
+    spans = find_blends(reel, steady, follows_cut) + find_wipes(reel, steady, follows_cut)
     # A dark blink, or a flash between two shots, may be the depth of a fade.
     spans += find_fades(
         reel, np.flatnonzero((flashes <= 0) | is_between), follows_cut & ~np.roll(is_between, 1)
@@ -42,7 +43,7 @@ def find_transitions(
 
 
 def _flashes(reel: Reel) -> Floats:
-    """1 where the light has jumped up and soon comes back, and -1 for down. Such frames tell nothing of cuts."""
+    """1 where the light has jumped up and soon comes back, and -1 for down. Cuts are judged without these."""
     flashes, light = np.zeros(len(reel), np.float32), reel.brightness
     for before in np.flatnonzero(np.abs(np.diff(light)) > _FLASH_LEVELS):
         if flashes[before]:
