@@ -134,7 +134,7 @@ def _inside_four_bars(rows: _Lines, columns: _Lines) -> tuple[Span, Span] | None
 
 
 def _span(lines: _Lines, others: _Lines) -> Span:
-    """With bars in one direction only. A picture reaches both their ends, unlike an object on a black ground."""
+    """For bars in one direction. A picture reaches both their ends, unlike an object on a black ground."""
     first, last = others.lit_span()
     reaches_ends = last - first >= 0.9 * len(others)
     return _picture_span(lines, _PAIRED_EDGE_SHARE if reaches_ends else _LONE_EDGE_SHARE)
@@ -170,20 +170,20 @@ def _picture_span(lines: _Lines, paired_edge_share: float) -> Span:
 
 def _ground(levels: NDArray[np.float32]) -> tuple[float, float]:
     """The level of the outermost line, and how far noise strays from it."""
-    outermost = levels[0]
-    noise = float(np.median(np.abs(np.diff(outermost))))
-    # Noise that is clipped at black has a median of nothing.
-    noise = max(noise, float(np.quantile(outermost, 0.85) - np.median(outermost)))
-    return float(np.median(outermost)), _LEAST_STEP_LEVELS + 3.5 * min(noise, 6)
+    ranked, changes = np.sort(levels[0]), np.sort(np.abs(np.diff(levels[0])))
+    level = float(ranked[len(ranked) // 2])
+    # Where noise is clipped at black, most neighbours are equal.
+    noise = max(float(changes[len(changes) // 2]), float(ranked[len(ranked) * 17 // 20]) - level)
+    return level, _LEAST_STEP_LEVELS + 3.5 * min(noise, 6)
 
 
 def _possible_bars(lines: _Lines) -> list[_Bar]:
     """Where a bar that begins at the first line could end, from the outside in."""
-    if np.median(lines.mean[0]) > _BRIGHTEST_BAR_LEVEL:
-        return []
     level, tolerance = _ground(lines.mean)
     peak_level, peak_tolerance = _ground(lines.peak)
-    if peak_level > level + _FLICKER_LEVELS + peak_tolerance:
+    if level > _BRIGHTEST_BAR_LEVEL or peak_level > level + _FLICKER_LEVELS + peak_tolerance:
+        return []
+    if (np.abs(lines.mean[0] - level) > 3 * tolerance).mean() > _MOST_MARKED_SHARE:
         return []
     reach = max(2, round(len(lines) / 240))  # An enlarged file has soft edges.
     block = _BLOCK_PIXELS * reach // 2
@@ -215,7 +215,7 @@ def _possible_bars(lines: _Lines) -> list[_Bar]:
 
 
 def _edges(rise: NDArray[np.float32], tolerance: float, reach: int, block: int) -> dict[int, float]:
-    """The lines at which levels (lines, probes) step up from nothing, and along what share of their length."""
+    """The lines at which levels (lines, probes) step up from nothing, and along what share of each."""
     before, after = rise[: -reach - 1], rise[reach + 1 :]
     steps = (after > tolerance) & (before < np.maximum(after / 4, tolerance / 2))
     shares = steps.mean(axis=1)
@@ -223,12 +223,12 @@ def _edges(rise: NDArray[np.float32], tolerance: float, reach: int, block: int) 
     for line in np.flatnonzero(shares >= _FAINT_EDGE_SHARE).tolist():
         if shares[line] < shares[max(0, line - 1) : line + 2].max():
             continue
-        profile = np.median(rise[line + 1 : line + 2 + reach + 2 * block, steps[line]], axis=1).tolist()
-        # The picture begins where the step is nearly complete, so that neither a dim line nor ringing is left.
-        for place, level in enumerate(profile[: reach + block]):
+        profile = np.median(rise[line : line + 2 + reach + 2 * block, steps[line]], axis=1).tolist()
+        # The picture begins where the step is nearly complete, so that no dim line or ringing is left.
+        for place, level in enumerate(profile[1 : reach + block + 1], 1):
             ahead = profile[place : place + block]
             if level >= max(tolerance, 0.8 * max(ahead[: reach + 1]), 0.2 * max(ahead)):
-                depth = line + 1 + place
-                edges[depth] = max(edges.get(depth, 0), float(shares[line]))
+                if min(profile[max(0, place - reach - 1) : place]) < level / 3:  # A vignette rises slowly.
+                    edges[line + place] = max(edges.get(line + place, 0), float(shares[line]))
                 break
     return dict(sorted(edges.items()))

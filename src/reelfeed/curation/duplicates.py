@@ -1,7 +1,8 @@
 """Sorts files into groups of copies, and chooses which to keep.
 
-Likeness does not carry over: every frame of a pan is like the next, yet its ends share nothing. So a file joins a group
-only if it is like the group's first file, and is dropped only if it is a copy of the very file that is kept for it.
+Likeness does not carry over: every frame of a pan is like the next, yet its ends share nothing. So a file joins
+a group only if it is like the group's first file, and is dropped only if it is a copy of the very file that
+is kept for it.
 """
 
 import functools
@@ -49,9 +50,9 @@ def find_copies(
 ) -> Copies:
     """Each argument has a row for each file. A null fingerprint is nobody's copy.
 
-    Of copies, the one with a caption is kept. After that it is the longest, the one with the most pixels, the sharpest, the
-    largest file and the first by name, where small differences in the first three do not count. The order of the rows has
-    no effect.
+    Of copies, the one with a caption is kept. After that it is the longest, the one with the most pixels,
+    the sharpest, the largest file and the first by name, where small differences in the first three do not
+    count. The order of the rows has no effect.
     """
     files = _Files(fingerprints)
     pixels, size_bytes = np.asarray(pixels, np.float64), np.asarray(size_bytes, np.float64)
@@ -99,7 +100,7 @@ class _Files:
             if fingerprint := scalar.as_py():
                 if fingerprint[0] != VERSION:
                     raise StorageError(
-                        f"A fingerprint has version {fingerprint[0]}, but this release of reelfeed reads only "
+                        f"A fingerprint has version {fingerprint[0]}, but this release reads only "
                         f"version {VERSION}. Measure the files again with this release."
                     )
                 _, is_video, _, _, self.seconds[row] = HEADER.unpack_from(fingerprint)

@@ -32,7 +32,7 @@ _INSET_SHARE = 0.03  # The rim is left out, since a trace of a bar may be in it.
 
 @dataclasses.dataclass(frozen=True)
 class Stills:
-    """`pictures` is (P, 32, 32), in grey levels above the darkest. `plain_shares` says how much of each is bare."""
+    """`pictures` is (P, 32, 32), in grey levels above the darkest. `plain_shares` is how much is bare."""
 
     pictures: NDArray[np.float32]
     plain_shares: NDArray[np.float32]
@@ -69,7 +69,7 @@ class Video:
 
 
 def fingerprint_still(picture: NDArray[np.uint8]) -> bytes:
-    """`picture` is grey and upright, (H, W). If it has margins of any one level, a close-up without them follows."""
+    """`picture` is grey, (H, W). If it has margins of one level, a close-up without them follows."""
     inner = _without_margins(picture)
     if abs(_ground(inner) - _ground(picture)) > 32:  # Bars around a ground of another level
         inner = _without_margins(inner)
@@ -111,7 +111,7 @@ def _widened(lines: NDArray[np.intp], length: int) -> slice:
 
 
 def _plain_share(picture: NDArray[np.uint8]) -> float:
-    """How much of a picture is bare, as paper is: of one level, or with no change from one spot to the next."""
+    """How much of a picture is bare, as paper is: of one level, or the same from one spot to the next."""
     stride = max(1, min(picture.shape) // 96)
     spots = picture[::stride, ::stride].astype(np.int16)
     counts = np.bincount(spots.ravel())
@@ -122,7 +122,7 @@ def _plain_share(picture: NDArray[np.uint8]) -> float:
 
 
 class VideoPrinter:
-    """Makes a video's fingerprint from its small frames, of which it keeps two a second, for up to four hours.
+    """Makes a video's fingerprint from its small frames. It keeps two a second, for up to four hours.
 
     Each is a mean over a second, so that a copy which starts between two steps can be interpolated.
     """
@@ -175,7 +175,7 @@ class VideoPrinter:
 
 
 def _lit_box(frames: NDArray[np.uint8], box: Shares) -> Shares | None:
-    """The part of a box that is not margin in every frame, if it is much less: some bars are too doubtful to crop."""
+    """A box without its margins, if they are wide. Bars that are too doubtful to crop must not hide a copy."""
     highest, lowest = frames.max(axis=0), frames.min(axis=0)
     ground = _ground(highest)
     is_lit = (highest > ground + _LEAST_LIT_LEVELS) | (lowest < ground - _LEAST_LIT_LEVELS)

@@ -1,8 +1,8 @@
-"""Decides whether two fingerprints show the same thing, and makes the short keys by which to find such pairs.
+"""Decides whether two stills show the same thing, and makes the short keys by which to find such pairs.
 
-Pictures are compared by their relief: what is left when the local brightness and contrast are taken out. It survives
-recolouring. A busy picture may differ in a small part, as under a logo. A plain one, such as text on white, is told from
-its like by just such a part, so it may differ only in one corner.
+Pictures are compared by their relief: what is left when the local brightness and contrast are taken out. It
+survives recolouring. A busy picture may differ in a small part, as under a logo. A plain one, such as text on
+white, is told from its like by just such a part, so it may differ only in one corner.
 """
 
 import functools
@@ -22,17 +22,22 @@ KEY_SIZE = _KEY_FREQUENCIES**2
 FLAT_LEVELS = 5  # A picture whose levels span no more than this shows nothing to be known by.
 _NOISE_LEVELS = 0.7
 _DETAIL_PIXELS = 1.33
-_PLAIN_SHARE = 0.6
+_PLAIN_SHARE = 0.45
+_SPARSE_SHARE = 0.85
 _LEAST_AGREEMENT = 0.9
+_LEAST_MIDDLE_AGREEMENT = 0.8
 _MOST_CHANGED_SHARE = 0.12
+_COARSE_AGREEMENTS = (0.55, 0.7, 0.75)
 _MOST_SHIFT_SHARE = 0.09
 _PLAIN_TOLERANCE = 0.04  # of a picture's range of levels
 _CLOSE_UP_TOLERANCE = 0.15
+_MOVED_SHARE = 0.2
+_MOVED_TOLERANCE = 0.22
 _CORNER_SHARE = 0.32
 
 
 def make_keys(pictures: Pictures) -> NDArray[np.int8]:
-    """Vectors (P, KEY_SIZE) of length KEY_SCALE, which lie near each other for copies. A flat picture's is zero."""
+    """Vectors (P, KEY_SIZE) of length KEY_SCALE, which lie close for copies. A flat picture's is zero."""
     side = pictures.shape[1]
     waves = _waves(side)
     keys = (waves @ relief(pictures, side / 6) @ waves.T).reshape(len(pictures), KEY_SIZE)
@@ -44,67 +49,76 @@ def make_keys(pictures: Pictures) -> NDArray[np.int8]:
 def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[np.bool_]:
     """Compares two lists of fingerprints pair by pair."""
     a, b = Stills.from_bytes(first), Stills.from_bytes(second)
-    is_plain = _are_plain(a, b)
-    same = _match(a.pictures, b.pictures, np.where(is_plain, _PLAIN_TOLERANCE, np.inf))
-
-    views = np.array([[len(views) // VIEW_BYTES for views in side] for side in (first, second)])
-    if views.max(initial=0) < 2:
+    same = _match(a, b, np.arange(len(first)), _PLAIN_TOLERANCE)
+    view_counts = np.array([[len(views) // VIEW_BYTES for views in side] for side in (first, second)])
+    if view_counts.max() < 2:
         return same
+
     near_a, near_b = Stills.from_bytes(first, close_up=True), Stills.from_bytes(second, close_up=True)
     # Busy pictures are the same whatever margins they have.
-    asked = np.flatnonzero(~same & (views.max(axis=0) == 2) & ~_are_plain(near_a, near_b))
+    is_busy = np.maximum(near_a.plain_shares, near_b.plain_shares) < _PLAIN_SHARE
+    asked = np.flatnonzero(~same & is_busy & (view_counts.max(axis=0) == 2))
     # Small print shows only from close by. A logo spoils a close-up, since it lies in the margin.
-    doubted = np.flatnonzero(
-        same & (views.min(axis=0) == 2) & (np.minimum(a.plain_shares, b.plain_shares) > 0.85)
-    )
+    is_sparse = np.minimum(a.plain_shares, b.plain_shares) >= _SPARSE_SHARE
+    doubted = np.flatnonzero(same & is_sparse & (view_counts.min(axis=0) == 2))
     doubted = doubted[_compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
-    for pairs in (asked, doubted):
-        tolerances = np.where(is_plain[pairs], _CLOSE_UP_TOLERANCE, np.inf)
-        same[pairs] = _match(near_a.pictures[pairs], near_b.pictures[pairs], tolerances)
+    same[asked] = _match(near_a, near_b, asked, _PLAIN_TOLERANCE)
+    same[doubted] = _match(near_a, near_b, doubted, _CLOSE_UP_TOLERANCE, is_plain=True)
     return same
 
 
-def _are_plain(a: Stills, b: Stills) -> NDArray[np.bool_]:
-    return np.maximum(a.plain_shares, b.plain_shares) >= _PLAIN_SHARE
-
-
-def _match(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Whether pairs are alike as they are, or after a small move. A finite tolerance limits their misfit too."""
-    if not len(a):
+def _match(
+    first: Stills, second: Stills, pairs: NDArray[np.intp], plain_tolerance: float, is_plain: bool = False
+) -> NDArray[np.bool_]:
+    """Whether some of the pairs are alike as they are, or after a small move."""
+    if not len(pairs):
         return np.zeros(0, bool)
-    same = _are_alike(a, b, tolerances)
+    a, b = first.pictures[pairs], second.pictures[pairs]
+    plain_shares = np.maximum(first.plain_shares[pairs], second.plain_shares[pairs]).clip(min=is_plain)
+    tolerances = np.where(plain_shares >= _PLAIN_SHARE, plain_tolerance, np.inf)
+    same, changed_shares = _are_alike(a, b, tolerances)
     rest = np.flatnonzero(~same)
     if len(rest):
-        moved, is_near = align(a[rest], b[rest])
-        rest, (moved_a, moved_b) = rest[is_near], moved[:, is_near]
-        same[rest] = _are_alike(moved_a, moved_b, tolerances[rest])
+        # Moving is inexact, which is allowed for where much was out of place. A shared template never is.
+        tolerances[(changed_shares > _MOVED_SHARE) & (plain_shares < _SPARSE_SHARE)] += _MOVED_TOLERANCE
+        near, moved = _align(np.stack([a[rest], b[rest]]))
+        same[rest[near]] = _are_alike(moved[0], moved[1], tolerances[rest[near]])[0]
     return same
 
 
-def _are_alike(a: Pictures, b: Pictures, tolerances: NDArray[np.float64]) -> NDArray[np.bool_]:
-    agreement, changed_share = _compare(a, b)
-    alike = (agreement >= _LEAST_AGREEMENT) & (changed_share <= _MOST_CHANGED_SHARE)
+def _are_alike(
+    a: Pictures, b: Pictures, tolerances: NDArray[np.float64]
+) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+    """Also gives the share of each pair that differs. A finite tolerance limits a pair's misfit."""
+    agreement, changed_shares, middle_agreement = _compare(a, b)
+    alike = (agreement >= _LEAST_AGREEMENT) & (changed_shares <= _MOST_CHANGED_SHARE)
+    alike &= middle_agreement >= _LEAST_MIDDLE_AGREEMENT
     doubtful = np.flatnonzero(alike & np.isfinite(tolerances))
     if len(doubtful):
         alike[doubtful] = plain_misfit(a[doubtful], b[doubtful]) <= tolerances[doubtful]
-    return alike
+    return alike, changed_shares
 
 
 def shared_relief(a: Pictures, b: Pictures, noise_levels: float) -> tuple[Pictures, Pictures]:
-    """How much relief pairs share around each spot, and how much they have. The two are equal for equal pictures."""
+    """How much relief pairs share around each spot, and how much they have. Equal pictures share it all."""
     a, b = relief(a, _DETAIL_PIXELS, noise_levels), relief(b, _DETAIL_PIXELS, noise_levels)
     return _blur(2 * a * b, _DETAIL_PIXELS), _blur(a * a + b * b, _DETAIL_PIXELS)
 
 
-def _compare(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """How well the reliefs agree where they do, up to 1, and the share of the relief where they do not."""
+def _compare(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], ...]:
+    """How well pairs' reliefs agree where they do, up to 1, and the share of them where they do not.
+
+    Last is how well they agree in the middle, where a change is more likely of the subject than a logo.
+    """
     shared, energy = shared_relief(a, b, _NOISE_LEVELS)
     is_changed = energy - shared > 0.5 * energy + 0.1
     total = energy.sum(axis=(1, 2))
     kept = (energy * ~is_changed).sum(axis=(1, 2))
     # The constant keeps pictures without relief, such as two gradients, from agreeing.
     agreement = (shared * ~is_changed).sum(axis=(1, 2)) / (kept + 3)
-    return agreement, 1 - kept / total.clip(min=1e-6)
+    middle = np.s_[:, 7:-7, 7:-7]
+    middle_agreement = (shared[middle].sum(axis=(1, 2)) + 10) / (energy[middle].sum(axis=(1, 2)) + 10)
+    return agreement, 1 - kept / total.clip(min=1e-6), middle_agreement
 
 
 def plain_misfit(a: Pictures, b: Pictures) -> NDArray[np.float32]:
@@ -140,23 +154,41 @@ def _standard(pixels: NDArray[np.float32], where: NDArray[np.bool_] | None = Non
     return np.asarray(centred / ((np.abs(centred) * weights).sum(axis=1, keepdims=True) + 1e-3))
 
 
-def align(a: Pictures, b: Pictures) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    """Moves each pair towards each other by a shift, a turn and a zoom, and says whether a small move did it."""
-    count, side = a.shape[:2]
-    basis = _basis(side)  # (3, pixels)
-    move = np.zeros((count, 2, 3), np.float32)
-    for radius, rounds in ((side / 20, 2), (0, 2)):
-        reliefs = np.stack([_blur(relief(pictures, side / 10), radius) for pictures in (a, b)])
-        for _ in range(rounds):
-            first, second = _warp(reliefs, move) if move.any() else reliefs
-            error = (first - second).reshape(count, 1, -1)
-            slopes = np.stack(np.gradient(first + second, axis=(1, 2)), axis=1).reshape(count, 2, 1, -1) / 2
-            jacobian = (slopes * basis).reshape(count, 6, -1)
-            # What differs most, such as a logo, gets the least say.
-            weighted = jacobian / (1 + error**2 / (2 * (error**2).mean(axis=2, keepdims=True) + 1e-3))
-            normal = weighted @ jacobian.transpose(0, 2, 1) + 0.1 * np.eye(6, dtype=np.float32)
-            move += np.linalg.solve(normal, weighted @ error.transpose(0, 2, 1)).reshape(count, 2, 3)
-    return _warp(np.stack([a, b]), move), np.abs(move).sum(axis=2).max(axis=1) <= _MOST_SHIFT_SHARE * side
+def _align(pairs: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Which pairs (2, P, side, side) a small move may bring together, and those pairs moved."""
+    side = pairs.shape[-1]
+    rows = pairs[..., ::2, :] + pairs[..., 1::2, :]
+    coarse = relief((rows[..., ::2] + rows[..., 1::2]) / 4, side / 12)
+    coarse, chosen = _blur(coarse, 0.6), np.arange(pairs.shape[1])
+    move = np.zeros((len(chosen), 2, 3), np.float32)
+    # Most pairs are not copies, and are given up while that is cheap.
+    for least_agreement in _COARSE_AGREEMENTS:
+        moved = _warp(coarse[:, chosen], move) if move.any() else coarse[:, chosen]
+        shared, energy = (2 * moved[0] * moved[1]).sum(axis=(1, 2)), (moved * moved).sum(axis=(0, 2, 3))
+        is_close = shared > least_agreement * energy
+        if not is_close.any():
+            return chosen[:0], pairs[:, :0]
+        chosen, move = chosen[is_close], move[is_close] + _further_move(moved[:, is_close])
+    pairs = pairs[:, chosen]
+    fine, move = relief(pairs, side / 10), 2 * move
+    for _ in range(2):
+        move += _further_move(_warp(fine, move))
+    is_near = np.abs(move).sum(axis=2).max(axis=1) <= _MOST_SHIFT_SHARE * side
+    return chosen[is_near], _warp(pairs, move)[:, is_near]
+
+
+def _further_move(pairs: NDArray[np.float32]) -> NDArray[np.float32]:
+    """One step of Lucas and Kanade's method: pixels (P, 2, 3) down and across, for each of `_basis`."""
+    _, count, side, _ = pairs.shape
+    error = (pairs[0] - pairs[1]).reshape(count, 1, -1)
+    slopes = np.stack(np.gradient((pairs[0] + pairs[1]) / 2, axis=(1, 2)), axis=1).reshape(count, 2, 1, -1)
+    jacobian = (slopes * _basis(side)).reshape(count, 6, -1)
+    # What differs most, such as a logo, gets the least say.
+    weighted = jacobian / (1 + error**2 / (2 * (error**2).mean(axis=2, keepdims=True) + 1e-3))
+    normal = weighted @ jacobian.transpose(0, 2, 1) + 0.1 * np.eye(6, dtype=np.float32)
+    return (
+        np.linalg.solve(normal, weighted @ error.transpose(0, 2, 1)).astype(np.float32).reshape(count, 2, 3)
+    )
 
 
 def _warp(pairs: NDArray[np.float32], move: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -182,7 +214,7 @@ def relief(pictures: Pictures, radius: float, noise_levels: float = _NOISE_LEVEL
     detail = pictures - _blur(pictures, radius, keeps_slopes=True)
     energy = detail * detail
     # Without a floor, the noise of a clear sky would count as much as a face.
-    floor = 0.1 * np.abs(detail).mean(axis=(1, 2), keepdims=True) ** 2 + noise_levels**2
+    floor = 0.1 * np.abs(detail).mean(axis=(-2, -1), keepdims=True) ** 2 + noise_levels**2
     return np.asarray(detail / np.sqrt(_blur(energy, radius) + floor))
 
 

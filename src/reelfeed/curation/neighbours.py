@@ -1,7 +1,8 @@
 """Finds which vectors lie near each other, without comparing all pairs.
 
-Each of several trees halves the vectors again and again along random directions, and only those in one leaf are
-compared. Halving at the median keeps the leaves equal however the vectors are bunched, so the time is near linear.
+Each of several trees halves the vectors again and again along random directions, and only those in one leaf
+are compared. Halving at the median keeps the leaves equal however the vectors are bunched, so the time is
+near linear.
 """
 
 import collections
@@ -15,6 +16,7 @@ from reelfeed.curation.matching import KEY_SCALE
 NEIGHBOURS = 4
 
 _LEAST_COSINE = 0.7
+_CLOSE_COSINE = 0.95
 _LEAST_VOTER_SHARE = 0.25
 _LEAF_SIZE = 512
 _LEAVES_AT_ONCE = 8
@@ -24,41 +26,65 @@ _ROWS_AT_ONCE = 16384
 def earlier_neighbours(
     keys: NDArray[np.int8], owners: NDArray[np.int32], count: int, trees: int
 ) -> NDArray[np.int32]:
-    """For each of `count` owners of keys (M, D), a few earlier ones with keys near its own: (count, NEIGHBOURS), or -1.
+    """For each of `count` owners, a few earlier ones whose keys (M, D) lie near its own.
 
-    `owners` is ascending. Looking only backwards links a group of any size to its first member.
+    `owners` is ascending, and the result is (count, NEIGHBOURS), filled up with -1. Looking only backwards
+    links a group of any size to its first member.
     """
-    near = _near_each_key(keys, owners, trees)
+    near, cosines = (
+        np.full((len(keys), NEIGHBOURS), -1, np.int32),
+        np.zeros((len(keys), NEIGHBOURS), np.float16),
+    )
+    _search_trees(keys, owners, trees, near, cosines)
+    # A group that fills many leaves has a first member in each. Those are searched again, among themselves.
+    are_close, is_followed = cosines >= _CLOSE_COSINE, np.zeros(count, bool)
+    is_followed[near[are_close & (near >= 0)]] = True
+    firsts = np.flatnonzero(is_followed[owners] & ~are_close[:, 0])
+    their_near, their_cosines = near[firsts], cosines[firsts]
+    _search_trees(keys[firsts], owners[firsts], trees, their_near, their_cosines)
+    near[firsts], cosines[firsts] = their_near, their_cosines
+
     neighbours = np.full((count, NEIGHBOURS), -1, np.int32)
     ends = np.searchsorted(owners, np.arange(count + 1))
     key_counts = np.diff(ends)
     neighbours[key_counts == 1] = near[ends[:-1][key_counts == 1]]
-    # Several keys vote, so that an intro that many videos share does not hide the original of one.
     voter_counts = np.bincount(owners[near[:, 0] >= 0], minlength=count)
     for owner in np.flatnonzero((key_counts > 1) & (voter_counts >= _LEAST_VOTER_SHARE * key_counts)):
-        votes: collections.Counter[int] = collections.Counter()
-        for ballot in near[ends[owner] : ends[owner + 1]].tolist():
-            for place, other in enumerate(ballot):
-                votes[other] += NEIGHBOURS - place
-        del votes[-1]
-        neighbours[owner, : len(votes)] = [other for other, _ in votes.most_common(NEIGHBOURS)]
+        own = slice(ends[owner], ends[owner + 1])
+        elected = _elect(near[own].tolist(), cosines[own].tolist())
+        neighbours[owner, : len(elected)] = elected
     return neighbours
 
 
-def _near_each_key(keys: NDArray[np.int8], owners: NDArray[np.int32], trees: int) -> NDArray[np.int32]:
-    found = np.full((len(keys), NEIGHBOURS), -1, np.int32)
-    cosines = np.zeros((len(keys), NEIGHBOURS), np.float16)
+def _elect(ballots: list[list[int]], cosines: list[list[float]]) -> list[int]:
+    """The neighbours of an owner of several keys. A key of an intro that many videos share has little say."""
+    votes: dict[int, float] = collections.defaultdict(float)
+    for others, nearness in zip(ballots, cosines, strict=True):
+        commonplace = nearness[-1] if others[-1] >= 0 else _LEAST_COSINE
+        for other, cosine in zip(others, nearness, strict=True):
+            if other >= 0:
+                votes[other] += cosine - commonplace + 0.001
+    return sorted(votes, key=votes.__getitem__, reverse=True)[:NEIGHBOURS]
+
+
+def _search_trees(
+    keys: NDArray[np.int8],
+    owners: NDArray[np.int32],
+    trees: int,
+    near: NDArray[np.int32],
+    cosines: NDArray[np.float16],
+) -> None:
+    """Improves each key's nearest owners and their cosines, in place."""
     if len(keys) < 2:
-        return found
+        return
     depth = max(0, math.ceil(math.log2(len(keys) / _LEAF_SIZE)))
     for tree in range(trees if depth else 1):
         leaves = _leaves(keys, depth, tree)
         for start in range(0, len(leaves), _LEAVES_AT_ONCE):
-            rows, near, near_cosines = _search(keys, owners, leaves[start : start + _LEAVES_AT_ONCE])
-            found[rows], cosines[rows] = _best(
-                np.hstack([found[rows], near]), np.hstack([cosines[rows], near_cosines])
+            rows, new, new_cosines = _search_leaves(keys, owners, leaves[start : start + _LEAVES_AT_ONCE])
+            near[rows], cosines[rows] = _best(
+                np.hstack([near[rows], new]), np.hstack([cosines[rows], new_cosines])
             )
-    return found
 
 
 def _leaves(keys: NDArray[np.int8], depth: int, tree: int) -> NDArray[np.int32]:
@@ -79,7 +105,7 @@ def _leaves(keys: NDArray[np.int8], depth: int, tree: int) -> NDArray[np.int32]:
     return np.sort(rows.reshape(-1, size), axis=1)
 
 
-def _search(
+def _search_leaves(
     keys: NDArray[np.int8], owners: NDArray[np.int32], leaves: NDArray[np.int32]
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float16]]:
     """The rows that have neighbours in their leaves, with those neighbours' owners and cosines."""

@@ -1,7 +1,7 @@
 """Decides whether two videos show the same footage, and for how long.
 
-They must agree for all the time that both run, so a shared intro is not enough. They must also change in the same way,
-which tells two takes from one tripod apart.
+They must agree for all the time that both run, so a shared intro is not enough. They must also change in
+the same way, which tells two takes from one tripod apart.
 """
 
 import numpy as np
@@ -53,7 +53,9 @@ def shared_seconds(first: Video, second: Video) -> float:
             if _agree(a[steps], _at(b, places), is_in_step=abs(offset) < 0.1):
                 # A video of many hours outlasts its steps, and what follows them is unknown.
                 start = offset * STEP_SECONDS
-                end = min(start + min(short.seconds, len(a) * STEP_SECONDS), long.seconds, len(b) * STEP_SECONDS)
+                end = min(
+                    start + min(short.seconds, len(a) * STEP_SECONDS), long.seconds, len(b) * STEP_SECONDS
+                )
                 return max(1e-3, end - max(start, 0))
     return 0.0
 
@@ -125,7 +127,7 @@ def _agree(a: Pictures, b: Pictures, is_in_step: bool) -> bool:
         return False
     # A nearly blank step, as in a fade, says nothing either way.
     differs = shared + _BLANK_RELIEF < _LEAST_STEP_AGREEMENT * (energy + _BLANK_RELIEF)
-    return bool(differs.mean() <= 0.01) and _change_alike(a, b, ~is_logo)
+    return differs.mean() <= 0.01 and not _persists(differs, 2) and _change_alike(a, b, ~is_logo)
 
 
 def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
@@ -138,8 +140,8 @@ def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
     counts = np.maximum(np.abs(ours), np.abs(theirs)) > 2.5 * noise[:, None]
     energies = ((ours**2 + theirs**2) * counts).sum(axis=1)
     moves = energies > 40 * noise**2
-    agreements = (2 * ours * theirs * counts).sum(axis=1)[moves] / energies[moves]
-    if (agreements < _LEAST_CHANGE_AGREEMENT).sum() > max(0.15 * moves.sum(), 0.05 * len(moves)):
+    differs = moves & ((2 * ours * theirs * counts).sum(axis=1) < _LEAST_CHANGE_AGREEMENT * energies)
+    if differs.sum() > max(0.15 * moves.sum(), 0.05 * len(moves)) or _persists(differs, 4):
         return False
 
     # Slides are told apart only by their print, as plain stills are.
@@ -151,4 +153,12 @@ def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
     if moves.any():
         are_even = np.abs(np.diff(a[calm], axis=2)) <= 1
         calm = calm[are_even.mean(axis=(1, 2)) > _PLAIN_SHARE]
-    return not len(calm) or bool((plain_misfit(a[calm], b[calm]) > _PLAIN_TOLERANCE).sum() <= 0.1 * len(a))
+    misfits = np.zeros(len(a), bool)
+    if len(calm):
+        misfits[calm] = plain_misfit(a[calm], b[calm]) > _PLAIN_TOLERANCE
+    return bool(misfits.mean() <= 0.1) and not _persists(misfits, 4)
+
+
+def _persists(flags: NDArray[np.bool_], steps: int) -> bool:
+    """Whether so many steps in a row are flagged. However long the video, that is no glitch."""
+    return len(flags) >= steps and bool(np.convolve(flags, np.ones(steps)).max() >= steps)

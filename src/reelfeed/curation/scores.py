@@ -42,7 +42,7 @@ def measure_sharpness(picture: NDArray[np.uint8]) -> float:
     if zoom != 1:
         size = (max(8, round(width * zoom)), max(8, round(height * zoom)))
         picture = np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
-    # Logos and subtitles are sharp whatever the picture is, so their places are left out if the rest has edges.
+    # Logos and subtitles are sharp whatever the picture is, so they are left out if the rest has edges.
     rim = round(_OVERLAY_SHARE * len(picture))
     for part in (picture[rim : len(picture) - rim], picture):
         if shares := _blur_losses(part.astype(np.float32)):
@@ -120,31 +120,37 @@ def _motion(frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: flo
     shifts = _mean_shifts(pairs, pixel)
     # Slopes tell of shifts up to about a pixel, so larger ones are measured again on smaller frames.
     fast = np.arange(len(shifts))
-    while min(pairs.shape[2:]) >= 2 * (_BLOCK_PIXELS + 3) - 2:
-        are_fast = shifts[fast] > 0.7 * pixel.min()
+    while min(pairs.shape[2:]) >= 2 * (_BLOCK_PIXELS + 2):
+        are_fast = shifts[fast] > 0.6 * pixel.min()
         if not are_fast.any():
             break
         fast, pairs, pixel = fast[are_fast], _halve(pairs[:, are_fast]), pixel * 2
-        shifts[fast] = np.maximum(shifts[fast], _mean_shifts(pairs, pixel))
+        shifts[fast] = _mean_shifts(pairs, pixel)
     return float(100 * shifts.sum() / max((seconds[lasts] - seconds[firsts]).sum(), 1e-6))
 
 
+def _smooth(frames: NDArray[np.float32]) -> NDArray[np.float32]:
+    rows = frames[..., :-1, :] + frames[..., 1:, :]
+    return (rows[..., :-1] + rows[..., 1:]) / 4
+
+
 def _halve(frames: NDArray[np.float32]) -> NDArray[np.float32]:
-    rows = frames[..., :-1:2, :] + frames[..., 1::2, :]
-    return (rows[..., :-1:2] + rows[..., 1::2]) / 4
+    return _smooth(_smooth(frames))[..., ::2, ::2]
 
 
 def _mean_shifts(pairs: NDArray[np.float32], pixel: NDArray[np.float64]) -> NDArray[np.float64]:
     """How far the blocks of each pair (2, pairs, h, w) move on average, by Lucas and Kanade's method."""
-    pairs = pairs[..., 1:, :] + pairs[..., :-1, :]
-    first, last = (pairs[..., 1:] + pairs[..., :-1]) / 4
+    first, last = _smooth(pairs)
     # A change of exposure is no motion.
     gain = (first.mean(axis=(1, 2), keepdims=True) + 1) / (last.mean(axis=(1, 2), keepdims=True) + 1)
     last = last * gain
     middle = (first + last) / 4
-    across = middle[:, 1:-1, 2:] - middle[:, 1:-1, :-2]
-    down = middle[:, 2:, 1:-1] - middle[:, :-2, 1:-1]
-    change = (last - first)[:, 1:-1, 1:-1]
+    # All three at the corners between pixels
+    across, down = (
+        np.diff(middle[:, 1:] + middle[:, :-1], axis=2),
+        np.diff(middle[..., 1:] + middle[..., :-1], axis=1),
+    )
+    change = _smooth(last - first)
 
     rows, columns = (_block_means(length) for length in change.shape[1:])
     xx, xy, yy, xt, yt = (
