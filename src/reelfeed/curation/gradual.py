@@ -43,7 +43,8 @@ def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
         return place
 
     spans = []
-    for start, stop in np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).tolist():
+    for start, stop in _runs(is_blank):
+        light = reel.brightness[steady[start:stop]]
         top, end = climb(start, -1), climb(stop - 1, 1)
         fades_out, fades_in = (contrast[place] > 2 * contrast[start:stop].min() + 6 for place in (top, end))
         first, last = (
@@ -51,13 +52,22 @@ def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
             end + (end == len(steady) - 1) if fades_in else stop,
         )
         is_cut_off = (start == 0 or is_cut[start]) and (stop == len(steady) or is_cut[stop])
-        is_black_pause = is_cut_off and reel.brightness[steady[start:stop]].max() < _BLACK_LEVEL
+        is_black_pause = is_cut_off and light.max() < _BLACK_LEVEL
         if seconds[min(stop, len(steady) - 1)] - seconds[start] >= _LONGEST_PAUSE_SECONDS:
             spans += [(first, start)] * bool(fades_out) + [(stop, last)] * bool(fades_in)
+            if light.max() > 3 * _BLACK_LEVEL:  # A flat picture has no contrast to lose, only light.
+                dips = [(start + dark, start + lit) for dark, lit in _runs(light < _BLACK_LEVEL)]
+                spans += [
+                    dip for dip in dips if seconds[dip[1] - 1] - seconds[dip[0]] < _LONGEST_PAUSE_SECONDS
+                ]
         elif fades_out or fades_in or is_black_pause:
             spans.append((first, last))
     edges = np.append(steady, len(reel))
     return [(int(edges[first]), int(edges[last])) for first, last in spans]
+
+
+def _runs(flags: Flags) -> list[list[int]]:
+    return list(np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist())
 
 
 def find_blends(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
@@ -148,7 +158,9 @@ def _extent(reel: Reel, around: Places, first: int, middle: int, last: int) -> S
     colours, seconds = reel.colours[around].reshape(len(around), -1).astype(np.float32), reel.seconds[around]
     start, centre, end = np.searchsorted(around, [first, middle, last])
     for _ in range(2):  # The window may have held only a part of the transition.
-        progress = np.einsum("tp,p->t", colours, colours[min(end + 2, len(around) - 1)] - colours[max(start - 2, 0)])
+        progress = np.einsum(
+            "tp,p->t", colours, colours[min(end + 2, len(around) - 1)] - colours[max(start - 2, 0)]
+        )
         pace = (progress[end] - progress[start]) / (seconds[end] - seconds[start])
         lead = progress - 0.3 * pace * seconds
         start, end = lead[:centre].argmin(), centre + 1 + lead[centre + 1 :].argmax()

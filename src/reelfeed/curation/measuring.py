@@ -27,6 +27,7 @@ MEASURE_VERSION = 1  # Raise it with any change to what a file's measurement hol
 _SMALL_SIDE = 96
 _STILL_SIDE = 2048
 _WINDOW_FRAMES = 1200  # So many small frames are held, besides those that give them context.
+_WINDOW_SAMPLES = 150  # or so many large ones
 _MOST_CONTEXT_FRAMES = 500
 _SAMPLE_SECONDS = 2.0  # between looks at a whole frame, unless the picture has changed
 _LEAST_SAMPLE_SECONDS = 0.3
@@ -139,6 +140,7 @@ class _VideoMeter:
         self._luma: list[Pixels] = []
         self._chroma: list[Pixels] = []
         self._num_settled = 0  # So many of those frames are only the context of later ones.
+        self._stop = _WINDOW_FRAMES  # where the window ends
         self._samples: dict[int, Grey] = {}  # by the frame's number
         self._last_sample: tuple[float, NDArray[np.int16]] | None = None
         self._stretches: list[_Stretch] = []
@@ -153,7 +155,9 @@ class _VideoMeter:
         if self._wants_sample(seconds, glance.luma):
             self._sample(glance.number, glance.large())
             self._last_sample = seconds, glance.luma[::4, ::4].astype(np.int16)
-        stop = self._num_settled + _WINDOW_FRAMES
+        if len(self._samples) >= _WINDOW_SAMPLES:
+            self._stop = min(self._stop, len(self._numbers))
+        stop = self._stop
         if len(self._numbers) > stop and (
             seconds > self._seconds(self._numbers[stop]) + CONTEXT_SECONDS
             or len(self._numbers) > stop + _MOST_CONTEXT_FRAMES
@@ -218,6 +222,7 @@ class _VideoMeter:
         oldest = max(oldest, stop - _MOST_CONTEXT_FRAMES)
         del self._numbers[:oldest], self._luma[:oldest], self._chroma[:oldest]
         self._num_settled = stop - oldest
+        self._stop = self._num_settled + _WINDOW_FRAMES
         return shares
 
     def _extend(self, numbers: list[int], luma: Pixels, seconds: NDArray[np.float64], shares: Shares) -> None:

@@ -86,7 +86,7 @@ def _cuts(reel: Reel, steady: Places) -> Places:
     is_jump = (mismatch > 0.18) & (excess > usual[0] + 0.04) & (ratio > 3) & (difference > 12)
     # Without detail, or with the same, only colour is left to go by. A lamp changes the tint little.
     are_flat = np.maximum(reel.contrast[before], reel.contrast[after]) < _FLAT_CONTRAST
-    is_recoloured = (ratio > 8) & (are_flat | (reel.tint_change(before, after) > 20))
+    is_recoloured = (ratio > 8) & (difference > 12) & (are_flat | (reel.tint_change(before, after) > 20))
     steps = np.flatnonzero((is_new | is_jump | is_recoloured) & (difference > 2))
 
     # A pan may be too fast for `mismatch` to follow, but does not come out of the blue.
