@@ -20,6 +20,9 @@ inline c10::Storage new_storage(size_t bytes, c10::Allocator* allocator, c10::Da
 inline Tensor laid_out_like(const Tensor& like, c10::Storage storage, DispatchKey backend) {
   Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), DispatchKeySet(backend), like.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  // A conjugate or negative view is only a flag, until a copy applies it.
+  tensor._set_conj(like.is_conj());
+  tensor._set_neg(like.is_neg());
   return tensor;
 }
 
