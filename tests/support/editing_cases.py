@@ -10,9 +10,18 @@ from support.other_families import embedded_guidance, packed, unpacked
 
 
 def give_qwen_its_processor(pipeline):
-    """transformers' own, less the part for videos, which needs torchvision."""
+    """transformers' own, less the part for videos, which needs torchvision.
+
+    The text encoder also gets the processor's marks of image tokens, which the pipeline drops.
+    """
     with mock.patch.object(Qwen2VLProcessor, "check_argument_for_proper_class"):
         pipeline.processor = Qwen2VLProcessor(Qwen2VLImageProcessorPil(), pipeline.tokenizer, None)
+
+    def with_marks(_, args, kwargs):
+        marks = pipeline.processor.create_mm_token_type_ids(kwargs["input_ids"].tolist())
+        return args, kwargs | {"mm_token_type_ids": torch.tensor(marks)}
+
+    pipeline.text_encoder.register_forward_pre_hook(with_marks, with_kwargs=True)
 
 
 class NoImages(list):

@@ -56,6 +56,7 @@ class QwenImageEdit(QwenImage):
     def text_pipeline(self, components: dict[str, Any]) -> Any:
         pipeline = super().text_pipeline(components)
         pipeline.processor = _Processor(pipeline.tokenizer)
+        pipeline.text_encoder.register_forward_pre_hook(_mark_image_tokens, with_kwargs=True)
         return pipeline
 
     def encode_texts(
@@ -85,6 +86,11 @@ class QwenImageEdit(QwenImage):
                 lambda own, *_: setattr(own, "zero_cond_t", True), always_call=True
             )
             denoiser.get_submodule("norm_out").register_forward_pre_hook(_with_targets_time)
+
+
+def _mark_image_tokens(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """They then get positions by row and column, as in ComfyUI. The pipeline leaves these marks out."""
+    return args, kwargs | {"mm_token_type_ids": (kwargs["input_ids"] == encoder.config.image_token_id).int()}
 
 
 def _mark_sources(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
