@@ -39,7 +39,7 @@ PAIRS = [
     ("krea-2", "full"),
     ("sdxl", "fp8, half offloaded"),
     ("flux2-klein", "no recomputation"),
-    ("flux2-dev", "full"),
+    ("flux2-dev", "all offloaded"),
     ("qwen-image-edit", "full in bf16, accumulating"),
     ("ltx-2", "fp8, half offloaded"),
 ]
