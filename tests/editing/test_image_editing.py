@@ -14,6 +14,7 @@ import reelfeed as rf
 from reelfeed.api.outlook import Outlook
 from reelfeed.cli import main
 from reelfeed.editing import Dropout, predict_with_sources
+from reelfeed.editing.settings import EditingSettings
 from reelfeed.generation.generator import PromptSampler, read_requests
 from reelfeed.generation.settings import SampleSettings
 from reelfeed.loading.mixing import Mix
@@ -202,6 +203,13 @@ def test_samples_of_one_layout_share_a_batch_and_predict_as_they_do_alone(name, 
         predict_with_sources(model, denoiser, pack["tokens"], torch.ones(5), pack)
 
 
+def test_the_repeats_of_full_batches_keep_their_batchs_layout_under_dropout(cache_of):
+    for batch in rf.Loader(cache_of(KLEIN), 3, full_batches=True, image_dropout=0.3, epochs=4):
+        first, *others = (batch["segment_grids"][batch["segment_rows"] == row].tolist() for row in range(3))
+        assert others == [first] * 2
+        assert len(batch["seed"].unique()) == 3
+
+
 def test_batch_sizes_of_a_toml_file_hold_under_dropout(cache_of):
     data = Mix((cache_of(KLEIN),), batch_sizes=([(2, 1), (3, 3)],))
     batches = [each["sample_id"].tolist() for each in rf.Loader(data, image_dropout=1)]
@@ -281,10 +289,16 @@ def test_what_cannot_work_is_refused_before_encoding(data, cache_of, tmp_path):
     assert "second target" in str(plan(twice, KLEIN).skipped.to_pylist())
 
 
+def test_the_first_qwen_image_edit_is_refused_by_name(tmp_path):
+    (tmp_path / "model_index.json").write_text('{"_class_name": "QwenImageEditPipeline"}')
+    with pytest.raises(rf.ReelfeedError, match=r"the first Qwen-Image-Edit.*Use qwen-image-edit-2511"):
+        rf.families.load(tmp_path)
+
+
 def test_the_forecast_counts_the_sources_and_their_text(data, cache_of):
     planned, cache = plan(data, QWEN), cache_of(QWEN)
     of_plan, of_cache = (
-        Outlook(rf.mix([each]), ScheduleSettings(batch_size=4), None).largest_batch(cache.spec)
+        Outlook(rf.mix([each]), ScheduleSettings(batch_size=4), EditingSettings()).largest_batch(cache.spec)
         for each in (planned, cache)
     )
     assert of_plan.num_tokens == of_cache.num_tokens == 2 * (16 + 16 + 24)
@@ -293,6 +307,14 @@ def test_the_forecast_counts_the_sources_and_their_text(data, cache_of):
         field.num_bytes for at in range(len(cache.arrays["entry_key"])) for field in cache.fields(at)
     )
     assert 2 * planned.expected_cache_bytes() == pytest.approx(stored_bytes, rel=0.25)
+
+
+def test_the_forecast_covers_the_batches_that_dropout_joins(data, cache_of):
+    cache, dropping = cache_of(KLEIN), EditingSettings(image_dropout=0.9)
+    fullest = max(len(batch["seed"]) for batch in rf.Loader(cache, 4, image_dropout=0.9, epochs=3))
+    for each in (plan(data, KLEIN), cache):
+        largest = Outlook(rf.mix([each]), ScheduleSettings(batch_size=4), dropping).largest_batch(cache.spec)
+        assert largest.shapes == ((1, 64, 64),) * fullest == ((1, 64, 64),) * 4
 
 
 def test_a_cache_of_version_3_gives_the_same_batches():

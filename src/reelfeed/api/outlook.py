@@ -13,10 +13,12 @@ from reelfeed.cache import Cache, is_cache
 from reelfeed.cache.dataset import find_twin
 from reelfeed.editing.cache import EditingIndex
 from reelfeed.editing.plan import EditingPlan
+from reelfeed.editing.settings import EditingSettings
 from reelfeed.families import ModelSpec
 from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan
-from reelfeed.scheduling import Schedule, ScheduleSettings
+from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
+from reelfeed.scheduling.batching import find_capacities
 from reelfeed.synthetic.latent_samples import TEXT_TOKENS, SyntheticLatents
 
 __all__ = ["BaseDataset", "LargestBatch", "Outlook", "find_twin", "is_cache"]
@@ -53,15 +55,16 @@ class LargestBatch:
 
 
 class Outlook:
-    def __init__(self, mix: Mix, settings: ScheduleSettings, max_latent_frames: int | None) -> None:
+    def __init__(self, mix: Mix, settings: ScheduleSettings, editing: EditingSettings) -> None:
         """Samples with sources count with all of them, though dropout leaves some out."""
+        cap, self._drops_images = editing.max_latent_frames, editing.image_dropout > 0
         workloads = [
-            EditingIndex(dataset).workload("train", (0, 0, 0), max_latent_frames, False, not settings.pack)
+            EditingIndex(dataset).workload("train", (0, 0, 0), cap, False, not settings.pack)
             if isinstance(dataset, Cache) and dataset.is_editing
             else dataset.workload()
             for dataset in mix.datasets
         ]
-        self._datasets, self._schedule = mix.datasets, Schedule(mix.scheduled(workloads), settings, 1)
+        self._mix, self._schedule = mix, Schedule(mix.scheduled(workloads), settings, 1)
 
     def count_steps(self, epochs: int) -> int:
         return self._schedule.count_steps(range(epochs))
@@ -82,6 +85,11 @@ class Outlook:
             order = np.argsort(-mixture.tokens)
             counts = np.minimum(mixture.count_samples()[order], settings.batch_size)
             buckets = np.repeat(order, counts)[: settings.batch_size]
+        elif self._drops_images and not settings.pack:
+            # Any batch may fill up in some epoch, and samples that lose their sources share batches.
+            targets = self._mix.scheduled([BaseDataset.workload(each) for each in self._mix.datasets])
+            candidates = [_fullest_batch(each, settings, text_weight) for each in (mixture, targets)]
+            _, mixture, buckets = max(candidates, key=lambda candidate: candidate[0])
         else:
             epoch = self._schedule.epoch(0)
             sums = self._sum_by_kind(lambda tokens: tokens + text_weight)
@@ -93,9 +101,24 @@ class Outlook:
             tuple(shape) if spec.num_tokens(*shape) == count else _shape_of(spec, count)
             for shape, count in zip(shapes, tokens, strict=True)
         ]
-        text_tokens = max(map(_longest_text_tokens, self._datasets))
+        text_tokens = max(map(_longest_text_tokens, self._mix.datasets))
         has_sources = made_up != list(map(tuple, shapes))
         return LargestBatch(tuple(made_up), sum(tokens), text_tokens, settings.pack, has_sources)
+
+
+def _fullest_batch(
+    mixture: Mixture, settings: ScheduleSettings, text_weight: float
+) -> tuple[float, Mixture, NDArray[Any]]:
+    """The size in tokens, the mixture and the buckets of the largest stack that an epoch has visits for."""
+    visits = np.zeros(len(mixture.tokens))
+    for workload, ids, due in zip(
+        mixture.workloads, mixture.merged_ids, mixture.visits_per_epoch, strict=True
+    ):
+        cycles = -(-due // max(1, workload.cycle_length))
+        visits += cycles * np.bincount(ids[workload.bucket_ids], workload.repeats, len(visits))
+    counts = np.minimum(visits, find_capacities(mixture, settings)).astype(np.int64)
+    sizes = counts * (mixture.tokens + text_weight)
+    return float(sizes.max()), mixture, np.full(counts[sizes.argmax()], sizes.argmax())
 
 
 def _shape_of(spec: ModelSpec, num_tokens: int) -> tuple[int, int, int]:

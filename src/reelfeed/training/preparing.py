@@ -104,7 +104,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
             train_step.scaler.load_state_dict(before.grad_scaler)
     dims.ranks.wait()  # Loading may outlast the timeout of a collective on the device.
     if dims.device.type != "cpu" and state.step < num_steps:
-        largest = Outlook(mix, options.schedule, options.editing.max_latent_frames).largest_batch(model.spec)
+        largest = Outlook(mix, options.schedule, options.editing).largest_batch(model.spec)
         _log.info("Trying the largest batch first: %s.", largest)
         train_step.rehearse(made_up_batch(largest, model.spec, dims.device))
     if run.branch and run.begins_branch:  # Only now, so that a launch that is refused moves nothing.

@@ -131,7 +131,7 @@ class Forecaster:
         """`position` is the epoch in which the run goes on, and the steps that it has done of that."""
         self._model, self._mix, self._target, self._steps_done = model, mix, target, steps_done
         self.options, self.chosen = options, dict[str, Any]()
-        self._outlook = Outlook(mix, options.schedule, options.editing.max_latent_frames)
+        self._outlook = Outlook(mix, options.schedule, options.editing)
         self._batch = self._outlook.largest_batch(model.spec)
         self._checkpoint = checkpoint
         if can_stream(model):
