@@ -210,6 +210,11 @@ def _recognise(name: str, checkpoint: Checkpoint) -> Model:
                 "Copy or download the checkpoint again."
             ) from None
     pipeline_class = checkpoint.configs["model_index"].get("_class_name")
+    if pipeline_class == "QwenImageEditPipeline":
+        raise ReelfeedError(
+            f"{name} holds the first Qwen-Image-Edit, which shows its source to the text encoder in another "
+            "way than later ones do. No family trains it. Use qwen-image-edit-2511 or qwen-image-edit-2509."
+        )
     raise ReelfeedError(
         f"{name} holds a {pipeline_class} that belongs to no known family. "
         f"Use a checkpoint of one of these, or register your own family: {', '.join(names())}."
