@@ -95,10 +95,7 @@ def _predict_stacked(model: Model, denoiser: nn.Module, noisy: Tensor, sigma: Te
     segments = torch.column_stack([batch["segment_grids"], batch["segment_is_target"]])
     layout = segments[batch["segment_rows"] == 0]
     if not torch.equal(segments, layout.repeat(len(sigma), 1)):
-        raise SettingsError(
-            f"{model.family} needs sources of equal sizes throughout a batch. Leave `pack` out, and with "
-            "`image_dropout` also `full_batches`."
-        )
+        raise SettingsError(f"{model.family} needs sources of equal sizes in a batch. Leave `pack` out.")
     grids, patch, place = layout[:, :3], model.spec.patch, int(layout[:, 3].argmax())
     lengths, sizes = grids.prod(1).tolist(), (grids.numpy() * patch).tolist()
     parts = noisy.view(len(sigma), sum(lengths), -1).split(lengths, 1)

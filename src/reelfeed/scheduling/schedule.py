@@ -25,6 +25,7 @@ _WINDOW_SLOTS = 1 << 17
 _MIXING_BUFFERS, _CELL_BUFFERS = 0.4, 2
 _LEAST_CELL_SLOTS, _MOST_CELL_SLOTS = 1 << 10, 1 << 17
 _SPARES = 16
+_MOST_DRAWS = 1 << 16  # of seeds at once
 
 
 class Schedule:
@@ -234,7 +235,21 @@ class Epoch:
         is_known[np.unique(np.concatenate(names), return_index=True)[1]] = False
         others = others[np.argsort(is_known[len(own) :], kind="stable")]
         others = Visits(others.dataset_ids, others.sample_ids, count_seeds(seed, np.arange(len(others))))
+        others = others if self._is_packed else self._within(bucket, others)
         return Visits.join([own, others[: size - len(own)]]), len(own), others[size - len(own) :]
+
+    def _within(self, bucket: int, visits: Visits) -> Visits:
+        """Where a seed decides a visit's bucket, it is drawn anew until that is this one."""
+        seeds = visits.seeds.copy()
+        for row, dataset_id in enumerate(visits.dataset_ids):
+            draw, tried = self._mixture.workloads[dataset_id].visit_buckets, seeds[row : row + 1]
+            while draw:  # It ends, since the sample has had a visit in this bucket.
+                drawn = draw(visits.sample_ids[row].repeat(len(tried)), tried)
+                if len(fitting := tried[self._mixture.merged_ids[dataset_id][drawn] == bucket]):
+                    seeds[row] = fitting[0]
+                    break
+                tried = count_seeds(tried[0], np.arange(min(16 * len(tried), _MOST_DRAWS)))
+        return Visits(visits.dataset_ids, visits.sample_ids, seeds)
 
     def _kinds_in(self, cell: int) -> Integers:
         window, lane = divmod(cell, self._num_lanes)
