@@ -369,7 +369,7 @@ class SteepWan(Wan21TextToVideo):
 def test_every_built_in_family_is_exported_with_a_docstring():
     exported = [getattr(rf.families, name) for name in rf.families.__all__]
     classes = [each for each in exported if rf.families.Model in getattr(each, "__mro__", ())[1:]]
-    assert len(classes) == 11 and rf.families.names()[0] == "wan2.1-t2v"
+    assert len(classes) == 17 and rf.families.names()[0] == "wan2.1-t2v"
     for each in classes:
         assert type(rf.families.load(f"tiny:{each.family}")) is each
         assert f"`{each.family}`" in each.__doc__
