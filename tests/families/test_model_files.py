@@ -336,6 +336,9 @@ def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
     with pytest.raises(rf.SettingsError, match="marked as Qwen-Image-Edit 2511"):
         marked = tmp_path / "marked.safetensors"
         rf.dry_run("synthetic:1x32x32", "tiny:qwen-image", tmp_path / "run", denoiser_file=marked)
+    with pytest.raises(rf.SettingsError, match="named as Qwen-Image-Edit 2509"):
+        older = tmp_path / "qwen_image_edit_2509_bf16.safetensors"
+        rf.dry_run("synthetic:1x32x32", "tiny:qwen-image-edit", tmp_path / "run", denoiser_file=older)
 
     for family, base, distilled in [
         ("flux2-klein", "flux-2-klein-base-4b", "flux-2-klein-4b-fp8"),
