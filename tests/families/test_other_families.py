@@ -444,3 +444,8 @@ def test_a_llama_3_tokenizer_is_read_as_it_was_saved(tmp_path):
     )
     [found] = rf.families.load(folder).text_encoder("cpu")(["a red fox runs"])
     assert torch.equal(found["text_embeds"], expected["text_embeds"])
+
+
+def test_z_image_trains_at_the_shift_of_turbo_and_samples_at_its_own():
+    model = tiny("z-image")
+    assert (model.default_shift(4096), model.sampling_sigmas(2, 4096)) == (3, [1, 6 / 7])

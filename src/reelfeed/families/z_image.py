@@ -112,6 +112,14 @@ class ZImage(joint.JointAttentionModel):
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:
         denoiser.register_forward_pre_hook(_upload_tables, with_kwargs=True)
 
+    def default_shift(self, num_tokens: int) -> float:
+        """Turbo and ComfyUI run a LoRA at 3. The base model's 6 would leave few visits for details."""
+        return min(super().default_shift(num_tokens), TURBO_SHIFT)
+
+    def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
+        shift = super().default_shift(num_tokens)
+        return [shift * (steps - i) / (shift * (steps - i) + i) for i in range(steps)]
+
     def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return clean - noise
 
