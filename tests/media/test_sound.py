@@ -242,6 +242,32 @@ def test_lost_packets_of_a_broadcast_are_a_failure(tmp_path):
         rf.read_audio(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mkv", "pcm_s16le"), ("a.webm", "libopus"), ("a.ts", "libmp3lame"), ("a.ogv", "libopus")],
+)
+def test_what_the_demuxer_skips_over_is_a_failure(name, codec, tmp_path):
+    path = write_flash_and_beep(tmp_path / name, seconds=6, width=32, height=32, codec=codec, sound=chirp(6))
+    data = np.frombuffer(bytearray(path.read_bytes()), np.uint8)
+    data[len(data) * 6 // 10 : len(data) * 7 // 10] = 0
+    path.write_bytes(data)
+    with pytest.raises(rf.MediaError, match="a part of its sound is lost"):
+        rf.read_audio(path)
+    assert rf.read_audio(path, 0, 1).std() > 0.1
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.ts", "libmp3lame"), ("a.mpg", "mp2"), ("a.ogv", "libopus")])
+def test_sound_that_was_cut_off_is_a_failure_unlike_one_that_ends_early(name, codec, tmp_path):
+    path = write_flash_and_beep(tmp_path / name, seconds=3, codec=codec, sound=chirp(2), gap=(0.5, 0.7))
+    assert not rf.read_audio(path, 2.1).any() and rf.read_audio(path).any()
+
+    write_flash_and_beep(path, seconds=3, codec=codec, sound=chirp(3))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 97 // 100 | 1])
+    with pytest.raises(rf.MediaError, match="the end of its sound is lost"):
+        rf.read_audio(path)
+    assert rf.read_audio(path, 0, 0.5).std() > 0.1
+
+
 def test_a_pause_between_joined_recordings_is_no_loss(tmp_path):
     parts = [
         write_flash_and_beep(tmp_path / f"{at}.ts", picture_start_seconds=at, sound_start_seconds=at)

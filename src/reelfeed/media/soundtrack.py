@@ -1,6 +1,7 @@
 """A video's sound on its picture's timeline: which of the file's times a moment has, and how to get there."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Generator
@@ -14,7 +15,8 @@ from av.stream import Discard
 from reelfeed.media.base import Piece
 from reelfeed.media.decoder import Decoder
 from reelfeed.media.edits import anchors_under
-from reelfeed.media.files import MediaFile, damaged
+from reelfeed.media.files import MediaFile, damaged, truncated
+from reelfeed.media.framing import has_lost_data
 from reelfeed.media.index import BROADCAST_FORMATS
 from reelfeed.media.mp4 import read_edits
 from reelfeed.media.packets import demux
@@ -26,10 +28,10 @@ from reelfeed.media.sound import (
     decode_sound,
     seconds_of,
 )
-from reelfeed.media.transport import has_lost_cells
 
 # A file may hold sound well before the picture that goes with it. After these, it is read from its start.
 _SEEK_BACK_SECONDS = (0, 1, 10)
+_USUAL_SHORTFALL_SECONDS = 0.02  # A codec's delay may cost a track so much of its end.
 
 
 class Soundtrack:
@@ -54,8 +56,9 @@ class Soundtrack:
                 begin, end = zero + first / sample_rate, zero + last / sample_rate
                 try:
                     stream, packets = self._seek(number, begin - PRE_ROLL_SECONDS)
-                    if self._format_name == "mpegts":
-                        packets = self._without_losses(packets, begin, end)
+                    if not self._format_name.startswith("mov"):  # Its index finds every packet.
+                        shown = zero + float(timeline.duration - start)
+                        packets = self._without_losses(stream, packets, number, begin, min(end, shown))
                     yield from decode_sound(stream, packets, zero, (first, last), sample_rate)
                 finally:
                     self._demux_only(self._decoder.stream)
@@ -111,17 +114,26 @@ class Soundtrack:
         container.seek(math.floor(seconds / float(picture.time_base or 1)), stream=picture)
         return False
 
-    def _without_losses(self, packets: SoundPackets, begin: float, end: float) -> SoundPackets:
-        """Raises at a gap between these times that the recording did not have."""
-        reached, position = math.inf, 0
+    def _without_losses(
+        self, stream: AudioStream, packets: SoundPackets, anchor: int, begin: float, end: float
+    ) -> SoundPackets:
+        """Raises at a gap between these times, or an early end, that the recording did not have."""
+        is_lost = functools.partial(has_lost_data, self._file, self._format_name, stream.id)
+        reached, position = math.inf, None
         for packet in packets:
-            if (seconds := seconds_of(packet)) is not None:
-                is_gap = seconds - reached > JITTER_SECONDS and seconds > begin and reached < end
-                if is_gap and has_lost_cells(self._file, packet.stream.id, position, packet.pos or position):
-                    raise damaged(f"{seconds - reached:.2f} s of its sound are lost")
+            seconds, here = seconds_of(packet), position if packet.pos is None else packet.pos
+            is_gap = seconds is not None and seconds > max(begin, reached + JITTER_SECONDS) and reached < end
+            # In Ogg, the page after a lost one takes over its times.
+            is_suspect = is_gap or self._format_name == "ogg"
+            if is_suspect and position is not None and here is not None and is_lost(position, here):
+                raise damaged("a part of its sound is lost")
+            if seconds is not None:
                 reached = seconds + (packet.duration or 0) * float(packet.time_base)
-            position = position if packet.pos is None else packet.pos
+            position = here
             yield packet
+        ends_early = reached + _USUAL_SHORTFALL_SECONDS < end and self._bytes_of(anchor)[1] == math.inf
+        if ends_early and position is not None and is_lost(position, self._file.size_bytes):
+            raise truncated("the end of its sound is lost")
 
     def _borrow(self, rewinds: bool) -> AudioStream:
         stream = choose_sound(self._decoder.lend_container(rewinds))
