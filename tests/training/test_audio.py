@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import reelfeed as rf
+from reelfeed.api.audio import trains_sound
 from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.objective import Denoising
 from reelfeed.diffusion.settings import NoiseSettings
@@ -187,6 +188,19 @@ def test_a_lora_on_silent_data_leaves_the_audio_layers_alone_for_good(mixed, cac
 
     run(tmp_path / "named", silent.location, MODEL, steps=1, lora_targets=["to_q"], save=False)
     assert "no clip has sound, which can spoil" in caplog.text
+
+
+@pytest.mark.parametrize("last_codec", [None, "aac"])
+def test_the_files_of_a_trusted_table_decide_whether_there_is_sound(last_codec, tmp_path):
+    rows = ["path,caption,width,height,num_frames,fps"]
+    for number, codec in enumerate([None, last_codec]):
+        write_flash_and_beep(tmp_path / f"data/{number}.mp4", 0.1 * number, 0.5, 24, codec=codec)
+        rows.append(f"{number}.mp4,a flash,64,48,12,24")
+    (table := tmp_path / "data/metadata.csv").write_text("\n".join(rows))
+    plan = rf.plan(rf.scan(table, trust_table=True), MODEL, frames=9, **SIZE)
+    assert plan.count_sounds() == (2, 0)
+    cache = rf.encode(plan, tmp_path / "cache", decode_workers=1)
+    assert trains_sound(plan) == trains_sound(cache) == bool(last_codec)
 
 
 def test_an_objective_of_ones_own_can_give_the_built_in_loss(tmp_path):

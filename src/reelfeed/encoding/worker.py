@@ -70,3 +70,8 @@ def read_sounds(
                 )
     finally:
         require_unchanged(location, stamp, content_hash)
+
+
+def has_sound(location: str) -> bool:
+    with media.open_media(location) as opened:
+        return opened.has_audio
