@@ -1,5 +1,7 @@
 // Skipping the arithmetic of large tensors, so that a model of real size runs without memory or time.
 #pragma once
+#include <ATen/ExpandUtils.h>
+
 #include "call.h"
 
 namespace simulated {
@@ -14,6 +16,19 @@ inline bool is_large(const Tensor& tensor) {
   return tensor.numel() > (c10::isIntegralType(tensor.scalar_type(), true) ? kLargeIntegers : kLargeFloats);
 }
 
+// Small arguments may give a large result, as when an index chooses between two rows for each token.
+inline bool broadcasts_to_large(const Call& call) {
+  if (!call.op.hasTag(at::Tag::pointwise)) return false;
+  at::DimVector sizes;
+  bool has_floats = false;
+  call.each_argument([&](const Tensor& tensor, size_t position) {
+    if (call.declared(position).is_out()) return;
+    sizes = at::infer_size_dimvector(sizes, tensor.sizes());
+    has_floats |= tensor.is_floating_point();
+  });
+  return has_floats && c10::multiply_integers(sizes) > kLargeOnHost;
+}
+
 inline bool is_skipped(const Call& call) {
   if (!state.is_shapes_only || call.reads_values()) return false;
   bool has_large = false, has_mask = false;
@@ -21,7 +36,7 @@ inline bool is_skipped(const Call& call) {
     has_large |= is_large(tensor);
     has_mask |= call.name() == "aten::index" && position == 1 && tensor.scalar_type() == c10::kBool;
   });
-  return has_large && !has_mask;
+  return (has_large || broadcasts_to_large(call)) && !has_mask;
 }
 
 // A skipped result is zero, unless it is small and later code may divide by it or assert it.
