@@ -237,7 +237,7 @@ def test_the_loss_falls_on_one_batch(tiny, method):
     optimizer = torch.optim.Adam(trained, lr=1e-2 if method == "lora" else 1e-3)
     target = tiny.model.target(tiny.clean, tiny.noise, torch.tensor([0.6]))
     losses = []
-    for _ in range(3):
+    for _ in range(6):
         loss = F.mse_loss(tiny.predict(denoiser), target)
         optimizer.zero_grad()
         loss.backward()
