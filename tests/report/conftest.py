@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import numpy as np
@@ -10,6 +11,11 @@ from support.datasets import write
 from support.media import write_video
 from support.raw_footage import FPS, shot, texture, with_bars
 from support.reports import MARKUP, ODD_NAME, report
+
+
+def make_plan(data, scanning=None, **options):
+    sizes = {"height": 64, "width": 96, "upscale": True, "frames": (1, 17), "clips": "chunks"}
+    return rf.plan(rf.scan(data, scan_workers=1, **scanning or {}), "tiny:wan2.1-t2v", **sizes | options)
 
 
 @pytest.fixture(scope="session")
@@ -38,20 +44,16 @@ def footage(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def plan_of(footage):
-    def plan_of(scanning={}, **options):  # noqa: B006
-        sizes = {"height": 64, "width": 96, "upscale": True, "frames": (1, 17), "clips": "chunks"}
-        return rf.plan(rf.scan(footage, scan_workers=1, **scanning), "tiny:wan2.1-t2v", **sizes | options)
-
-    return plan_of
-
-
-@pytest.fixture(scope="session")
-def plan(footage, plan_of):
-    planned = plan_of()
+def plan(footage):
+    planned = make_plan(footage)
     (footage / "vanishing.png").unlink()
     (footage / "vanishing.txt").unlink()
     return planned
+
+
+@pytest.fixture(scope="session")
+def plan_of(footage, plan):
+    return functools.partial(make_plan, footage)
 
 
 @pytest.fixture(scope="session")

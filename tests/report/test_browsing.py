@@ -100,7 +100,11 @@ def test_long_lists_are_counted_ranked_sorted_and_paged(browser, imagined, tmp_p
         *[file | {"has_caption": False} for file in files], image(64, 64, captions=["a cat"])
     )
     scores = pa.array([None, float("nan"), *range(-298, 0)], pa.float64())
-    catalog = dataclasses.replace(catalog, table=catalog.table.append_column("column:my score", scores))
+    table = catalog.table.append_column("column:my score", scores)
+    table = table.append_column("column:odd", pa.array([True, None] * 150)).append_column(
+        "column:tag", table["path"]
+    )
+    catalog = dataclasses.replace(catalog, table=table)
     monkeypatch.setattr("reelfeed.report.choosing.MAX_LISTED_FILES", 60)
     browser.open(report(rf.plan(catalog), tmp_path / "r.html"))
     assert len(shown(browser, "#files")) == 50

@@ -13,7 +13,7 @@ from PIL import Image
 
 import reelfeed as rf
 from reelfeed.cli import main
-from reelfeed.report import page, survey
+from reelfeed.report import listing, survey
 from reelfeed.report.choosing import spread_samples
 from support.catalogs import catalog_of, image, video
 from support.media import frame_indices, write_image
@@ -125,7 +125,7 @@ def test_a_report_is_never_written_into_the_data(plan):
 def test_a_page_that_would_be_too_large_lists_a_sample_with_every_status(imagined, tmp_path, monkeypatch):
     files = [image(64, 64, captions=['"' * 5000] * 5) for _ in range(500)]
     plan = rf.plan(catalog_of(*files, image(9, 9, path="rare.png", reason="Rare.")))
-    monkeypatch.setattr(page, "CONTENT_BYTES", 2_000_000)
+    monkeypatch.setattr(listing, "CONTENT_BYTES", 2_000_000)
     html = report(plan, tmp_path / "r.html").read_text()
     assert 500_000 < len(html) < 1_000_000
     assert '<p class="path">rare.png</p>' in html

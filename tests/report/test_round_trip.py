@@ -1,17 +1,21 @@
 """Editing on the page, in a browser, and planning with the table that it gives."""
 
+import dataclasses
+
 import pytest
 
+import reelfeed as rf
 from reelfeed.datasets.edits import guard, read_edits
 from reelfeed.report.edits import describe_table
+from support.catalogs import catalog_of, video
 from support.reports import MARKUP, ODD_NAME, choose, click, download, press, report, shown, text_of
 
 CAPTION = f'=1+1, "café"; 🪁\n{MARKUP}'
 
 
-@pytest.fixture(autouse=True)
-def _without_stored_edits(browser, written):
-    yield
+@pytest.fixture
+def browser(browser):
+    yield browser
     browser.evaluate("localStorage.clear()")
 
 
@@ -85,7 +89,7 @@ def test_the_page_guards_text_as_the_reader_expects(browser, written):
 def test_a_table_that_the_page_cannot_hold_is_not_replaced(browser, plan_of, tmp_path, monkeypatch):
     (tmp_path / "old.csv").write_text("path,caption\nmoon.png,the moon\n")
     plan = plan_of({"edits": tmp_path / "old.csv"})
-    assert describe_table(plan, [])["rows"] == [["moon.png", None, None, "the moon", None]]
+    assert describe_table(plan)["rows"] == [["moon.png", None, None, "the moon", None]]
     monkeypatch.setattr("reelfeed.report.edits.MAX_TABLE_BYTES", 10)
     monkeypatch.setattr("reelfeed.report.page.draw_previews", lambda *_: ({}, {}))
     browser.open(report(plan, tmp_path / "r.html"))
@@ -93,3 +97,11 @@ def test_a_table_that_the_page_cannot_hold_is_not_replaced(browser, plan_of, tmp
     assert "Add them to the end of that table" in text_of(browser, "#changes")
     more = download(browser, tmp_path / "new", "more-edits.csv")
     assert read_edits(str(more)).table["path"].to_pylist() == ["wide.png"]
+
+
+def test_unsaved_edits_belong_to_one_dataset_and_plan():
+    def key(data="imagined", frames=5, **file):
+        catalog = dataclasses.replace(catalog_of(video(99, **file)), data=data)
+        return describe_table(rf.plan(catalog, frames=frames))["key"]
+
+    assert len({key(), key(), key("other"), key(content_hash=b"x" * 16), key(frames=9)}) == 4

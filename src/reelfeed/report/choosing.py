@@ -46,8 +46,9 @@ def extremes(columns: Iterable[pa.ChunkedArray]) -> list[Mask]:
     masks = []
     for values in columns:
         masks.append(np.zeros(len(values), bool))
+        ordered = values.cast(pa.float64()) if pa.types.is_floating(values.type) else values
         for select in (pc.bottom_k_unstable, pc.top_k_unstable):
-            masks[-1][select(values, _EXTREMES).to_numpy()] = True
+            masks[-1][select(ordered, _EXTREMES).to_numpy()] = True
     return masks
 
 

@@ -1,16 +1,24 @@
 """Files that show the same, and which of them to keep."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.catalog.copies import find_copied_rows
+from reelfeed.planning import Plan
 from reelfeed.report.choosing import Ints, ranks_within
 from reelfeed.report.survey import Survey
 
 MAX_GROUPS = 60
 MAX_MEMBERS = 6
 _DROPPED = r"(?s)^It is a copy of (?P<path>.*), which `drop_duplicates` keeps"
+
+
+class Group(NamedTuple):
+    rows: Ints  # The one to keep, and the first of its copies
+    size: int
 
 
 def find_keepers(survey: Survey, statuses: pa.Table) -> Ints:
@@ -35,13 +43,21 @@ def find_keepers(survey: Survey, statuses: pa.Table) -> Ints:
     return keepers
 
 
-def choose_groups(keepers: Ints) -> tuple[list[tuple[list[int], int]], int]:
-    """The largest groups, each as its first rows, from the keeper on, and its size; and the number of all."""
+def choose_groups(keepers: Ints) -> tuple[list[Group], int]:
+    """The largest groups, and the number of all."""
     copies = np.flatnonzero(keepers != np.arange(len(keepers)))
     kept, counts = np.unique(keepers[copies], return_counts=True)
     shown = copies[ranks_within(keepers[copies]) < MAX_MEMBERS - 1]
     groups = [
-        ([int(kept[place]), *shown[keepers[shown] == kept[place]].tolist()], int(counts[place]) + 1)
+        Group(np.append(kept[place], shown[keepers[shown] == kept[place]]), int(counts[place]) + 1)
         for place in np.argsort(-counts, kind="stable")[:MAX_GROUPS]
     ]
     return groups, len(kept)
+
+
+def middle_seconds(plan: Plan, statuses: pa.Table, groups: list[Group]) -> dict[int, float]:
+    """For each row that is shown, the time of the frame that stands for it."""
+    rows = np.array([row for group in groups for row in group.rows], np.int64)
+    starts = plan.catalog.chunks.take(rows, "start_seconds")[0].fill_null(0).to_numpy()
+    middles = starts + statuses["seconds"].take(rows).fill_null(0).to_numpy() / 2
+    return dict(zip(rows.tolist(), middles.tolist(), strict=True))

@@ -15,17 +15,18 @@ from reelfeed.errors import ReelfeedError
 from reelfeed.planning import Plan
 
 MAX_TABLE_BYTES = 6_000_000
+_PATHS_IN_KEY = 10_000
 _MARK = "\0"
 
 
-def describe_table(plan: Plan, paths: list[str]) -> dict[str, Any]:
+def describe_table(plan: Plan) -> dict[str, Any]:
     """For table.js. `rows` is None if the plan's own table is too large for the page, or cannot be read.
 
     `key` names the browser's store of unsaved edits, and differs for any other data, plan or table.
     """
-    settings, rows = plan.catalog.settings, []
-    if settings.edits:
-        rows = _earlier_rows(settings.edits, settings.encoding)
+    settings = plan.catalog.settings
+    rows = _earlier_rows(settings.edits, settings.encoding) if settings.edits else []
+    paths = plan.catalog.table["path"][:_PATHS_IN_KEY].to_pylist()
     identity = [storage.absolute(plan.catalog.data), plan.fingerprint, paths, rows]
     return {
         "key": f"reelfeed-edits-{xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())}",
@@ -44,8 +45,9 @@ def target_of(path: str, start_seconds: float | None = None, end_seconds: float 
 def is_unticked(plan: Plan, reason: str | None) -> bool:
     """Whether this is the reason of something that the plan's edits table leaves out."""
     name = plan.catalog.settings.edits
-    start = why_left_out(str(name), pa.array([""]))[0].as_py().removesuffix(".")
-    return bool(name and reason and reason.startswith(start))
+    if not (name and reason):
+        return False
+    return reason.startswith(why_left_out(name, pa.array([""]))[0].as_py().removesuffix("."))
 
 
 def as_typed(plan: Plan, caption: str) -> str:
@@ -59,7 +61,7 @@ def as_typed(plan: Plan, caption: str) -> str:
     return caption
 
 
-def _earlier_rows(location: str, encoding: str) -> Any:
+def _earlier_rows(location: str, encoding: str) -> list[list[Any]] | None:
     try:
         table = read_edits(location, encoding).table.select(COLUMNS[:-1])
     except ReelfeedError:  # A saved plan may outlive its table.

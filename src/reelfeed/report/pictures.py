@@ -75,11 +75,9 @@ def draw_file(location: str, seconds: float, background: list[int]) -> dict[str,
     """`picture` is the whole frame at that time."""
     red, green, blue = background
     with open_media(location, background=(red, green, blue)) as media:
-        indices = (
-            media.timeline.select(Fraction(seconds).limit_denominator(1000), Fraction(1), 1)[0]
-            if seconds
-            else [0]
-        )
+        indices = np.zeros(1, np.int64)
+        if seconds:
+            indices += media.timeline.select(Fraction(round(1000 * seconds), 1000), Fraction(1), 1)[0]
         frames = _frames_within(1, media.info.height, media.info.width, _STILL_BOUNDS)
         media.read([FrameRequest(indices, frames, _all_of(media))])
     return {"picture": _webp(frames[0], _QUALITY)}
@@ -113,7 +111,8 @@ def _whole_frames(count: int, height: int, width: int, max_bytes: int) -> Pixels
     most = _MOST_STILL_PIXELS if count == 1 else _MOST_MOVIE_PIXELS
     pixels = np.clip(_PIXELS_PER_BYTE * max_bytes * (1 if count == 1 else 0.5), _LEAST_WHOLE_PIXELS, most)
     zoom = min(1, math.sqrt(pixels / (height * width)), 2048 / max(height, width))
-    return np.empty((count, 3, *(2 * max(1, round(side * zoom / 2)) for side in (height, width))), np.uint8)
+    sides = [2 * max(1, round(side * zoom / 2)) for side in (height, width)]
+    return np.empty((count, *sides, 3), np.uint8).transpose(0, 3, 1, 2)  # Encoders want the channels last.
 
 
 def _side_by_side(frames: Pixels) -> Pixels:
@@ -142,5 +141,5 @@ def _mp4(frames: Pixels, fps: float, max_bytes: float) -> str:
     limits = {"bufsize": 0.4 * bits, "maxrate": max(1000, 0.6 * bits * fps / len(frames))}
     options = {"crf": "25", "preset": "veryfast", "threads": "1"} | {k: f"{v:.0f}" for k, v in limits.items()}
     rate = Fraction(max(fps, 0.01)).limit_denominator(100)
-    write_video(file, np.ascontiguousarray(frames.transpose(0, 2, 3, 1)), rate, options=options)
+    write_video(file, frames.transpose(0, 2, 3, 1), rate, options=options)
     return "data:video/mp4;base64," + base64.b64encode(file.getvalue()).decode()

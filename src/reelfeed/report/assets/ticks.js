@@ -5,11 +5,10 @@ const bar = document.querySelector("#changes");
 const ticks = [...document.querySelectorAll("input[data-target]")].map((box) => ({
   box,
   item: box.closest("figure, li"),
-  target: box.dataset.target,
+  // Python and JavaScript spell the same JSON in different ways.
+  target: (box.dataset.target = JSON.stringify(JSON.parse(box.dataset.target))),
   fileTarget: JSON.stringify([JSON.parse(box.dataset.target)[0], null, null]),
 }));
-// Python and JavaScript spell the same JSON in different ways.
-for (const tick of ticks) tick.box.dataset.target = tick.target = JSON.stringify(JSON.parse(tick.target));
 
 function showCaption(item, caption) {
   item.querySelector(".caption.edited")?.remove();
@@ -22,11 +21,14 @@ function showChanges() {
   for (const tick of ticks) {
     const { box, item, target, fileTarget } = tick, { keep, caption } = changes.get(target);
     const isFileOut = target !== fileTarget && changes.get(fileTarget).keep === false;
+    const isChanged = keep !== undefined || caption !== undefined;
+    if (!isChanged && !isFileOut && !tick.isMarked) continue; // There may be ten thousand.
+    tick.isMarked = isChanged || isFileOut;
     box.checked = !isFileOut && (keep ?? box.defaultChecked);
     box.disabled = isFileOut;
     box.nextSibling.textContent = isFileOut ? " Its file is unticked" : " Keep";
     item.classList.toggle("out", box.defaultChecked && !box.checked);
-    item.classList.toggle("changed", keep !== undefined || caption !== undefined);
+    item.classList.toggle("changed", isChanged);
     if (caption !== tick.caption) showCaption(item, (tick.caption = caption));
   }
   for (const list of Object.values(lists)) list.forgetTexts();
