@@ -88,7 +88,7 @@ def _all_of(media: Media) -> tuple[int, int, int, int]:
 
 
 def _spread(indices: Ints, count: int) -> Ints:
-    return indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(int)]
+    return indices.take(np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(np.int64))
 
 
 def _movie_frames(max_bytes: int) -> int:

@@ -6,14 +6,14 @@ import functools
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from reelfeed.catalog.measuring import measure_rows, why_unmeasurable
-from reelfeed.catalog.shots import Floats, Shots, Spans
+from reelfeed.catalog.shots import Shots, Spans
 from reelfeed.datasets.filters import SCORES
 from reelfeed.planning import Plan
 from reelfeed.planning.shots import crosses_cut
 from reelfeed.report.choosing import Ints, Mask, without_repeats
+from reelfeed.report.statuses import Floats
 
 MAX_FILES = 2000
 MAX_NEW_FILES = 500
@@ -84,7 +84,7 @@ class Survey:
             crosses[self.sample_ids] = crosses_cut(self.plan, self.sample_ids)
         return crosses
 
-    def clip_values(self, name: str) -> NDArray[np.float64]:
+    def clip_values(self, name: str) -> Floats:
         """For each sample, the mean of a score or a flag over the shots that it shows, or else NaN."""
         values = np.full(len(self.plan), np.nan)
         if len(self.sample_ids):

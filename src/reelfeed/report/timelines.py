@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from reelfeed.catalog.shots import Floats
+from reelfeed.report.statuses import Floats
 from reelfeed.report.survey import Survey
 
 LENGTH = 1000
