@@ -190,7 +190,7 @@ def test_stills_animations_and_odd_videos(tmp_path):
     assert rf.find_shots(tmp_path / "a.png") == [(0, 0)]
     assert rf.find_shots(tmp_path / "a.apng") == [(0, 0.6), (0.6, 1.2)]
     for length, height, width in ((1, 72, 128), (2, 72, 128), (3, 4, 4), (12, 2, 128), (12, 72, 2)):
-        path = film(tmp_path / "a.mp4", take(1, length)[:, :height, :width])
+        path = film(tmp_path / "a.mp4", take(1, length, 0)[:, :height, :width])
         assert shots_in_frames(path) == [(0, length)]
     assert shots_in_frames(film(tmp_path / "a.mp4", np.zeros((10, 16, 16, 3)))) == [(0, 10)]
 
@@ -212,5 +212,6 @@ def test_a_measurement_is_stored_with_its_version(tmp_path):
 
 def test_a_flat_picture_fades_by_its_light(tmp_path):
     light = 255 * np.abs(np.linspace(-1, 1, 41))[:, None, None, None]
-    (_, end), (start, _) = shots_in_frames(film(tmp_path / "a.mp4", light * np.ones((HEIGHT, WIDTH, 3))))
+    shots = shots_in_frames(film(tmp_path / "a.mp4", light * np.ones((HEIGHT, WIDTH, 3))))
+    (_, end), (start, _) = shots
     assert end < 20 < start

@@ -1,6 +1,7 @@
 """Finds fades, dissolves and wipes."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reelfeed.curation.likeness import UNLIKE, UNRELATED, Flags, Floats, Places, Reel
 
@@ -26,44 +27,44 @@ def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
         if first < low < stop - 1:
             is_blank[low] |= contrast[low] < 0.3 * min(contrast[first:low].max(), contrast[low:stop].max())
 
-    def climb(place: int, direction: int) -> int:
-        """The nearest frame at which the contrast has stopped rising."""
-        foot = place
-        while 0 <= (following := place + direction) < len(steady):
-            if is_cut[max(place, following)] and place != foot:  # Leaving the blank often looks like a cut.
-                break
-            ahead = np.searchsorted(seconds, seconds[place] + direction * _LOOK_SECONDS)
-            ahead = min(max(ahead, following) if direction > 0 else min(ahead, following), len(steady) - 1)
-            elapsed = abs(seconds[place] - seconds[foot])
-            pace = (contrast[place] - contrast[foot]) / max(elapsed, 1e-3)
-            rise = (contrast[ahead] - contrast[place]) / abs(seconds[ahead] - seconds[place])
-            if elapsed > _LONGEST_FADE_SECONDS or rise <= max(0.25 * pace, 1):
-                break
-            place = following
-        return place
-
     spans = []
     for start, stop in _runs(is_blank):
-        light = reel.brightness[steady[start:stop]]
-        top, end = climb(start, -1), climb(stop - 1, 1)
-        fades_out, fades_in = (contrast[place] > 2 * contrast[start:stop].min() + 6 for place in (top, end))
-        first, last = (
-            top + (top > 0) if fades_out else start,
-            end + (end == len(steady) - 1) if fades_in else stop,
+        light, least = reel.brightness[steady[start:stop]], 2 * contrast[start:stop].min() + 6
+        top, end = (
+            _climb(contrast, seconds, is_cut, start, -1),
+            _climb(contrast, seconds, is_cut, stop - 1, 1),
         )
-        is_cut_off = (start == 0 or is_cut[start]) and (stop == len(steady) or is_cut[stop])
-        is_black_pause = is_cut_off and light.max() < _BLACK_LEVEL
-        if seconds[min(stop, len(steady) - 1)] - seconds[start] >= _LONGEST_PAUSE_SECONDS:
-            spans += [(first, start)] * bool(fades_out) + [(stop, last)] * bool(fades_in)
-            if light.max() > 3 * _BLACK_LEVEL:  # A flat picture has no contrast to lose, only light.
-                dips = [(start + dark, start + lit) for dark, lit in _runs(light < _BLACK_LEVEL)]
-                spans += [
-                    dip for dip in dips if seconds[dip[1] - 1] - seconds[dip[0]] < _LONGEST_PAUSE_SECONDS
-                ]
-        elif fades_out or fades_in or is_black_pause:
-            spans.append((first, last))
+        # A fade that runs to an end of the file takes the outermost frame too.
+        fade_out = [(top + (top > 0), start)] if contrast[top] > least else []
+        fade_in = [(stop, end + (end == len(steady) - 1))] if contrast[end] > least else []
+        spans += fade_out + fade_in
+        if seconds[min(stop, len(steady) - 1)] - seconds[start] < _LONGEST_PAUSE_SECONDS:
+            is_cut_off = (start == 0 or is_cut[start]) and (stop == len(steady) or is_cut[stop])
+            if fade_out or fade_in or (is_cut_off and light.max() < _BLACK_LEVEL):
+                spans.append((start, stop))
+        elif light.max() > 3 * _BLACK_LEVEL:  # A flat picture has no contrast to lose, only light.
+            for dark, lit in _runs(light < _BLACK_LEVEL):
+                if seconds[start + lit - 1] - seconds[start + dark] < _LONGEST_PAUSE_SECONDS:
+                    spans.append((start + dark, start + lit))
     edges = np.append(steady, len(reel))
     return [(int(edges[first]), int(edges[last])) for first, last in spans]
+
+
+def _climb(contrast: Floats, seconds: NDArray[np.float64], is_cut: Flags, foot: int, direction: int) -> int:
+    """The frame nearest to `foot` at which the contrast has stopped rising."""
+    place = foot
+    while 0 <= (following := place + direction) < len(seconds):
+        if is_cut[max(place, following)] and place != foot:  # Leaving the blank often looks like a cut.
+            break
+        ahead = int(np.searchsorted(seconds, seconds[place] + direction * _LOOK_SECONDS))
+        ahead = min(max(ahead, following) if direction > 0 else min(ahead, following), len(seconds) - 1)
+        elapsed = abs(seconds[place] - seconds[foot])
+        pace = (contrast[place] - contrast[foot]) / max(elapsed, 1e-3)
+        rise = (contrast[ahead] - contrast[place]) / max(abs(seconds[ahead] - seconds[place]), 1e-3)
+        if elapsed > _LONGEST_FADE_SECONDS or rise <= max(0.25 * pace, 1):
+            break
+        place = following
+    return place
 
 
 def _runs(flags: Flags) -> list[list[int]]:
@@ -124,7 +125,10 @@ def _straight_windows(reel: Reel, steady: Places, shot_of: Places, half_seconds:
 
 
 def _blend_evidence(reel: Reel, steady: Places, windows: Places, mismatch: Floats) -> Floats:
-    """Above 0 for a dissolve or a wipe. A detour is how much longer the pixels' way is than it need be."""
+    """Above 0 for a dissolve or a wipe. A detour is how much longer the pixels' way is than it need be.
+
+    The weights are rounded from a fit to spliced shots and to footage without transitions.
+    """
     quarters = steady[np.rint(np.linspace(windows[0], windows[2], 5)).astype(np.intp)]
     colours = reel.colours[quarters]
     changes = np.abs(np.diff(colours, axis=0)).sum(axis=2)  # (4, N, pixels)

@@ -130,7 +130,7 @@ def _distance(values: NDArray[np.int16], these: Places, those: Places) -> Floats
 
 
 def _blur(pictures: Pictures) -> Pictures:
-    """A tent of 7 pixels each way, for levels up to 1,020. As a matrix product, it would wake BLAS's threads."""
+    """A tent of 7 pixels, for levels up to 1,020. As a matrix product, it would wake BLAS's threads."""
     for axis in (0, 1):
         lines = pictures.take(np.arange(-3, pictures.shape[axis] + 3), axis, mode="clip").swapaxes(0, axis)
         for step in (1, 1, 2, 2):

@@ -16,7 +16,7 @@ CONTEXT_SECONDS = 4.0  # What is found at a frame depends on none further away.
 _NEIGHBOURS = 4  # on each side
 _FLASH_LEVELS = 10
 _FLASH_SECONDS, _BLINK_SECONDS = 0.45, 0.22  # the longest times from the frame before to the frame after
-_FLAT_CONTRAST = 6
+_NOISE_CONTRAST, _FLAT_CONTRAST = 1.5, 6
 
 
 def find_transitions(
@@ -85,9 +85,10 @@ def _cuts(reel: Reel, steady: Places) -> Places:
     )
     is_jump = (mismatch > 0.18) & (excess > usual[0] + 0.04) & (ratio > 3) & (difference > 12)
     # Without detail, or with the same, only colour is left to go by. A lamp changes the tint little.
-    are_flat = np.maximum(reel.contrast[before], reel.contrast[after]) < _FLAT_CONTRAST
+    contrast = np.maximum(reel.contrast[before], reel.contrast[after])
+    is_reshaped, are_flat = (is_new | is_jump) & (contrast > _NOISE_CONTRAST), contrast < _FLAT_CONTRAST
     is_recoloured = (ratio > 8) & (difference > 12) & (are_flat | (reel.tint_change(before, after) > 20))
-    steps = np.flatnonzero((is_new | is_jump | is_recoloured) & (difference > 2))
+    steps = np.flatnonzero((is_reshaped | is_recoloured) & (difference > 2))
 
     # A pan may be too fast for `mismatch` to follow, but does not come out of the blue.
     steps = steps[(ratio[steps] > 3) | (reel.pan_likeness(before[steps], after[steps]) < PAN_LIKENESS)]
