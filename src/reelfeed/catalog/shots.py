@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from reelfeed.datasets.filters import SCORES
 from reelfeed.scheduling.blocks import join_ranges
 
-Ints, Floats = NDArray[np.int64], NDArray[np.float64]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 _NO_END_SECONDS = 1e9
 _INSTANT_SECONDS = 1e-5
@@ -76,7 +77,8 @@ class Shots:
         """Of the shots in each span, weighted by time. NaN if none of them has a value."""
         owners, shots, seconds = self.overlaps(spans)
         values = self.values(name)[shots]
-        owners, seconds, values = (each[~np.isnan(values)] for each in (owners, seconds, values))
+        is_known = ~np.isnan(values)
+        owners, seconds, values = owners[is_known], seconds[is_known], values[is_known]
         totals = np.bincount(owners, seconds, len(spans.files))
         means = np.bincount(owners, values * (seconds / totals[owners]), len(totals))
         return np.where(totals > 0, means, np.nan)

@@ -38,7 +38,7 @@ def score_plan(plan: Plan, name: str, function: Any, identity: str | None, distr
     with Ranks.together(distributed) as ranks:
         catalog = identify_files(plan, ranks, False) if plan.catalog.settings.trust_table else plan.catalog
         fields = {field.name: getattr(plan, field.name) for field in dataclasses.fields(ClipTable)}
-        table = ClipTable(**fields | {"catalog": catalog})
+        table = dataclasses.replace(ClipTable(**fields), catalog=catalog)
         memory = Memory(identity and f"scores/v1-{xxhash.xxh3_128_hexdigest(identity.encode())}", _SCHEMA)
         keys = _keys(table)
         found = recall_or_work_out(

@@ -122,7 +122,7 @@ class ClipTable(Deferring):
     def boxes(self, clip_ids: ArrayLike) -> Ints:
         """(n, 4) of left, top, width and height in displayed pixels: the picture that a clip is cut from."""
         if self.is_cropped:
-            return pc.list_flatten(self.files(clip_ids, BOX)[0]).to_numpy().reshape(-1, 4).astype(np.int64)
+            return np.array(pc.list_flatten(self.files(clip_ids, BOX)[0]).to_numpy(), np.int64).reshape(-1, 4)
         sides = [side.to_numpy() for side in self.files(clip_ids, "width", "height").columns]
         return np.stack([0 * sides[0], 0 * sides[1], *sides], axis=1).astype(np.int64)
 
