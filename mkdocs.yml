@@ -18,7 +18,7 @@ nav:
   - index.md
   - Get started: [first-lora.md, own-loop.md, how-it-works.md, troubleshooting.md]
   - Switch from another tool: [other-trainers.md, migrating.md, migrating-nemo.md, migrating-vjepa2.md]
-  - Prepare data: [datasets.md, several-datasets.md, columns.md, planning.md, captions.md, report.md, cache.md, media.md]
+  - Prepare data: [datasets.md, several-datasets.md, columns.md, planning.md, cleaning.md, captions.md, report.md, cache.md, media.md]
   - Train: [training.md, runs.md, optimizers.md, memory.md, families.md, ltx-2.md, model-files.md, editing.md]
   - Feed your own loop: [loader.md, own-dataset.md, pixels.md, sound.md, scaling.md]
   - Measure: [performance.md, sweep.md, synthetic.md]

@@ -202,6 +202,7 @@ def _print_plan(planned: Plan) -> None:
     scan.print_catalog(planned.catalog)
     print_reasons("Skipped", planned.skipped)
     print_reasons("Clips left out", planned.skipped_clips)
+    plan.print_cleaning(planned)
     num_held_out = int(planned.held_out.sum())
     sizes = f"{count_of(len(planned), 'sample')} in {count_of(len(planned.buckets), 'bucket')}"
     print_on_rank0(f"{sizes}, {num_held_out:,} held out." if num_held_out else f"{sizes}.")
