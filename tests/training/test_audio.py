@@ -154,12 +154,15 @@ def test_a_cache_of_another_release_is_refused_though_its_shapes_fit(cache, tmp_
         run(tmp_path / "run", cache.location, folder, steps=1)
 
 
-def test_sound_that_is_damaged_leaves_its_file_out(tmp_path):
-    write_flash_and_beep(tmp_path / "data/good.mkv", 0.2, 0.5, codec="flac")
-    damage_sound(write_flash_and_beep(tmp_path / "data/bad.mkv", 0.2, 0.5, codec="flac"), 0.15)
-    cache = encode(tmp_path / "data", tmp_path / "cache", frames=9, **SIZE)
+def test_sound_that_is_damaged_costs_only_its_own_clip(tmp_path):
+    path = write_flash_and_beep(
+        tmp_path / "data/bad.mkv", 0.5, 1.2, 24, codec="flac", sound=beep(0, 1.2, 48000, 441, 2)
+    )
+    damage_sound(path, 0.45)
+    cache = encode(tmp_path / "data", tmp_path / "cache", frames=9, clips="chunks", **SIZE)
     (failure,) = cache.failed
-    assert failure["path"] == "bad.mkv" and "sound" in failure["reason"] and len(cache) == 1
+    assert failure["path"] == "bad.mkv" and "sound" in failure["reason"]
+    assert [sample["start_seconds"] for sample in cache.describe(range(len(cache)))] == [0, 0.75]
 
 
 def test_pixels_train_as_their_cache_does_and_a_sample_has_sound(mixed, cache, tmp_path):

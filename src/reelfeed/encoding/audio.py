@@ -123,10 +123,10 @@ class AudioLatents(SampleField):
         """Clips of one file."""
         table, row = self.table, int(self.table.clips.row[places[0]])
         file = table.catalog.chunks.take([row], "stamp", "content_hash", "size_bytes").to_pylist()[0]
-        waveforms, has_audio = [self._silence(place) for place in places], np.zeros(len(places), np.uint8)
+        waveforms, results = [self._silence(place) for place in places], list[bool | str]()
 
         def read(location: str) -> None:
-            pool.call(
+            results[:] = pool.call(
                 worker.read_sounds,
                 location,
                 file["stamp"],
@@ -134,7 +134,7 @@ class AudioLatents(SampleField):
                 list(table.sound_rule),
                 dataclasses.astuple(table.clock),
                 self._times(places).tolist(),
-                outputs=[has_audio, *(each.view(np.uint8) for each in waveforms)],
+                outputs=[each.view(np.uint8) for each in waveforms],
                 extra_seconds=slow_seconds(file["size_bytes"]),
             )
 
@@ -142,7 +142,10 @@ class AudioLatents(SampleField):
             read_any_copy(table.catalog.chunks, row, read)
         except MediaError as error:
             return [(place, error.reason) for place in places.tolist()]
-        return list(zip(places.tolist(), zip(waveforms, map(bool, has_audio), strict=True), strict=True))
+        return [
+            (place, result if isinstance(result, str) else (waveform, result))
+            for place, waveform, result in zip(places.tolist(), waveforms, results, strict=True)
+        ]
 
     def _times(self, places: Places | slice) -> NDArray[np.int64]:
         """(n, 4), as `read_sound` takes them. The end of the file counts only if it cuts the clip short."""

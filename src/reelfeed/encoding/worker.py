@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed import media
+from reelfeed.errors import MediaError
 from reelfeed.media.claims import held_to_claim
 from reelfeed.media.scanned import read_unchanged, require_unchanged
 from reelfeed.planning.clock import Clock
@@ -59,17 +60,21 @@ def read_sounds(
     clock: list[Any],
     clips: list[list[int]],
     outputs: Sequence[NDArray[np.uint8]],
-) -> None:
-    """`outputs` are a flag for each clip, whether it has sound, and then the bytes of each one's waveform."""
-    has_audio, *waveforms = outputs
+) -> list[bool | str]:
+    """Fills the bytes of each clip's waveform. Returns whether it has sound, or else why it failed."""
+    results: list[bool | str] = []
     try:
         with media.open_media(location) as opened:
-            for number, (clip, out) in enumerate(zip(clips, waveforms, strict=True)):
-                has_audio[number] = read_sound(
-                    opened, SoundRule(*rule), Clock(*clock), clip, out.view(np.float32)
-                )
+            for clip, out in zip(clips, outputs, strict=True):
+                try:
+                    results.append(
+                        read_sound(opened, SoundRule(*rule), Clock(*clock), clip, out.view(np.float32))
+                    )
+                except MediaError as error:
+                    results.append(error.reason)
     finally:
         require_unchanged(location, stamp, content_hash)
+    return results
 
 
 def has_sound(location: str) -> bool:
