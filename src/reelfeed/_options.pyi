@@ -18,6 +18,7 @@ class ScanOptions(TypedDict, total=False):
     keep_tags: int
     tag_variants: int
     caption_prefix: str
+    edits: str | PathLike[str] | None
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
     caption_column: str | None
@@ -61,6 +62,10 @@ class PlanOptions(TypedDict, total=False):
     keyframe_starts: bool
     stills_as_clips: bool
     audio_rate: int | None
+    clean: bool | None
+    split_shots: bool | None
+    crop_borders: bool | None
+    drop_duplicates: bool | None
     repeats: int
     holdout: float
     max_file_bytes: int | None
@@ -207,6 +212,7 @@ class TrainOptions(TypedDict, total=False):
     keep_tags: int
     tag_variants: int
     caption_prefix: str
+    edits: str | PathLike[str] | None
     caption_extension: str | None
     caption_lines: Optional[Literal['whole', 'first', 'variants']]
     caption_column: str | None
@@ -248,6 +254,10 @@ class TrainOptions(TypedDict, total=False):
     keyframe_starts: bool
     stills_as_clips: bool
     audio_rate: int | None
+    clean: bool | None
+    split_shots: bool | None
+    crop_borders: bool | None
+    drop_duplicates: bool | None
     repeats: int
     holdout: float
     max_file_bytes: int | None
