@@ -85,6 +85,11 @@ def test_a_clip_opens_large_and_moving_with_its_crop_outlined(browser, written):
     press(browser, "ArrowRight")
     assert "1.1\u20132.1\xa0s Across a cut" in text_of(browser, "#viewer")
     assert browser.evaluate("viewer.querySelector('.here').getBBox().x") == pytest.approx(333, abs=1)
+    browser.evaluate(
+        "{ const line = viewer.querySelector('.timeline'), clientX = line.getBoundingClientRect().right - 5;"
+        "line.dispatchEvent(new MouseEvent('click', {clientX, bubbles: true})) }"
+    )
+    assert text_of(browser, "#viewer .place") == "3 of 3"
 
 
 def test_sorting_by_a_measured_score(browser, written):

@@ -3,10 +3,11 @@
 
 const TIMELINE_LENGTH = 1000;
 const cards = lists.clips?.items.map((item) => item.element) ?? [];
+const timelines = new Map([...document.querySelectorAll(".timeline")].map((each) => [each.dataset.row, each]));
 
 const tickOf = (card) => card.querySelector("input[data-target]");
 const timesOf = (card) => JSON.parse(tickOf(card).dataset.target).slice(1);
-const timelineOf = (card) => lists.files.root.querySelector(`[data-row="${card.dataset.row}"] .timeline`);
+const timelineOf = (card) => timelines.get(card.dataset.row);
 
 /** A copy of its file's timeline with this clip marked, or null if there is none. */
 function markedTimeline(card) {
@@ -29,8 +30,4 @@ function cardsAt(timeline, clientX) {
   return [own, own.reduce((best, card) => (distance(card) < distance(best) ? card : best))];
 }
 
-for (const card of cards) {
-  const timeline = timelineOf(card);
-  timeline?.classList.add("playable");
-  timeline?.setAttribute("data-row", card.dataset.row);
-}
+for (const card of cards) timelineOf(card)?.classList.add("playable");
