@@ -61,9 +61,11 @@ def make_fingerprints(photos: NDArray[np.float32], count: int) -> tuple[pa.Chunk
             for wide in as_bytes(blends(40))
         ]
         videos = [Video(8, pan[None]) for pan in pans] + [Video(5, pan[None, 3:14]) for pan in pans[:10]]
-        pieces.append(
-            pa.array([header + still.tobytes() for still in stills] + [video.to_bytes() for video in videos])
-        )
+        piece = [header + still.tobytes() for still in stills] + [video.to_bytes() for video in videos]
+        # From buffers, since Arrow's builder reserves up to twice the room
+        ends = np.cumsum([0, *map(len, piece)], dtype=np.int32)
+        buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(piece))]
+        pieces.append(pa.Array.from_buffers(pa.binary(), len(piece), buffers))
         own = start + 4 + np.arange(690)
         subjects += [own[:650], own[:200], groups, groups, own[650:], own[650:660]]
     return pa.chunked_array(pieces), np.concatenate(subjects)

@@ -175,6 +175,12 @@ def test_takes_from_one_tripod_are_different_videos():
     assert search([*map(video, takes), video(takes[1, 15:])])[0] == [0, 1, 2, 1]
 
 
+def test_a_subject_that_stays_in_place_is_not_taken_for_a_logo():
+    takes = np.array([pan(0, 2, speed=0)[0]] * 2)
+    takes[:, :, 20:36, 36:60] = [pan(seed, 2, 0.5, size=(24, 16))[0] for seed in (1, 2)]
+    assert search([*map(video, takes)])[0] == [0, 1]
+
+
 def test_videos_of_different_slides_are_different():
     white = np.full((54, 96), 255, np.uint8)
     white[:12] = 40

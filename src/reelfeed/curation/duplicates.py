@@ -1,8 +1,8 @@
 """Sorts files into groups of copies, and chooses which to keep.
 
-Likeness does not carry over: every frame of a pan is like the next, yet its ends share nothing. So a file joins
-a group only if it is like the group's first file, and is dropped only if it is a copy of the very file that
-is kept for it.
+Likeness does not carry over: every frame of a pan is like the next, yet its ends share nothing. So a file
+joins a group only if it is like the group's first file, and is dropped only if it is a copy of the very
+file that is kept for it.
 """
 
 import functools
@@ -159,7 +159,7 @@ class _Files:
 
 
 def _lead(rows: Rows, candidates: NDArray[np.int32], match: Test) -> Rows:
-    """Each row's leader. In turn, each joins the leader of one of its candidates if it matches that, or leads."""
+    """In turn, each row joins the leader of one of its candidates if it matches that, or else leads."""
     leaders = np.arange(len(rows))
     is_settled = candidates[:, 0] < 0
     unsettled = np.flatnonzero(~is_settled)

@@ -175,7 +175,7 @@ class VideoPrinter:
 
 
 def _lit_box(frames: NDArray[np.uint8], box: Shares) -> Shares | None:
-    """A box without its margins, if they are wide. Bars that are too doubtful to crop must not hide a copy."""
+    """A box without its margins, if they are wide. Bars too doubtful to crop must not hide a copy."""
     highest, lowest = frames.max(axis=0), frames.min(axis=0)
     ground = _ground(highest)
     is_lit = (highest > ground + _LEAST_LIT_LEVELS) | (lowest < ground - _LEAST_LIT_LEVELS)

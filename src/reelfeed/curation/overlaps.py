@@ -7,7 +7,7 @@ the same way, which tells two takes from one tripod apart.
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.curation.fingerprints import STEP_SECONDS, Video
+from reelfeed.curation.fingerprints import STEP_SECONDS, STEP_SIDE, Video
 from reelfeed.curation.matching import (
     FLAT_LEVELS,
     KEY_SCALE,
@@ -19,6 +19,7 @@ from reelfeed.curation.matching import (
 )
 
 _LEAST_SHARED = 0.6  # of the shorter video
+_LEAST_OVERLAP_STEPS = 6
 _NEW_KEY_COSINE = 0.9
 _MOST_PROBES = 48
 _OFFSETS_TRIED = 3
@@ -29,7 +30,11 @@ _MOST_LOGO_SHARE = 0.2
 _PLAIN_SHARE = 0.3
 _PLAIN_TOLERANCE = 0.06
 _LEAST_CHANGE_AGREEMENT = 0.6
+_LEAST_BRIEF_CHANGE_AGREEMENT = 0.8  # A second or two agrees with some part of a long take by chance.
 _NOISE_LEVELS = 1.2
+
+_IS_RIM = np.abs(np.arange(STEP_SIDE) - (STEP_SIDE - 1) / 2) > 3
+_IS_CORNER = np.outer(_IS_RIM, _IS_RIM)
 
 
 def video_keys(video: Video) -> NDArray[np.int8]:
@@ -49,8 +54,7 @@ def shared_seconds(first: Video, second: Video) -> float:
     for view in range(max(len(short.views), len(long.views))):
         a, b = (video.views[-view].astype(np.float32) for video in (short, long))
         for offset in _likely_offsets(a, b):
-            steps, places = _overlap(len(a), len(b), offset)
-            if _agree(a[steps], _at(b, places), is_in_step=abs(offset) < 0.1):
+            if _agree_at(a, b, offset):
                 # A video of many hours outlasts its steps, and what follows them is unknown.
                 start = offset * STEP_SECONDS
                 end = min(
@@ -76,7 +80,9 @@ def _at(steps: Pictures, places: NDArray[np.float64]) -> Pictures:
 
 def _likely_offsets(a: Pictures, b: Pictures) -> list[float]:
     """At which step of `b` the shorter `a` may begin, the likeliest first."""
-    probes = np.unique(np.linspace(0, len(a) - 1, _MOST_PROBES).round().astype(np.intp))
+    # The ends have no say, or an offset would be favoured at which two different endings hang over.
+    rim = min(2, len(a) // 4)
+    probes = np.unique(np.linspace(rim, len(a) - 1 - rim, _MOST_PROBES).round().astype(np.intp))
     ours, theirs = (relief(steps, 1.5).reshape(len(steps), -1) for steps in (a[probes], b))
     products = ours @ theirs.T  # (probes, steps of b)
     our_energy, their_energy = (ours * ours).sum(axis=1) + 1, (theirs * theirs).sum(axis=1) + 1
@@ -95,7 +101,7 @@ def _likely_offsets(a: Pictures, b: Pictures) -> list[float]:
         means = (shared / np.sqrt(energy * our_energy) * inside).sum(axis=1) / inside.sum(axis=1).clip(min=1)
         # Of equal matches, as in a video that stands still, the one that hangs over least is taken.
         overhang = np.maximum(0, np.maximum(-offsets, offsets + len(a) - len(b)))
-        return np.where(inside.mean(axis=1) >= _LEAST_SHARED, means - 0.002 * overhang / len(a), 0)
+        return np.where(overhang <= (1 - _LEAST_SHARED) * len(a), means - 0.002 * overhang / len(a), 0)
 
     spare = int((1 - _LEAST_SHARED) * len(a))
     offsets = np.arange(-2 * spare, 2 * (len(b) - len(a) + spare) + 2) / 2
@@ -111,15 +117,28 @@ def _likely_offsets(a: Pictures, b: Pictures) -> list[float]:
     return likely
 
 
-def _agree(a: Pictures, b: Pictures, is_in_step: bool) -> bool:
+def _agree_at(a: Pictures, b: Pictures, offset: float) -> bool:
+    steps, places = _overlap(len(a), len(b), offset)
+    if len(steps) < min(len(a), _LEAST_OVERLAP_STEPS):  # So few may agree by chance.
+        return False
+    if abs(offset) > 0.1 and len(steps) > 2:
+        # A step at an end is the mean of less time than its counterpart, which may reach into another shot.
+        # So it need only resemble that, or what lies a little further in.
+        nearby = places[[0, -1], None] + np.outer([1, -1], [0, 0.5, 1])
+        shared, energy = shared_relief(a[steps[[0, -1]].repeat(3)], _at(b, nearby.ravel()), _NOISE_LEVELS)
+        resembles = shared.sum(axis=(1, 2)) + _BLANK_RELIEF > 0.5 * (energy.sum(axis=(1, 2)) + _BLANK_RELIEF)
+        if not resembles.reshape(2, 3).any(axis=1).all():
+            return False
+        inner = slice(1, None if len(steps) == 3 else -1)
+        steps, places = steps[inner], places[inner]
+    return _agree(a[steps], _at(b, places))
+
+
+def _agree(a: Pictures, b: Pictures) -> bool:
     """Compares steps that should show the same moments."""
-    if not is_in_step and len(a) > 2:
-        # A step at an end is the mean of less time than its counterpart.
-        inner = slice(1, None if len(a) == 3 else -1)
-        a, b = a[inner], b[inner]
     shared, energy = shared_relief(a, b, _NOISE_LEVELS)  # (T, 16, 16)
     # A logo is a small part that differs all the time.
-    is_logo = (energy - shared).sum(axis=0) > 0.3 * energy.sum(axis=0) + 0.05 * len(a)
+    is_logo = (energy - shared > 0.3 * energy + 0.05).mean(axis=0) > 0.5
     if is_logo.mean() > _MOST_LOGO_SHARE:
         return False
     shared, energy = shared[:, ~is_logo].sum(axis=1), energy[:, ~is_logo].sum(axis=1)
@@ -127,7 +146,10 @@ def _agree(a: Pictures, b: Pictures, is_in_step: bool) -> bool:
         return False
     # A nearly blank step, as in a fade, says nothing either way.
     differs = shared + _BLANK_RELIEF < _LEAST_STEP_AGREEMENT * (energy + _BLANK_RELIEF)
-    return differs.mean() <= 0.01 and not _persists(differs, 2) and _change_alike(a, b, ~is_logo)
+    if differs.mean() > 0.01 or _persists(differs, 2):
+        return False
+    # Away from the corners, what always differs may be the subject, and a watermark lets change through.
+    return _change_alike(a, b, ~(is_logo & _IS_CORNER))
 
 
 def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
@@ -140,7 +162,8 @@ def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
     counts = np.maximum(np.abs(ours), np.abs(theirs)) > 2.5 * noise[:, None]
     energies = ((ours**2 + theirs**2) * counts).sum(axis=1)
     moves = energies > 40 * noise**2
-    differs = moves & ((2 * ours * theirs * counts).sum(axis=1) < _LEAST_CHANGE_AGREEMENT * energies)
+    least_agreement = _LEAST_CHANGE_AGREEMENT if len(moves) > 3 else _LEAST_BRIEF_CHANGE_AGREEMENT
+    differs = moves & ((2 * ours * theirs * counts).sum(axis=1) < least_agreement * energies)
     if differs.sum() > max(0.15 * moves.sum(), 0.05 * len(moves)) or _persists(differs, 4):
         return False
 
