@@ -76,7 +76,7 @@ def find_blends(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
 
     Motion can also end in an unlike picture, but pixels then go up and down on the way.
     """
-    seconds, shot_of = reel.seconds[steady], np.cumsum(follows_cut)[steady]
+    seconds, shot_of = reel.seconds[steady], np.cumsum(follows_cut, dtype=np.intp)[steady]
     windows = np.concatenate(
         [_straight_windows(reel, steady, shot_of, half) for half in _HALF_SECONDS], axis=1
     )
@@ -150,11 +150,11 @@ def _blend_evidence(reel: Reel, steady: Places, windows: Places, mismatch: Float
     suddenness = (ranked[3] - ranked[1]).sum(axis=1) / way
     unevenness = changes.sum(axis=2).max(axis=0) / way
     wipe = mismatch + suddenness - 1.5 * unevenness - 0.45 * detour - 0.29
-    return np.maximum(dissolve, np.minimum(wipe, mismatch - UNRELATED))
+    return np.asarray(np.maximum(dissolve, np.minimum(wipe, mismatch - UNRELATED)), np.float32)
 
 
 def _size(values: Floats) -> Floats:
-    return np.abs(values).mean(axis=(0, 1)) + 0.05
+    return np.asarray(np.abs(values).mean(axis=(0, 1)) + 0.05)
 
 
 def _extent(reel: Reel, around: Places, first: int, middle: int, last: int) -> Span:

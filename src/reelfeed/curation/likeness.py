@@ -72,9 +72,11 @@ class Reel:
         return np.asarray(best * (best > likeness[:, 0, 0] + 0.15), np.float32)
 
     def is_pan(self, places: Places) -> bool:
-        """Whether the picture moves as a whole through most of a run of frames."""
+        """Whether the picture moves as a whole through a run of frames, or in its largest steps."""
         quarters = places[np.rint(np.linspace(0, len(places) - 1, 5)).astype(np.intp)]
-        return bool(np.median(self.pan_likeness(quarters[:-1], quarters[1:])) >= PAN_LIKENESS)
+        steps = np.argsort(self.difference(places[:-1], places[1:]))[-5:]
+        pairs = (quarters[:-1], quarters[1:]), (places[steps], places[steps + 1])
+        return any(np.median(self.pan_likeness(*pair)) >= PAN_LIKENESS for pair in pairs)
 
     def difference(self, these: Places, those: Places) -> Floats:
         """The mean change of a pixel in levels, summed over luma and chroma."""
@@ -91,7 +93,7 @@ class Reel:
     def edges(self, places: Places) -> Floats:
         """(h, w, N): each pixel's level above its surroundings."""
         levels = _side_by_side(self._levels[places]) * 4
-        return (levels - _blur(levels)).astype(np.float32) / 4
+        return np.asarray((levels - _blur(levels)) / 4, np.float32)
 
 
 def _prepare(luma: NDArray[np.uint8], chroma: NDArray[np.uint8]) -> list[NDArray[np.int16]]:
@@ -147,7 +149,7 @@ def _detail(pictures: Pictures) -> Pictures:
     contrast = _blur(np.abs(edges)).astype(np.float32)
     contrast += 0.5 * contrast.mean(axis=(0, 1)) + 4 * _NOISE_LEVELS
     contrast /= _DETAIL_UNIT
-    return np.divide(edges, contrast, out=contrast).astype(np.int16)
+    return np.asarray(np.divide(edges, contrast, out=contrast), np.int16)
 
 
 def _mismatch(details: NDArray[np.int16], these: Places, those: Places, reach: int) -> Floats:

@@ -92,13 +92,17 @@ def _cuts(reel: Reel, steady: Places) -> Places:
 
     # A pan may be too fast for `mismatch` to follow, but does not come out of the blue.
     steps = steps[(ratio[steps] > 3) | (reel.pan_likeness(before[steps], after[steps]) < PAN_LIKENESS)]
+    # It can also sweep past something bright, which looks like a flash.
+    runs = [np.arange(before[step], after[step]) for step in steps]
+    are_pans = [len(run) > 1 and reel.pan_likeness(run, run + 1).min() >= PAN_LIKENESS for run in runs]
+    steps = steps[~np.array(are_pans, bool)]
 
     # A cut lasts. After a glitch or a small flash, the picture is as it was.
     for back, ahead in ((1, 0), (2, 0), (0, 1), (0, 2)):
         pair = before.take(steps - back, mode="clip"), after.take(steps + ahead, mode="clip")
         is_alike = reel.mismatch(*pair) <= np.minimum(0.7 * mismatch[steps], 0.3)
         steps = steps[~(is_alike & (reel.difference(*pair) < 0.7 * difference[steps]))]
-    return steps
+    return np.asarray(steps, np.intp)
 
 
 def _usual(changes: Floats, lengths_seconds: NDArray[np.float64]) -> Floats:

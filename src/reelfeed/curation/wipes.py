@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from reelfeed.curation.likeness import UNRELATED, Flags, Floats, Places, Reel
+from reelfeed.curation.likeness import UNRELATED, Flags, Places, Reel
 
 _BANDS = 12
 _DURATIONS_SECONDS = 0.22 * 1.15 ** np.arange(17)  # up to 2
@@ -46,7 +46,7 @@ def find_wipes(reel: Reel, steady: Places, follows_cut: Flags) -> list[tuple[int
     return spans
 
 
-def _stands_out(changes: NDArray[np.int16], place: Floats) -> Flags:
+def _stands_out(changes: NDArray[np.int16], place: NDArray[np.float64]) -> Flags:
     """(steps, bands): where a band changes far more than it does before and after, and than others do.
 
     `changes` is (pixels, steps), and `place` says how far the edge has got, from 0 to 1, at each pixel.
