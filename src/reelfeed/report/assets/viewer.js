@@ -70,6 +70,7 @@ viewer.addEventListener("keydown", (event) => {
   act();
 });
 viewer.addEventListener("close", () => {
+  if (viewer.open) return; // The event comes late, and it has been opened again.
   video.pause();
   if (viewed.among === lists.clips.matches) viewed.card.querySelector(".open").focus();
 });
