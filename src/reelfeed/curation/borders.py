@@ -64,7 +64,7 @@ class BorderFinder:
         black, gain = (16, 255 / 219) if self._is_limited_range else (0, 1)
         rows, columns = (
             _Lines(
-                (total.astype(np.float32) / self._count - black) * gain,
+                ((total / self._count - black) * gain).astype(np.float32),
                 (peak.astype(np.float32) - black) * gain,
             )
             for total, peak in zip(self._sums, self._peaks, strict=True)

@@ -131,7 +131,7 @@ def _motion(frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: flo
 
 def _smooth(frames: NDArray[np.float32]) -> NDArray[np.float32]:
     rows = frames[..., :-1, :] + frames[..., 1:, :]
-    return (rows[..., :-1] + rows[..., 1:]) / 4
+    return np.asarray((rows[..., :-1] + rows[..., 1:]) / 4)
 
 
 def _halve(frames: NDArray[np.float32]) -> NDArray[np.float32]:
