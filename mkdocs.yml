@@ -29,6 +29,7 @@ nav:
           - reference/demo.md
           - reference/scan.md
           - reference/plan.md
+          - reference/caption.md
           - reference/encode.md
           - reference/train.md
           - reference/sample.md
