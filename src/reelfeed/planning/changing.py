@@ -29,6 +29,8 @@ def with_user_column(plan: Plan, name: str, values: NDArray[np.float64]) -> Plan
         return view
     result = type(plan).__new__(type(plan))  # `replace` would load the model of a saved plan.
     vars(result).update(vars(plan), location=None, own_columns=_own_columns(plan, {name: values}))
+    if plan.location or plan._remake:
+        result._remake = with_user_column, (plan, name, values)
     for stale in ("column_types", "columns_digest"):
         vars(result).pop(stale, None)
     return result

@@ -194,6 +194,10 @@ class Plan(ClipTable, Selectable):
     """Those that `plan` was given."""
     location: str | None = dataclasses.field(default=None, init=False)
     """Where it was opened from, if it is a saved plan."""
+    _remake: tuple[Callable[..., "Plan"], tuple[Any, ...]] | None = dataclasses.field(
+        default=None, init=False
+    )
+    """The call that gives it again in another process, if it is a saved plan with further columns."""
 
     def __repr__(self) -> str:
         return f"Plan({len(self)} samples in {len(self.buckets)} buckets, {self.num_skipped} files skipped)"
@@ -202,7 +206,9 @@ class Plan(ClipTable, Selectable):
         """A process that is sent a saved plan maps the same files."""
         if self.parent is not None:
             return self.parent.take, (self.parent_ids, "a filter")
-        return (Plan.open, (self.location,)) if self.location else super().__reduce_ex__(protocol)
+        if self.location:
+            return Plan.open, (self.location,)
+        return self._remake or super().__reduce_ex__(protocol)
 
     def save(self, location: str | os.PathLike[str]) -> None:
         """Stores the plan with its catalog, so that no later job has to scan or plan. Call it on one rank.
