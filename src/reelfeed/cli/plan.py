@@ -31,7 +31,7 @@ from reelfeed.editing.plan import must_pack
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.cleaning import count_cleaned
-from reelfeed.planning.settings import resolve_settings
+from reelfeed.planning.settings import CLEANING, resolve_settings
 from reelfeed.planning.stored import refuse_other_data
 from reelfeed.scheduling import Forecast, Schedule, ScheduleSettings, Shares, forecast
 from reelfeed.scheduling.workload import BatchSizes
@@ -40,6 +40,15 @@ from reelfeed.settings import warn_of_unused
 MODEL_HELP = (
     "A family such as wan2.1-t2v, a safetensors file, a hub id, a diffusers folder, or tiny:<family>."
 )
+_ORDINARY_FLAGS = {
+    "the plan": ("data", "model", "config", "report", "save", "json"),
+    "the samples": ("resolution", "frames", "clips", "short", "repeats", "holdout", "batch_size"),
+    "raw footage": ("clean", *CLEANING, "where", "exclude"),
+    "captions": ("trigger", "edits"),
+}
+_EXAMPLE = """\
+  reelfeed plan footage/ --model wan2.1-t2v --frames 1,33 --clips chunks --clean --report report.html
+"""
 
 
 def add_flags(parser: Parser) -> None:
@@ -55,6 +64,7 @@ def add_flags(parser: Parser) -> None:
     )
     add_settings(parser, PlanSettings)
     add_settings(parser, ScheduleSettings)
+    parser.shorten_help(_ORDINARY_FLAGS, _EXAMPLE)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -162,7 +172,7 @@ def forecast_plan(
 
 def print_plan(result: Plan, outlook: Forecast) -> None:
     summary = _summarize(result, outlook)
-    scan.print_catalog(result.catalog)
+    scan.print_catalog(result.catalog, result.reasons)
     print_on_rank0()
     print_table(
         ["frames", "width x height", "samples", "share", "loss weight"],

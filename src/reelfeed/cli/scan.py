@@ -76,7 +76,8 @@ def scan_from(args: argparse.Namespace) -> Catalog:
     return scan(args.data, distributed=is_distributed(), **given(args, ScanSettings))
 
 
-def print_catalog(catalog: Catalog) -> None:
+def print_catalog(catalog: Catalog, reasons: pa.ChunkedArray | None = None) -> None:
+    """With a plan's `reasons`, a file that gives no sample is not said to lack a caption."""
     names = {"kind", "has_caption", "reason", CLIP_EDITS.name, *SOUND_COLUMNS} & set(catalog.chunks.names)
     files = catalog.chunks.select(*names)
     usable = files.filter(files["reason"].is_null())
@@ -93,7 +94,8 @@ def print_catalog(catalog: Catalog) -> None:
             f"The sound of {count_of(len(unheard), 'video')} cannot be read. "
             "A plan with sound lists why, and skips such files."
         )
-    if num_uncaptioned := len(usable) - _count_captioned(usable):
+    used = usable if reasons is None else files.filter(reasons.is_null())
+    if num_uncaptioned := len(used) - _count_captioned(used):
         settings, stand_in = catalog.settings, "the name"
         if settings.default_caption is not None:
             stand_in = repr(default_caption(settings, settings.regularization))
