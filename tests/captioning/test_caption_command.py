@@ -5,16 +5,19 @@ import itertools
 import shutil
 import threading
 
+import numpy as np
 import pytest
 
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.tools.captioning import frames
 from reelfeed.tools.captioning.table import EditsWriter
+from support import chat_server
 from support.chat_server import completion, failure, naming_frames
 from support.datasets import write
 from support.footage import run_json
 from support.media import frame_indices, write_image, write_video
+from support.raw_footage import shot, with_bars
 
 PLAN = {"frames": (1, 8), "fps": 16, "clips": "chunks", "resolution": 48}
 FLAGS = ["--frames=1,8", "--fps=16", "--clips=chunks", "--resolution=48", "--caption-frames=2"]
@@ -86,6 +89,48 @@ def test_other_ways_to_cut_are_followed(caption, server, planning, shown):
     assert sorted(each.frames for each in server.requests) == shown
     again = caption("--exclude=*.png", planning=planning)
     assert again["num_kept"] == len(shown) and not again["warnings"]
+
+
+def test_cleaned_clips_are_shown_and_keep_no_caption_of_other_shots(
+    caption, output, server, monkeypatch, capsys
+):
+    """One shot is red and the other blue. The caption names the colours shown, and black for any bar."""
+    film = [with_bars(frame // tint) for tint in ([1, 8, 8], [8, 8, 1]) for frame in shot(sum(tint[:2]), 16)]
+    write_video((folder := output.parent / "raw") / "film.mp4", frames=np.array(film, np.uint8), fps=16)
+    shutil.copy(folder / "film.mp4", folder / "twin.mp4")
+
+    def colours(images):
+        means = np.mean(images, axis=3).transpose(0, 2, 1).reshape(-1, 3)  # of each row of pixels
+        return sorted({"black" if max(mean) < 6 else ["red", "", "blue"][mean.argmax()] for mean in means})
+
+    monkeypatch.setattr(chat_server, "frame_indices", colours)
+    flags = ["--fps=16", "--clips=chunks", "--height=48", "--width=48"]
+    caption("--exclude=twin.mp4", "--frames=32", folder=folder, planning=flags)
+    assert list(written(output).values()) == ["frames black blue red"]
+
+    flags += ["--frames=7", "--clean"]
+    assert caption(folder=folder, planning=flags)["num_written"] == 4
+    assert caption(folder=folder, planning=flags)["num_kept"] == 4
+    plan = rf.plan(rf.scan(folder, edits=output), fps=16, clips="chunks", frames=7, clean=True)
+    assert [row["captions"] for row in plan.describe(range(4))] == [["frames red"]] * 2 + [
+        ["frames blue"]
+    ] * 2
+    assert main(["plan", str(folder), "--edits", str(output), *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "copy of film.mp4" in printed and "No caption" not in printed and "overlap" not in printed
+
+
+def test_a_clip_keeps_the_caption_of_a_row_only_if_it_lies_within_that(caption, output):
+    output.write_text("path,start,end,caption\nlong.mp4,0,1.3,typed\n")
+    caption("--exclude=*.png")
+    assert list(written(output).values()) == ["typed", "frames 16 23", "frames 24 31"]
+
+
+def test_a_recipes_entry_for_the_data_decides_the_clips(caption, data, output, tmp_path):
+    entry = f"{{data: '{data}', frames: [1, 8], clips: chunks, edits: '{output}'}}"
+    write(tmp_path, {"run.yaml": f"fps: 16\nresolution: 48\ndatasets: [other, {entry}]\n"})
+    caption("--config", tmp_path / "run.yaml", planning=["--caption-frames=2"])
+    assert written(output) == ALL
 
 
 def test_a_slow_answer_holds_up_no_other(caption, server, output):

@@ -5,6 +5,7 @@ plan. It goes by overlap, and brings a warning.
 """
 
 import dataclasses
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from reelfeed.catalog.shots import Spans
 from reelfeed.datasets.edited import TOLERANCE_SECONDS, fit_no_clip, why_left_out
 from reelfeed.datasets.edits import name_lines
 from reelfeed.datasets.records import CLIP_EDITS
 from reelfeed.planning.changing import with_clip_columns, without_clips
 from reelfeed.planning.clock import Ints
+from reelfeed.planning.measured import MeasuredFiles
 from reelfeed.planning.plan import Plan
 from reelfeed.scheduling.blocks import join_ranges
 
@@ -24,6 +27,7 @@ UNDESCRIBED = "Clips that have no caption"
 
 _CAPTION_SHARE = 0.5  # of a clip, which must lie within a row to get its caption
 _UNWANTED_SHARE = 0.1  # of the shorter of the two. Less is taken for times that were rounded.
+_LEAST_SHOT_SECONDS = 0.05  # A row that has less of a shot shows a frame of it at most.
 _NO_END_SECONDS = 1e9
 
 Floats = NDArray[np.float64]
@@ -48,23 +52,29 @@ class _Pairs(NamedTuple):
         order = order[np.diff(self.clips[order], prepend=-1) > 0]
         return _Pairs._make(np.asarray(column)[order] for column in self)
 
+    def are_loose(self, lines: Ints) -> NDArray[np.bool_]:
+        """Whether each pair's row has the times of no clip."""
+        return ~np.isin(lines[self.edits], lines[self.edits[self.is_exact]])
+
+    def captioning(self, edits: pa.Table) -> "_Pairs":
+        """The clips that get a caption, each with the row that gives it."""
+        lines, has_text = edits["line"].to_numpy(), edits["captions"].is_valid().to_numpy()
+        is_within = self.are_loose(lines) & (self.of_clip > _CAPTION_SHARE)
+        return self.best(has_text[self.edits] & (self.is_exact | is_within), lines)
+
 
 def edit_clips(plan: Plan, reasons: pa.Array | None = None) -> Plan:
     """`reasons` leave out more clips, once the rows that are about them have found them."""
     if CLIP_EDITS.name not in plan.catalog.chunks.names:
         return plan if reasons is None else without_clips(plan, reasons)
-    lists = plan.catalog.chunks.select(CLIP_EDITS.name)[0]
-    edits = pa.Table.from_struct_array(pc.list_flatten(lists).cast(CLIP_EDITS.type.value_type))
-    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    owners, edits = _timed_rows(plan)
     name, lines = str(plan.catalog.settings.edits), edits["line"].to_numpy()
     has_text = edits["captions"].is_valid().to_numpy()
     has_verdict, is_no = edits["keep"].is_valid().to_numpy(), ~edits["keep"].fill_null(True).to_numpy()
 
     pairs = _find_pairs(plan, owners, edits)
-    is_loose = ~np.isin(lines[pairs.edits], lines[pairs.edits[pairs.is_exact]])
-    is_within = is_loose & (pairs.of_clip > _CAPTION_SHARE)
-    is_touched = is_loose & (np.maximum(pairs.of_clip, pairs.of_row) > _UNWANTED_SHARE)
-    told = pairs.best(has_text[pairs.edits] & (pairs.is_exact | is_within), lines)
+    is_touched = pairs.are_loose(lines) & (np.maximum(pairs.of_clip, pairs.of_row) > _UNWANTED_SHARE)
+    told = pairs.captioning(edits)
     judged = pairs.best(
         (has_verdict[pairs.edits] & pairs.is_exact) | (is_no[pairs.edits] & is_touched), lines
     )
@@ -82,6 +92,8 @@ def edit_clips(plan: Plan, reasons: pa.Array | None = None) -> Plan:
                 f"{name_lines(name, np.unique(lines[loose]).tolist())}: no planned clip has just those "
                 f"times, so the clips that they overlap {effect}: {len(loose):,}. If the options of the plan "
                 "have changed, check those clips."
+                + " reelfeed caption describes anew those that their rows do not fit."
+                * (chosen is told)
             )
 
     def for_each_clip(chosen: _Pairs) -> pa.Table:
@@ -97,6 +109,38 @@ def edit_clips(plan: Plan, reasons: pa.Array | None = None) -> Plan:
     warnings += _without_captions(plan, name, owners[has_text])
     catalog = dataclasses.replace(plan.catalog, warnings=(*plan.catalog.warnings, *warnings))
     return dataclasses.replace(plan, catalog=catalog)
+
+
+def borrows_caption(plan: Plan) -> NDArray[np.bool_]:
+    """Whether each clip has the caption of a row that is partly about other footage.
+
+    Such a row leaves a part of the clip out or, where shots are split, reaches into another shot.
+    """
+    borrows = np.zeros(len(plan), bool)
+    if CLIP_EDITS.name not in plan.catalog.chunks.names:
+        return borrows
+    owners, edits = _timed_rows(plan)
+    told = _find_pairs(plan, owners, edits).captioning(edits)
+    clips, rows = told.clips[~told.is_exact], told.edits[~told.is_exact]
+    is_apart = told.of_clip[~told.is_exact] < 1 - _UNWANTED_SHARE
+    if plan.settings.split_shots and len(clips):
+        measured = MeasuredFiles(plan.catalog, plan.settings, np.unique(owners[rows]))
+        starts, ends = (edits[name].to_numpy()[rows] for name in ("start", "end"))
+        spans, _, seconds = measured.shots.overlaps(
+            Spans(measured.rows.searchsorted(owners[rows]), starts, ends)
+        )
+        is_apart |= np.bincount(spans, seconds > _LEAST_SHOT_SECONDS, len(rows)) > 1
+    # A row whose own clip has been left out seems loose by now, though it gave no other its caption.
+    had, given = plan.files(clips, "captions")[0].to_pylist(), edits["captions"].take(rows).to_pylist()
+    borrows[clips] = is_apart & np.fromiter(map(operator.eq, had, given), bool)
+    return borrows
+
+
+def _timed_rows(plan: Plan) -> tuple[Ints, pa.Table]:
+    """Each one's row in the catalog, and the rows."""
+    lists = plan.catalog.chunks.select(CLIP_EDITS.name)[0]
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    return owners, pa.Table.from_struct_array(pc.list_flatten(lists).cast(CLIP_EDITS.type.value_type))
 
 
 def _with_captions(plan: Plan, captions: pa.ChunkedArray) -> Plan:

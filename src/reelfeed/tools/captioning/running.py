@@ -14,6 +14,7 @@ import numpy as np
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.planning import Plan
 from reelfeed.planning.clock import Ints
+from reelfeed.planning.edits import borrows_caption
 from reelfeed.progress import progress_bar
 from reelfeed.tools.captioning.asking import Captioner, NoCaption, RequestFailed
 from reelfeed.tools.captioning.settings import CaptionSettings
@@ -99,10 +100,10 @@ def caption_plan(
 
 
 def _without_captions(plan: Plan) -> tuple[Ints, int]:
-    """One sample for each distinct clip that has none, and the number of all distinct clips."""
+    """One sample for each distinct clip that has none of its own, and the number of all distinct clips."""
     keys = np.asarray(plan.sample_keys)
     distinct, firsts = np.unique(keys, return_index=True)
-    is_bare = ~np.isin(distinct, keys[plan.column("has_caption").to_numpy()])
+    is_bare = ~np.isin(distinct, keys[plan.column("has_caption").to_numpy() & ~borrows_caption(plan)])
     return np.sort(firsts[is_bare]), len(distinct)
 
 
