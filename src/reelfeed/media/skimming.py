@@ -95,22 +95,28 @@ def _skim_video(video: Video, long_side: int) -> Iterator[Glance]:
 
 
 def _telling_frames(track: Track) -> Integers:
-    """Leaves out frames that no other is predicted from, which a decoder can skip, unless a cut may be near.
+    """Leaves out about every second frame, unless a cut may be near.
 
-    Such a frame is stored after both of its neighbours. Frames are coded in groups, each up to one that is
-    stored before all later ones. A cut makes its group cost more bytes than those before it.
+    Frames are coded in groups, each up to one that is stored before all later ones. A cut makes its group
+    cost more bytes than those before it, or begins with a keyframe.
     """
     packets, timeline = track.index.packet_of_frame, track.index.timeline
-    edges = timeline.edges * float(timeline.tick)
-    is_spare = np.zeros(len(packets), bool)
-    is_spare[1:-1] = (packets[1:-1] > np.maximum(packets[:-2], packets[2:])) & (
-        edges[2:-1] - edges[:-3] <= _LONGEST_GAP_SECONDS
-    )
     ends = np.flatnonzero(packets == np.minimum.accumulate(packets[::-1])[::-1]) + 1
     lengths = np.diff(ends, prepend=0)
     costs = np.add.reduceat(track.sizes[packets].astype(np.int64), ends - lengths)
     usual = np.median(sliding_window_view(np.pad(costs, (5, 0), "median", stat_length=5)[:-1], 5), axis=1)
-    return np.flatnonzero(~is_spare | np.repeat(costs > _COSTLY_RATIO * usual, lengths))
+    is_costly = np.repeat(costs > _COSTLY_RATIO * usual, lengths)
+
+    is_spare = np.zeros(len(packets), bool)
+    if track.index.is_reordered:
+        # As a rule, nothing is predicted from a frame that is stored after both its neighbours.
+        is_spare[1:-1] = packets[1:-1] > np.maximum(packets[:-2], packets[2:])
+    else:  # Every frame has to be decoded, but need not be looked at.
+        is_costly[timeline.keyframes] = True
+        is_spare[1:-1:2] = ~is_costly[2::2]
+    edges = timeline.edges * float(timeline.tick)
+    is_spare[1:] &= edges[2:] - edges[:-2] <= _LONGEST_GAP_SECONDS
+    return np.flatnonzero(is_costly | ~is_spare)
 
 
 class _YuvShrinker:
