@@ -38,6 +38,14 @@ def test_help_is_short_in_any_terminal_and_help_all_has_every_flag(capsys, monke
     assert all(f"  --{name.replace('_', '-')} " in shown[1] for name in RESUME_RULES)
 
 
+@pytest.mark.parametrize("command", ["plan", "caption", "train"])
+def test_short_help_names_cleaning_and_edits(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    shown = capsys.readouterr().out
+    assert len(shown.splitlines()) <= 90 and "  --clean " in shown and "  --edits " in shown
+
+
 @pytest.mark.parametrize(
     ("flag", "words"),
     [

@@ -1,6 +1,8 @@
 """Shots, borders, copies and scores in plans, judged by the frames that a loader gives."""
 
+import contextlib
 import os
+import pickle
 import shutil
 import tarfile
 from pathlib import Path
@@ -225,6 +227,9 @@ def test_a_users_score_is_a_column_and_is_remembered_only_by_name(root, no_decod
         batches = list(rf.Loader(each.filter("light > 20")))
         assert len(batches) == count
         assert all(torch.allclose(batch["light"].float(), light(batch["pixels"])) for batch in batches)
+    rescored = rf.Plan.open(tmp_path / "plan").score("again", light, identity="light@1").filter("again > 20")
+    sent = pickle.loads(pickle.dumps(rescored))  # as to a DataLoader's worker
+    assert sent.read_columns(np.arange(3)) == rescored.read_columns(np.arange(3))
     with pytest.raises(rf.SettingsError, match="one number for each clip"):
         plan.score("light", lambda pixels: pixels)
     with pytest.raises(rf.SettingsError, match="no column can have that name"):
@@ -237,7 +242,7 @@ def test_results_go_by_content_and_outlast_damage_to_their_store(root, tmp_path,
         for name in ("film/film.mp4", "bars/barred.mp4", "bars/still.png"):
             tar.add(root / name, os.path.basename(name))
     asked, ask = [], measuring._ask
-    monkeypatch.setattr(measuring, "_ask", lambda pool, files: asked.extend(files) or ask(pool, files))
+    monkeypatch.setattr(measuring, "_ask", lambda pool, files, _: asked.extend(files) or ask(pool, files))
     monkeypatch.setattr(remembering, "_LOSABLE_SECONDS", 0)
     catalog = rf.scan(tmp_path / "a.tar", scan_workers=1)
     fresh = rf.plan(catalog, clean=True, **SMALL)
@@ -258,7 +263,10 @@ def test_a_file_that_fails_is_listed_and_a_slow_one_is_not(tmp_path, monkeypatch
     save(tmp_path / "changed.png", texture(40))
     (tmp_path / "gone.png").unlink()
     monkeypatch.setattr(worker, "measure_files", raw_footage.measure_files)
+    steps = []
+    monkeypatch.setattr(measuring, "progress_bar", lambda *_: contextlib.nullcontext(steps.append))
     found = reasons(rf.plan(catalog, crop_borders=True, **SMALL).skipped)
+    assert sum(steps) == 40 + 3 and max(steps) < 20  # The bar counts frames, and moves within a file.
     assert found.keys() == {"crash.png", "changed.png"}
     assert "crashed" in found["crash.png"]
     assert "changed after it was scanned" in found["changed.png"]

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -78,13 +78,13 @@ def measure_rows(
     rows = np.asarray(rows, np.int64)
     known = spill(files.walk(rows, "content_hash", "num_frames", "height", "width"))
     pixels = np.prod([side.to_numpy().astype(np.float64) for side in known.columns[1:]], axis=0)
-    num_workers = settings.scan_workers or usable_cores()
     folder = f"measurements/v{MEASURE_VERSION}.{RESULT_VERSION}.{media.DECODE_VERSION}"
-    memory = Memory(folder, _SCHEMA, num_workers)
+    memory = Memory(folder, _SCHEMA, settings.scan_workers or usable_cores())
 
     def work(places: Places) -> Generator[Row, None, None]:
         if not recall_only:
-            yield from _measure(files, rows[places], pixels[places], settings, num_workers, memory)
+            num_frames = int(known["num_frames"].to_numpy()[places].sum())
+            yield from _measure(files, rows[places], pixels[places], num_frames, settings, memory)
 
     names = _SCHEMA.names[1 : None if with_fingerprints else -1]
     return recall_or_work_out(memory, known["content_hash"], names, pixels, work, ranks)
@@ -94,8 +94,8 @@ def _measure(
     files: Chunks,
     rows: Places,
     pixels: NDArray[np.float64],
+    num_frames: int,
     settings: ScanSettings,
-    num_workers: int,
     memory: Memory,
 ) -> Iterator[Row]:
     is_remote = any(
@@ -105,13 +105,20 @@ def _measure(
         _log.info("Measuring the footage. The results are remembered for later runs.")
     threads = _REMOTE_THREADS if is_remote else 1
     with (
-        SupervisedPool(num_workers, settings.time_limit_seconds, threads) as pool,
-        progress_bar("Measuring", len(rows)) as advance,
+        SupervisedPool(settings.scan_workers or usable_cores(), settings.time_limit_seconds, threads) as pool,
+        progress_bar("Measuring frames", num_frames) as advance,
     ):
 
         def measure_some(some: Places) -> list[Row]:
-            chosen = files.take(some, *_FILE_COLUMNS).to_pylist()
-            results = _ask(pool, chosen)
+            chosen = files.take(some, *_FILE_COLUMNS, "num_frames").to_pylist()
+            num_shown, num_due = 0, sum(file["num_frames"] for file in chosen)
+
+            def show(num_done: int) -> None:
+                nonlocal num_shown
+                advance(count := max(0, min(num_done, num_due) - num_shown))  # A retry counts from 0 again.
+                num_shown += count
+
+            results = _ask(pool, chosen, show)
             for row, file, result in zip(some.tolist(), chosen, results, strict=True):
                 if not result["is_lasting"]:
                     result |= _from_any_copy(pool, files, row, file, result["reason"])
@@ -120,7 +127,7 @@ def _measure(
                     result["fingerprint"] = base64.b64decode(result["fingerprint"])
             lasting = [result for result in results if result["is_lasting"]]
             memory.add(lasting, sum(result["work_seconds"] for result in lasting))
-            advance(len(some))
+            show(num_due)
             return results
 
         # Small files share a call, but every thread should get several calls.
@@ -132,7 +139,7 @@ def _measure(
                 yield from results
 
 
-def _ask(pool: SupervisedPool, chosen: list[Row]) -> list[Row]:
+def _ask(pool: SupervisedPool, chosen: list[Row], show: Callable[[int], None] | None = None) -> list[Row]:
     from reelfeed.curation.worker import measure_files
 
     tasks = [
@@ -142,7 +149,9 @@ def _ask(pool: SupervisedPool, chosen: list[Row]) -> list[Row]:
     # Decoding reports its progress. Fetching, hashing and indexing a file do not.
     seconds = slow_seconds(max(file["size_bytes"] for file in chosen))
     try:
-        return list(pool.call(measure_files, tasks[0]["location"], tasks, extra_seconds=seconds))
+        return list(
+            pool.call(measure_files, tasks[0]["location"], tasks, extra_seconds=seconds, on_progress=show)
+        )
     except MediaError as error:
         if len(chosen) == 1:
             return [{"reason": error.reason, "is_lasting": False}]

@@ -69,9 +69,10 @@ def _encode(
     # Every part would list the same files, which takes time in proportion to the whole plan.
     skipped = planned.skipped if part is None or part[0] == 0 else None
     if not as_json and skipped is not None:
-        scan.print_catalog(planned.catalog)
+        scan.print_catalog(planned.catalog, planned.reasons)
         print_reasons("Skipped", skipped)
         print_reasons("Clips left out", planned.skipped_clips)
+        plan.print_cleaning(planned)
     cache, report = encode_with_report(planned, location, settings, is_distributed(), part)
     if as_json:
         about = {

@@ -36,6 +36,8 @@ _ORDINARY_FLAGS = {
         "trigger",
         "resolution",
         "frames",
+        "clean",
+        "edits",
         "repeats",
         "holdout",
         "batch_size",
@@ -199,7 +201,7 @@ def _print_forecast(forecast: "Forecast") -> None:
 
 
 def _print_plan(planned: Plan) -> None:
-    scan.print_catalog(planned.catalog)
+    scan.print_catalog(planned.catalog, planned.reasons)
     print_reasons("Skipped", planned.skipped)
     print_reasons("Clips left out", planned.skipped_clips)
     plan.print_cleaning(planned)

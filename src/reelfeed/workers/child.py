@@ -50,16 +50,20 @@ def load_decoders(location: str, module: str) -> None:
 
 
 def report_progress() -> None:
-    """Starts the time limit of this thread's call anew. It is cheap enough to call for every frame."""
-    if hasattr(_call, "due") and (now := time.monotonic()) > _call.due:
+    """Counts a step of this thread's call, and starts its time limit anew. A step may be a single frame."""
+    if not hasattr(_call, "due"):
+        return
+    _call.num_steps += 1
+    if (now := time.monotonic()) > _call.due:
         _call.due = now + _PROGRESS_SECONDS
         with _call.lock:
-            _call.replies.write(json.dumps({"id": _call.id, "progress": True}).encode() + b"\n")
+            _call.replies.write(json.dumps({"id": _call.id, "progress": _call.num_steps}).encode() + b"\n")
             _call.replies.flush()
 
 
 def _answer(request: dict[str, Any], replies: BinaryIO, lock: threading.Lock) -> None:
-    vars(_call).update(id=request["id"], replies=replies, lock=lock, due=time.monotonic() + _PROGRESS_SECONDS)
+    due = time.monotonic() + _PROGRESS_SECONDS
+    vars(_call).update(id=request["id"], replies=replies, lock=lock, due=due, num_steps=0)
     reply: dict[str, Any] = {"id": request["id"]}
     payload = np.empty(0, np.uint8)
     try:

@@ -54,15 +54,18 @@ class SupervisedPool:
         data: bytes | None = None,
         outputs: Outputs = (),
         extra_seconds: float = 0,
+        on_progress: Callable[[int], object] | None = None,
     ) -> Any:
         """Runs the module-level `function(location, *arguments)` and waits for it. Thread-safe.
 
         Arguments and result travel as JSON. With `outputs`, C-contiguous arrays, the function also
         gets `outputs=`, arrays of the same shapes, and what it writes there arrives in the caller's.
-        With `data`, it gets those bytes as `data=`. With `child.report_progress`, it may take any time.
+        With `data`, it gets those bytes as `data=`. With `child.report_progress`, it may take any time,
+        and another thread tells `on_progress` now and then how many steps it has made.
         A decoder's error, hang or crash is a `MediaError`. Any other fault is another `ReelfeedError`.
         """
-        request = _request(function, [location, *arguments], outputs) | {"data": data}
+        request = _request(function, [location, *arguments], outputs)
+        request |= {"data": data, "on_progress": on_progress}
         limit_seconds = min(self._time_limit_seconds + extra_seconds, threading.TIMEOUT_MAX)
         with self._free:
             reply = self._ask(request, outputs, limit_seconds, self._threads_per_process)
@@ -189,7 +192,7 @@ class _Child:
         self._sender = ThreadPoolExecutor(1, "reelfeed-requests")
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[Future[Any], Outputs]] = {}
+        self._waiting: dict[int, tuple[Future[Any], Outputs, Callable[[int], object] | None]] = {}
         self._progress_times: dict[int, float] = {}
         self._receiver = threading.Thread(target=self._receive, name="reelfeed-replies", daemon=True)
         self._receiver.start()
@@ -202,7 +205,8 @@ class _Child:
             if not self.is_alive:
                 return self._crash()
             request_id = next(self._ids)
-            self._waiting[request_id] = future, outputs
+            request = dict(request)
+            self._waiting[request_id] = future, outputs, request.pop("on_progress", None)
             data = request.get("data")
             line = json.dumps({**request, "id": request_id, "data": None if data is None else len(data)})
             self._sender.submit(self._send, line.encode() + b"\n", data)
@@ -233,8 +237,10 @@ class _Child:
             reply = json.loads(line)
             if "progress" in reply:
                 self._progress_times[reply["id"]] = time.monotonic()
+                if on_progress := self._waiting[reply["id"]][2]:
+                    on_progress(reply["progress"])
                 continue
-            future, outputs = self._waiting[reply["id"]]
+            future, outputs, _ = self._waiting[reply["id"]]
             if "result" in reply and any(self._replies.readinto(out.data) < out.nbytes for out in outputs):
                 break
             del self._waiting[reply["id"]]
@@ -248,7 +254,7 @@ class _Child:
             self._replies.close()
             with contextlib.suppress(OSError):
                 self._requests.close()
-        for future, _ in self._waiting.values():
+        for future, *_ in self._waiting.values():
             future.set_result(self._crash())
 
     def _crash(self) -> dict[str, int]:
