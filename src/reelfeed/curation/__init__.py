@@ -1,1 +1,1 @@
-"""Shots, borders, scores, near-duplicates and captions. All results are times, boxes and columns, never media."""
+"""Shots, borders, scores, near-duplicates and captions. Results are times, boxes and columns."""
