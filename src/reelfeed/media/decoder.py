@@ -88,7 +88,7 @@ class Decoder:
             yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
 
     def rough_frames(self, wanted: Integers) -> Frames:
-        """Like `frames`, in one run from the start, so each comes once. They are sooner done, and blockier."""
+        """Like `frames`, in one run from the start, so each comes once. They are quicker, and blockier."""
         self._open(self.track.header)
         self.codec.options["skip_loop_filter"] = "all"
         yield from self._decode_with_back_off(0, wanted)
