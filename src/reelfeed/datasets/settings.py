@@ -154,8 +154,8 @@ class ScanSettings(Settings):
         None,
         "Keep only the files that pass this test, such as 'score > 5 and duration <= 10'. It may name a "
         "table's columns, the keys of a sample's JSON, and path, caption, label, kind, width, height, "
-        "frames, fps, duration and size_bytes. It may use comparisons, in, and, or, not and brackets. Text "
-        "needs quotes.",
+        "frames, fps, duration, size_bytes, has_audio, motion, sharpness and brightness. It may use "
+        "comparisons, in, and, or, not and brackets. Text needs quotes.",
         resume="data",
     )
     exclude: tuple[str, ...] = setting(
