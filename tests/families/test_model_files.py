@@ -20,6 +20,8 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 import reelfeed as rf
+from reelfeed.denoisers.files import check_denoisers
+from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.families.runtime.components import load_components
 from reelfeed.families.runtime.encoder_files import find_encoder_weights
 from reelfeed.families.runtime.files import hold_the_same
@@ -275,6 +277,15 @@ def test_a_released_size_is_told_from_its_header(size, name, tmp_path):
     model = rf.families.load(header_only(tmp_path / f"{name}.safetensors", shapes))
     assert model.spec == named.spec
     assert model.checkpoint.known_configs["scheduler"] == named.checkpoint.known_configs["scheduler"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
+def test_a_model_on_the_hub_takes_a_file_for_its_second_expert(tmp_path, caplog):
+    """Its family states only the first expert's config."""
+    model = rf.families.load("wan2.2-t2v")
+    path = header_only(tmp_path / "high_noise.safetensors", released_shapes(model, "transformer"))
+    check_denoisers(model, DenoiserSettings(second_denoiser_file=str(path)), ["transformer_2"])
+    assert "taken as the low-noise expert" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")

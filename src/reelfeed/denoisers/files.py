@@ -109,7 +109,7 @@ def _check_replacement(model: Model, expert: str, file: Path) -> None:
     """A file that only replaces the denoiser may bring more, which the model would not honour."""
     parts = read_parts(file, "denoiser_file", "denoiser")
     denoiser = next(part for part in parts if part.role == "denoiser")
-    is_2511 = bool(model.checkpoint.known_configs[expert].get("zero_cond_t"))
+    is_2511 = bool(model.checkpoint.known_configs[model.denoiser_components[0]].get("zero_cond_t"))
     if has_clean_sources(denoiser) != is_2511 and (not is_2511 or "2509" in file.name):
         stated = "named as Qwen-Image-Edit 2509" if is_2511 else "marked as Qwen-Image-Edit 2511"
         raise SettingsError(
