@@ -317,7 +317,7 @@ def test_a_header_that_is_the_released_files_own_fits_every_module(size, name, d
     assert all(find_encoder_weights(each)[1] for each in model.checkpoint.encoders.values())
 
 
-def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
+def test_a_files_name_settles_what_its_tensors_cannot(tmp_path, caplog):
     tensors = {
         family: comfyui.comfyui_weights(rf.families.load(f"tiny:{family}"), "transformer")
         for family in ("qwen-image", "qwen-image-edit", "flux2-klein", "z-image", "krea-2", "ltx-2")
@@ -359,6 +359,11 @@ def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
     ]:
         models = load(family, base), load(family, distilled), load(family, distilled, f"{family}:")
         assert [each.is_distilled for each in models] == [False, True, False]
+        for model, name, warns in [(0, base, False), (1, distilled, False), (0, distilled, True)]:
+            caplog.clear()
+            settings = DenoiserSettings(denoiser_file=str(tmp_path / f"{name}.safetensors"))
+            check_denoisers(models[model], settings, ["transformer"])
+            assert ("is distilled, and" in caplog.text) == warns
 
 
 def test_a_text_encoder_of_another_family_is_named_with_the_one_that_is_needed(tmp_path):

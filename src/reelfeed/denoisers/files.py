@@ -14,7 +14,7 @@ from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.families.formats.denoisers import has_clean_sources, scheduler_marks
-from reelfeed.families.formats.file_names import noise_level_in
+from reelfeed.families.formats.file_names import is_named_distilled, noise_level_in
 from reelfeed.families.formats.parts import read_parts
 from reelfeed.families.formats.slots import slots_of
 from reelfeed.families.opening import with_encoders
@@ -123,6 +123,12 @@ def _check_replacement(model: Model, expert: str, file: Path) -> None:
                 f"{file} is marked for v-prediction, and {model.name} has another noise schedule. Name the "
                 "file itself as `model`, and leave `denoiser_file` out."
             )
+    if is_named_distilled(file, model.family) and not model.is_distilled:
+        warn_on_rank0(
+            f"By its name, {file} is distilled, and {model.name} is not. Training undoes a distillation, and "
+            "samples would get too many steps and too much guidance. To sample the file on its own "
+            "schedule, name it as `model`."
+        )
     if len(parts) > 1:
         warn_on_rank0(
             f"{file} also holds its own encoders, and those of {model.name} are used instead. To use its "

@@ -57,6 +57,12 @@ def distillation_marks(path: Path, family: str) -> dict[str, dict[str, bool]]:
     return {}
 
 
+def is_named_distilled(path: Path, family: str) -> bool:
+    size, pattern = _OTHER_SIZES.get(family, ("", ""))
+    is_turbo = size == "turbo" and re.search(pattern, path.name.lower())
+    return bool(is_turbo or distillation_marks(path, family))
+
+
 def noise_level_in(name: str) -> str | None:
     """Which of Wan 2.2's experts a file's name says that it holds: high or low."""
     levels = {match[0].lower() for match in _NOISE_LEVEL.finditer(name)}
