@@ -126,6 +126,13 @@ def test_a_family_that_cannot_take_sources_is_refused_before_encoding(pairs, tmp
     assert not (tmp_path / "cache").exists()
 
 
+def test_a_plan_warns_of_a_family_that_cannot_take_sources(pairs, caplog):
+    catalog = rf.scan(pairs / "target", control=pairs / "control", scan_workers=1)
+    for family, warns in [("wan2.1-t2v", False), ("flux2-klein", False), ("z-image", True), ("ltx-2", True)]:
+        rf.plan(catalog, f"tiny:{family}", resolution=32)
+        assert (f"{family} cannot take sources" in caplog.text) == warns
+
+
 def test_a_saved_plan_encodes_to_the_same_cache(edit_plan, edit_cache, planner, tmp_path):
     edit_plan.save(tmp_path / "plan")
     opened, ids = rf.Plan.open(tmp_path / "plan"), range(len(edit_plan))

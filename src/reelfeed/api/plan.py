@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from reelfeed import families, storage
 from reelfeed.catalog import Catalog
-from reelfeed.editing.checks import require_needed_sources
+from reelfeed.editing.checks import require_needed_sources, warn_of_unusable_sources
 from reelfeed.editing.planning import plan_editing
 from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
@@ -52,6 +52,7 @@ def plan(
     _warn_of_lost_sound(result, settings)
     if loaded:
         require_needed_sources(result, loaded)
+        warn_of_unusable_sources(result, loaded)
         warn_of_stills(result, loaded)
     return result
 

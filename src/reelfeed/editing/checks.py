@@ -5,13 +5,24 @@ from reelfeed.editing.plan import EditingPlan
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
 from reelfeed.planning import BaseDataset, Plan
+from reelfeed.settings import warn_on_rank0
+
+_FAMILIES_THAT_EDIT = (
+    "For images, use flux2-klein, flux2-dev or qwen-image-edit, and for videos a text-to-video family that "
+    "can pack sequences, such as wan2.1-t2v."
+)
 
 
 def require_editable(model: Model) -> None:
-    if not model.takes_sources and (not model.can_pack or model.spec.condition_shapes):
-        raise SettingsError(
-            f"{model.family} cannot take sources. For images, use flux2-klein, flux2-dev or qwen-image-edit, "
-            "and for videos a text-to-video family that can pack sequences, such as wan2.1-t2v."
+    if not _can_edit(model):
+        raise SettingsError(f"{model.family} cannot take sources. {_FAMILIES_THAT_EDIT}")
+
+
+def warn_of_unusable_sources(plan: Plan, model: Model) -> None:
+    """It is no error, because a user's own denoiser may train on what this model's encoders make."""
+    if plan.is_editing and not _can_edit(model):
+        warn_on_rank0(
+            f"{model.family} cannot take sources, so `train` refuses these samples. {_FAMILIES_THAT_EDIT}"
         )
 
 
@@ -38,3 +49,7 @@ def require_trainable(dataset: BaseDataset, model: Model) -> None:
                 f"The cache {dataset.location} was encoded for {dataset.spec.family}, which does not take "
                 f"sources as {model.family} does. Encode the data for this model."
             )
+
+
+def _can_edit(model: Model) -> bool:
+    return model.takes_sources or (model.can_pack and not model.spec.condition_shapes)
