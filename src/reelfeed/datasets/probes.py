@@ -35,9 +35,8 @@ PROBE_SCHEMA = pa.schema(
     }
 )
 SOUND_COLUMNS = ("has_audio", "audio_error")  # Plans that earlier releases saved lack them.
-PROBE_VERSION = (
-    5  # Part of every memo's name, so that no release reads what another remembered in another form.
-)
+# Part of every memo's name, so that no release reads what another remembered in another form.
+PROBE_VERSION = 5
 # A further column of records, for a mask that has been probed already.
 MASK_PROBE = pa.field("mask_probe", pa.struct(PROBE_SCHEMA))
 BATCH_FILES = 128

@@ -76,9 +76,8 @@ class EditingPlan(Plan):
         tokens = self.media.workload().tokens[self.media.bucket_ids]
         starts, layouts = self.media_offsets[:-1], None
         if self.is_stacked:
-            layouts = digest_layouts(self.media.buckets[self.media.bucket_ids], ~self.is_target, starts)[
-                :, None
-            ]
+            sizes = self.media.buckets[self.media.bucket_ids]
+            layouts = digest_layouts(sizes, ~self.is_target, starts)[:, None]
         return workload_by_tokens(self, split, np.add.reduceat(tokens, starts)[:, None], layouts=layouts)
 
     def count_source_text_tokens(self) -> Ints:

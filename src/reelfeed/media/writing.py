@@ -36,9 +36,8 @@ def write_video(
         context.color_range = ColorRange.MPEG
         if audio is not None:
             sound = SoundWriter(container, sample_rate)
-            sound.add(
-                np.clip(np.nan_to_num(audio), -1, 1)
-            )  # The encoder refuses what a diverged model gives.
+            # The encoder refuses what a diverged model gives.
+            sound.add(np.clip(np.nan_to_num(audio), -1, 1))
             sound.finish()
         for frame in map(av.VideoFrame.from_ndarray, frames):
             tagged = frame.reformat(
