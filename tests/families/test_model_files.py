@@ -20,6 +20,8 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 import reelfeed as rf
+from reelfeed.denoisers.files import check_denoisers
+from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.families.runtime.components import load_components
 from reelfeed.families.runtime.encoder_files import find_encoder_weights
 from reelfeed.families.runtime.files import hold_the_same
@@ -278,6 +280,15 @@ def test_a_released_size_is_told_from_its_header(size, name, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
+def test_a_model_on_the_hub_takes_a_file_for_its_second_expert(tmp_path, caplog):
+    """Its family states only the first expert's config."""
+    model = rf.families.load("wan2.2-t2v")
+    path = header_only(tmp_path / "high_noise.safetensors", released_shapes(model, "transformer"))
+    check_denoisers(model, DenoiserSettings(second_denoiser_file=str(path)), ["transformer_2"])
+    assert "taken as the low-noise expert" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its files have no holes.")
 @pytest.mark.parametrize(
     ("size", "name", "digest"),
     [
@@ -306,7 +317,7 @@ def test_a_header_that_is_the_released_files_own_fits_every_module(size, name, d
     assert all(find_encoder_weights(each)[1] for each in model.checkpoint.encoders.values())
 
 
-def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
+def test_a_files_name_settles_what_its_tensors_cannot(tmp_path, caplog):
     tensors = {
         family: comfyui.comfyui_weights(rf.families.load(f"tiny:{family}"), "transformer")
         for family in ("qwen-image", "qwen-image-edit", "flux2-klein", "z-image", "krea-2", "ltx-2")
@@ -348,6 +359,11 @@ def test_a_files_name_settles_what_its_tensors_cannot(tmp_path):
     ]:
         models = load(family, base), load(family, distilled), load(family, distilled, f"{family}:")
         assert [each.is_distilled for each in models] == [False, True, False]
+        for model, name, warns in [(0, base, False), (1, distilled, False), (0, distilled, True)]:
+            caplog.clear()
+            settings = DenoiserSettings(denoiser_file=str(tmp_path / f"{name}.safetensors"))
+            check_denoisers(models[model], settings, ["transformer"])
+            assert ("is distilled, and" in caplog.text) == warns
 
 
 def test_a_text_encoder_of_another_family_is_named_with_the_one_that_is_needed(tmp_path):
