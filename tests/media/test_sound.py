@@ -10,6 +10,8 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.media import open_media, track
+from reelfeed.media.files import MediaFile
+from reelfeed.media.framing import has_lost_data
 from reelfeed.media.transcode import write_proxy
 from reelfeed.media.writing import write_video as write_sample
 from support.media import write_image, write_video
@@ -275,6 +277,12 @@ def test_a_pause_between_joined_recordings_is_no_loss(tmp_path):
     ]
     (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
     assert beep_seconds(rf.read_audio(path, 1.5)) == near(2.5)
+
+
+def test_a_matroska_size_that_looks_like_a_header_is_no_loss():
+    block = b"\xa3\x20\xa1\x81" + b"\x01" * 0xA181  # Its size ends as a block of one byte would begin.
+    file = MediaFile("a.mkv", bytes(16) + 2 * block)
+    assert not has_lost_data(file, "matroska,webm", 1, 20, 20 + len(block))
 
 
 def test_an_unknown_codec_is_a_failure(tmp_path):

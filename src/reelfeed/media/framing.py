@@ -2,6 +2,7 @@
 a recording with a pause or an early end.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable
 
@@ -30,8 +31,8 @@ def has_lost_data(file: MediaFile, format_name: str, stream_id: int, start: int,
     if format_name == "ogg":
         return _walk(file, _after_ogg_page, start, end) != end
     if format_name.startswith("matroska") and end < file.size_bytes:  # Its header tells of a truncation.
-        first, last = _block_at(file, start), _block_at(file, end)
-        return first is not None and last is not None and _walk(file, _after_element, first, last) != last
+        pairs = list(itertools.product(_blocks_at(file, start), _blocks_at(file, end)))
+        return bool(pairs) and all(_walk(file, _after_element, first, last) != last for first, last in pairs)
     return False
 
 
@@ -94,13 +95,14 @@ def _after_ogg_page(file: MediaFile, position: int) -> int | None:
     return position + len(page) if checksum.to_bytes(4).translate(_MIRRORED) == page[22:26] else None
 
 
-def _block_at(file: MediaFile, content: int) -> int | None:
-    """Where the element begins whose content FFmpeg gives as a packet's position."""
+def _blocks_at(file: MediaFile, content: int) -> list[int]:
+    """Where the element may begin whose content is at a packet's position. A size can look like a header."""
     before = file.read_at(content - 9, 9)
-    for width in range(1, 9):
-        if before[-width - 1] in _MATROSKA_BLOCKS and _width_of(before[-width]) == width:
-            return content - width - 1
-    return None
+    return [
+        content - width - 1
+        for width in range(1, 9)
+        if before[-width - 1] in _MATROSKA_BLOCKS and _width_of(before[-width]) == width
+    ]
 
 
 def _after_element(file: MediaFile, position: int) -> int | None:
