@@ -3,6 +3,7 @@
     python benchmarks/duplicates.py MEDIA WORK
 
 MEDIA is a folder of pictures and videos that are all different. Copies are written to WORK and kept.
+A copy is settled if one file is kept for both it and its original.
 """
 
 import argparse
@@ -81,10 +82,12 @@ def main() -> None:
         size_bytes=[path.stat().st_size for path in paths],
     )
     leader = {path: paths[row] for path, row in zip(paths, copies.group, strict=True)}
-    found = collections.defaultdict(list)
+    kept = dict(zip(paths, copies.keeper, strict=True))
+    found, dropped = collections.defaultdict(list), collections.defaultdict(list)
     for path in paths:
         if path.stem not in ("original", "lookalike"):
             found[path.suffix, path.stem].append(leader[path] == leader[path.with_stem("original")])
+            dropped[path.suffix].append(kept[path] == kept[path.with_stem("original")])
     joined = [(path, other) for path, other in leader.items() if path.parent != other.parent]
     for path, other in joined:
         print(f"Joined: {path} and {other}")
@@ -113,6 +116,7 @@ def main() -> None:
                 "media": name,
                 "originals": len(originals),
                 "lookalikes": sum(path.name == f"lookalike{suffix}" for path in paths),
+                "copies_settled_%": percent(dropped[suffix]),
                 "bars_within_2_pixels": int((np.abs(errors) <= 2).sum()),
                 "bars_left": int((errors > 2).sum()),
                 "picture_cut": int((errors < -2).sum()),

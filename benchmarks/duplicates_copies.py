@@ -143,7 +143,13 @@ def lookalikes(count: int = 40) -> Iterator[tuple[str, Image.Image]]:
             ImageDraw.Draw(night).circle((chance.uniform(0, 640), chance.uniform(0, 480)), 3, "white")
         ends = [tuple(chance.choices(range(256), k=3)) for _ in range(2)]
         ramp = ImageOps.colorize(Image.linear_gradient("L"), *ends)
+        product = Image.new("RGB", (640, 480), "white")
+        hue = f"hsl({120 * (number % 3)}, 70%, 45%)"
+        ImageDraw.Draw(product).regular_polygon(
+            (320, 240, 170), 3 + number // 3 % 4, 23 * (number // 12), hue
+        )
         sets = {
+            "product": product,
             "page": page,
             "card": card,
             "slide": slide,

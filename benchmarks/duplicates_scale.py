@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from reelfeed.curation.duplicates import find_copies
 from reelfeed.curation.fingerprints import HEADER, VERSION, Stills, Video
 from reelfeed.curation.measuring import measure_file
+from reelfeed.curation.tints import NEUTRAL_LEVEL, TINT_SIDE
 
 PIECE = 1000
 VIDEO_STEPS = 17  # eight seconds
@@ -50,6 +51,7 @@ def make_fingerprints(photos: NDArray[np.float32], count: int) -> tuple[pa.Chunk
         return np.rint(levels).clip(0, 255).astype(np.uint8)
 
     common, header = blends(4), HEADER.pack(VERSION, 0, 255, 20, 0)
+    grey = np.full((VIDEO_STEPS, 2, TINT_SIDE, TINT_SIDE), NEUTRAL_LEVEL, np.uint8)
     pieces, subjects = [], []
     for start in range(0, count, PIECE):
         new, groups = blends(650), np.arange(50) % 4
@@ -60,8 +62,11 @@ def make_fingerprints(photos: NDArray[np.float32], count: int) -> tuple[pa.Chunk
             np.stack([wide[8:24, step : step + 16] for step in range(VIDEO_STEPS)])
             for wide in as_bytes(blends(40))
         ]
-        videos = [Video(8, pan[None]) for pan in pans] + [Video(5, pan[None, 3:14]) for pan in pans[:10]]
-        piece = [header + still.tobytes() for still in stills] + [video.to_bytes() for video in videos]
+        videos = [Video(8, pan[None], grey[None]) for pan in pans]
+        videos += [Video(5, pan[None, 3:14], grey[None, 3:14]) for pan in pans[:10]]
+        piece = [header + still.tobytes() + grey[0].tobytes() for still in stills] + [
+            video.to_bytes() for video in videos
+        ]
         # From buffers, since Arrow's builder reserves up to twice the room
         ends = np.cumsum([0, *map(len, piece)], dtype=np.int32)
         buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(piece))]

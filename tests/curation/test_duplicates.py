@@ -1,6 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from PIL import Image
 
 from reelfeed.curation.duplicates import find_copies
 from reelfeed.curation.fingerprints import VideoPrinter, excerpt, fingerprint_still
@@ -23,12 +24,22 @@ def search(fingerprints, **facts):
 
 
 def stills(*pictures):
-    return [fingerprint_still(through_jpeg(picture.astype(np.uint8))) for picture in pictures]
+    """Each is grey or RGB."""
+    return [fingerprint_still(planes_of(through_jpeg(picture.astype(np.uint8)))) for picture in pictures]
+
+
+def planes_of(picture):
+    return np.stack(Image.fromarray(picture).convert("YCbCr").split())
+
+
+def add(printer, frames, seconds):
+    planes = np.array([planes_of(frame) for frame in frames.astype(np.uint8)])
+    printer.add(planes[:, 0], planes[:, 1:, ::2, ::2], seconds)
 
 
 def video(frames, seconds=None, box=(0, 0, 1, 1)):
     printer = VideoPrinter()
-    printer.add(frames.astype(np.uint8), np.arange(len(frames)) / 24 if seconds is None else seconds)
+    add(printer, frames, np.arange(len(frames)) / 24 if seconds is None else seconds)
     return printer.finish(box)
 
 
@@ -74,6 +85,21 @@ def test_another_subject_before_the_same_ground_is_no_copy():
     pictures = np.array([scenery(0)] * 2)
     pictures[:, 60:120, 90:150] = scenery(1, 60, 60), scenery(2, 60, 60)
     assert search(stills(*pictures))[0] == [0, 1]
+
+
+def on_white(subjects, colour):
+    """Grey (..., h, w) as RGB in one colour, with a white margin."""
+    height, width = subjects.shape[-2:]
+    margins = [(0, 0)] * (subjects.ndim - 2) + [(height // 4,) * 2, (width // 4,) * 2, (0, 0)]
+    return np.pad(subjects[..., None] / 255 * colour, margins, constant_values=255)
+
+
+def test_a_product_in_another_colour_is_no_copy_but_a_graded_photo_is():
+    colours = [(255, 60, 60), (60, 110, 255), (40, 170, 60), (118, 118, 118)]
+    photos = [on_white(scenery(0), colour) for colour in colours]
+    assert search(stills(*photos, photos[0] * (1, 0.95, 0.85)))[0] == [0, 1, 2, 3, 0]
+    films = [on_white(pan(0, 2, 0.2)[0], colour) for colour in colours]
+    assert search([*map(video, films), video(films[0] * (1, 0.95, 0.85))]) == ([0, 1, 2, 3, 0],) * 2
 
 
 def test_a_chain_of_near_neighbours_does_not_join_its_ends():
@@ -143,7 +169,7 @@ def test_a_fingerprint_does_not_depend_on_how_frames_arrive():
     frames, seconds = pan(0, 3)
     printer = VideoPrinter()
     for start in range(0, len(frames), 7):
-        printer.add(frames[start : start + 7], seconds[start : start + 7])
+        add(printer, frames[start : start + 7], seconds[start : start + 7])
     assert printer.finish((0, 0, 1, 1)) == video(frames, seconds)
 
 
@@ -175,6 +201,14 @@ def test_takes_from_one_tripod_are_different_videos():
     assert search([*map(video, takes), video(takes[1, 15:])])[0] == [0, 1, 2, 1]
 
 
+def test_a_video_in_which_too_little_happens_to_tell_is_not_dropped():
+    takes = np.array([pan(0, 3, speed=0)[0]] * 2)
+    for number in range(72):  # Only the lips move.
+        takes[0, number, 30, 46 : 47 + number // 18] -= 40
+        takes[1, number, 30, 46 : 47 + number // 9 % 4] -= 40
+    assert search([*map(video, takes)]) == ([0, 0], [0, 1])
+
+
 def test_a_subject_that_stays_in_place_is_not_taken_for_a_logo():
     takes = np.array([pan(0, 2, speed=0)[0]] * 2)
     takes[:, :, 20:36, 36:60] = [pan(seed, 2, 0.5, size=(24, 16))[0] for seed in (1, 2)]
@@ -189,7 +223,7 @@ def test_videos_of_different_slides_are_different():
 
 
 def test_files_with_nothing_to_compare_stay_alone():
-    black, dot = video(np.zeros((48, 54, 96))), fingerprint_still(np.zeros((1, 1), np.uint8))
+    black, dot = video(np.zeros((48, 54, 96))), fingerprint_still(np.zeros((3, 1, 1), np.uint8))
     prints = [None, None, black, black, dot, dot, VideoPrinter().finish((0, 0, 1, 1)), excerpt(black, 5, 6)]
     assert search(prints) == (list(range(8)),) * 2
     assert search([]) == ([], [])

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed.curation.fingerprints import HEADER, VERSION, VIEW_BYTES, Stills, Video
 from reelfeed.curation.matching import KEY_SIZE, are_same_stills, make_keys
 from reelfeed.curation.neighbours import earlier_neighbours
-from reelfeed.curation.overlaps import shared_seconds, video_keys
+from reelfeed.curation.overlaps import Overlap, find_overlap, video_keys
 from reelfeed.errors import StorageError
 
 Rows = NDArray[np.intp]
@@ -106,7 +106,7 @@ class _Files:
                 _, is_video, _, _, self.seconds[row] = HEADER.unpack_from(fingerprint)
                 (self.is_video if is_video else self.is_still)[row] = len(fingerprint) > HEADER.size
                 self._has_close_up[row] = not is_video and len(fingerprint) > VIEW_BYTES
-        self._shared_seconds = functools.lru_cache(maxsize=2**18)(self._measure_overlap)
+        self._overlap = functools.lru_cache(maxsize=2**18)(self._measure_overlap)
 
     def still_keys(self, rows: Rows) -> Keys:
         places = np.repeat(np.arange(len(rows), dtype=np.int32), 1 + self._has_close_up[rows])
@@ -136,20 +136,21 @@ class _Files:
         return same
 
     def share_footage(self, rows: Rows, others: Rows) -> NDArray[np.bool_]:
-        return self._overlaps(rows, others) > 0
+        return self._overlaps(rows, others)[0] > 0
 
     def lie_within(self, rows: Rows, others: Rows) -> NDArray[np.bool_]:
-        """Whether each video shows nothing that the other does not."""
+        """Whether each video surely shows nothing that the other does not."""
         within = self.seconds[others] >= self.seconds[rows] - _SLACK_SECONDS
-        shared = self._overlaps(rows[within], others[within])
-        within[within] = (shared > 0) & (shared >= self.seconds[rows[within]] - _SLACK_SECONDS)
+        shared, is_sure = self._overlaps(rows[within], others[within])
+        within[within] = (is_sure > 0) & (shared >= self.seconds[rows[within]] - _SLACK_SECONDS)
         return np.asarray(within)
 
     def _overlaps(self, rows: Rows, others: Rows) -> NDArray[np.float64]:
-        return np.fromiter(map(self._shared_seconds, rows.tolist(), others.tolist()), np.float64)
+        """(2, N): the members of each pair's `Overlap`."""
+        return np.array([*map(self._overlap, rows.tolist(), others.tolist())], np.float64).reshape(-1, 2).T
 
-    def _measure_overlap(self, row: int, other: int) -> float:
-        return shared_seconds(self._video(row), self._video(other))
+    def _measure_overlap(self, row: int, other: int) -> Overlap:
+        return find_overlap(self._video(row), self._video(other))
 
     def _read(self, rows: Rows) -> list[bytes]:
         return [self._fingerprints[row].as_py() for row in rows.tolist()]

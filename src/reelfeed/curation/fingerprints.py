@@ -1,4 +1,4 @@
-"""What is remembered of a file in order to recognise its copies: small grey pictures of it.
+"""What is remembered of a file in order to recognise its copies: small pictures of it.
 
 A hash would be shorter, but could not tell a logo from another subject, or be moved to match the next
 photo of a burst.
@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from reelfeed.curation.tints import TINT_SIDE, Tints
+
 Shares = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
 
 VERSION = 1
@@ -21,7 +23,9 @@ STEP_SIDE = 16
 STEP_SECONDS = 0.5
 # The version, a video's number of views, a still's range of levels and bare percent, and a video's seconds
 HEADER = struct.Struct("<BBBBf")
-VIEW_BYTES = HEADER.size + STILL_SIDE**2
+_TINT_SHAPE = (2, TINT_SIDE, TINT_SIDE)
+_TINT_BYTES = math.prod(_TINT_SHAPE)
+VIEW_BYTES = HEADER.size + STILL_SIDE**2 + _TINT_BYTES
 
 _MOST_STEPS = round(4 * 3600 / STEP_SECONDS)
 _TICKS_PER_STEP = 16
@@ -36,6 +40,7 @@ class Stills:
 
     pictures: NDArray[np.float32]
     plain_shares: NDArray[np.float32]
+    tints: Tints
 
     @classmethod
     def from_bytes(cls, fingerprints: Sequence[bytes], close_up: bool = False) -> "Stills":
@@ -44,8 +49,9 @@ class Stills:
         rows = np.frombuffer(b"".join(views[part] for views in fingerprints), np.uint8).reshape(
             -1, VIEW_BYTES
         )
-        pictures = rows[:, HEADER.size :] * (rows[:, 2:3] / np.float32(255))
-        return cls(pictures.reshape(-1, STILL_SIDE, STILL_SIDE), rows[:, 3] / np.float32(100))
+        pictures = rows[:, HEADER.size : -_TINT_BYTES] * (rows[:, 2:3] / np.float32(255))
+        tints = rows[:, -_TINT_BYTES:].reshape(-1, *_TINT_SHAPE)
+        return cls(pictures.reshape(-1, STILL_SIDE, STILL_SIDE), rows[:, 3] / np.float32(100), tints)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,26 +63,35 @@ class Video:
 
     seconds: float
     views: NDArray[np.uint8]
+    tints: NDArray[np.uint8]  # (views, T, 2, 8, 8)
 
     @classmethod
     def from_bytes(cls, fingerprint: bytes) -> "Video":
         _, view_count, _, _, seconds = HEADER.unpack_from(fingerprint)
         levels = np.frombuffer(fingerprint, np.uint8, offset=HEADER.size)
-        return cls(seconds, levels.reshape(view_count, -1, STEP_SIDE, STEP_SIDE))
+        views, tints = np.split(levels, [len(levels) // (STEP_SIDE**2 + _TINT_BYTES) * STEP_SIDE**2])
+        return cls(
+            seconds,
+            views.reshape(view_count, -1, STEP_SIDE, STEP_SIDE),
+            tints.reshape(view_count, -1, *_TINT_SHAPE),
+        )
 
     def to_bytes(self) -> bytes:
-        return HEADER.pack(VERSION, len(self.views), 0, 0, self.seconds) + self.views.tobytes()
+        header = HEADER.pack(VERSION, len(self.views), 0, 0, self.seconds)
+        return header + self.views.tobytes() + self.tints.tobytes()
 
 
-def fingerprint_still(picture: NDArray[np.uint8]) -> bytes:
-    """`picture` is grey, (H, W). If it has margins of one level, a close-up without them follows."""
-    inner = _without_margins(picture)
-    if abs(_ground(inner) - _ground(picture)) > 32:  # Bars around a ground of another level
+def fingerprint_still(planes: NDArray[np.uint8]) -> bytes:
+    """`planes` is luma and chroma, (3, H, W). If it has margins of one level, a close-up follows."""
+    inner = _without_margins(planes)
+    if abs(_ground(inner[0]) - _ground(planes[0])) > 32:  # Bars around a ground of another level
         inner = _without_margins(inner)
-    return _view(picture) + (_view(inner) if inner.size < 0.94 * picture.size else b"")
+    return _view(planes) + (_view(inner) if inner.size < 0.94 * planes.size else b"")
 
 
-def _view(picture: NDArray[np.uint8]) -> bytes:
+def _view(planes: NDArray[np.uint8]) -> bytes:
+    picture, stride = planes[0], max(1, min(planes.shape[1:]) // 96)
+    tints = _shrink(planes[1:, ::stride, ::stride], (0, 0, 1, 1), TINT_SIDE)
     height, width = picture.shape
     across, down = _INSET_SHARE * width, _INSET_SHARE * height
     box = (across, down, width - across, height - down)
@@ -85,14 +100,16 @@ def _view(picture: NDArray[np.uint8]) -> bytes:
     # Stretched, so that a dark or pale picture loses nothing to rounding.
     spread = min(255, math.ceil(small.max() - small.min()))
     levels = np.rint((small - small.min()) * (255 / max(spread, 1))).astype(np.uint8)
-    return HEADER.pack(VERSION, 0, spread, round(100 * _plain_share(picture)), 0) + levels.tobytes()
+    header = HEADER.pack(VERSION, 0, spread, round(100 * _plain_share(picture)), 0)
+    return header + levels.tobytes() + tints.tobytes()
 
 
 def _ground(picture: NDArray[np.uint8]) -> float:
     return float(np.median(picture[[0, 0, -1, -1], [0, -1, 0, -1]]))
 
 
-def _without_margins(picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _without_margins(planes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    picture = planes[0]
     ground = _ground(picture)
     tolerance = max(8, (int(picture.max()) - int(picture.min())) / 6)
     rows, columns = (
@@ -100,8 +117,8 @@ def _without_margins(picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
         for axis in (1, 0)
     )
     if min(len(rows), len(columns)) < 4:
-        return picture
-    return picture[_widened(rows, picture.shape[0]), _widened(columns, picture.shape[1])]
+        return planes
+    return planes[:, _widened(rows, picture.shape[0]), _widened(columns, picture.shape[1])]
 
 
 def _widened(lines: NDArray[np.intp], length: int) -> slice:
@@ -134,11 +151,14 @@ class VideoPrinter:
         self._seconds = 0.0
         self._ticks = 0
         self._last: NDArray[np.uint8] | None = None
+        self._shapes: tuple[tuple[int, ...], ...] = ()  # of a frame's luma and chroma
 
-    def add(self, frames: NDArray[np.uint8], seconds: NDArray[np.float64]) -> None:
-        """The next grey frames (T, h, w), with their borders, and when each is first shown."""
-        if not len(frames):
+    def add(self, luma: NDArray[np.uint8], chroma: NDArray[np.uint8], seconds: NDArray[np.float64]) -> None:
+        """The next frames with their borders, (T, h, w) and (T, 2, h / 2, w / 2), and when each appears."""
+        if not len(luma):
             return
+        self._shapes = luma.shape[1:], chroma.shape[1:]
+        frames = np.concatenate([planes.reshape(len(luma), -1) for planes in (luma, chroma)], axis=1)
         if self._last is None:
             self._start_seconds, self._last = float(seconds[0]), frames[0]
         times = np.maximum.accumulate(np.maximum(np.asarray(seconds) - self._start_seconds, self._seconds))
@@ -152,7 +172,7 @@ class VideoPrinter:
             shown = frames[places].astype(np.float32)
             shown[places < 0] = self._last
             weights = np.stack([1 - phases, phases]).astype(np.float32)
-            for side, total in enumerate(weights @ shown.reshape(len(shown), -1)):
+            for side, total in enumerate(weights @ shown):
                 earlier, weight = self._open.get(step + side, (np.zeros_like(total), 0.0))
                 self._open[step + side] = (earlier + total, weight + float(weights[side].sum()))
             self._ticks += len(phases)
@@ -160,18 +180,22 @@ class VideoPrinter:
                 self._steps.append(_mean(*self._open.pop(step)))
         self._last = frames[-1].copy()
 
-    def finish(self, box_shares: Shares, quarter_turns: int = 0) -> bytes:
-        """`box_shares` is the picture inside its borders. `quarter_turns` is for `np.rot90`."""
+    def finish(self, box_shares: Shares) -> bytes:
+        """`box_shares` is the picture inside its borders."""
         if self._last is None:
-            return Video(0, np.zeros((1, 0, STEP_SIDE, STEP_SIDE), np.uint8)).to_bytes()
+            return HEADER.pack(VERSION, 1, 0, 0, 0)
         count = min(int(self._seconds / STEP_SECONDS) + 1, _MOST_STEPS)
         steps = self._steps + [_mean(*self._open[step]) for step in range(len(self._steps), count)]
-        frames = np.reshape(steps, (-1, *self._last.shape))
+        parts = np.split(np.array(steps), [math.prod(self._shapes[0])], axis=1)
+        frames, chroma = (
+            part.reshape(count, *shape) for part, shape in zip(parts, self._shapes, strict=True)
+        )
         boxes = [box_shares]
         if close_up := _lit_box(frames, box_shares):
             boxes.append(close_up)
-        views = np.stack([_shrink(frames, box) for box in boxes])
-        return Video(self._seconds, np.rot90(views, quarter_turns, axes=(2, 3))).to_bytes()
+        views = np.stack([_shrink(frames, box, STEP_SIDE) for box in boxes])
+        tints = np.stack([_shrink(chroma, box, TINT_SIDE) for box in boxes])
+        return Video(self._seconds, views, tints).to_bytes()
 
 
 def _lit_box(frames: NDArray[np.uint8], box: Shares) -> Shares | None:
@@ -190,8 +214,11 @@ def _lit_box(frames: NDArray[np.uint8], box: Shares) -> Shares | None:
     return (left, top, right, bottom) if 0.1 < share < 0.9 else None
 
 
-def _shrink(frames: NDArray[np.uint8], box: Shares) -> NDArray[np.uint8]:
-    rows, columns = _shrinker(frames.shape[1], *box[1::2]), _shrinker(frames.shape[2], *box[::2])
+def _shrink(frames: NDArray[np.uint8], box: Shares, side: int) -> NDArray[np.uint8]:
+    rows, columns = (
+        _shrinker(frames.shape[-2], side, *box[1::2]),
+        _shrinker(frames.shape[-1], side, *box[::2]),
+    )
     return np.stack([np.rint(rows @ frame @ columns.T).astype(np.uint8) for frame in frames])
 
 
@@ -199,12 +226,12 @@ def _mean(total: NDArray[np.float32], weight: float) -> NDArray[np.uint8]:
     return np.rint(total / weight).astype(np.uint8)
 
 
-def _shrinker(length: int, start_share: float, end_share: float) -> NDArray[np.float32]:
-    """The matrix (16, length) that shrinks a part of a line, without the pixels that touch a bar."""
+def _shrinker(length: int, side: int, start_share: float, end_share: float) -> NDArray[np.float32]:
+    """The matrix (side, length) that shrinks a part of a line, without the pixels that touch a bar."""
     start, end = start_share * length, end_share * length
     inset = _INSET_SHARE * (end - start)
-    cell = (end - start - 2 * inset) / STEP_SIDE
-    centres, pixels = start + inset + cell * (np.arange(STEP_SIDE) + 0.5), np.arange(length) + 0.5
+    cell = (end - start - 2 * inset) / side
+    centres, pixels = start + inset + cell * (np.arange(side) + 0.5), np.arange(length) + 0.5
     weights = np.maximum(0, 1 - np.abs(pixels - centres[:, None]) / max(cell, 1))
     weights *= np.where((pixels - 0.5 >= start - 0.05) & (pixels + 0.5 <= end + 0.05), 1, 1e-3)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
@@ -216,5 +243,5 @@ def excerpt(fingerprint: bytes, start_seconds: float, end_seconds: float) -> byt
         return fingerprint
     video = Video.from_bytes(fingerprint)
     start_seconds, end_seconds = max(start_seconds, 0), min(end_seconds, video.seconds)
-    views = video.views[:, math.ceil(start_seconds / STEP_SECONDS) : int(end_seconds / STEP_SECONDS) + 1]
-    return Video(max(0, end_seconds - start_seconds), views).to_bytes()
+    steps = np.s_[:, math.ceil(start_seconds / STEP_SECONDS) : int(end_seconds / STEP_SECONDS) + 1]
+    return Video(max(0, end_seconds - start_seconds), video.views[steps], video.tints[steps]).to_bytes()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.curation.fingerprints import VIEW_BYTES, Stills
+from reelfeed.curation.tints import differ_in_colour
 
 Pictures = NDArray[np.float32]  # (P, side, side)
 
@@ -51,8 +52,9 @@ def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[
     a, b = Stills.from_bytes(first), Stills.from_bytes(second)
     same = _match(a, b, np.arange(len(first)), _PLAIN_TOLERANCE)
     view_counts = np.array([[len(views) // VIEW_BYTES for views in side] for side in (first, second)])
+    is_recoloured = _are_recoloured(a, b, same)
     if view_counts.max() < 2:
-        return same
+        return same & ~is_recoloured
 
     near_a, near_b = Stills.from_bytes(first, close_up=True), Stills.from_bytes(second, close_up=True)
     # Busy pictures are the same whatever margins they have.
@@ -64,7 +66,17 @@ def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[
     doubted = doubted[_compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
     same[asked] = _match(near_a, near_b, asked, _PLAIN_TOLERANCE)
     same[doubted] = _match(near_a, near_b, doubted, _CLOSE_UP_TOLERANCE, is_plain=True)
-    return same
+    # Colours are compared in each view that matched.
+    is_seen_close = same & np.isin(np.arange(len(same)), [*asked, *doubted])
+    return same & ~is_recoloured & ~_are_recoloured(near_a, near_b, is_seen_close)
+
+
+def _are_recoloured(a: Stills, b: Stills, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    recoloured = among.copy()
+    if among.any():
+        is_plain = np.maximum(a.plain_shares, b.plain_shares) >= _PLAIN_SHARE
+        recoloured[among] = differ_in_colour(a.tints[among], b.tints[among], is_plain[among])
+    return recoloured
 
 
 def _match(

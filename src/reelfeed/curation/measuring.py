@@ -20,7 +20,7 @@ from reelfeed.errors import StorageError
 from reelfeed.media import Media, open_media
 from reelfeed.media.base import WHITE, Colour, Pixels
 from reelfeed.media.geometry import PixelBox
-from reelfeed.media.skimming import Glance, Grey, read_grey, skim
+from reelfeed.media.skimming import Glance, Grey, read_planes, skim
 
 MEASURE_VERSION = 1  # Raise it with any change to what a file's measurement holds.
 
@@ -106,12 +106,12 @@ def measure_file(
 
 
 def _measure_still(media: Media) -> Measurement:
-    levels, finder = read_grey(media, 0, _STILL_SIDE).levels, BorderFinder()
-    finder.add(levels)
-    shares = _shares(finder, levels.shape)
-    picture = _crop(levels, shares)
-    shot = _shot(0.0, 0.0, score_frames(picture[None], np.zeros(1)), [measure_sharpness(picture)])
-    return Measurement((shot,), shot, _displayed_box(media, shares), fingerprint_still(picture))
+    planes, finder = read_planes(media, _STILL_SIDE), BorderFinder()
+    finder.add(planes[0])
+    shares = _shares(finder, planes.shape[1:])
+    planes = _crop(planes, shares)
+    shot = _shot(0.0, 0.0, score_frames(planes[:1], np.zeros(1)), [measure_sharpness(planes[0])])
+    return Measurement((shot,), shot, _displayed_box(media, shares), fingerprint_still(planes))
 
 
 @dataclasses.dataclass
@@ -200,10 +200,10 @@ class _VideoMeter:
         """Adds the frames before `stop` to shots, inside the borders that are known so far."""
         shares, start = _shares(self._finder, self._large_shape), self._num_settled
         seconds = np.array([self._seconds(number) for number in self._numbers])
-        whole = np.array(self._luma)
-        self._printer.add(whole[start:stop], seconds[start:stop])
+        whole, chroma = np.array(self._luma), np.array(self._chroma)
+        self._printer.add(whole[start:stop], chroma[start:stop], seconds[start:stop])
         luma = _crop(whole, shares)
-        follows_cut, is_between = find_transitions(luma, _crop(np.array(self._chroma), shares), seconds)
+        follows_cut, is_between = find_transitions(luma, _crop(chroma, shares), seconds)
         if not self._stretches and is_between[start:stop].all():
             is_between[:] = False
 

@@ -4,6 +4,8 @@ They must agree for all the time that both run, so a shared intro is not enough.
 the same way, which tells two takes from one tripod apart.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +19,7 @@ from reelfeed.curation.matching import (
     relief,
     shared_relief,
 )
+from reelfeed.curation.tints import differ_in_colour
 
 _LEAST_SHARED = 0.6  # of the shorter video
 _LEAST_OVERLAP_STEPS = 6
@@ -32,9 +35,15 @@ _PLAIN_TOLERANCE = 0.06
 _LEAST_CHANGE_AGREEMENT = 0.6
 _LEAST_BRIEF_CHANGE_AGREEMENT = 0.8  # A second or two agrees with some part of a long take by chance.
 _NOISE_LEVELS = 1.2
+_LEAST_COMMON_CHANGE = 0.8
 
 _IS_RIM = np.abs(np.arange(STEP_SIDE) - (STEP_SIDE - 1) / 2) > 3
 _IS_CORNER = np.outer(_IS_RIM, _IS_RIM)
+
+
+class Overlap(NamedTuple):
+    seconds: float
+    is_sure: bool  # False if too little happens to tell a copy from another take
 
 
 def video_keys(video: Video) -> NDArray[np.int8]:
@@ -48,20 +57,35 @@ def video_keys(video: Video) -> NDArray[np.int8]:
     return keys[chosen]
 
 
-def shared_seconds(first: Video, second: Video) -> float:
+def find_overlap(first: Video, second: Video) -> Overlap:
     """How long both show the same footage. It is 0 if they differ anywhere, or share only a small part."""
     short, long = sorted((first, second), key=lambda video: (video.views.shape[1], video.seconds))
     for view in range(max(len(short.views), len(long.views))):
         a, b = (video.views[-view].astype(np.float32) for video in (short, long))
         for offset in _likely_offsets(a, b):
-            if _agree_at(a, b, offset):
+            steps, places = _overlap(len(a), len(b), offset)
+            nearest = np.rint(places).clip(0, len(b) - 1).astype(np.intp)
+            tints = short.tints[-view, steps], long.tints[-view, nearest]
+            if _agree_at(a, b, offset) and differ_in_colour(*tints, _are_plain(a[steps])).mean() <= 0.5:
                 # A video of many hours outlasts its steps, and what follows them is unknown.
                 start = offset * STEP_SECONDS
                 end = min(
                     start + min(short.seconds, len(a) * STEP_SECONDS), long.seconds, len(b) * STEP_SECONDS
                 )
-                return max(1e-3, end - max(start, 0))
-    return 0.0
+                is_sure = _common_change(a[steps], _at(b, places)) >= _LEAST_COMMON_CHANGE
+                return Overlap(max(1e-3, end - max(start, 0)), is_sure)
+    return Overlap(0.0, False)
+
+
+def _are_plain(steps: Pictures) -> NDArray[np.bool_]:
+    return np.asarray((np.abs(np.diff(steps, axis=2)) <= 1).mean(axis=(1, 2)) > _PLAIN_SHARE)
+
+
+def _common_change(a: Pictures, b: Pictures) -> float:
+    """How alike, up to 1, the spots of two videos stray from their means. It is near 0 for noise alone."""
+    a, b = a - a.mean(axis=0), b - b.mean(axis=0)
+    rounding = a.size / 12
+    return float((a * b).sum() / np.sqrt(((a * a).sum() + rounding) * ((b * b).sum() + rounding)))
 
 
 def _overlap(count: int, other_count: int, offset: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
@@ -174,8 +198,7 @@ def _change_alike(a: Pictures, b: Pictures, where: NDArray[np.bool_]) -> bool:
     is_calm[:-gap] &= ~moves
     calm = np.flatnonzero(is_calm)
     if moves.any():
-        are_even = np.abs(np.diff(a[calm], axis=2)) <= 1
-        calm = calm[are_even.mean(axis=(1, 2)) > _PLAIN_SHARE]
+        calm = calm[_are_plain(a[calm])]
     misfits = np.zeros(len(a), bool)
     if len(calm):
         misfits[calm] = plain_misfit(a[calm], b[calm]) > _PLAIN_TOLERANCE

@@ -49,13 +49,21 @@ def skim(media: Media, long_side: int) -> Iterator[Glance]:
         )
 
 
-def read_grey(media: Media, number: int, long_side: int | None = None) -> Grey:
-    """An exact frame, which is reduced if it is larger than `long_side`."""
+def read_planes(media: Media, long_side: int) -> Pixels:
+    """The luma and chroma (3, H, W) of the first frame, which is reduced if it is larger than `long_side`."""
+    return np.stack(_as_image(_read_rgb(media, 0, long_side)).convert("YCbCr").split())
+
+
+def _read_grey(media: Media, number: int) -> Grey:
+    return _grey(_read_rgb(media, number))
+
+
+def _read_rgb(media: Media, number: int, long_side: int | None = None) -> Pixels:
     width, height = media.info.width, media.info.height
     zoom = min(1, long_side / max(width, height)) if long_side else 1
     out = np.empty((1, 3, max(1, round(height * zoom)), max(1, round(width * zoom))), np.uint8)
     media.read([FrameRequest([number], out, (0, 0, width, height))])
-    return _grey(out[0])
+    return np.asarray(out[0])
 
 
 def _small_request(media: Media, long_side: int) -> FrameRequest:
@@ -68,7 +76,7 @@ def _skim_stills(media: Media, long_side: int) -> Iterator[Glance]:
     small = _small_request(media, long_side)
     for number in range(media.timeline.num_frames):
         media.read([FrameRequest([number], small.out, small.box)])
-        yield Glance(number, *_from_rgb(small.out[0]), functools.partial(read_grey, media, number))
+        yield Glance(number, *_from_rgb(small.out[0]), functools.partial(_read_grey, media, number))
 
 
 def _skim_video(video: Video, long_side: int) -> Iterator[Glance]:
