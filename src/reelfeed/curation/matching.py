@@ -52,7 +52,8 @@ def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[
     a, b = Stills.from_bytes(first), Stills.from_bytes(second)
     same = _match(a, b, np.arange(len(first)), _PLAIN_TOLERANCE)
     view_counts = np.array([[len(views) // VIEW_BYTES for views in side] for side in (first, second)])
-    is_recoloured = _are_recoloured(a, b, same)
+    # Only the whole pictures show that both subjects stand on a plain ground.
+    is_recoloured = _are_recoloured(a, b, same | (view_counts.min(axis=0) == 2))
     if view_counts.max() < 2:
         return same & ~is_recoloured
 
@@ -66,7 +67,6 @@ def are_same_stills(first: Sequence[bytes], second: Sequence[bytes]) -> NDArray[
     doubted = doubted[_compare(a.pictures[doubted], b.pictures[doubted])[1] < 0.01]
     same[asked] = _match(near_a, near_b, asked, _PLAIN_TOLERANCE)
     same[doubted] = _match(near_a, near_b, doubted, _CLOSE_UP_TOLERANCE, is_plain=True)
-    # Colours are compared in each view that matched.
     is_seen_close = same & np.isin(np.arange(len(same)), [*asked, *doubted])
     return same & ~is_recoloured & ~_are_recoloured(near_a, near_b, is_seen_close)
 

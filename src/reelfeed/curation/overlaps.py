@@ -64,9 +64,7 @@ def find_overlap(first: Video, second: Video) -> Overlap:
         a, b = (video.views[-view].astype(np.float32) for video in (short, long))
         for offset in _likely_offsets(a, b):
             steps, places = _overlap(len(a), len(b), offset)
-            nearest = np.rint(places).clip(0, len(b) - 1).astype(np.intp)
-            tints = short.tints[-view, steps], long.tints[-view, nearest]
-            if _agree_at(a, b, offset) and differ_in_colour(*tints, _are_plain(a[steps])).mean() <= 0.5:
+            if _agree_at(a, b, offset) and not _is_recoloured(short, long, view, offset):
                 # A video of many hours outlasts its steps, and what follows them is unknown.
                 start = offset * STEP_SECONDS
                 end = min(
@@ -75,6 +73,18 @@ def find_overlap(first: Video, second: Video) -> Overlap:
                 is_sure = _common_change(a[steps], _at(b, places)) >= _LEAST_COMMON_CHANGE
                 return Overlap(max(1e-3, end - max(start, 0)), is_sure)
     return Overlap(0.0, False)
+
+
+def _is_recoloured(short: Video, long: Video, view: int, offset: float) -> bool:
+    """Whether the subject has another colour for most of the time."""
+    steps, places = _overlap(short.views.shape[1], long.views.shape[1], offset)
+    nearest = np.rint(places).clip(0, long.views.shape[1] - 1).astype(np.intp)
+    # Only the whole pictures show that both subjects stand on a plain ground.
+    for each in (0, 1) if len(short.views) == len(long.views) == 2 else (-view,):
+        is_plain = _are_plain(short.views[each, steps].astype(np.float32))
+        if differ_in_colour(short.tints[each, steps], long.tints[each, nearest], is_plain).mean() > 0.5:
+            return True
+    return False
 
 
 def _are_plain(steps: Pictures) -> NDArray[np.bool_]:
