@@ -1,6 +1,7 @@
 """Shots and the measuring pass, on footage that is edited here."""
 
 import functools
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -12,6 +13,7 @@ from reelfeed.curation import measuring
 from reelfeed.curation.measuring import Measurement, measure_file
 from reelfeed.media import FrameRequest, open_media
 from reelfeed.media.skimming import skim
+from reelfeed.synthetic.footage import _draw, _write_video
 from support.media import write_video
 
 FPS, HEIGHT, WIDTH = 25, 72, 128
@@ -101,6 +103,17 @@ def test_flashes_light_and_fast_pans_are_no_cuts(tmp_path):
     frames[40:56:4] *= 2
     frames[70:] *= 0.6  # A lamp goes out.
     assert shots_in_frames(film(tmp_path / "a.mp4", frames)) == [(0, 130)]
+
+
+def test_held_frames_are_no_cuts(tmp_path):
+    held = [take(seed, 7, 14).repeat(6, axis=0) for seed in (1, 2)]
+    assert rf.find_shots(film(tmp_path / "a.mp4", *held, fps=50)) == [(0, 0.84), (0.84, 1.68)]
+
+
+def test_a_subject_that_crosses_a_bare_ground_is_no_wipe(tmp_path):
+    frames = [_draw(320, 180, "green", "ball", "dusk", 0, y) for y in np.linspace(-0.3, 0.3, 17)]
+    _write_video(tmp_path / "a.webm", frames, "libvpx", Fraction(FPS))
+    assert shots_in_frames(tmp_path / "a.webm") == [(0, 17)]
 
 
 def test_a_flash_does_not_hide_a_cut(tmp_path):

@@ -15,6 +15,7 @@ _LOOK_SECONDS = 0.2
 
 _HALF_SECONDS = (0.06, 0.11, 0.18, 0.28, 0.43, 0.63, 0.9)  # of the windows in which blends are looked for
 _LEAST_BLEND_LEVELS = 12
+_LEAST_WIPE_COVERAGE = 0.05
 
 
 def find_fades(reel: Reel, steady: Places, follows_cut: Flags) -> list[Span]:
@@ -150,7 +151,8 @@ def _blend_evidence(reel: Reel, steady: Places, windows: Places, mismatch: Float
     suddenness = (ranked[3] - ranked[1]).sum(axis=1) / way
     unevenness = changes.sum(axis=2).max(axis=0) / way
     wipe = mismatch + suddenness - 1.5 * unevenness - 0.45 * detour - 0.29
-    return np.asarray(np.maximum(dissolve, np.minimum(wipe, mismatch - UNRELATED)), np.float32)
+    wipe = np.min([wipe, mismatch - UNRELATED, coverage - _LEAST_WIPE_COVERAGE], axis=0)
+    return np.asarray(np.maximum(dissolve, wipe), np.float32)
 
 
 def _size(values: Floats) -> Floats:

@@ -3,6 +3,8 @@
 At a cut, a frame holds detail that no motion of the one before explains, and more so than its neighbours do.
 """
 
+import itertools
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ _NEIGHBOURS = 4  # on each side
 _FLASH_LEVELS = 10
 _FLASH_SECONDS, _BLINK_SECONDS = 0.45, 0.22  # the longest times from the frame before to the frame after
 _NOISE_CONTRAST, _FLAT_CONTRAST = 1.5, 6
+_REPEAT_LEVELS, _LONGEST_HOLD_SECONDS = 0.7, 0.15
 
 
 def find_transitions(
@@ -63,7 +66,8 @@ def _cuts(reel: Reel, steady: Places) -> Places:
     before, after = steady[:-1], steady[1:]
     measures = (reel.mismatch, reel.difference, reel.palette_change)
     changes = np.stack([measure(before, after) for measure in measures])  # (3, steps)
-    usual = _usual(changes, reel.seconds[after] - reel.seconds[before])
+    usual, is_told = changes.copy(), ~_are_repeats(changes[1], reel.seconds[steady])
+    usual[:, is_told] = _usual(changes[:, is_told], (reel.seconds[after] - reel.seconds[before])[is_told])
 
     # Across a flash, things have had longer to move, so it is compared with as long a time on each side.
     bridges = np.flatnonzero(after - before > 1)
@@ -103,6 +107,20 @@ def _cuts(reel: Reel, steady: Places) -> Places:
         is_alike = reel.mismatch(*pair) <= np.minimum(0.7 * mismatch[steps], 0.3)
         steps = steps[~(is_alike & (reel.difference(*pair) < 0.7 * difference[steps]))]
     return np.asarray(steps, np.intp)
+
+
+def _are_repeats(differences: Floats, seconds: NDArray[np.float64]) -> Flags:
+    """The steps in which a frame is held briefly, as in a cartoon, or after its frame rate was raised.
+
+    Beside them, any motion would stand out. `seconds` has the times before and after each step.
+    """
+    moves = np.flatnonzero(differences > _REPEAT_LEVELS)
+    are_repeats = np.zeros(len(differences), bool)
+    for step, following in itertools.pairwise([-1, *moves.tolist(), len(differences)]):
+        held_seconds = seconds[following] - seconds[step + 1]
+        if following - step > 2 and held_seconds <= _LONGEST_HOLD_SECONDS:
+            are_repeats[step + 1 : following] = True
+    return are_repeats & (len(moves) > _NEIGHBOURS)  # A few moves are no measure for each other.
 
 
 def _usual(changes: Floats, lengths_seconds: NDArray[np.float64]) -> Floats:
