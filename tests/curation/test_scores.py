@@ -14,6 +14,12 @@ def test_motion_is_the_speed_of_a_pan_at_any_rate_and_size(speed, rate, size):
     assert score_frames(*pan(0, 1, speed, rate, size)).motion == pytest.approx(100 * speed, rel=0.2)
 
 
+@pytest.mark.parametrize("seconds", [2, 3, 4.1, 6.1])
+def test_held_frames_give_about_the_same_motion(seconds):
+    frames, times = pan(0, seconds, 0.1, rate=60)
+    assert 5 < score_frames(frames[np.arange(len(frames)) // 7 * 7], times).motion < 15
+
+
 def test_squashed_frames_give_the_same_motion():
     frames, seconds = pan(0, 1, 0.1, size=(48, 64))
     assert score_frames(frames, seconds, aspect=16 / 9).motion == pytest.approx(10, rel=0.2)

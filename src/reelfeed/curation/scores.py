@@ -17,6 +17,7 @@ _OVERLAY_SHARE = 0.19
 _TINY_SIDE = 128
 _PAIR_GAP_SECONDS = 0.1
 _PAIRS_PER_SECOND = 3
+_GOLDEN_SHARE = 0.618034
 _BLOCK_PIXELS = 6
 _LEAST_SLOPE_LEVELS = 0.5  # for each pixel. A flatter block shows no motion, whatever it does.
 _BLACK_LEVEL = 26
@@ -110,7 +111,9 @@ def _motion(frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: flo
     if len(frames) < 2 or seconds[-1] <= seconds[0] or min(frames.shape[1:]) < _BLOCK_PIXELS + 3:
         return 0.0
     count = max(4, round((seconds[-1] - seconds[0]) * _PAIRS_PER_SECOND))
-    starts = np.linspace(seconds[0], max(seconds[0], seconds[-1] - _PAIR_GAP_SECONDS), count)
+    # Even steps could keep time with frames that are held, as a cartoon's are, and never see one change.
+    places = (np.arange(count) + np.arange(count) ** 2 * _GOLDEN_SHARE % 1) / count
+    starts = seconds[0] + places * max(0, seconds[-1] - seconds[0] - _PAIR_GAP_SECONDS)
     firsts = np.unique(np.searchsorted(seconds, starts, side="right") - 1)
     lasts = np.searchsorted(seconds, seconds[firsts] + 0.75 * _PAIR_GAP_SECONDS).clip(max=len(frames) - 1)
     pairs = frames[np.stack([firsts, lasts])].astype(np.float32)  # (2, pairs, h, w)
