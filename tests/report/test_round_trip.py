@@ -58,12 +58,13 @@ def test_edits_survive_a_reload_change_the_plan_and_can_be_taken_back(browser, w
 
     # The next report starts afresh, and its table holds the rows of the first.
     scanning = {"trigger": "ohwx", "caption_prefix": "A photo:"}
-    browser.open(report(plan_of(scanning | {"edits": first}), tmp_path / "r.html"))
+    browser.open(report(plan_of(scanning | {"edits": first}), tmp_path / "r.html", "dataset-b"))
     assert browser.evaluate("document.querySelector('#changes').hidden")
     click(browser, "#left-out input")
     click(browser, "#files input", "walk (copy).mp4")
     assert edit_caption(browser, ODD_NAME, "true") == "1984"
-    second = download(browser, tmp_path / "second")
+    assert "add edits: edits-dataset-b.csv to this dataset's entry" in text_of(browser, "#changes")
+    second = download(browser, tmp_path / "second", "edits-dataset-b.csv")
     assert len(read_edits(str(second)).table) == 4
     assert captions_of(plan_of({"edits": second})) == expected | gone | {(ODD_NAME, None): "true"}
 

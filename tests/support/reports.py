@@ -12,9 +12,9 @@ ODD_NAME = "=<b>\"x\" & 'y', é.png"
 _KEY_CODES = {"Enter": 13, "Escape": 27, " ": 32, "Tab": 9, "ArrowRight": 39, "ArrowLeft": 37, "k": 75}
 
 
-def report(plan, path):
+def report(plan, path, dataset=""):
     outlook = forecast(plan.workload(), ScheduleSettings(batch_size=2), 2)
-    write_report(plan, path, outlook, lambda text: as_flags(text, is_option=str.isidentifier))
+    write_report(plan, path, outlook, lambda text: as_flags(text, is_option=str.isidentifier), dataset)
     return path
 
 

@@ -101,14 +101,15 @@ def run(args: argparse.Namespace) -> None:
     is_sized = schedule.batch_size or schedule.batch_tokens
     sizes = [None if is_sized else several.config_batch_sizes(each, schedule.pack) for each in plans]
     mix, summaries = several.mix_of(entries, plans, sizes), []
-    for result, size, save, report in zip(plans, mix.batch_sizes or sizes, saves, reports, strict=True):
+    outputs = zip(plans, mix.batch_sizes or sizes, saves, reports, folders, strict=True)
+    for result, size, save, report, name in outputs:
         if save and is_first_rank():
             result.save(save)
         outlook = forecast_plan(result, schedule, args.world_size, size)
         if report and is_first_rank():
             from reelfeed.report import write_report
 
-            write_report(result, report, outlook, as_flags)
+            write_report(result, report, outlook, as_flags, name)
         if args.json:
             lists = {name: getattr(result, name).to_pylist() for name in ("skipped", "skipped_clips")}
             summaries.append(_summarize(result, outlook) | lists)

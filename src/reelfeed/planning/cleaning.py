@@ -22,10 +22,10 @@ from reelfeed.planning.settings import PlanSettings
 from reelfeed.tables import TableChunks, byte_rows, in_pieces, spill
 from reelfeed.workers import Ranks
 
-_COPY = "It is a copy of"
+_COPY, _KEPT = "It is a copy of ", ", which `drop_duplicates` keeps."
 _BLACK = "The picture is black, so `clean` leaves it out."
 _FROZEN = "The picture never changes, so `clean` leaves it out."
-_MOST_BAD_SHARE = 0.5  # of a clip's time
+MOST_BAD_SHARE = 0.5  # of a clip's time
 
 
 def measure_for_plan(
@@ -89,7 +89,7 @@ def _black_or_frozen(plan: Plan, measured: MeasuredFiles) -> pa.Array:
     """A single frame of a frozen shot is a good picture."""
     spans = measured.spans(plan.clips)
     is_black, is_frozen = (
-        measured.shots.mean(name, spans) > _MOST_BAD_SHARE for name in ("is_black", "is_frozen")
+        measured.shots.mean(name, spans) > MOST_BAD_SHARE for name in ("is_black", "is_frozen")
     )
     codes = np.where(is_black, 1, 2 * (is_frozen & (plan.clips.frames > 1)))
     return pa.array([None, _BLACK, _FROZEN]).take(codes)
@@ -112,9 +112,15 @@ def _settle_copies(plan: Plan, measured: MeasuredFiles, reasons: pa.Array) -> tu
         return plan, reasons, rows[:0]
     is_copy = keepers[plan.clips.row] != plan.clips.row
     kept = files.take(keepers[plan.clips.row[is_copy]], "path")[0].cast(pa.string()).combine_chunks()
-    texts = pc.binary_join_element_wise(f"{_COPY} ", kept, ", which `drop_duplicates` keeps.", "")
+    texts = pc.binary_join_element_wise(_COPY, kept, _KEPT, "")
     plan = without_clips(plan, texts.take(pa.array(np.cumsum(is_copy) - 1, mask=~is_copy)), is_listed=False)
     return plan, reasons.filter(~is_copy), rows[keepers[rows] != rows]
+
+
+def kept_paths(reasons: pa.ChunkedArray) -> pa.ChunkedArray:
+    """For each file's reason, the path that is kept in its place if it is a copy, or else null."""
+    paths = pc.utf8_slice_codeunits(reasons, len(_COPY), -len(_KEPT))
+    return pc.if_else(pc.starts_with(reasons, _COPY), paths, None)
 
 
 def count_cleaned(plan: Plan) -> dict[str, int]:

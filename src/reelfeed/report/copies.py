@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 
 from reelfeed.catalog.copies import find_copied_rows
 from reelfeed.planning import Plan
+from reelfeed.planning.cleaning import kept_paths
 from reelfeed.report.choosing import Ints, ranks_within
 from reelfeed.report.survey import Survey
 
 MAX_GROUPS = 60
 MAX_MEMBERS = 6
-_DROPPED = r"(?s)^It is a copy of (?P<path>.*), which `drop_duplicates` keeps"
 
 
 class Group(NamedTuple):
@@ -28,7 +28,7 @@ def find_keepers(survey: Survey, statuses: pa.Table) -> Ints:
     """
     plan, keepers = survey.plan, np.arange(len(statuses))
     if plan.settings.drop_duplicates:
-        kept = pc.struct_field(pc.extract_regex(statuses["reason"], _DROPPED), "path")
+        kept = kept_paths(statuses["reason"])
         return np.asarray(
             pc.coalesce(pc.index_in(kept, statuses["path"].combine_chunks()), keepers), np.int64
         )

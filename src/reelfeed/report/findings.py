@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reelfeed.planning.cleaning import MOST_BAD_SHARE
 from reelfeed.report.choosing import Ints, Mask
 from reelfeed.report.survey import Survey
 
@@ -51,7 +52,7 @@ def find_concerns(survey: Survey, statuses: pa.Table, keepers: Ints) -> list[Fin
         return Finding(tag, title, advice, rows, clips, "clip" if is_moving[clips].all() else "sample")
 
     is_moving = np.asarray(plan.clips.valid_frames) > 1
-    is_black = survey.clip_values("is_black") > 0.5
+    is_black = survey.clip_values("is_black") > MOST_BAD_SHARE
     is_copy = keepers != np.arange(len(keepers))
     is_copy[keepers[is_copy & statuses["reason"].is_null().to_numpy()]] = True
     remedy = "Untick them." if settings.clean else "`clean` leaves them out."
@@ -102,7 +103,7 @@ def find_concerns(survey: Survey, statuses: pa.Table, keepers: Ints) -> list[Fin
             "frozen",
             "Frozen",
             f"Nothing moves in them, which teaches a model to stand still. {remedy}",
-            (survey.clip_values("is_frozen") > 0.5) & is_moving & ~is_black,
+            (survey.clip_values("is_frozen") > MOST_BAD_SHARE) & is_moving & ~is_black,
         ),
         of_files(
             "upscaled",

@@ -37,10 +37,13 @@ _EDIT_SCRIPTS = ("table.js", "changes.js", "ticks.js", "timeline.js", "viewer.js
 Spell = Callable[[str], str]
 
 
-def write_report(plan: Plan, path: str | os.PathLike[str], forecast: Forecast, spell: Spell = str) -> None:
+def write_report(
+    plan: Plan, path: str | os.PathLike[str], forecast: Forecast, spell: Spell = str, dataset: str = ""
+) -> None:
     """Writes the page, and beside it `<name>.files.parquet`, with a row for every file.
 
     `spell` rewrites each warning and reason on the page, such as to show its options as flags.
+    `dataset` names the plan if it is one of several.
     """
     storage.refuse_inside(storage.absolute(path), plan.catalog.data, "report")
     templates, order = load_templates(spell), spread_samples(plan)
@@ -72,6 +75,7 @@ def write_report(plan: Plan, path: str | os.PathLike[str], forecast: Forecast, s
         _LIST_SCRIPTS + _EDIT_SCRIPTS,
         **_summarize(plan, forecast, statuses),
         survey=survey,
+        dataset=dataset,
         concerns=items.concerns,
         causes=items.causes,
         score_names=list(scores),
