@@ -136,7 +136,7 @@ class _Files:
         return same
 
     def share_footage(self, rows: Rows, others: Rows) -> NDArray[np.bool_]:
-        return self._overlaps(rows, others)[0] > 0
+        return np.asarray(self._overlaps(rows, others)[0] > 0)
 
     def lie_within(self, rows: Rows, others: Rows) -> NDArray[np.bool_]:
         """Whether each video surely shows nothing that the other does not."""

@@ -51,7 +51,8 @@ class Stills:
         )
         pictures = rows[:, HEADER.size : -_TINT_BYTES] * (rows[:, 2:3] / np.float32(255))
         tints = rows[:, -_TINT_BYTES:].reshape(-1, *_TINT_SHAPE)
-        return cls(pictures.reshape(-1, STILL_SIDE, STILL_SIDE), rows[:, 3] / np.float32(100), tints)
+        plain_shares = np.asarray(rows[:, 3] / np.float32(100), np.float32)
+        return cls(np.asarray(pictures, np.float32).reshape(-1, STILL_SIDE, STILL_SIDE), plain_shares, tints)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _view(planes: NDArray[np.uint8]) -> bytes:
     spread = min(255, math.ceil(small.max() - small.min()))
     levels = np.rint((small - small.min()) * (255 / max(spread, 1))).astype(np.uint8)
     header = HEADER.pack(VERSION, 0, spread, round(100 * _plain_share(picture)), 0)
-    return header + levels.tobytes() + tints.tobytes()
+    return b"".join([header, levels.tobytes(), tints.tobytes()])
 
 
 def _ground(picture: NDArray[np.uint8]) -> float:
@@ -223,7 +224,7 @@ def _shrink(frames: NDArray[np.uint8], box: Shares, side: int) -> NDArray[np.uin
 
 
 def _mean(total: NDArray[np.float32], weight: float) -> NDArray[np.uint8]:
-    return np.rint(total / weight).astype(np.uint8)
+    return np.asarray(np.rint(total / weight), np.uint8)
 
 
 def _shrinker(length: int, side: int, start_share: float, end_share: float) -> NDArray[np.float32]:

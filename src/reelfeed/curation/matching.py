@@ -170,7 +170,7 @@ def _align(pairs: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.flo
     """Which pairs (2, P, side, side) a small move may bring together, and those pairs moved."""
     side = pairs.shape[-1]
     rows = pairs[..., ::2, :] + pairs[..., 1::2, :]
-    coarse = relief((rows[..., ::2] + rows[..., 1::2]) / 4, side / 12)
+    coarse = relief(np.asarray((rows[..., ::2] + rows[..., 1::2]) / 4, np.float32), side / 12)
     coarse, chosen = _blur(coarse, 0.6), np.arange(pairs.shape[1])
     move = np.zeros((len(chosen), 2, 3), np.float32)
     # Most pairs are not copies, and are given up while that is cheap.

@@ -100,7 +100,7 @@ def _common_change(a: Pictures, b: Pictures) -> float:
 
 def _overlap(count: int, other_count: int, offset: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """The steps that fall within the other video, and where."""
-    places = np.arange(count) + offset
+    places = np.asarray(np.arange(count) + offset, np.float64)
     steps = np.flatnonzero((places > -0.3) & (places < other_count - 0.7))
     return steps, places[steps]
 

@@ -51,7 +51,8 @@ def skim(media: Media, long_side: int) -> Iterator[Glance]:
 
 def read_planes(media: Media, long_side: int) -> Pixels:
     """The luma and chroma (3, H, W) of the first frame, which is reduced if it is larger than `long_side`."""
-    return np.stack(_as_image(_read_rgb(media, 0, long_side)).convert("YCbCr").split())
+    planes = _as_image(_read_rgb(media, 0, long_side)).convert("YCbCr").split()
+    return np.stack([np.asarray(plane) for plane in planes])
 
 
 def _read_grey(media: Media, number: int) -> Grey:
