@@ -1,1 +1,1 @@
-"""Shots, borders, scores, near-duplicates and captions. Results are times, boxes and columns."""
+"""Shots, borders, scores and near-duplicates. Results are times, boxes and columns."""

@@ -22,7 +22,7 @@ Pixels = NDArray[np.uint8]
 _STILL_BOUNDS = (256, 320)  # height and width
 _STRIP_FRAME_BOUNDS = (112, 280)
 _STRIP_ASPECT = 5
-_FILM_LEVEL = 68  # As in clips.css: a grey that nobody takes for a black border.
+_FILM_LEVEL = 68  # As in page.css: a grey that nobody takes for a black border.
 _QUALITY = 60
 
 _LEAST_WHOLE_PIXELS, _MOST_STILL_PIXELS, _MOST_MOVIE_PIXELS = 320 * 180, 1280 * 720, 768 * 432
