@@ -20,11 +20,6 @@ def test_held_frames_give_about_the_same_motion(seconds):
     assert 5 < score_frames(frames[np.arange(len(frames)) // 7 * 7], times).motion < 15
 
 
-def test_squashed_frames_give_the_same_motion():
-    frames, seconds = pan(0, 1, 0.1, size=(48, 64))
-    assert score_frames(frames, seconds, aspect=16 / 9).motion == pytest.approx(10, rel=0.2)
-
-
 def test_a_change_of_exposure_is_no_motion():
     frames, seconds = pan(0, 1, speed=0)
     scores = score_frames((frames * np.linspace(1, 0.5, 24)[:, None, None]).astype(np.uint8), seconds)

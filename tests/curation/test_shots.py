@@ -10,7 +10,7 @@ from PIL import Image
 
 import reelfeed as rf
 from reelfeed.curation import measuring
-from reelfeed.curation.measuring import Measurement, measure_file
+from reelfeed.curation.measuring import measure_file
 from reelfeed.media import FrameRequest, open_media
 from reelfeed.media.skimming import skim
 from reelfeed.synthetic.footage import _draw, _write_video
@@ -213,14 +213,6 @@ def test_a_damaged_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-600])
     with pytest.raises(rf.MediaError, match=r"a\.mp4"):
         rf.find_shots(path)
-
-
-def test_a_measurement_is_stored_with_its_version(tmp_path):
-    measurement = measure_file(film(tmp_path / "a.mp4", take(1, 15), take(2, 15)))
-    stored = measurement.to_bytes()
-    assert Measurement.from_bytes(stored) == measurement
-    with pytest.raises(rf.StorageError, match="version 99"):
-        Measurement.from_bytes(stored.replace(b'"version":%d' % measuring.MEASURE_VERSION, b'"version":99'))
 
 
 def test_a_flat_picture_fades_by_its_light(tmp_path):

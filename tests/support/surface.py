@@ -14,8 +14,8 @@ from reelfeed.training.method_settings import _OPTIMIZERS
 # Users get these from reelfeed, and call only the members that the manual names.
 _DOCUMENTED = {
     "Catalog": "data table layout warnings label_names skipped filter",
-    "Plan": "catalog buckets bucket_ids repeats held_out skipped fingerprint describe save open "
-    "sample_keys filter exclude score",
+    "Plan": "catalog buckets bucket_ids repeats held_out skipped skipped_clips fingerprint describe "
+    "save open sample_keys filter exclude score",
     "Cache": "__init__ name location spec buckets bucket_ids held_out failed fingerprint describe "
     "sample_keys filter exclude",
     "FrameRule": "__init__ step first first_latents step_latents",

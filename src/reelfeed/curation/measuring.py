@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import os
 import statistics
@@ -16,7 +15,6 @@ from reelfeed.curation.borders import BorderFinder
 from reelfeed.curation.fingerprints import VideoPrinter, fingerprint_still
 from reelfeed.curation.scores import SHARPNESS_SIDE, Scores, measure_sharpness, merge_scores, score_frames
 from reelfeed.curation.shots import CONTEXT_SECONDS, find_transitions
-from reelfeed.errors import StorageError
 from reelfeed.media import Media, open_media
 from reelfeed.media.base import WHITE, Colour, Pixels
 from reelfeed.media.geometry import PixelBox
@@ -55,22 +53,6 @@ class Measurement:
     whole: Shot  # the file as one shot
     box: PixelBox  # the picture inside any borders: left, top, width and height in displayed pixels
     fingerprint: bytes
-
-    def to_bytes(self) -> bytes:
-        facts = {"version": MEASURE_VERSION, "shots": self.shots, "whole": self.whole, "box": self.box}
-        return json.dumps(facts, separators=(",", ":")).encode() + b"\n" + self.fingerprint
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Measurement":
-        line, _, fingerprint = data.partition(b"\n")
-        facts = json.loads(line)
-        if facts["version"] != MEASURE_VERSION:
-            raise StorageError(
-                f"A measurement has version {facts['version']}, and this release reads version "
-                f"{MEASURE_VERSION}. Measure the file again."
-            )
-        shots = tuple(Shot(*shot) for shot in facts["shots"])
-        return cls(shots, Shot(*facts["whole"]), tuple(facts["box"]), fingerprint)
 
 
 def find_shots(path: str | os.PathLike[str]) -> list[tuple[float, float]]:

@@ -62,14 +62,9 @@ def _blur_losses(levels: NDArray[np.float32]) -> list[float]:
     return shares
 
 
-def score_frames(
-    frames: NDArray[np.uint8], seconds: NDArray[np.float64], aspect: float | None = None
-) -> Scores:
-    """Scores a shot from small frames (T, h, w) and their times, or a still from one.
-
-    `aspect` is the picture's width over its height, for frames that were squashed.
-    """
-    aspect = aspect or frames.shape[2] / frames.shape[1]
+def score_frames(frames: NDArray[np.uint8], seconds: NDArray[np.float64]) -> Scores:
+    """Scores a shot from small frames (T, h, w) and their times, or a still from one."""
+    aspect = frames.shape[2] / frames.shape[1]
     if (factor := max(frames.shape[1:]) // _TINY_SIDE) > 1:
         frames = np.stack([np.asarray(Image.fromarray(frame).reduce(factor)) for frame in frames])
     pixels = frames.reshape(len(frames), -1)
