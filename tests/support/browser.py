@@ -53,6 +53,9 @@ class Browser:
         self.send("Page.navigate", url=path.as_uri())
         while not self.happened("Page.loadEventFired"):
             self.events.append(self._receive())
+        self.evaluate(
+            "typeof changes === 'object' && changes.opened"
+        )  # A report reads its stored edits late.
 
     def happened(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]

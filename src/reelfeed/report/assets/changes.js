@@ -3,13 +3,12 @@
 
 class Changes extends EventTarget {
   #byTarget = new Map();
+  #isOpen = false;
   isStored = true;
 
   constructor() {
     super();
-    this.#load();
-    // Another tab shows the same report.
-    addEventListener("storage", ({ key }) => key === table.key && this.#load());
+    this.opened = this.#open();
     addEventListener("beforeunload", (event) => this.size && !this.isStored && event.preventDefault());
   }
 
@@ -38,6 +37,22 @@ class Changes extends EventTarget {
     return [...this.#byTarget].map(([target, change]) => [JSON.parse(target), change]);
   }
 
+  async #open() {
+    // A local page that touches localStorage too early may get from Chromium a store that ends with the page.
+    // This query is answered only once the browser knows the page.
+    try {
+      await indexedDB.databases();
+    } catch {
+      // localStorage may work all the same.
+    }
+    const early = this.#byTarget;
+    this.#isOpen = true;
+    this.#load();
+    for (const [target, change] of [...early]) this.set(target, change);
+    // Another tab shows the same report.
+    addEventListener("storage", ({ key }) => key === table.key && this.#load());
+  }
+
   #load() {
     try {
       this.#byTarget = new Map(JSON.parse(localStorage.getItem(table.key)));
@@ -48,6 +63,11 @@ class Changes extends EventTarget {
   }
 
   #save() {
+    if (this.#isOpen) this.#store();
+    this.dispatchEvent(new Event("change"));
+  }
+
+  #store() {
     try {
       if (this.size) localStorage.setItem(table.key, JSON.stringify([...this.#byTarget]));
       else localStorage.removeItem(table.key);
@@ -55,7 +75,6 @@ class Changes extends EventTarget {
     } catch {
       this.isStored = false;
     }
-    this.dispatchEvent(new Event("change"));
   }
 }
 

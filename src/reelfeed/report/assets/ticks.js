@@ -49,4 +49,5 @@ bar.querySelector("[name=discard]").addEventListener("click", () => {
 });
 changes.addEventListener("change", showChanges);
 showChanges();
-showChoices(); // They may ask for what was changed.
+showChoices();
+changes.opened.then(() => changes.size && showChoices()); // They may ask for what was changed.
