@@ -287,3 +287,10 @@ class TableChunks(Chunks):
 
     def count(self, name: str) -> int:
         return len(self) - int(self._table[name].null_count)
+
+
+def places_in(rows: ArrayLike, num_rows: int) -> pa.Array:
+    """For each of all rows, its place in `rows` or null. `take` then spreads their values over all."""
+    rows, places = np.asarray(rows, np.int64), np.full(num_rows, -1)
+    places[rows] = np.arange(len(rows))
+    return pa.array(places, mask=places < 0)

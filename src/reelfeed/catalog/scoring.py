@@ -14,7 +14,7 @@ from reelfeed.catalog.measuring import measure_rows
 from reelfeed.catalog.shots import Floats, Ints, Shots, Spans
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.records import skip_where
-from reelfeed.tables import TableChunks
+from reelfeed.tables import TableChunks, places_in
 from reelfeed.workers import Ranks
 
 PARTS = "parts:"
@@ -84,9 +84,7 @@ class Parts:
         return self._spread(pa.LargeListArray.from_arrays(np.append(self._wholes, len(values)), values))
 
     def _spread(self, values: pa.Array) -> pa.Array:
-        places = np.full(self._num_rows, -1)
-        places[self._rows] = np.arange(len(self._rows))
-        return values.take(pa.array(places, mask=places < 0))
+        return values.take(places_in(self._rows, self._num_rows))
 
 
 def pick_parts(lists: pa.ChunkedArray, rows: Ints, parts: Ints) -> pa.Array:

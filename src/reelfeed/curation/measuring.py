@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reelfeed.curation.borders import BorderFinder
-from reelfeed.curation.fingerprints import VideoPrinter, fingerprint_still
+from reelfeed.curation.fingerprints import Shares, VideoPrinter, fingerprint_still
 from reelfeed.curation.scores import SHARPNESS_SIDE, Scores, measure_sharpness, merge_scores, score_frames
 from reelfeed.curation.shots import CONTEXT_SECONDS, find_transitions
 from reelfeed.media import Media, open_media
@@ -31,8 +31,6 @@ _SAMPLE_SECONDS = 2.0  # between looks at a whole frame, unless the picture has 
 _LEAST_SAMPLE_SECONDS = 0.3
 _CHANGED_LEVELS = 12
 _SAMPLES_PER_SHOT = 3
-
-Shares = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
 
 
 class Shot(NamedTuple):

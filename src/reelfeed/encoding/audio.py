@@ -14,16 +14,16 @@ from reelfeed.cache.keys import Keys, make_keys
 from reelfeed.catalog.probing import read_any_copy
 from reelfeed.devices import release_memory
 from reelfeed.encoding import worker
+from reelfeed.encoding.decoding import default_workers
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
 from reelfeed.errors import MediaError
 from reelfeed.families import Model
 from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import Plan
 from reelfeed.tables import in_pieces
-from reelfeed.workers import SupervisedPool, map_ahead, usable_cores
+from reelfeed.workers import SupervisedPool, map_ahead
 
 _CLIPS_PER_CALL = 16
-_MOST_DEFAULT_WORKERS = 8
 
 _Heard = tuple[NDArray[np.float32], bool] | str
 """A clip's waveform (2, S) and whether it has sound, or else why it failed."""
@@ -113,7 +113,7 @@ class AudioLatents(SampleField):
             for some in by_file
             for start in range(0, len(some), _CLIPS_PER_CALL)
         )
-        num_workers = self.session.settings.decode_workers or min(usable_cores(), _MOST_DEFAULT_WORKERS)
+        num_workers = self.session.settings.decode_workers or default_workers()
         with SupervisedPool(num_workers, self.table.catalog.settings.time_limit_seconds) as pool:
             for heard in map_ahead(
                 functools.partial(self._decode, pool), groups, num_workers, 2 * num_workers

@@ -553,8 +553,11 @@ class Model(ABC):
 
     def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
         """The noise level at the start of each step. The last step ends on clean latents."""
-        shift = self.default_shift(num_tokens)
+        shift = self._shift_for_steps(steps, num_tokens)
         return [shift * (steps - i) / (shift * (steps - i) + i) for i in range(steps)]
+
+    def _shift_for_steps(self, steps: int, num_tokens: int) -> float:
+        return self.default_shift(num_tokens)
 
     def sampling_conditions(
         self, size: tuple[int, int, int], image: Tensor | None, device: torch.device

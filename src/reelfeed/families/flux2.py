@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
+from reelfeed.families.flux import Flux
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, image_spec
 
@@ -20,14 +21,8 @@ if TYPE_CHECKING:
 TEXT_TOKENS = 512
 _SYSTEM_TOKENS = 34  # About so many of dev's go to its system message, and to the marks before the caption.
 _SOURCE_STRIDE = 10  # between the time positions of the target and each further source
-_SCHEDULER = {  # Training takes its shift from this, as other trainers do. Sampling has its own.
-    "shift": 3.0,
-    "use_dynamic_shifting": True,
-    "base_shift": 0.5,
-    "max_shift": 1.15,
-    "base_image_seq_len": 256,
-    "max_image_seq_len": 4096,
-}
+# Training takes its shift from FLUX.1, as other trainers do. Sampling has its own.
+_SCHEDULER = Flux.real_configs["scheduler"]
 _TINY_TEMPLATE = "{% for turn in messages %}{{ turn.role }}{{ turn.content[0].text }}<|im_end|>{% endfor %}"
 
 
@@ -151,12 +146,11 @@ class _Flux2(joint.JointAttentionModel):
         )[0]
         return unpatchify(tokens[:, : positions[0].shape[1]], noisy.shape[2:], (1, 1, 1))
 
-    def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
+    def _shift_for_steps(self, steps: int, num_tokens: int) -> float:
         """The shift depends on the number of steps too."""
         from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 
-        shift = math.exp(compute_empirical_mu(num_tokens, steps))
-        return [shift * (steps - i) / (shift * (steps - i) + i) for i in range(steps)]
+        return math.exp(compute_empirical_mu(num_tokens, steps))
 
     def comfyui_layers(self, layers: LoraLayers) -> LoraLayers:
         # ComfyUI maps diffusers' names onto slices of its fused weights itself, but for these.

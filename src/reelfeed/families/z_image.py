@@ -116,9 +116,8 @@ class ZImage(joint.JointAttentionModel):
         """Turbo and ComfyUI run a LoRA at 3. The base model's 6 would leave few visits for details."""
         return min(super().default_shift(num_tokens), TURBO_SHIFT)
 
-    def sampling_sigmas(self, steps: int, num_tokens: int) -> list[float]:
-        shift = super().default_shift(num_tokens)
-        return [shift * (steps - i) / (shift * (steps - i) + i) for i in range(steps)]
+    def _shift_for_steps(self, steps: int, num_tokens: int) -> float:
+        return super().default_shift(num_tokens)
 
     def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return clean - noise

@@ -20,7 +20,7 @@ from reelfeed.planning.edits import edit_clips
 from reelfeed.planning.plan import ClipTable, Plan, held_out
 from reelfeed.planning.settings import PlanSettings, resolve_settings
 from reelfeed.planning.shots import Stretches, split_shots
-from reelfeed.tables import byte_rows, in_chunks, map_chunks, spill, spill_array
+from reelfeed.tables import byte_rows, in_chunks, map_chunks, places_in, spill, spill_array
 from reelfeed.workers import Ranks
 
 _TIME_COLUMNS = (
@@ -183,10 +183,8 @@ class _FileCutter:
 
     def reasons(self) -> pa.ChunkedArray:
         """For every row: why `cut` made no clip of it, or null."""
-        rows = np.concatenate(self._skipped_rows)
-        places = np.full(len(self._table), -1)
-        places[rows] = np.arange(len(rows))
-        return pa.chunked_array(self._skip_reasons, pa.string()).take(pa.array(places, mask=places < 0))
+        places = places_in(np.concatenate(self._skipped_rows), len(self._table))
+        return pa.chunked_array(self._skip_reasons, pa.string()).take(places)
 
     def _cut_images(self, rows: Ints, settings: PlanSettings) -> Clips:
         if self._spec and self._spec.min_frames > 1:

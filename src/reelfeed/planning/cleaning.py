@@ -19,7 +19,7 @@ from reelfeed.planning.columns import replace_columns
 from reelfeed.planning.measured import MeasuredFiles
 from reelfeed.planning.plan import BOX, Plan, held_out
 from reelfeed.planning.settings import PlanSettings
-from reelfeed.tables import TableChunks, byte_rows, in_pieces, spill
+from reelfeed.tables import TableChunks, byte_rows, in_pieces, places_in, spill
 from reelfeed.workers import Ranks
 
 _COPY, _KEPT = "It is a copy of ", ", which `drop_duplicates` keeps."
@@ -43,9 +43,7 @@ def measure_for_plan(
 
 def as_measured(files: pa.Table, measured: MeasuredFiles, settings: PlanSettings) -> pa.Table:
     """A catalog's columns with the reasons of the files that failed, and the sizes that buckets follow."""
-    places = np.full(len(files), -1)
-    places[measured.rows] = np.arange(len(measured.rows))
-    found = measured.table.select(["reason", "box"]).take(pa.array(places, mask=places < 0))
+    found = measured.table.select(["reason", "box"]).take(places_in(measured.rows, len(files)))
     files = skip_where(files, found["reason"].is_valid(), found["reason"])
     if not settings.crop_borders:
         return files

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from reelfeed.catalog.filtering import audio_flags
 from reelfeed.editing.plan import EditingPlan
 from reelfeed.planning import Plan
+from reelfeed.tables import places_in
 
 STATUSES_VERSION = 1
 
@@ -84,9 +85,7 @@ def file_statuses(plan: Plan) -> pa.Table:
 
 def with_decoding(statuses: pa.Table, border_shares: Floats, errors: Mapping[int, str]) -> pa.Table:
     """Adds what only decoding shows. `errors` go by row."""
-    places = np.full(len(statuses), -1)
-    places[list(errors)] = np.arange(len(errors))
-    reasons = pa.array(errors.values(), pa.string()).take(pa.array(places, mask=places < 0))
+    reasons = pa.array(errors.values(), pa.string()).take(places_in(list(errors), len(statuses)))
     statuses = statuses.append_column("border_share", pa.array(border_shares, from_pandas=True))
     return statuses.append_column("decode_error", reasons)
 
