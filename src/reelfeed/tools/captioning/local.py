@@ -35,6 +35,7 @@ class LocalModel(Captioner):
                     dtype=_dtype_for(self._device),
                     device_map=self._device,
                     use_safetensors=True,
+                    use_kernels=False,  # On a GPU, it would otherwise fetch code from the hub.
                     trust_remote_code=False,
                     output_loading_info=True,
                 )
