@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import fsspec
 import pytest
+from moto.core.base_backend import BackendDict
 from moto.server import ThreadedMotoServer
 
 from reelfeed.storage import remote
@@ -78,7 +79,7 @@ class S3:
 
 @contextlib.contextmanager
 def running_s3():
-    """A server, to which this process and those that it starts send all their S3 requests."""
+    """An empty server, to which this process and those that it starts send all their S3 requests."""
     server = S3()
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
@@ -89,6 +90,7 @@ def running_s3():
             yield server
         finally:
             server.stop()
+            BackendDict.reset()  # moto keeps one store for the whole process.
             _forget_clients()
 
 
