@@ -14,7 +14,8 @@ from reelfeed.encoding.fields import fields_of
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import BaseDataset, Plan, PlanSettings
 from reelfeed.planning.building import cut_files
-from reelfeed.planning.settings import CLEANING, resolve_settings
+from reelfeed.planning.defaults import resolve_settings
+from reelfeed.planning.settings import CLEANING
 from reelfeed.settings import takes_options, warn_of_unused, warn_on_rank0
 from reelfeed.tables import in_chunks
 from reelfeed.workers import Ranks, find_rank

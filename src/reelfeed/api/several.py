@@ -17,7 +17,7 @@ from reelfeed.editing.plan import must_pack
 from reelfeed.errors import SettingsError
 from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan, PlanSettings
-from reelfeed.planning.settings import overlaid
+from reelfeed.planning.defaults import overlaid
 from reelfeed.scheduling.workload import BatchSizes, sizes_of_samples
 from reelfeed.settings import (
     Settings,

@@ -31,7 +31,8 @@ from reelfeed.editing.plan import must_pack
 from reelfeed.errors import NoSamplesError, SettingsError
 from reelfeed.planning import Plan, PlanSettings
 from reelfeed.planning.cleaning import count_cleaned
-from reelfeed.planning.settings import CLEANING, resolve_settings
+from reelfeed.planning.defaults import resolve_settings
+from reelfeed.planning.settings import CLEANING
 from reelfeed.planning.stored import refuse_other_data
 from reelfeed.scheduling import Forecast, Schedule, ScheduleSettings, Shares, forecast
 from reelfeed.scheduling.workload import BatchSizes

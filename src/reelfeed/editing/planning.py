@@ -17,9 +17,10 @@ from reelfeed.families import Model, ModelSpec
 from reelfeed.planning.building import assemble, cut_files, fields_as_dict
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.defaults import resolve_settings
 from reelfeed.planning.edits import edit_clips
-from reelfeed.planning.plan import ClipTable
-from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings, resolve_settings
+from reelfeed.planning.settings import MAX_SIDE_PIXELS, PlanSettings
+from reelfeed.planning.table import ClipTable
 from reelfeed.scheduling.blocks import join_ranges
 
 _UNUSED = "Every sample that it belongs to is skipped. Mend those, and it is used."

@@ -16,10 +16,12 @@ from reelfeed.planning.buckets import choose_sizes, why_too_small
 from reelfeed.planning.cleaning import as_measured, clean_plan, measure_for_plan
 from reelfeed.planning.clips import IS_SHOT, Clips, VideoCutter, image_clips, require_few_enough
 from reelfeed.planning.clock import Clock, Ints
+from reelfeed.planning.defaults import resolve_settings
 from reelfeed.planning.edits import edit_clips
-from reelfeed.planning.plan import ClipTable, Plan, held_out
-from reelfeed.planning.settings import PlanSettings, resolve_settings
+from reelfeed.planning.plan import Plan, held_out
+from reelfeed.planning.settings import PlanSettings
 from reelfeed.planning.shots import Stretches, split_shots
+from reelfeed.planning.table import ClipTable
 from reelfeed.tables import byte_rows, in_chunks, map_chunks, places_in, spill, spill_array
 from reelfeed.workers import Ranks
 

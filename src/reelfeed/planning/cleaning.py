@@ -17,8 +17,9 @@ from reelfeed.planning.clips import SHORT_SHOT
 from reelfeed.planning.clock import Ints
 from reelfeed.planning.columns import replace_columns
 from reelfeed.planning.measured import MeasuredFiles
-from reelfeed.planning.plan import BOX, Plan, held_out
+from reelfeed.planning.plan import Plan, held_out
 from reelfeed.planning.settings import PlanSettings
+from reelfeed.planning.table import BOX
 from reelfeed.tables import TableChunks, byte_rows, in_pieces, places_in, spill
 from reelfeed.workers import Ranks
 

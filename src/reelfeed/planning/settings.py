@@ -1,14 +1,12 @@
-"""The options of `plan`, and how a model completes them."""
+"""The options of `plan`."""
 
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from reelfeed.datasets.settings import FOOTAGE
 from reelfeed.errors import SettingsError
-from reelfeed.families import ModelSpec
 from reelfeed.media.files import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from reelfeed.settings import Need, Settings, setting
 
@@ -17,10 +15,8 @@ ClipChoice = Literal["head", "middle", "chunks", "sliding", "even", "whole", "fu
 MAX_SIDE_PIXELS = 8192
 MAX_BUCKET_SIDE = 4 * MAX_SIDE_PIXELS - 1  # `ClipTable` numbers the shapes by this.
 MAX_CLIP_FRAMES = 4096
-_WITHOUT_MODEL = {"resolution": (256,), "frames": (16,), "pixel_multiple": 16}
-_SIZES = ("resolution", "max_pixels", "height", "width", "short_side")
 CLEANING = ("split_shots", "crop_borders", "drop_duplicates")  # What `clean` turns on
-_PACES = ("fps", "frame_step", "duration_seconds")
+PACES = ("fps", "frame_step", "duration_seconds")
 
 # A bare `synthetic:` gives whole clips of consecutive frames, in the sizes that the plan's options name.
 _OF_SYNTHETIC = ("resolution", "height", "width", "frames", "frame_step", "short")
@@ -330,7 +326,7 @@ class PlanSettings(Settings):
                 f"`audio_rate` counts samples a second, so it must be at least {MIN_SAMPLE_RATE:,}, or 0 "
                 f"for no sound, not {self.audio_rate}."
             )
-        paces = [f"`{name}`" for name in _PACES if getattr(self, name) is not None]
+        paces = [f"`{name}`" for name in PACES if getattr(self, name) is not None]
         if len(paces) > 1:
             raise SettingsError(f"{' and '.join(paces)} each set the pace of a clip. Give only one.")
         if self.is_drawn_per_visit and self.clips not in ("head", "middle", "random"):
@@ -349,80 +345,3 @@ class PlanSettings(Settings):
     def is_drawn_per_visit(self) -> bool:
         """Whether the loader picks the frames, so that the plan cannot be encoded."""
         return self.clips == "random" or self.num_clips is not None or self.spacing != "even"
-
-
-def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """One way to give a size or a pace takes the place of the others."""
-    displaced = [name for ways in (_SIZES, _PACES) if own.keys() & ways for name in ways]
-    return {name: value for name, value in defaults.items() if name not in displaced} | dict(own)
-
-
-def resolve_settings(
-    options: PlanSettings | Mapping[str, Any], from_dataset: Mapping[str, Any], spec: ModelSpec | None
-) -> PlanSettings:
-    """The user's options, over those that the dataset itself gives, over the model's defaults."""
-    user = options if isinstance(options, PlanSettings) else PlanSettings.from_options(options)
-    if spec is not None:
-        _check_against(user, spec)
-        from_dataset = _rounded_down(from_dataset, spec)
-    displaced = _SIZES if any(getattr(user, name) not in (None, ()) for name in _SIZES) else ()
-    kept = {name: value for name, value in from_dataset.items() if name not in (*displaced, "batch_size")}
-    settings = PlanSettings.from_options(kept | user.given)
-
-    defaults: dict[str, Any] = dict(_WITHOUT_MODEL)
-    if spec is not None:
-        defaults = {
-            "resolution": (spec.default_resolution,),
-            "frames": spec.default_frames,
-            "pixel_multiple": spec.pixel_multiple,
-        }
-    if settings.height or settings.max_pixels or settings.short_side is not None:
-        del defaults["resolution"]
-    if not any(getattr(user, name) for name in _PACES):
-        defaults |= {"fps": spec.fps} if spec and spec.fps else {"frame_step": 1}
-    if spec and spec.audio and settings.audio_rate is None:
-        defaults["audio_rate"] = spec.audio.sample_rate
-    filled = {name: value for name, value in defaults.items() if not getattr(settings, name)}
-    # Without `clean`, off is None, so that a plan is stored as releases without these options stored it.
-    for name in ("clean", *CLEANING):
-        own = getattr(settings, name)
-        filled[name] = own is not False if settings.clean else own or None
-    return dataclasses.replace(settings, **filled)
-
-
-def _check_against(settings: PlanSettings, spec: ModelSpec) -> None:
-    for frames in settings.frames:
-        if spec.fps is None and frames != 1:
-            raise SettingsError(
-                f"{spec.family} is an image model, so `frames` cannot be {frames}. "
-                "Leave it out; `clips='stills'` takes pictures from videos."
-            )
-        spec.check_size(frames)
-    spec.check_size(height=settings.height, width=settings.width)
-    if (settings.pixel_multiple or 0) % spec.pixel_multiple:
-        raise SettingsError(
-            f"`pixel_multiple` must be a multiple of {spec.pixel_multiple} for {spec.family}, "
-            f"not {settings.pixel_multiple}."
-        )
-    if settings.short_side is not None:
-        raise SettingsError(f"{spec.family} trains on buckets. Use `resolution` in place of `short_side`.")
-    if settings.stills_as_clips:
-        raise SettingsError(f"{spec.family} trains on images as they are. Leave `stills_as_clips` out.")
-    if settings.audio_rate and spec.audio is None:
-        raise SettingsError(f"{spec.family} has no sound. Leave `audio_rate` out, or plan without a model.")
-    if settings.audio_rate and spec.audio and settings.audio_rate != spec.audio.sample_rate:
-        raise SettingsError(
-            f"{spec.family} takes sound at {spec.audio.sample_rate} samples a second, not "
-            f"{settings.audio_rate}. Leave `audio_rate` out, or give 0 for no sound."
-        )
-
-
-def _rounded_down(from_dataset: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """A dataset's own sizes and lengths, fitted to the model as the tools that read such files do."""
-    options = dict(from_dataset)
-    for name in {"height", "width"} & options.keys():
-        options[name] = max(1, options[name] // spec.pixel_multiple) * spec.pixel_multiple
-    if "frames" in options:
-        lengths = [spec.frames.round_down(frames) if spec.fps else 1 for frames in options["frames"]]
-        options["frames"] = [frames for frames in lengths if frames >= spec.min_frames]
-    return options

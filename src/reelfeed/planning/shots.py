@@ -12,7 +12,8 @@ from reelfeed.planning.clips import IS_SHOT, LONGER_OR_PADDED, SHORT_SHOT
 from reelfeed.planning.clock import Ints
 from reelfeed.planning.columns import replace_columns
 from reelfeed.planning.measured import MeasuredFiles
-from reelfeed.planning.plan import SKIPPED_CLIPS, ClipTable
+from reelfeed.planning.plan import SKIPPED_CLIPS
+from reelfeed.planning.table import ClipTable
 from reelfeed.tables import Chunks, TableChunks, spill
 
 _LEAST_SHARED_SECONDS = 0.002  # Less of a shot lies within a row's times only because those were rounded.
