@@ -170,6 +170,15 @@ def test_a_table_whose_rows_end_with_a_tar_is_no_list_of_tars(tmp_path):
     assert list(usable(read(tmp_path / "t.csv"))) == ["a.jpg", "b.jpg"]
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [("Köln, 2024/0.tar\nKöln, 2024/1.tar", {}), ("Köln, 2024/{0..1}.tar", {"layout": "webdataset"})],
+)
+def test_a_list_may_name_tars_with_a_comma_in_their_path(tmp_path, text, options):
+    write(tmp_path, {"Köln, 2024/0.tar": TAR, "Köln, 2024/1.tar": TAR, "shards.txt": text})
+    assert list(usable(read(tmp_path / "shards.txt", **options))) == ["0.tar/0.jpg", "1.tar/0.jpg"]
+
+
 def test_a_member_that_a_later_one_replaces_is_listed(tmp_path):
     (tmp_path / "0.tar").write_bytes(make_tar({"a.jpg": b"x"})[:1024] + make_tar({"a.jpg": b"y"}))
     listing = read(tmp_path)

@@ -15,6 +15,7 @@ _LIST_EXTENSIONS = ("", ".txt", ".text", ".list", ".lst", ".urls", ".csv", ".tsv
 _SAMPLE_BYTES = 1 << 16
 _COMMENT = re.compile(r"^#.*|\s#(\s.*|$)")
 _BRACES = re.compile(r"\{.*\}")
+_SEPARATOR = re.compile(r"[,;\t|]")
 _BLANKS = " \t\xa0\u200b\ufeff\x1a"
 
 
@@ -70,12 +71,13 @@ def _real_path(path: str) -> str:
 
 def read_tar_list(dataset: RawDataset) -> list[str]:
     """The tars on the lines of the dataset's file. There are none if it is another kind of file."""
-    if dataset.is_folder or extension(dataset.location) not in _LIST_EXTENSIONS or not _seems_list(dataset):
+    name, media_root = dataset.show(dataset.location), dataset.settings.media_root
+    folder = absolute(media_root) if media_root else dataset.root
+    may_be_list = not dataset.is_folder and extension(dataset.location) in _LIST_EXTENSIONS
+    if not (may_be_list and _seems_list(dataset, folder)):
         return []
-    name, folder = dataset.show(dataset.location), dataset.root
-    if dataset.settings.media_root:
+    if media_root:
         dataset.honour("media_root")
-        folder = absolute(dataset.settings.media_root)
     entries = _entries(dataset.read_text(dataset.location))
     if others := [f"line {number} ({entry})" for number, entry in entries if not storage.is_tar_name(entry)]:
         dataset.warn(f"These lines of {name} name no tar, and are not read: {list_some(others)}.")
@@ -85,7 +87,7 @@ def read_tar_list(dataset: RawDataset) -> list[str]:
     return tars
 
 
-def _seems_list(dataset: RawDataset) -> bool:
+def _seems_list(dataset: RawDataset, folder: str) -> bool:
     """Whether the file's first lines name tars, and little else."""
     try:
         with storage.open_file(dataset.location) as file:
@@ -93,13 +95,12 @@ def _seems_list(dataset: RawDataset) -> bool:
     except OSError:  # Whoever reads it next gives the reason.
         return False
     # The endings are ASCII in every encoding, once the zeros of UTF-16 are gone.
-    entries = _entries(start.replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore"))
-    return 2 * sum(_is_only_tars(entry) for _, entry in entries) >= len(entries) > 0
-
-
-def _is_only_tars(entry: str) -> bool:
-    """A table's row may end with the name of the shard that its file came from."""
-    return storage.is_tar_name(entry) and not re.search(r"[,;\t|]", _BRACES.sub("", entry))
+    entries = _entries(start.replace(b"\0", b"").replace(b"\r", b"\n").decode("utf-8-sig", "ignore"))
+    names = [entry for _, entry in entries if storage.is_tar_name(entry)]
+    # A table's row may end with the name of the shard that its file came from.
+    if not (dataset.settings.layout or (names and os.path.isfile(resolve(folder, names[0])))):
+        names = [name for name in names if not _SEPARATOR.search(_BRACES.sub("", name))]
+    return 2 * len(names) >= len(entries) > 0
 
 
 def _entries(text: str) -> list[tuple[int, str]]:
