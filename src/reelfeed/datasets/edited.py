@@ -29,9 +29,10 @@ def set_edits_aside(dataset: RawDataset) -> None:
 def apply_edits(dataset: RawDataset, records: pa.Table) -> pa.Table:
     if not dataset.settings.edits:
         return records
-    name, edits, warnings = read_edits(dataset.settings.edits, dataset.settings.encoding)
+    given = read_edits(dataset.settings.edits, dataset.settings.encoding)
+    name, edits = given.name, given.table
     dataset.honour("encoding")
-    for warning in warnings:
+    for warning in given.warnings:
         dataset.warn(warning)
     paths = records["path"]
     if SOURCE_OF.name in records.column_names:
