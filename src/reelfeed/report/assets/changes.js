@@ -4,7 +4,7 @@
 class Changes extends EventTarget {
   #byTarget = new Map();
   #isOpen = false;
-  isStored = true;
+  isStored = false; // Until the store is open, which a browser may never allow.
 
   constructor() {
     super();
@@ -46,7 +46,7 @@ class Changes extends EventTarget {
       // localStorage may work all the same.
     }
     const early = this.#byTarget;
-    this.#isOpen = true;
+    this.#isOpen = this.isStored = true;
     this.#load();
     for (const [target, change] of [...early]) this.set(target, change);
     // Another tab shows the same report.
