@@ -187,10 +187,28 @@ def test_a_users_table_stays_as_it_is(caption, output, server):
 
 
 def test_the_rows_of_another_table_are_taken_over(caption, output, tmp_path):
-    other = write(tmp_path, {"report.csv": "path,caption,keep\nlong.mp4,,no\n"}) / "report.csv"
+    given = 'path,My Notes,caption,keep,my notes,,Stars\nlong.mp4,"too ""long"";\nreally",,no,again,x,-1\n'
+    other = write(tmp_path, {"report.csv": given}) / "report.csv"
+    output.write_text("stars;path;keep\n5;=bare.png;yes\n")
     for _ in range(2):
         assert caption("--edits", other)["num_clips"] == 2
         assert output.read_text().count("long.mp4") == 1
+    with output.open(encoding="utf-8-sig") as file:
+        header, own, taken, *_ = csv.reader(file, delimiter=";")
+    assert header == [
+        "stars",
+        "path",
+        "keep",
+        "start",
+        "end",
+        "caption",
+        "version",
+        "My Notes",
+        "my notes",
+        "",
+    ]
+    assert own == ["5", "=bare.png", "yes"]
+    assert taken == ["-1", "long.mp4", "no", "", "", "", "1", 'too "long";\nreally', "again", "x"]
 
 
 def test_a_target_of_editing_is_described_and_a_training_prompt_is_not_asked(caption, data, tmp_path, server):

@@ -222,9 +222,9 @@ def test_the_command_lists_clips_and_warns_of_a_shared_or_saved_table(data, tmp_
     ],
 )
 def test_a_table_is_read_as_spreadsheets_save_it(text):
-    _, table, warnings = parse_edits(text, "e.csv")
+    _, table, warnings, own_columns = parse_edits(text, "e.csv")
     assert list(table.drop_columns("line").to_pylist()[0].values()) == ["a.mp4", 0, 2.0625, "x, y", False]
-    assert len(table) == 1 and not warnings
+    assert len(table) == 1 and not warnings and not any(own_columns.column_names)
 
 
 @pytest.mark.parametrize(

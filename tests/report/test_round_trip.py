@@ -1,5 +1,6 @@
 """Editing on the page, in a browser, and planning with the table that it gives."""
 
+import csv
 import dataclasses
 
 import pytest
@@ -22,6 +23,11 @@ def browser(browser):
 def captions_of(plan):
     clips = plan.describe(range(len(plan)))
     return {(clip["path"], clip["start_seconds"]): clip["captions"][0] for clip in clips}
+
+
+def rows_of(table):
+    with table.open(encoding="utf-8-sig") as file:
+        return list(csv.reader(file))
 
 
 def edit_caption(browser, name, text, place=0):
@@ -56,16 +62,22 @@ def test_edits_survive_a_reload_change_the_plan_and_can_be_taken_back(browser, w
     assert captions_of(edited) == expected
     assert edited.catalog.warnings == before.catalog.warnings
 
-    # The next report starts afresh, and its table holds the rows of the first.
+    # The next report starts afresh, and its table holds the rows of the first, with the user's own columns.
+    own = [["My, Notes", "", "stars", "Stars"], [CAPTION, "x", "-1", "007"], *[["", "", "a b", "0,5"]] * 3]
+    rows = [[*cells[:2], *row, *cells[2:]] for row, cells in zip(rows_of(first), own, strict=True)]
+    with first.open("w", encoding="utf-8") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
     scanning = {"trigger": "ohwx", "caption_prefix": "A photo:"}
     browser.open(report(plan_of(scanning | {"edits": first}), tmp_path / "r.html", "dataset-b"))
     assert browser.evaluate("document.querySelector('#changes').hidden")
     click(browser, "#left-out input")
     click(browser, "#files input", "walk (copy).mp4")
     assert edit_caption(browser, ODD_NAME, "true") == "1984"
+    click(browser, "#files input", "wide.png")
     assert "add edits: edits-dataset-b.csv to this dataset's entry" in text_of(browser, "#changes")
     second = download(browser, tmp_path / "second", "edits-dataset-b.csv")
-    assert len(read_edits(str(second)).table) == 4
+    assert [row[6:] for row in rows_of(second)] == [*own, [""] * 4]
+    del expected["wide.png", None]
     assert captions_of(plan_of({"edits": second})) == expected | gone | {(ODD_NAME, None): "true"}
 
 
@@ -79,6 +91,17 @@ def test_editing_by_keyboard(browser, written):
     press(browser, "Tab", " ")  # The focus has followed to the second clip.
     assert browser.evaluate(ticks) == [True, True, True]
     assert browser.evaluate("document.querySelector('#changes').hidden")
+
+
+def test_edits_made_before_the_store_opens_are_guarded_and_then_join_the_stored_ones(browser, written):
+    browser.open(written)
+    click(browser, "#files input", "wide.png")
+    late = "indexedDB.databases = () => new Promise((done) => (window.answer = done))"
+    browser.evaluate(f"{late}; window.slow = new Changes(); slow.set('[]', {{keep: false}})")
+    assert browser.evaluate("[slow.size, slow.isStored]") == [1, False]
+    browser.evaluate("answer(); slow.opened")
+    stored = "JSON.parse(localStorage.getItem(table.key)).length"
+    assert browser.evaluate(f"[slow.size, slow.isStored, {stored}]") == [2, True, 2]
 
 
 def test_the_page_guards_text_as_the_reader_expects(browser, written):

@@ -4,6 +4,7 @@ People edit it in spreadsheets. A row that cannot be read stops the scan, as it 
 something out.
 """
 
+import csv
 import re
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Edits(NamedTuple):
     table: pa.Table
     """`path`, `start`, `end`, `caption`, `keep` and `line`. A blank cell is null."""
     warnings: list[str]
+    own_columns: pa.Table
+    """Those that the user added, as they were typed. A name may be blank, or be there twice."""
 
 
 def guard(text: str) -> str:
@@ -65,7 +68,7 @@ def header_of(text: str, name: str) -> Header:
 
 
 def parse_edits(text: str, name: str) -> Edits:
-    rows = read_delimited(text, name, header_of(text, name))
+    rows = read_delimited(text, name, header := header_of(text, name))
     _require_version(rows)
     paths, captions = _texts(rows, "path"), _texts(rows, "caption")
     (starts, bad_starts), (ends, bad_ends) = _seconds(rows, "start"), _seconds(rows, "end")
@@ -90,11 +93,22 @@ def parse_edits(text: str, name: str) -> Edits:
         raise BadFile(*problems[:_PROBLEMS_SHOWN], *more)
     keeps = pc.if_else(words.is_valid(), is_yes, None)
     table = pa.table([paths, starts, ends, captions, keeps, rows.numbers], [*COLUMNS[:-1], "line"])
-    return Edits(name, table, _doubts(rows))
+    return Edits(name, table, _doubts(rows), _own_columns(text, header, rows))
 
 
 def name_lines(name: str, lines: list[int]) -> str:
     return f"{name}, line{'s' * (len(lines) > 1)} {list_some(list(map(str, lines)))}"
+
+
+def _own_columns(text: str, header: Header, rows: Rows) -> pa.Table:
+    line = text.split("\n", header.line_index + 1)[header.line_index]
+    names = next(csv.reader([line[: 1 << 16]], delimiter=header.delimiter, skipinitialspace=True))
+    places = [
+        place
+        for place, key in enumerate(header.keys)
+        if key not in COLUMNS and (key or pc.any(pc.not_equal(rows.table[place], "")).as_py())
+    ]
+    return rows.table.select(places).rename_columns([names[place] for place in places])
 
 
 def _require_version(rows: Rows) -> None:

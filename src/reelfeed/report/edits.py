@@ -25,12 +25,14 @@ def describe_table(plan: Plan) -> dict[str, Any]:
     `key` names the browser's store of unsaved edits, and differs for any other data, plan or table.
     """
     settings = plan.catalog.settings
-    rows = _earlier_rows(settings.edits, settings.encoding) if settings.edits else []
+    own_names, rows = _earlier_rows(settings.edits, settings.encoding) if settings.edits else ([], [])
     paths = plan.catalog.table["path"][:_PATHS_IN_KEY].to_pylist()
-    identity = [storage.absolute(plan.catalog.data), plan.fingerprint, paths, rows]
+    standard_cells = rows and [row[: len(COLUMNS) - 1] for row in rows]
+    identity = [storage.absolute(plan.catalog.data), plan.fingerprint, paths, standard_cells]
     return {
         "key": f"reelfeed-edits-{xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())}",
         "columns": COLUMNS,
+        "ownColumns": own_names,
         "version": VERSION,
         "toleranceSeconds": TOLERANCE_SECONDS,
         "rows": rows,
@@ -61,12 +63,16 @@ def as_typed(plan: Plan, caption: str) -> str:
     return caption
 
 
-def _earlier_rows(location: str, encoding: str) -> list[list[Any]] | None:
+def _earlier_rows(location: str, encoding: str) -> tuple[list[str], list[list[Any]] | None]:
+    """Also the names of the user's own columns, whose cells end each row."""
     try:
-        table = read_edits(location, encoding).table.select(COLUMNS[:-1])
+        edits = read_edits(location, encoding)
     except ReelfeedError:  # A saved plan may outlive its table.
-        return None
-    if table.nbytes > MAX_TABLE_BYTES:
-        return None
-    rows = [list(row.values()) for row in table.to_pylist()]
-    return rows if len(htmlsafe_json_dumps(rows, ensure_ascii=False).encode()) <= MAX_TABLE_BYTES else None
+        return [], None
+    columns = [*edits.table.select(COLUMNS[:-1]).columns, *edits.own_columns.columns]
+    if sum(column.nbytes for column in columns) > MAX_TABLE_BYTES:
+        return [], None
+    rows = list(map(list, zip(*(column.to_pylist() for column in columns), strict=True)))
+    if len(htmlsafe_json_dumps(rows, ensure_ascii=False).encode()) > MAX_TABLE_BYTES:
+        return [], None
+    return edits.own_columns.column_names, rows

@@ -1,4 +1,5 @@
-// The edits table, as datasets/edits.py reads it. A row is a path, a start, an end, a caption and whether to keep.
+// The edits table, as datasets/edits.py reads it. A row is a path, a start, an end, a caption and whether to keep,
+// and then the cells of any columns that the user added, which stay as they were typed.
 "use strict";
 
 const table = JSON.parse(document.querySelector("#table").textContent);
@@ -6,14 +7,14 @@ const table = JSON.parse(document.querySelector("#table").textContent);
 // What a spreadsheet would take for a formula, a number, a date or a truth value, as in `guard` there.
 const NOT_TEXT = /^'*(?:[=+\-@ ]|[0-9][0-9 .,:/%e+-]*$|(?:true|false)$)/i;
 
-function textCell(text) {
-  const guarded = NOT_TEXT.test(text) ? `'${text}` : text;
-  return /[",;\t\r\n]/.test(guarded) ? `"${guarded.replaceAll('"', '""')}"` : guarded;
-}
+const cell = (text) => (/^ | $|[",;\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text);
+const textCell = (text) => cell(NOT_TEXT.test(text) ? `'${text}` : text);
 
-function lineOf([path, start, end, caption, keep]) {
+function lineOf([path, start, end, caption, keep, ...own]) {
   const times = [start, end].map((seconds) => seconds?.toFixed(4) ?? "");
-  return [textCell(path), ...times, textCell(caption ?? ""), keep === null ? "" : keep ? "yes" : "no", table.version].join(",");
+  const verdict = keep === null ? "" : keep ? "yes" : "no";
+  const ownCells = table.ownColumns.map((_, place) => cell(own[place] ?? ""));
+  return [textCell(path), ...times, textCell(caption ?? ""), verdict, table.version, ...ownCells].join(",");
 }
 
 const isSameTime = (a, b) => (a === null || b === null ? a === b : Math.abs(a - b) <= table.toleranceSeconds);
@@ -26,8 +27,9 @@ function tableText(changes) {
     if (own.length === 0) rows.push((own[0] = [path, start, end, null, null]));
     for (const row of own) row.splice(3, 2, caption ?? row[3], keep ?? row[4]);
   }
+  const header = [...table.columns, ...table.ownColumns].map(cell).join(",");
   // Excel reads UTF-8 only after this mark.
-  return `\ufeff${[table.columns.join(","), ...rows.map(lineOf)].join("\r\n")}\r\n`;
+  return `\ufeff${[header, ...rows.map(lineOf)].join("\r\n")}\r\n`;
 }
 
 function downloadTable(changes, name) {

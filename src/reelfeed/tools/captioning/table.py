@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
@@ -12,9 +12,12 @@ import xxhash
 from reelfeed import storage
 from reelfeed.datasets.edits import COLUMNS, VERSION, Edits, guard, header_of, parse_edits, read_edits_text
 from reelfeed.datasets.files import BadFile
+from reelfeed.datasets.rows import column_key
 from reelfeed.errors import SettingsError
 from reelfeed.settings import warn_on_rank0
 from reelfeed.storage.files import write_error
+
+Key = tuple[str, int]  # of a column, with the number of those before it that have the same
 
 
 class EditsWriter:
@@ -41,16 +44,20 @@ class EditsWriter:
         with held:
             yield cls(path, encoding)
 
-    def prepare(self) -> Edits:
-        """Sees to it that the file is sound, is UTF-8, has all columns and ends in a whole line."""
+    def prepare(self, own_names: Sequence[str] = ()) -> Edits:
+        """Makes sure that the file is sound UTF-8, has all columns and these, and ends in a whole line."""
         exists = os.path.exists(self.path)
         text = read_edits_text(self.path, self._encoding) if exists else ""
         text = self._without_torn_row(text) if text.strip() else ",".join(COLUMNS)
         edits, header = parse_edits(text, self.path), header_of(text, self.path)
-        missing = [name for name in COLUMNS if name not in header.keys]
-        self._delimiter, self._keys = header.delimiter, [*header.keys, *missing]
+        present = _numbered(header.keys)
+        wanted = dict(
+            zip(_numbered([*COLUMNS, *own_names]), [*COLUMNS, *map(_quoted, own_names)], strict=True)
+        )
+        missing = {key: cell for key, cell in wanted.items() if key not in present}
+        self._delimiter, self._keys = header.delimiter, [*present, *missing]
         lines = text.removesuffix("\n").split("\n")
-        lines[header.line_index] = header.delimiter.join([lines[header.line_index], *missing])
+        lines[header.line_index] = header.delimiter.join([lines[header.line_index], *missing.values()])
         # Without the mark, Excel would not take it for UTF-8.
         data = codecs.BOM_UTF8 + "\r\n".join([*lines, ""]).encode()
         if not exists or data != storage.read_bytes(self.path):
@@ -60,15 +67,21 @@ class EditsWriter:
 
     def take_over(self, others: Edits) -> None:
         """Adds the rows of another table, except for clips of which this one has a row."""
-        known = {_cells(row)[:3] for row in self.prepare().table.to_pylist()}
-        lines = [self._line(row) for row in others.table.to_pylist() if _cells(row)[:3] not in known]
+        names, columns = others.own_columns.column_names, others.own_columns.columns
+        known = {_cells(row)[:3] for row in self.prepare(names).table.to_pylist()}
+        keys = _numbered([*COLUMNS, *names])
+        lines = [
+            self._line(dict(zip(keys, (*_cells(row), *map(_quoted, own)), strict=True)))
+            for row, *own in zip(*(each.to_pylist() for each in (others.table, *columns)), strict=True)
+            if _cells(row)[:3] not in known
+        ]
         self._append(b"".join(lines))
 
     def add(self, row: Mapping[str, Any], place: int) -> None:
         """`place` is where `sort` will put it among the rows that were added."""
         if not self._is_unchanged():  # Someone has saved it meanwhile, perhaps with other delimiters.
             self.prepare()
-        self._append(line := self._line(row))
+        self._append(line := self._line(dict(zip(_numbered(COLUMNS), _cells(row), strict=True))))
         self._added.append((place, line))
 
     def sort(self) -> None:
@@ -79,8 +92,7 @@ class EditsWriter:
     def _is_unchanged(self) -> bool:
         return os.path.exists(self.path) and storage.file_version(self.path) == self._stamp
 
-    def _line(self, row: Mapping[str, Any]) -> bytes:
-        cells = dict(zip(COLUMNS, _cells(row), strict=True))
+    def _line(self, cells: Mapping[Key, str]) -> bytes:
         return (self._delimiter.join(cells.get(key, "") for key in self._keys) + "\r\n").encode()
 
     def _replace(self, data: bytes) -> None:
@@ -114,10 +126,17 @@ class EditsWriter:
         return text
 
 
+def _numbered(names: Iterable[str]) -> list[Key]:
+    keys = list(map(column_key, names))
+    return [(key, keys[:place].count(key)) for place, key in enumerate(keys)]
+
+
+def _quoted(text: str) -> str:
+    return text and '"' + text.replace('"', '""') + '"'
+
+
 def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
     """Times have four decimals, since 2.063 may be read as thousands."""
-    path, caption = (
-        '"' + guard(row[key]).replace('"', '""') + '"' if row[key] else "" for key in ("path", "caption")
-    )
+    path, caption = (_quoted(guard(row[key] or "")) for key in ("path", "caption"))
     start, end = ("" if row[key] is None else f"{row[key]:.4f}" for key in ("start", "end"))
     return path, start, end, caption, {True: "yes", False: "no", None: ""}[row.get("keep")], str(VERSION)
