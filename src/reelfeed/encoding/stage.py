@@ -44,7 +44,7 @@ Tensors = Mapping[str, "torch.Tensor | Stored"]
 Results = Generator[tuple[int, Tensors | str], None, None]
 """Places, each with its tensors by name, or with the reason why it has none."""
 
-_LIBRARIES = ("reelfeed", "torch", "diffusers", "transformers", "av", "pillow")
+_LIBRARIES, _MODEL_LIBRARIES = ("reelfeed", "torch", "av", "pillow"), ("diffusers", "transformers")
 
 
 class OwnEncoder(NamedTuple):
@@ -150,7 +150,8 @@ class Session:
         return [json.loads(text) for text in self.ranks.gather(json.dumps(value).encode())]
 
     def writer(self, encoder_dtype: object) -> ShardWriter:
-        versions = {library: metadata.version(library) for library in _LIBRARIES}
+        libraries = _LIBRARIES + (_MODEL_LIBRARIES if self.spec else ())
+        versions = {library: metadata.version(library) for library in libraries}
         precision = str(encoder_dtype).removeprefix("torch.")
         return ShardWriter(self.folder, {"model": self.encoder.name, "precision": precision, **versions})
 
