@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from reelfeed import storage
-from reelfeed.editing.datasets.tables import BadMessages
+from reelfeed.editing.datasets.messages import BadMessages
 from reelfeed.errors import ReelfeedError
 
 KINDS = ("image", "video")

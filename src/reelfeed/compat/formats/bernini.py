@@ -14,7 +14,7 @@ from reelfeed.datasets.files import BadFile
 from reelfeed.datasets.records import RECORD_SCHEMA, Contents, EncodedMedia, join_records
 from reelfeed.datasets.splits import choose_split, set_aside
 from reelfeed.datasets.tables import open_parquet
-from reelfeed.editing.datasets.tables import EDITING, BadMessages, Message, parse_messages, task_name
+from reelfeed.editing.datasets.messages import EDITING, BadMessages, Message, parse_messages, task_name
 from reelfeed.progress import progress_bar
 
 NAME = "bernini"

@@ -27,7 +27,7 @@ from reelfeed.datasets.records import (
 )
 from reelfeed.datasets.rows import combine_chunks
 from reelfeed.datasets.sidecars import list_items
-from reelfeed.editing.datasets.tables import EDITING, MESSAGE_TYPE, BadMessages, Message, check_media
+from reelfeed.editing.datasets.messages import EDITING, MESSAGE_TYPE, BadMessages, Message, check_media
 from reelfeed.errors import SettingsError
 
 _ORPHANED = "Every sample that it belongs to is skipped. Mend those, and it is used."
