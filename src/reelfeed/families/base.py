@@ -487,52 +487,18 @@ class Model(ABC):
         """
         import torch
 
-        from reelfeed.families.sampling import denoise
+        from reelfeed.families import sampling
 
-        spec, device, dtype = self.spec, torch.device(device), dtype or torch.float32
+        size, device, dtype = (frames, height, width), torch.device(device), dtype or torch.float32
         steps = self.sampling_steps if steps is None else steps
         scales = {
             name: self._default_guidance(name) if guidance is None else guidance for name in self.experts
         }
-        size = frames, height, width
-        spec.check_size(*size)
-        if steps < 1:
-            raise SettingsError(f"Sampling takes at least 1 step, not {steps}.")
-        if image is None and self.needs_image:
-            raise SettingsError(f"{self.family} animates an image. Give one as the first frame.")
-        if image is not None and (image.shape != (3, *size[1:]) or image.dtype != torch.uint8):
-            raise SettingsError(
-                f"`image` must be uint8 of shape {(3, *size[1:])}, not {image.dtype} of {tuple(image.shape)}."
-            )
-
-        conditions = self.sampling_conditions(size, image if image is None else image.to(device), device)
-        if self.has_embedded_guidance:
-            conditions["guidance"] = torch.tensor([float(max(scales.values()))])
-        texts = [text] if self.has_embedded_guidance or {*scales.values()} == {1} else [text, negative_text]
-        batches = [
-            {name: value.to(device) for name, value in (spec.pad_texts([item]) | conditions).items()}
-            for item in texts
-        ]
-
-        generator = torch.Generator().manual_seed(seed)
-        shapes: list[tuple[int, ...]] = [spec.latent_shape(*size)]
-        if spec.audio and not predict:
-            shapes.append((int(spec.audio.count_latents(frames, spec.fps)), spec.audio.latent_channels))
-        noise = [torch.randn(1, *shape, generator=generator).to(device) for shape in shapes]
-        loaded, levels = dict(denoisers), self.sampling_sigmas(steps, spec.num_tokens(*size))
-
-        def predict_all(expert: str, streams: Sequence[Tensor], sigma: Tensor) -> list[Sequence[Tensor]]:
-            nonlocal loaded
-            if expert not in loaded:
-                loaded = dict(denoisers)  # frees an expert that was loaded for earlier steps
-                loaded[expert] = self.load_denoiser(expert, device=device, dtype=dtype)
-            denoiser, (noisy, *sound) = loaded[expert], (each.to(dtype) for each in streams)
-            if sound:
-                return [self.predict_with_audio(denoiser, noisy, sound[0], sigma, each) for each in batches]
-            return [[(predict or self.predict)(denoiser, noisy, sigma, each)] for each in batches]
-
-        solvers = [self._solver(levels) for _ in noise]
-        latents, *audio = denoise(noise, solvers, levels, self.experts, scales, predict_all)
+        sampling.check_request(self, size, steps, image)
+        batches = sampling.make_batches(self, (text, negative_text), size, image, scales, device)
+        noise = sampling.draw_noise(self.spec, size, seed, device, with_sound=not predict)
+        levels = self.sampling_sigmas(steps, self.spec.num_tokens(*size))
+        latents, *audio = sampling.denoise(self, denoisers, noise, batches, levels, scales, dtype, predict)
         if audio and on_audio:
             on_audio(audio[0])
         mask = self.loss_mask({"latents": latents, **batches[0]})
