@@ -10,10 +10,9 @@ import transformers
 
 import reelfeed as rf
 from reelfeed.denoisers.files import model_of_run
-from reelfeed.encoding.audio import audio_identity
 from reelfeed.families.runtime.tiny import tiny_tokenizer
 from reelfeed.families.runtime.tiny_parts import language_model_config
-from reelfeed.families.sharing import find_aliases, origin_of
+from reelfeed.families.sharing import audio_identity, find_aliases, origin_of
 from support import comfyui
 from support.comfyui import save
 from support.model_files import (

@@ -17,7 +17,7 @@ from reelfeed.encoding import worker
 from reelfeed.encoding.decoding import default_workers
 from reelfeed.encoding.stage import Places, Results, SampleField, Session
 from reelfeed.errors import MediaError
-from reelfeed.families import Model
+from reelfeed.families.sharing import audio_identity
 from reelfeed.media.scanned import slow_seconds
 from reelfeed.planning import Plan
 from reelfeed.tables import in_pieces
@@ -34,11 +34,6 @@ def frame_rates(plan: Plan, sample_ids: ArrayLike) -> NDArray[np.float64]:
     assert plan.spec is not None
     ids = np.asarray(sample_ids, np.int64)
     return np.where(plan.buckets[plan.bucket_ids[ids], 0] > 1, plan.sounds(ids).fps, plan.spec.fps or 0)
-
-
-def audio_identity(model: Model) -> str:
-    """A digest of the weights and settings that the latents of sound depend on."""
-    return model._identity(model.audio_components[:1], "audio")
 
 
 class AudioLatents(SampleField):

@@ -8,9 +8,9 @@ import numpy as np
 
 from reelfeed.cache.parts import MOST_PARTS, Job
 from reelfeed.catalog import Catalog
-from reelfeed.encoding.audio import audio_identity
 from reelfeed.encoding.stage import OwnEncoder, Session
 from reelfeed.errors import SettingsError
+from reelfeed.families.sharing import audio_identity
 from reelfeed.media import DECODE_VERSION, SOUND_VERSION
 from reelfeed.planning import Plan
 from reelfeed.planning.clips import Clips

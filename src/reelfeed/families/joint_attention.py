@@ -44,9 +44,14 @@ class JointAttentionModel(Model):
         scheduler = (self.checkpoint.declared_configs or self.checkpoint.configs)["scheduler"]
         if not scheduler.get("use_dynamic_shifting"):
             return float(scheduler.get("shift", 1.0))
-        first, last = scheduler["base_image_seq_len"], scheduler["max_image_seq_len"]
-        slope = (scheduler["max_shift"] - scheduler["base_shift"]) / (last - first)
-        return math.exp(scheduler["base_shift"] + slope * (num_tokens - first))
+        return math.exp(log_shift(scheduler, num_tokens))
+
+
+def log_shift(scheduler: Config, num_tokens: int) -> float:
+    """A scheduler with dynamic shifting gives it at two sizes, and it is linear in the tokens."""
+    first, last = scheduler["base_image_seq_len"], scheduler["max_image_seq_len"]
+    slope = (scheduler["max_shift"] - scheduler["base_shift"]) / (last - first)
+    return float(scheduler["base_shift"] + slope * (num_tokens - first))
 
 
 def joint_cost(

@@ -19,6 +19,11 @@ _STAGES = ("latent", "text", "audio")
 _DIGEST_LENGTH = 32  # A family may add a setting after it.
 
 
+def audio_identity(model: Model) -> str:
+    """A digest of the weights and settings that the latents of sound depend on."""
+    return model._identity(_components(model, "audio"), "audio")
+
+
 def origin_of(model: Model) -> dict[str, Any]:
     """What a manifest says of the model that encoded it."""
     origin: dict[str, Any] = {"model": model.name}
@@ -75,9 +80,7 @@ def _components(model: Model, stage: str) -> tuple[str, ...]:
 
 
 def _identity(model: Model, stage: str) -> str:
-    if stage == "audio":
-        return model._identity(_components(model, stage), stage)
-    return str(getattr(model, f"{stage}_identity")())
+    return audio_identity(model) if stage == "audio" else str(getattr(model, f"{stage}_identity")())
 
 
 def _is_same(model: Model, stage: str, own: str, theirs: str, origin: Mapping[str, Any]) -> bool:

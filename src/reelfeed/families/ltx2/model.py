@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families.base import Batch, Model
 from reelfeed.families.first_frame import first_frame_conditions, first_frames_given, frames_to_predict
+from reelfeed.families.joint_attention import log_shift
 from reelfeed.families.ltx2.configs import CONFIGS_2_3, SCHEDULER, TINY_CONFIGS
 from reelfeed.families.spec import AudioSpec, Config, Cost, Fields, LoraLayers, ModelSpec, TextPadding
 
@@ -152,11 +153,7 @@ class Ltx2(Model):
         scheduler = {**SCHEDULER, **self.checkpoint.known_configs.get("scheduler", {})}
         if not scheduler["use_dynamic_shifting"]:  # A distilled model's, whose numbers are not in use.
             scheduler = dict(SCHEDULER)
-        fewest, most = scheduler["base_image_seq_len"], scheduler["max_image_seq_len"]
-        slope = (scheduler["max_shift"] - scheduler["base_shift"]) / (most - fewest)
-        return math.exp(
-            min(scheduler["base_shift"] + slope * (num_tokens - fewest), math.log(_LARGEST_SHIFT))
-        )
+        return math.exp(min(log_shift(scheduler, num_tokens), math.log(_LARGEST_SHIFT)))
 
     def loss_mask(self, batch: Batch) -> Tensor | None:
         given = first_frames_given(batch)
