@@ -55,7 +55,7 @@ class PromptSampler:
         paths = requests[0].settings.sample_source
         self.packs = bool(paths) and not model.takes_sources  # Its denoisers must be ready for that.
         self._predicts: dict[Size, Callable[..., torch.Tensor]] = {}
-        seen: dict[Size, list[torch.Tensor]] = {}  # by the text encoder
+        seen: dict[Size | None, list[torch.Tensor]] = {}  # by the text encoder
         for _, settings, size, _ in requests if paths else ():
             if size not in self._predicts:
                 first_gives_size = not (settings.sample_height or settings.sample_width)
@@ -63,24 +63,31 @@ class PromptSampler:
                 self._predicts[size], seen[size] = sources.predict, sources.seen_by_text
         encode = model.text_encoder(device)
         texts = dict.fromkeys(
-            (text, each.size) for each in requests for text in (each.settings.negative_prompt, each.prompt)
+            self._key(text, each.size)
+            for each in requests
+            for text in (each.settings.negative_prompt, each.prompt)
         )
         warn_of_long_prompts(model, dict.fromkeys(text for text, _ in texts))
         self._texts = {(text, size): encode([text], seen.get(size, ()))[0] for text, size in texts}
         del encode
         release_memory(device)
 
+    def _key(self, text: str, size: Size) -> tuple[str, Size | None]:
+        """Only a text encoder that sees the sources gives another result at each size."""
+        return text, size if self.model.text_tokens_per_source else None
+
     def generate(self, denoisers: Mapping[str, Callable[..., Any]], dtype: torch.dtype) -> Iterator[Sampled]:
         """The latents of each request. Ranks that share a denoiser all make this call."""
-        for prompt, settings, (frames, height, width), image in self.requests:
+        for prompt, settings, size, image in self.requests:
+            frames, height, width = size
             sound: list[torch.Tensor] = []
             # A user's own `sample` need not know this argument.
             listening = {"on_audio": sound.append} if self.model.spec.audio else {}
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.sample(
                     {name: _Autocast(denoiser, self._device, dtype) for name, denoiser in denoisers.items()},
-                    self._texts[prompt, (frames, height, width)],
-                    self._texts[settings.negative_prompt, (frames, height, width)],
+                    self._texts[self._key(prompt, size)],
+                    self._texts[self._key(settings.negative_prompt, size)],
                     frames=frames,
                     height=height,
                     width=width,
@@ -90,7 +97,7 @@ class PromptSampler:
                     steps=settings.sample_steps,
                     guidance=settings.sample_guidance,
                     seed=settings.sample_seed,
-                    predict=self._predicts.get((frames, height, width)),
+                    predict=self._predicts.get(size),
                     **listening,
                 )
             yield Sampled(latents, *sound)
