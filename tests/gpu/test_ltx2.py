@@ -22,7 +22,7 @@ def test_the_memory_savers_reach_the_connectors_and_padded_sound_causes_no_wait(
     def watched(step, *args):
         with gpu.counting() as counts:
             batch_losses = accumulate(step, *args)
-        layer = step._model._connectors.video_connector.transformer_blocks[0].attn1.to_q
+        layer = step._model._placed_connectors.video_connector.transformer_blocks[0].attn1.to_q
         seen.append((counts.syncs, layer.weight.itemsize, "weight" in layer._parameters))
         return batch_losses
 

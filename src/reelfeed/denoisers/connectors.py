@@ -1,4 +1,4 @@
-"""Connectors are frozen blocks that some families run on the text in every step, before the denoiser."""
+"""Placing a family's connectors as its denoiser is placed, and counting their memory."""
 
 import torch
 from torch import nn
@@ -9,22 +9,23 @@ from reelfeed.denoisers.offloading import count_share
 from reelfeed.denoisers.precision import compute_dtype
 from reelfeed.denoisers.settings import DenoiserSettings
 from reelfeed.families import Model
+from reelfeed.families.connectors import open_connectors, use_connectors
 
 
 def place_connectors(
     model: Model, settings: DenoiserSettings, device: torch.device, shard_mesh: DeviceMesh | None = None
 ) -> None:
     """Loads them for `predict`. They are stored in fp8, offloaded or sharded as the denoiser is."""
-    if stream := model._open_connectors(compute_dtype(settings.precision, device)):
+    if stream := open_connectors(model, compute_dtype(settings.precision, device)):
         denoisers.load(model, stream, settings, device, shard_mesh)
-        model._connectors = stream.denoiser
+        use_connectors(model, stream.denoiser)
 
 
 class ConnectorSizes:
     """The bytes that `place_connectors` takes, which are 0 in most families. No weights are read."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
-        stream = model._open_connectors(dtype, with_weights=False)
+        stream = open_connectors(model, dtype, with_weights=False)
         self.module: nn.Module | None = stream.denoiser.to("meta") if stream else None
         blocks = model.blocks(self.module) if self.module else []
         self._matrix_values = [sum(x.weight.numel() for x in denoisers.frozen_matrices(b)) for b in blocks]

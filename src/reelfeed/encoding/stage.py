@@ -124,8 +124,7 @@ class Session:
         """What a manifest says of the encoder."""
         if isinstance(self.encoder, OwnEncoder):
             return {"encoder": self.encoder.name}
-        release = self.encoder._release
-        return origin_of(self.encoder) | ({"release": release} if release else {})
+        return origin_of(self.encoder)
 
     @functools.cached_property
     def device(self) -> "torch.device":

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from reelfeed.families.runtime.checkpoints import Checkpoint
     from reelfeed.families.runtime.encoders import LatentEncoder, TextEncoder, VaeEncoder
-    from reelfeed.families.runtime.streaming import DenoiserStream
 
 Batch = Mapping[str, Any]
 Predict = Callable[["nn.Module", "Tensor", "Tensor", Batch], "Tensor"]
@@ -97,7 +96,6 @@ class Model(ABC):
     sampling_guidance: float = 5.0
     has_embedded_guidance: ClassVar[bool] = False
     _distilled_steps: ClassVar[int | None] = None  # of the family's few-step checkpoints, if it has any
-    _connectors: nn.Module | None = None  # those of `_open_connectors`, once a run has placed them
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         self.name = name
@@ -315,10 +313,6 @@ class Model(ABC):
 
     def _prepare_denoiser(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Changes how a new denoiser computes, such as its attention processors. It has no weights yet."""
-
-    def _open_connectors(self, dtype: torch.dtype, with_weights: bool = True) -> DenoiserStream | None:
-        """Frozen blocks that `predict` runs on the text first, in a family that has any."""
-        return None
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """The repeated blocks, to shard, checkpoint, compile or offload."""

@@ -32,7 +32,15 @@ def origin_of(model: Model) -> dict[str, Any]:
         origin["encoder_files"] = model.checkpoint.options
     if model.checkpoint.aliases:
         origin["aliases"] = dict(model.checkpoint.aliases)
+    if model._release:
+        origin["release"] = model._release
     return origin
+
+
+def other_release(model: Model, origin: Mapping[str, Any]) -> tuple[str, str | None] | None:
+    """A manifest's release and the model's, if they differ. Their shapes alone would not show that."""
+    stored = origin.get("release", model._release)
+    return None if stored == model._release else (stored, model._release)
 
 
 def load_origin(origin: Mapping[str, Any]) -> Model:

@@ -33,6 +33,7 @@ from reelfeed.devices import (
 )
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.families.connectors import use_connectors
 from reelfeed.families.formats.file_names import noise_level_in
 from reelfeed.families.registry import is_full_size
 from reelfeed.families.runtime.streaming import empty_denoiser
@@ -139,7 +140,7 @@ def _generate(
             for latents in sampler.generate(calls, compute_dtype(settings.precision, device)):
                 finished.append((latents, next(paths)))
         finally:  # An interrupt or a fault keeps what is finished.
-            model._connectors = None
+            use_connectors(model, None)
             experts.unload()  # The VAE gets the room.
             for latents, path in finished:
                 sampler.write(latents, path)

@@ -20,7 +20,7 @@ from reelfeed.editing.checks import require_trainable
 from reelfeed.encoding.settings import CACHE
 from reelfeed.errors import DamagedError, ReelfeedError, SettingsError, StorageError
 from reelfeed.families import Model
-from reelfeed.families.sharing import has_vae_of
+from reelfeed.families.sharing import has_vae_of, other_release
 from reelfeed.settings import warn_of_no_effect
 from reelfeed.tables import parquet_bytes, read_parquet
 from reelfeed.training.options import Options
@@ -254,10 +254,10 @@ class DataSource:
                     f"The cache {location} was encoded for {cache.spec.family} with {name} {stored}, and "
                     f"{self.model.name} needs {needed}. Encode the data for this model."
                 )
-        if (release := cache.provenance.get("release", self.model._release)) != self.model._release:
+        if releases := other_release(self.model, cache.provenance):
             raise SettingsError(
-                f"The cache {location} was encoded for {release}, and {self.model.name} is "
-                f"{self.model._release}. Encode the data for this model."
+                f"The cache {location} was encoded for {releases[0]}, and {self.model.name} is "
+                f"{releases[1]}. Encode the data for this model."
             )
         return cache
 

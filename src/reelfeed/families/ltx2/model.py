@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from reelfeed.families.base import Batch, Model
+from reelfeed.families.base import Batch
+from reelfeed.families.connectors import ModelWithConnectors
 from reelfeed.families.first_frame import first_frame_conditions, first_frames_given, frames_to_predict
 from reelfeed.families.joint_attention import log_shift
 from reelfeed.families.ltx2.configs import CONFIGS_2_3, SCHEDULER, TINY_CONFIGS
@@ -40,7 +41,7 @@ _ORIGINAL_NAMES = {
 }
 
 
-class Ltx2(Model):
+class Ltx2(ModelWithConnectors):
     """LTX-2, 2.3 and 2.5, which make video with sound from text or a first frame. The family `ltx-2`."""
 
     family = "ltx-2"
@@ -62,7 +63,6 @@ class Ltx2(Model):
     sampling_steps = 30
     sampling_guidance = 3.0
     _distilled_steps = 8
-    _own_connectors: tuple[object, nn.Module] | None = None  # with their device and dtype
 
     @classmethod
     def recognises(cls, configs: Mapping[str, Config]) -> bool:
@@ -139,7 +139,7 @@ class Ltx2(Model):
 
         return decode(self.checkpoint, audio_latents)
 
-    def _open_connectors(self, dtype: torch.dtype, with_weights: bool = True) -> DenoiserStream:
+    def _open_connectors(self, dtype: torch.dtype, with_weights: bool) -> DenoiserStream:
         from reelfeed.families.ltx2.text import open_connectors
 
         return open_connectors(self, dtype, with_weights)
@@ -171,15 +171,10 @@ class Ltx2(Model):
         return call(denoiser, self.spec, noisy, noisy_audio, sigma, texts, self.loss_mask(batch), batch)
 
     def _connect(self, batch: Batch, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The text for either stream. Unless the trainer has placed the connectors, they load here."""
+        """The text for either stream."""
         import torch
 
-        if (connectors := self._connectors) is None:
-            if not self._own_connectors or self._own_connectors[0] != (like.device, like.dtype):
-                stream = self._open_connectors(like.dtype)
-                list(stream.load(like.device))
-                self._own_connectors = (like.device, like.dtype), stream.denoiser
-            connectors = self._own_connectors[1]
+        connectors = self._connectors_for(like)
         with torch.no_grad():
             texts: tuple[Tensor, Tensor] = connectors(
                 batch["text_embeds"].to(like.dtype), batch["text_mask"], self.text_limit[1]

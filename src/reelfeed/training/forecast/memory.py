@@ -242,5 +242,4 @@ class MemoryModel:
         for weight in self._denoiser.parameters() if self._num_shards > 1 else ():
             if weight.requires_grad:  # FSDP gathers it in the type that is computed in.
                 weight.data = weight.data.to(self._dtype)
-        self._model._connectors = self._connectors.module
-        return Tracer(self._model, self._denoiser, self._dtype, self._tensors)
+        return Tracer(self._model, self._denoiser, self._connectors.module, self._dtype, self._tensors)

@@ -20,6 +20,7 @@ from reelfeed.diffusion.noise import NoiseLevels
 from reelfeed.diffusion.objective import Denoising
 from reelfeed.diffusion.settings import NoiseSettings
 from reelfeed.families import Batch, Model
+from reelfeed.families.connectors import use_connectors
 from reelfeed.training.blocks import prepare_blocks, step_context
 from reelfeed.training.forecast.hollow import Hollow, storage_of
 from reelfeed.training.settings import LaunchSettings
@@ -40,11 +41,19 @@ class Phase:
 class Tracer:
     """Takes over a denoiser on the meta device, which is ready to train but for its weights."""
 
-    def __init__(self, model: Model, denoiser: nn.Module, dtype: torch.dtype, batch: Batch) -> None:
+    def __init__(
+        self,
+        model: Model,
+        denoiser: nn.Module,
+        connectors: nn.Module | None,
+        dtype: torch.dtype,
+        batch: Batch,
+    ) -> None:
+        use_connectors(model, connectors)
         self._denoiser, self._batch = denoiser, batch
         self._objective = Denoising(model, NoiseLevels(model, NoiseSettings(), (0.0, 1.0)), dtype)
         self._stands_for = _drop_repeated_blocks(denoiser, model.blocks(denoiser))
-        self._weights_of = [denoiser] if model._connectors is None else [denoiser, model._connectors]
+        self._weights_of = [denoiser] if connectors is None else [denoiser, connectors]
         for module in self._weights_of:
             _make_hollow(module)
         self._counter = _Counter()
