@@ -13,10 +13,9 @@ from reelfeed.denoisers.loading import can_stream, single_file
 from reelfeed.denoisers.settings import FILE_OPTIONS, DenoiserSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
-from reelfeed.families.formats.denoisers import has_clean_sources, scheduler_marks
+from reelfeed.families.formats.denoisers import has_clean_sources, scheduler_marks, slots_of
 from reelfeed.families.formats.file_names import is_named_distilled, noise_level_in
-from reelfeed.families.formats.parts import read_parts
-from reelfeed.families.formats.slots import slots_of
+from reelfeed.families.formats.kinds import read_parts
 from reelfeed.families.opening import with_encoders
 from reelfeed.families.registry import load_again
 from reelfeed.families.runtime.checkpoints import FolderCheckpoint

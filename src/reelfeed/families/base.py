@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from reelfeed.families.formats.denoisers import DenoiserFormat
     from reelfeed.families.runtime.checkpoints import Checkpoint
     from reelfeed.families.runtime.encoders import LatentEncoder, TextEncoder, VaeEncoder
 
@@ -95,6 +96,7 @@ class Model(ABC):
     sampling_steps: int = 50
     sampling_guidance: float = 5.0
     has_embedded_guidance: ClassVar[bool] = False
+    _file_format: ClassVar[DenoiserFormat | None] = None  # of a built-in family's single files
     _distilled_steps: ClassVar[int | None] = None  # of the family's few-step checkpoints, if it has any
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:

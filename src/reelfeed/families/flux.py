@@ -7,6 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
+from reelfeed.families.formats.denoisers import (
+    DenoiserFormat,
+    Fit,
+    guided_block_sizes,
+    joint_block_sizes,
+    unsupported,
+)
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.renaming import Rows, at_stock_width, renamed
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.tiny import tiny_tokenizer
 from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, image_spec
@@ -27,6 +37,40 @@ _SCHEDULER = {
 _LATENTS = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
 
 
+def _read_sizes(part: Part) -> Fit:
+    width, in_channels = part.shape("img_in.weight", "x_embedder.weight")
+    if in_channels != 64:
+        raise unsupported(part, "FLUX.1 Fill, Canny or Depth")
+    sizes = joint_block_sizes(part, width) | guided_block_sizes(part, "FLUX.1-schnell")
+    return ("flux-dev",), sizes | {
+        "joint_attention_dim": part.shape("txt_in.weight", "context_embedder.weight")[1]
+    }
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    return {
+        "vae": vae_slot("SDXL or FLUX.1", "AutoencoderKL", model.spec.latent_channels),
+        "text_encoder": text_slot("CLIP", "CLIPTextModel", field_width(model, "pooled_embeds")),
+        "text_encoder_2": text_slot("T5", "T5EncoderModel", field_width(model)),
+    }
+
+
+def _convert(rows: Rows, config: Any) -> Rows:
+    return at_stock_width("FluxTransformer2DModel", renamed(rows, {r"_norm\.weight$": "_norm.scale"}), config)
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="FLUX.1",
+    marks=(
+        "double_blocks.0.img_mod.lin.weight img_in.weight",
+        "single_transformer_blocks.0.proj_mlp.weight time_text_embed.text_embedder.linear_1.weight",
+    ),
+    read_sizes=_read_sizes,
+    slots=_slots,
+    convert=_convert,
+)
+
+
 class Flux(joint.JointAttentionModel):
     """FLUX.1-dev text-to-image, with guidance as an input. The family `flux-dev`."""
 
@@ -34,6 +78,7 @@ class Flux(joint.JointAttentionModel):
     default_checkpoint = "black-forest-labs/FLUX.1-dev"
     pipeline_class = "FluxPipeline"
     denoiser_class = "FluxTransformer2DModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer_2", TEXT_TOKENS)
     block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS, *joint.SINGLE_STREAM_LAYERS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,6 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
 from reelfeed.families.flux import Flux
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit, joint_block_sizes
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.renaming import by_diffusers
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.spec import Config, Fields, LoraLayers, ModelSpec, image_spec
 
@@ -55,10 +60,41 @@ def _tiny_configs(guided: bool) -> Mapping[str, Config]:
 CONFIGS_9B = _configs(heads=32, double=8, single=24, text_width=4096, guided=False)
 
 
+def _read_sizes(part: Part) -> Fit:
+    width, text_width = part.shape("txt_in.weight", "context_embedder.weight")
+    is_guided = part.has(r"guidance_in\.|time_guidance_embed\.guidance_embedder\.")
+    klein = "flux2-klein-9b" if width == 4096 else "flux2-klein-4b"
+    return ("flux2-dev" if is_guided else klein,), joint_block_sizes(part, width) | {
+        "num_single_layers": part.count("single_blocks|single_transformer_blocks"),
+        "joint_attention_dim": text_width,
+    }
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    """Its latents are 2x2 cells of the VAE's, and its text is three layers' states."""
+    names = ("Qwen3", "Qwen3Model") if "Klein" in model.pipeline_class else ("Mistral 3", "MistralModel")
+    return {
+        "vae": vae_slot("FLUX.2", "AutoencoderKLFlux2", model.spec.latent_channels // 4),
+        "text_encoder": text_slot(*names, field_width(model) // 3),
+    }
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="FLUX.2",
+    marks=("double_stream_modulation_img.lin.weight", "double_stream_modulation_img.linear.weight"),
+    read_sizes=_read_sizes,
+    slots=_slots,
+    convert=functools.partial(by_diffusers, "Flux2Transformer2DModel"),
+    lora_words="(double|single)_blocks|(img|txt)_(attn|mlp|in)|(time|guidance)_in|(in|out|final)_layer"
+    "|adaLN_modulation",
+)
+
+
 class _Flux2(joint.JointAttentionModel):
     """Its latents are the VAE's with each 2x2 cells as channels, since that is how they are normalised."""
 
     denoiser_class = "Flux2Transformer2DModel"
+    _file_format = _FILE_FORMAT
     block_classes = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
     lora_targets = (
         *joint.ATTENTION_LAYERS,

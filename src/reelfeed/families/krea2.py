@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.renaming import by_diffusers
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.qwen_image import QwenImage
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask
@@ -24,6 +29,29 @@ _TURBO_SHIFT = math.exp(1.15)
 _TEXT_LAYERS = "text_encoder_select_layers"
 
 
+def _read_sizes(part: Part) -> Fit:
+    """It has one width."""
+    return ("krea-2",), {"num_layers": part.count("blocks|transformer_blocks")}
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    return {
+        "vae": vae_slot("Wan", "AutoencoderKLQwenImage", model.spec.latent_channels),
+        "text_encoder": text_slot("Qwen3-VL", "Qwen3VLTextModel", field_width(model)),
+    }
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="Krea 2",
+    marks=("txtfusion.projector.weight", "text_fusion.projector.weight"),
+    read_sizes=_read_sizes,
+    slots=_slots,
+    convert=functools.partial(by_diffusers, "Krea2Transformer2DModel"),
+    lora_words="(layerwise|refiner)_blocks",
+    idle=("last.up.weight", "last.down.weight"),
+)
+
+
 class Krea2(joint.JointAttentionModel):
     """Krea 2 text-to-image: Raw, and the distilled Turbo. The family `krea-2`."""
 
@@ -31,6 +59,7 @@ class Krea2(joint.JointAttentionModel):
     default_checkpoint = "krea/Krea-2-Raw"
     pipeline_class = "Krea2Pipeline"
     denoiser_class = "Krea2Transformer2DModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer", MAX_TEXT_TOKENS - 5)  # Five tokens of the template follow the caption.
     block_classes = ("Krea2TransformerBlock",)
     lora_targets = (*joint.PICTURE_QKV, "attn.to_gate", "attn.to_out.0", "ff.gate", "ff.up", "ff.down")

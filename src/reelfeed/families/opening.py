@@ -7,7 +7,8 @@ from typing import NamedTuple
 from reelfeed.errors import SettingsError
 from reelfeed.families.base import Model
 from reelfeed.families.formats import denoisers, file_names
-from reelfeed.families.formats.parts import OPTIONS, Part, read_parts
+from reelfeed.families.formats.kinds import read_parts
+from reelfeed.families.formats.parts import OPTIONS, Part
 from reelfeed.families.placing import place
 from reelfeed.families.runtime.checkpoints import Checkpoint
 from reelfeed.families.runtime.files import FileCheckpoint

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from reelfeed.errors import SettingsError
 from reelfeed.families.base import Model
+from reelfeed.families.formats.denoisers import slots_of
 from reelfeed.families.formats.encoders import config_of
 from reelfeed.families.formats.parts import OPTIONS, Part
-from reelfeed.families.formats.slots import Encoder, Slot, network_of, slots_of
+from reelfeed.families.formats.slots import Encoder, Slot, network_of
 
 
 def place(model: Model, parts: list[Part], before: Mapping[str, Encoder]) -> dict[str, Encoder]:

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit, has_clean_sources, joint_block_sizes
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.slots import HasSlots, Network, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, upload
 from reelfeed.families.runtime.tiny import tiny_tokenizer
@@ -32,6 +35,32 @@ _MASK = "encoder_hidden_states_mask"
 _VAE = {"z_dim": 16, "temperal_downsample": [False, True, True]}
 
 
+def _read_sizes(part: Part) -> Fit:
+    width, text_width = part.shape("txt_in.weight")
+    alike = ("qwen-image", "qwen-image-edit-2509", "qwen-image-edit-2511")
+    sizes = joint_block_sizes(part, width) | {"joint_attention_dim": text_width}
+    return alike[2:] if has_clean_sources(part) else alike, sizes
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    text = text_slot("Qwen2.5-VL", "Qwen2_5_VLTextModel", field_width(model))
+    if "Edit" in model.pipeline_class:
+        pieces = {"language_model": text.pieces[""], "visual": Network("vision tower", "Qwen2.5-VL")}
+        text = Slot("Qwen2_5_VLModel", pieces)
+    return {
+        "vae": vae_slot("Wan", "AutoencoderKLQwenImage", model.spec.latent_channels),
+        "text_encoder": text,
+    }
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="Qwen-Image",
+    marks=("transformer_blocks.0.img_mod.1.weight",),
+    read_sizes=_read_sizes,
+    slots=_slots,
+)
+
+
 class QwenImage(joint.JointAttentionModel):
     """Qwen-Image text-to-image. The family `qwen-image`."""
 
@@ -39,6 +68,7 @@ class QwenImage(joint.JointAttentionModel):
     default_checkpoint = "Qwen/Qwen-Image"
     pipeline_class = "QwenImagePipeline"
     denoiser_class = "QwenImageTransformer2DModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("QwenImageTransformerBlock",)
     lora_targets = (

@@ -13,6 +13,7 @@ from typing import TypeVar
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families.base import Model
 from reelfeed.families.flux2 import CONFIGS_9B
+from reelfeed.families.formats.denoisers import DenoiserFormat
 from reelfeed.families.ltx2.configs import CONFIGS_2_0, CONFIGS_2_5
 from reelfeed.families.opening import Release, open_file, with_encoders
 from reelfeed.families.runtime.checkpoints import Checkpoint, FolderCheckpoint, RandomCheckpoint
@@ -194,6 +195,11 @@ def _built_in() -> dict[str, type[Model]]:
         for alias in line.names
     ]
     return {each.family: each for each in exported if Model in getattr(each, "__mro__", ())[1:]}
+
+
+def file_formats() -> dict[str, DenoiserFormat]:
+    """By the class of the denoiser, so that they also serve a user's family that has one of these."""
+    return {each.denoiser_class: each._file_format for each in _built_in().values() if each._file_format}
 
 
 def _recognise(name: str, checkpoint: Checkpoint) -> Model:

@@ -7,6 +7,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families.base import Batch, Model
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit, unsupported
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.renaming import Rows, by_diffusers, renamed
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import upload
 from reelfeed.families.spec import Config, Cost, Fields, LoraLayers, ModelSpec, image_spec
@@ -31,6 +35,43 @@ _SCHEDULER = {
 _LATENTS = {"latent_channels": 4, "scaling_factor": 0.13025}
 
 
+def _read_sizes(part: Part) -> Fit:
+    """SDXL has one size, so this only tells it from the other UNets."""
+    if not part.has(r"label_emb\.|add_embedding\."):
+        raise unsupported(part, "Stable Diffusion 1 or 2")
+    if part.has(r"input_blocks\.11\.|down_blocks\.3\."):
+        raise unsupported(part, "SDXL's refiner")
+    if part.shape("input_blocks.0.0.weight", "conv_in.weight")[1] != 4:
+        raise unsupported(part, "an inpainting or editing version of SDXL")
+    if any(mark.startswith("edm_") for mark in part.marks):
+        raise unsupported(part, "an SDXL with an EDM schedule")
+    return ("sdxl",), {}
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    pooled = field_width(model, "pooled_embeds")
+    return {
+        "vae": vae_slot("SDXL or FLUX.1", "AutoencoderKL", model.spec.latent_channels),
+        "text_encoder": text_slot("CLIP", "CLIPTextModel", field_width(model) - pooled),
+        "text_encoder_2": text_slot("CLIP", "CLIPTextModelWithProjection", pooled),
+    }
+
+
+def _convert(rows: Rows, config: Any) -> Rows:
+    from diffusers.loaders.single_file_utils import LDM_UNET_KEY
+
+    return by_diffusers("UNet2DConditionModel", renamed(rows, {"^": LDM_UNET_KEY}), config)
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="Stable Diffusion",
+    marks=("input_blocks.0.0.weight out.2.weight", "time_embedding.linear_1.weight conv_out.weight"),
+    read_sizes=_read_sizes,
+    slots=_slots,
+    convert=_convert,
+)
+
+
 class Sdxl(Model):
     """Stable Diffusion XL, a UNet that predicts noise. The family `sdxl`."""
 
@@ -38,6 +79,7 @@ class Sdxl(Model):
     default_checkpoint = "stabilityai/stable-diffusion-xl-base-1.0"
     pipeline_class = "StableDiffusionXLPipeline"
     denoiser_class = "UNet2DConditionModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer", TEXT_TOKENS)
     block_classes = ("BasicTransformerBlock",)
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")

@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
 from reelfeed.families.flux import Flux
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.renaming import by_diffusers
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, upload
 from reelfeed.families.spec import Config, Fields, ModelSpec, TextPadding, image_spec
@@ -21,6 +25,37 @@ MAX_TEXT_TOKENS = 512
 TURBO_SHIFT = 3.0
 
 
+def _read_sizes(part: Part) -> Fit:
+    width, text_width = part.shape("cap_embedder.1.weight")
+    (head_width,) = part.shape("layers.0.attention.q_norm.weight", "layers.0.attention.norm_q.weight")
+    return ("z-image",), {
+        "dim": width,
+        "n_layers": part.count("layers"),
+        "n_refiner_layers": part.count("noise_refiner"),
+        "n_heads": width // head_width,
+        "n_kv_heads": width // head_width,
+        "cap_feat_dim": text_width,
+    }
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    return {
+        "vae": vae_slot("SDXL or FLUX.1", "AutoencoderKL", model.spec.latent_channels),
+        "text_encoder": text_slot("Qwen3", "Qwen3Model", field_width(model)),
+    }
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="Z-Image",
+    marks=("cap_pad_token cap_embedder.1.weight",),
+    read_sizes=_read_sizes,
+    slots=_slots,
+    convert=functools.partial(by_diffusers, "ZImageTransformer2DModel"),
+    lora_words="x_embedder|final_layer",
+    idle=("norm_final.weight",),
+)
+
+
 class ZImage(joint.JointAttentionModel):
     """Z-Image text-to-image, and its distilled Turbo. The family `z-image`."""
 
@@ -28,6 +63,7 @@ class ZImage(joint.JointAttentionModel):
     default_checkpoint = "Tongyi-MAI/Z-Image"
     pipeline_class = "ZImagePipeline"
     denoiser_class = "ZImageTransformer2DModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer", MAX_TEXT_TOKENS - 3)  # The chat template puts three before the caption.
     block_classes = ("ZImageTransformerBlock",)
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", *(f"feed_forward.w{n}" for n in (1, 2, 3)))

@@ -9,20 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from reelfeed.families.formats import denoiser_names, encoder_names
+from reelfeed.families.formats import encoder_names
+from reelfeed.families.formats.denoisers import format_of
 from reelfeed.families.formats.header import INPUT_SCALES, SCALES
 from reelfeed.families.formats.parts import Part
 from reelfeed.families.formats.renaming import Rows, by_diffusers, numbered, origins
 
 _WRAPPERS = re.compile(r"^(text_model\.|vision_model\.)")
-
-
-_CONVERTERS = {
-    **{(kind, "denoiser"): convert for kind, convert in denoiser_names.CONVERTERS.items()},
-    **encoder_names.CONVERTERS,
-}
-# Early files of Z-Image and Krea 2 have these, and no program reads them.
-_IDLE = {"Z-Image": ("norm_final.weight",), "Krea 2": ("last.up.weight", "last.down.weight")}
 
 
 def plain_name(name: str) -> str:
@@ -47,7 +40,8 @@ def weights_of(module: Any) -> dict[str, Tensor]:
 def is_needed(part: Part, stored_name: str) -> bool:
     """A text encoder's file may have layers for other tasks, but these networks need all of their own."""
     ends = (".weight", ".bias") if part.kind == "LTX-2" else ".weight"  # Its versions differ in their biases.
-    is_weight = stored_name.endswith(ends) and stored_name not in _IDLE.get(part.kind, ())
+    known = format_of(part)
+    is_weight = stored_name.endswith(ends) and not (known and stored_name in known.idle)
     return is_weight and part.role in ("denoiser", "connector")
 
 
@@ -61,6 +55,7 @@ def _convert(part: Part, rows: Rows, module: Any) -> Rows:
     extras = (*SCALES, *INPUT_SCALES, "comfy_quant")
     rows = {name: each for name, each in rows.items() if not name.endswith(extras)}
     config = getattr(module, "config", None)
-    if own := _CONVERTERS.get((part.kind, part.role)):
+    known = format_of(part)
+    if own := known.convert if known else encoder_names.CONVERTERS.get((part.kind, part.role)):
         return own(rows, config)
     return by_diffusers(type(module).__name__, rows, config)

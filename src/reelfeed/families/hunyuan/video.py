@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
 from reelfeed.families.hunyuan.common import Hunyuan
+from reelfeed.families.hunyuan.files import FILE_FORMAT
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, mask_arguments
 from reelfeed.families.runtime.tiny import tiny_tokenizer
@@ -37,6 +38,7 @@ class HunyuanVideo(Hunyuan):
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo"
     pipeline_class = "HunyuanVideoPipeline"
     denoiser_class = "HunyuanVideoTransformer3DModel"
+    _file_format = FILE_FORMAT
     text_limit = ("tokenizer", 256)  # The pipeline's default
     block_classes = ("HunyuanVideoTransformerBlock", "HunyuanVideoSingleTransformerBlock")
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS, *joint.SINGLE_STREAM_LAYERS)

@@ -13,6 +13,7 @@ import numpy as np
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch
 from reelfeed.families.hunyuan.common import Hunyuan
+from reelfeed.families.hunyuan.files import FILE_FORMAT_15
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, mask_arguments
 from reelfeed.families.runtime.tiny import tiny_tokenizer
@@ -41,6 +42,7 @@ class HunyuanVideo15(Hunyuan):
     default_checkpoint = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-720p_t2v"
     pipeline_class = "HunyuanVideo15Pipeline"
     denoiser_class = "HunyuanVideo15Transformer3DModel"
+    _file_format = FILE_FORMAT_15
     text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("HunyuanVideo15TransformerBlock",)
     lora_targets = (*joint.ATTENTION_LAYERS, *joint.FEED_FORWARD_LAYERS)

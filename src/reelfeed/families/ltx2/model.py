@@ -13,6 +13,7 @@ from reelfeed.families.connectors import ModelWithConnectors
 from reelfeed.families.first_frame import first_frame_conditions, first_frames_given, frames_to_predict
 from reelfeed.families.joint_attention import log_shift
 from reelfeed.families.ltx2.configs import CONFIGS_2_3, SCHEDULER, TINY_CONFIGS
+from reelfeed.families.ltx2.files import FILE_FORMAT
 from reelfeed.families.spec import AudioSpec, Config, Cost, Fields, LoraLayers, ModelSpec, TextPadding
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Ltx2(ModelWithConnectors):
     default_checkpoint = "diffusers/LTX-2.3-Diffusers"
     pipeline_class = "LTX2Pipeline"
     denoiser_class = "LTX2VideoTransformer3DModel"
+    _file_format = FILE_FORMAT
     block_classes = ("LTX2VideoTransformerBlock", "LTX2TransformerBlock1d")  # The second is the connectors'.
     lora_targets: ClassVar[tuple[str, ...]] = (*_LAYERS, *_FEED_FORWARD)
     silent_lora_targets = (

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelfeed.families import joint_attention as joint
 from reelfeed.families.base import Batch, Model
+from reelfeed.families.formats.denoisers import DenoiserFormat, Fit, head_sizes
+from reelfeed.families.formats.parts import Part
+from reelfeed.families.formats.slots import HasSlots, Slot, field_width, text_slot, vae_slot
 from reelfeed.families.joint_attention import BlockLayouts, fuse_layers, split_layers
 from reelfeed.families.runtime import tiny_parts
 from reelfeed.families.runtime.host import host_mask, mask_arguments
@@ -37,6 +40,32 @@ _MODULATION_LAYERS = {"mod_x": ("norm1.linear",), "mod_y": ("norm1_context.linea
 _COMFYUI_BLOCKS: BlockLayouts = {"transformer_blocks": ("blocks", {**_BLOCK_LAYERS, **_MODULATION_LAYERS})}
 
 
+def _read_sizes(part: Part) -> Fit:
+    width = part.shape("x_embedder.proj.weight", "patch_embed.proj.weight")[0]
+    (head_width,) = part.shape("blocks.0.attn.q_norm_x.weight", "transformer_blocks.0.attn1.norm_q.weight")
+    stream_width, text_width = part.shape("t5_yproj.weight", "time_embed.caption_proj.weight")
+    return ("mochi-1",), head_sizes(width, head_width) | {
+        "num_layers": part.count("blocks|transformer_blocks"),
+        "pooled_projection_dim": stream_width,
+        "text_embed_dim": text_width,
+    }
+
+
+def _slots(model: HasSlots) -> dict[str, Slot]:
+    return {
+        "vae": vae_slot("Mochi", "AutoencoderKLMochi", model.spec.latent_channels),
+        "text_encoder": text_slot("T5", "T5EncoderModel", field_width(model)),
+    }
+
+
+_FILE_FORMAT = DenoiserFormat(
+    kind="Mochi",
+    marks=("t5_yproj.weight", "time_embed.caption_proj.weight"),
+    read_sizes=_read_sizes,
+    slots=_slots,
+)
+
+
 class Mochi(Model):
     """Mochi 1 text-to-video. The family `mochi-1`."""
 
@@ -44,6 +73,7 @@ class Mochi(Model):
     default_checkpoint = "genmo/mochi-1-preview"
     pipeline_class = "MochiPipeline"
     denoiser_class = "MochiTransformer3DModel"
+    _file_format = _FILE_FORMAT
     text_limit = ("tokenizer", MAX_TEXT_TOKENS)
     block_classes = ("MochiTransformerBlock",)
     lora_targets = tuple(part for parts in _BLOCK_LAYERS.values() for part in parts)

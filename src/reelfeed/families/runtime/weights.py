@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from reelfeed.errors import ReelfeedError
 from reelfeed.families.formats.header import SCALES, find_scales, read_header
-from reelfeed.families.formats.parts import Part, read_parts
+from reelfeed.families.formats.kinds import read_parts
+from reelfeed.families.formats.parts import Part
 from reelfeed.families.runtime.checkpoints import weight_files
 
 _FOLDER_STEM = "diffusion_pytorch_model"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from reelfeed.errors import ReelfeedError
 from reelfeed.families.base import Batch, Model
 from reelfeed.families.spec import Config, Cost, Fields, LoraLayers, ModelSpec, TextPadding
+from reelfeed.families.wan.files import FILE_FORMAT
 
 if TYPE_CHECKING:
     import torch
@@ -72,6 +73,7 @@ class Wan21TextToVideo(Model):
     default_checkpoint = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     pipeline_class = "WanPipeline"
     denoiser_class = "WanTransformer3DModel"
+    _file_format = FILE_FORMAT
     text_limit = ("tokenizer", TEXT_TOKENS)
     block_classes = ("WanTransformerBlock",)
     lora_targets: ClassVar[tuple[str, ...]] = (
