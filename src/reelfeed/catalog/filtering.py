@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from reelfeed.datasets.filters import MEASURED, Filter
+from reelfeed.datasets.records import CLIP_EDITS
 from reelfeed.datasets.rows import Rows, column_key
 from reelfeed.errors import SettingsError
 from reelfeed.tables import CHUNK_ROWS, release_pages
@@ -40,6 +41,15 @@ class Columns(Protocol):
 
 def user_columns(names: Collection[str]) -> list[str]:
     return [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)]
+
+
+def has_any_caption(files: pa.Table) -> NDArray[np.bool_]:
+    """Whether each file has a caption, or else one of its clips has, from an edits table."""
+    has_caption = np.array(files["has_caption"].fill_null(False).to_numpy(), bool)
+    if CLIP_EDITS.name in files.column_names:
+        edits = files[CLIP_EDITS.name].combine_chunks()
+        has_caption[edits.value_parent_indices().filter(edits.flatten().field("captions").is_valid())] = True
+    return has_caption
 
 
 def sample_rows(num_rows: int, messages: pa.Table | None) -> NDArray[np.bool_]:

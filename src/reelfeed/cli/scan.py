@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from reelfeed import storage
 from reelfeed.api.scan import scan
 from reelfeed.catalog import Catalog
-from reelfeed.catalog.filtering import audio_flags
+from reelfeed.catalog.filtering import audio_flags, has_any_caption
 from reelfeed.cli.flags import add_settings, given
 from reelfeed.cli.printing import (
     as_flags,
@@ -95,7 +95,7 @@ def print_catalog(catalog: Catalog, reasons: pa.ChunkedArray | None = None) -> N
             "A plan with sound lists why, and skips such files."
         )
     used = usable if reasons is None else files.filter(reasons.is_null())
-    if num_uncaptioned := len(used) - _count_captioned(used):
+    if num_uncaptioned := int((~has_any_caption(used)).sum()):  # A plan warns of single clips.
         settings, stand_in = catalog.settings, "the name"
         if settings.default_caption is not None:
             stand_in = repr(default_caption(settings, settings.regularization))
@@ -104,15 +104,6 @@ def print_catalog(catalog: Catalog, reasons: pa.ChunkedArray | None = None) -> N
         print_on_rank0(f"No caption for {count_of(num_uncaptioned, 'file')}: {stand_in} stands in.")
     for warning in catalog.warnings:
         print_on_rank0(f"Warning: {as_flags(warning)}")
-
-
-def _count_captioned(files: pa.Table) -> int:
-    """A file counts if some of its clips have captions. A plan warns of the others."""
-    if CLIP_EDITS.name not in files.column_names:
-        return _count(files["has_caption"])
-    lists = files.filter(pc.invert(files["has_caption"]))[CLIP_EDITS.name].combine_chunks()
-    described = lists.value_parent_indices().filter(lists.flatten().field("captions").is_valid())
-    return _count(files["has_caption"]) + len(described.unique())
 
 
 def _count(flags: pa.ChunkedArray) -> int:
