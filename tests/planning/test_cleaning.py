@@ -1,6 +1,7 @@
 """Shots, borders, copies and scores in plans, judged by the frames that a loader gives."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import shutil
@@ -8,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -15,6 +17,7 @@ from PIL import Image
 import reelfeed as rf
 from reelfeed.catalog import measuring, remembering
 from reelfeed.curation import worker
+from reelfeed.planning.cleaning import count_cleaned, kept_paths
 from reelfeed.planning.shots import crosses_cut
 from support import raw_footage
 from support.footage import MODEL, contents, run_json
@@ -287,6 +290,25 @@ def test_a_cleaned_plan_that_was_stored_opens_and_needs_no_footage(no_decoding):
     assert plan.boxes(range(3)).tolist() == [[0, 16, 96, 64], [0, 0, 96, 64], [0, 16, 96, 64]]
     assert [row["path"] for row in plan.filter("motion > 1").describe([0, 1])] == ["barred.mp4", "plain.mp4"]
     assert plan.fingerprint == rf.Plan.fingerprint.func(plan)
+
+    # Such a plan holds its causes in these words alone, and is summed up from them.
+    files = pa.chunked_array([["It is a copy of a, b.png, which `drop_duplicates` keeps.", "It is empty."]])
+    clips = [
+        "The picture never changes, so `clean` leaves it out.",
+        "The shot is too short: it has 2 frames.",
+    ]
+    clips += ["The picture is black, so `clean` leaves it out."]
+    counts = count_cleaned(
+        dataclasses.replace(plan, reasons=files, skipped_clips=pa.table({"reason": clips}))
+    )
+    assert counts == {
+        "num_short_shots": 1,
+        "num_cropped": 2,
+        "num_copies": 1,
+        "num_black": 1,
+        "num_frozen": 1,
+    }
+    assert kept_paths(files).to_pylist() == ["a, b.png", None]
 
 
 def test_what_cannot_be_cleaned_is_refused(root, tmp_path):
