@@ -74,7 +74,7 @@ def main() -> None:
     paths = prepare(arguments.media, arguments.work)
     measured = {path: measure_file(path) for path in paths}
     copies = find_copies(
-        pa.array([each.fingerprint for each in measured.values()]),
+        lambda row: measured[paths[row]].fingerprint,
         names=pa.array(map(str, paths)),
         has_caption=np.zeros(len(paths), bool),
         pixels=[each.box[2] * each.box[3] for each in measured.values()],

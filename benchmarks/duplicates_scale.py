@@ -25,6 +25,11 @@ PIECE = 1000
 VIDEO_STEPS = 17  # eight seconds
 
 
+def read_photos(folder: Path) -> NDArray[np.float32]:
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    return Stills.from_bytes([measure_file(path).fingerprint for path in paths]).pictures
+
+
 def make_fingerprints(photos: NDArray[np.float32], count: int) -> tuple[pa.ChunkedArray, NDArray[np.int64]]:
     """Fingerprints, and a number for what each shows.
 
@@ -83,16 +88,13 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine("numpy")
 
-    paths = sorted(
-        path for path in arguments.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png")
-    )
-    photos = Stills.from_bytes([measure_file(path).fingerprint for path in paths]).pictures
+    photos = read_photos(arguments.photos)
     fingerprints, subjects = make_fingerprints(photos, arguments.items)
     count, chance = len(subjects), np.random.default_rng(1)
 
     start_seconds = time.process_time()
     copies = find_copies(
-        fingerprints,
+        lambda row: fingerprints[row].as_py(),
         names=pa.array(np.arange(count)).cast(pa.string()),
         has_caption=chance.random(count) < 0.5,
         pixels=chance.integers(10**5, 10**7, count),
@@ -105,7 +107,7 @@ def main() -> None:
     is_right = subjects[copies.group] == subjects
     row = {
         "items": count,
-        "photos": len(paths),
+        "photos": len(photos),
         "fingerprints_GB": fingerprints.nbytes / 1e9,
         "copies": count - len(np.unique(subjects)),
         "copies_found": int((is_right & (copies.group != np.arange(count))).sum()),

@@ -17,9 +17,7 @@ def search(fingerprints, **facts):
         "has_caption": np.zeros(count),
     }
     defaults |= dict.fromkeys(("pixels", "sharpness", "size_bytes"), np.ones(count))
-    copies = find_copies(
-        pa.chunked_array([fingerprints[:1], fingerprints[1:]], pa.binary()), **defaults | facts
-    )
+    copies = find_copies(lambda row: fingerprints[row] or b"", **defaults | facts)
     return copies.group.tolist(), copies.keeper.tolist()
 
 

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from reelfeed import media
 from reelfeed.catalog.probing import read_any_copy
 from reelfeed.catalog.remembering import KEY, Memory, Places, Row, recall_or_work_out
+from reelfeed.catalog.shelf import Shelf
 from reelfeed.datasets import ScanSettings
 from reelfeed.datasets.filters import SCORES
 from reelfeed.errors import MediaError, SettingsError
@@ -61,13 +62,14 @@ def measure_rows(
     rows: ArrayLike,
     ranks: Ranks = _ALONE,
     *,
-    with_fingerprints: bool = False,
+    fingerprints: Shelf | None = None,
     recall_only: bool = False,
 ) -> pa.Table:
     """For each of these usable rows of a catalog: its `box`, `shots` and scores, or else a `reason`.
 
     The box is left, top, width and height in displayed pixels. With `recall_only`, nothing is decoded, and a
-    file that was never measured has only nulls.
+    file that was never measured has only nulls. With a shelf for `fingerprints`, the column `fingerprint`
+    has each file's number there.
     """
     # These take a while to import, and most commands never measure.
     from reelfeed.curation.measuring import MEASURE_VERSION
@@ -86,8 +88,8 @@ def measure_rows(
             num_frames = int(known["num_frames"].to_numpy()[places].sum())
             yield from _measure(files, rows[places], pixels[places], num_frames, settings, memory)
 
-    names = _SCHEMA.names[1 : None if with_fingerprints else -1]
-    return recall_or_work_out(memory, known["content_hash"], names, pixels, work, ranks)
+    names = _SCHEMA.names[1 : None if fingerprints else -1]
+    return recall_or_work_out(memory, known["content_hash"], names, pixels, work, ranks, fingerprints)
 
 
 def _measure(

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from reelfeed import storage
+from reelfeed.catalog.shelf import Shelf
 from reelfeed.datasets.lookups import index_in
 from reelfeed.tables import TableChunks, gather_table, parquet_bytes, parse_parquet, spill
 from reelfeed.workers import Ranks
@@ -76,11 +77,13 @@ def recall_or_work_out(
     costs: NDArray[Any],
     work: Callable[[Places], Generator[Row, None, None]],
     ranks: Ranks,
+    shelf: Shelf | None = None,
 ) -> pa.Table:
     """These columns for each key, on every rank. They are null where `work` gave no row.
 
     `work` gets this rank's share of the places of the unknown keys, the costliest first. It yields their
-    rows, and adds those that last to the memory. Ranks on other machines may remember other keys.
+    rows, and adds those that last to the memory. Ranks on other machines may remember other keys. The last
+    column goes on the `shelf`, if there is one, and the result has its numbers there.
     """
     ranks.require_same(str(len(keys)), "numbers of files")
     names = [KEY.name, *names]
@@ -109,4 +112,7 @@ def recall_or_work_out(
         memory.write()
     blank = pa.Table.from_pylist([{}], recalled.schema)
     found = pa.concat_tables([blank, recalled, gather_table(ranks, fresh).cast(recalled.schema)])
+    if shelf:
+        numbers = [shelf.put(batch[0]) for batch in TableChunks(found.select(names[-1:]))]
+        found = found.set_column(len(names) - 1, names[-1], pa.chunked_array(numbers))
     return spill(TableChunks(found).walk(np.maximum(0, index_in(keys, found[KEY.name])), *names[1:]))

@@ -40,7 +40,7 @@ class Copies(NamedTuple):
 
 
 def find_copies(
-    fingerprints: pa.Array | pa.ChunkedArray,
+    read_fingerprint: Callable[[int], bytes],
     *,
     names: pa.Array | pa.ChunkedArray,
     has_caption: ArrayLike,
@@ -48,19 +48,19 @@ def find_copies(
     sharpness: ArrayLike,
     size_bytes: ArrayLike,
 ) -> Copies:
-    """Each argument has a row for each file. A null fingerprint is nobody's copy.
+    """The other arguments have a row for each file. An empty fingerprint is nobody's copy.
 
     Of copies, the one with a caption is kept. After that it is the longest, the one with the most pixels,
     the sharpest, the largest file and the first by name, where small differences in the first three do not
     count. The order of the rows has no effect.
     """
-    files = _Files(fingerprints)
+    files = _Files(read_fingerprint, len(names))
     pixels, size_bytes = np.asarray(pixels, np.float64), np.asarray(size_bytes, np.float64)
     sharpness = np.nan_to_num(np.asarray(sharpness, np.float64))
     name_ranks = pc.rank(names, tiebreaker="first").to_numpy()
     order = np.lexsort((name_ranks, -size_bytes, -pixels, -files.seconds))
 
-    group = np.arange(len(fingerprints))
+    group = np.arange(len(names))
     for is_of_kind, keys, trees, match in (
         (files.is_still, files.still_keys, _STILL_TREES, files.are_same_stills),
         (files.is_video, files.video_keys, _VIDEO_TREES, files.share_footage),
@@ -92,12 +92,12 @@ def find_copies(
 class _Files:
     """The fingerprints, which are read as they are needed since they may not fit in memory."""
 
-    def __init__(self, fingerprints: pa.Array | pa.ChunkedArray) -> None:
-        self._fingerprints = fingerprints
-        self.is_still, self.is_video, self._has_close_up = np.zeros((3, len(fingerprints)), bool)
-        self.seconds = np.zeros(len(fingerprints))
-        for row, scalar in enumerate(fingerprints):
-            if fingerprint := scalar.as_py():
+    def __init__(self, read_fingerprint: Callable[[int], bytes], count: int) -> None:
+        self._read_one = read_fingerprint
+        self.is_still, self.is_video, self._has_close_up = np.zeros((3, count), bool)
+        self.seconds = np.zeros(count)
+        for row in range(count):
+            if fingerprint := read_fingerprint(row):
                 if fingerprint[0] != VERSION:
                     raise StorageError(
                         f"A fingerprint has version {fingerprint[0]}, but this release reads only "
@@ -153,10 +153,10 @@ class _Files:
         return find_overlap(self._video(row), self._video(other))
 
     def _read(self, rows: Rows) -> list[bytes]:
-        return [self._fingerprints[row].as_py() for row in rows.tolist()]
+        return list(map(self._read_one, rows.tolist()))
 
     def _video(self, row: int) -> Video:
-        return Video.from_bytes(self._fingerprints[int(row)].as_py())
+        return Video.from_bytes(self._read_one(int(row)))
 
 
 def _lead(rows: Rows, candidates: NDArray[np.int32], match: Test) -> Rows:

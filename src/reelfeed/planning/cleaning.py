@@ -23,6 +23,7 @@ from reelfeed.planning.table import BOX
 from reelfeed.tables import TableChunks, byte_rows, in_pieces, places_in, spill
 from reelfeed.workers import Ranks
 
+# A saved plan has no other record of these causes, so their wording is a part of its format.
 _COPY, _KEPT = "It is a copy of ", ", which `drop_duplicates` keeps."
 _BLACK = "The picture is black, so `clean` leaves it out."
 _FROZEN = "The picture never changes, so `clean` leaves it out."
@@ -79,8 +80,6 @@ def clean_plan(plan: Plan, measured: MeasuredFiles, parts: Ints) -> tuple[Plan, 
         if (flat.to_numpy().reshape(-1, 4) != plan.boxes(np.arange(len(plan)))).any():
             columns[BOX] = pa.FixedSizeListArray.from_arrays(flat, 4)
     plan = with_clip_columns(plan, columns) if columns else plan
-    if "fingerprint" not in measured.table.column_names:
-        return plan, reasons, np.empty(0, np.int64)
     return _settle_copies(plan, measured, reasons)
 
 
@@ -96,14 +95,14 @@ def _black_or_frozen(plan: Plan, measured: MeasuredFiles) -> pa.Array:
 
 def _settle_copies(plan: Plan, measured: MeasuredFiles, reasons: pa.Array) -> tuple[Plan, pa.Array, Ints]:
     """Only files that give a sample compete, so none is dropped for a copy that is of no use."""
+    if measured.fingerprints is None or not reasons.null_count:
+        return plan, reasons, np.empty(0, np.int64)
     files, rows = plan.catalog.chunks, np.unique(plan.clips.row[np.asarray(reasons.is_null())])
-    if not len(rows):
-        return plan, reasons, rows
     found = TableChunks(measured.table).walk(
         measured.rows.searchsorted(rows), "box", "sharpness", "fingerprint"
     )
     groups, keepers = np.tile(np.arange(len(files)), (2, 1))
-    groups[rows], keepers[rows] = find_copied_rows(files, rows, spill(found))
+    groups[rows], keepers[rows] = find_copied_rows(files, rows, spill(found), measured.fingerprints)
     hashes = files.walk(groups[plan.clips.row], "content_hash")
     sides = [held_out(byte_rows(some[0]), plan.settings.holdout) for some in hashes]
     plan = dataclasses.replace(plan, held_out=np.concatenate(sides))

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from reelfeed.catalog import Catalog
 from reelfeed.catalog.measuring import measure_rows
+from reelfeed.catalog.shelf import Shelf
 from reelfeed.catalog.shots import Shots, Spans
 from reelfeed.planning.clips import Clips
 from reelfeed.planning.clock import Clock, Ints
@@ -27,8 +28,9 @@ class MeasuredFiles:
         with_fingerprints: bool = False,
     ) -> None:
         self.rows, self._settings, clock = rows, settings, Clock.of(settings)
+        self.fingerprints = Shelf() if with_fingerprints else None
         self.table = measure_rows(
-            catalog.chunks, catalog.settings, rows, ranks or Ranks(), with_fingerprints=with_fingerprints
+            catalog.chunks, catalog.settings, rows, ranks or Ranks(), fingerprints=self.fingerprints
         )
         self._files = files = catalog.chunks.take(
             rows, "path", "rate_num", "rate_den", "start_seconds", "end_seconds"

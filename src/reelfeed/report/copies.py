@@ -39,7 +39,7 @@ def find_keepers(survey: Survey, statuses: pa.Table) -> Ints:
     rows = np.union1d(survey.rows, np.intersect1d(np.flatnonzero(is_equal.to_numpy()), plan.clips.row))
     places = survey.places[rows]
     measured = survey.measured.drop_columns("shots").take(pa.array(places, mask=places < 0))
-    keepers[rows] = find_copied_rows(plan.catalog.chunks, rows, measured).keeper
+    keepers[rows] = find_copied_rows(plan.catalog.chunks, rows, measured, survey.fingerprints).keeper
     return keepers
 
 

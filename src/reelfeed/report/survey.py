@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reelfeed.catalog.measuring import measure_rows, why_unmeasurable
+from reelfeed.catalog.shelf import Shelf
 from reelfeed.catalog.shots import Shots, Spans
 from reelfeed.datasets.filters import SCORES
 from reelfeed.planning import Plan
@@ -28,19 +29,20 @@ class Survey:
     rows: Ints
     """Of the catalog, rising."""
     measured: pa.Table | None
-    """What `measure_rows` gave for them, with fingerprints. None if the files cannot be measured."""
+    """What `measure_rows` gave for them. None if the files cannot be measured."""
+    fingerprints: Shelf
 
     @classmethod
     def of(cls, plan: Plan, sample_order: Ints) -> "Survey":
         """Of the first files in this order. Those that were measured before cost nothing."""
-        catalog = plan.catalog
+        catalog, fingerprints = plan.catalog, Shelf()
         if catalog.encoded or why_unmeasurable(catalog.settings, catalog.chunks):
-            return cls(plan, np.empty(0, np.int64), None)
+            return cls(plan, np.empty(0, np.int64), None, fingerprints)
         measure = functools.partial(measure_rows, catalog.chunks, catalog.settings)
         rows = without_repeats(plan.clips.row[sample_order])[:MAX_FILES]
         is_known = measure(rows, recall_only=True)["box"].is_valid().to_numpy()
         rows = np.sort(rows[is_known | _are_affordable(plan, rows)])
-        return cls(plan, rows, measure(rows, with_fingerprints=True))
+        return cls(plan, rows, measure(rows, fingerprints=fingerprints), fingerprints)
 
     @functools.cached_property
     def places(self) -> Ints:
