@@ -217,6 +217,13 @@ def test_either_of_wan22s_files_finds_the_other(wan22, tmp_path):
         rf.families.load(f"wan2.2-i2v:{unnamed}")
 
 
+def test_a_flux_file_is_refused_as_sdxls_denoiser(tmp_path):
+    """FLUX.1's converter asks for sizes that a UNet's config has as None."""
+    weights = comfyui.comfyui_weights(rf.families.load("tiny:flux-dev"), "transformer")
+    with pytest.raises(rf.ReelfeedError, match=r"does not fit.* holds the FLUX.1 denoiser"):
+        rf.families.load("tiny:sdxl").load_denoiser(weights_file=save(weights, tmp_path / "a.safetensors"))
+
+
 def test_wrong_files_are_named_for_what_they_are(wan22, tmp_path):
     weights, whole = load_file(wan22["model"]), Path(wan22["model"]).read_bytes()
     layer, zeros = "blocks.0.ffn.0", torch.zeros(2, 2)

@@ -122,7 +122,7 @@ def match_part(part: Part, module: Any, mismatch: str, remedy: str) -> dict[str,
 
     try:
         traced = trace_rows(part, module)
-    except (KeyError, IndexError, RuntimeError, AttributeError) as error:
+    except (KeyError, IndexError, RuntimeError, AttributeError, TypeError) as error:
         raise ReelfeedError(
             f"{mismatch}: it holds {part}, and {error} cannot be converted. {remedy}"
         ) from error
