@@ -1,11 +1,14 @@
 """Several prompts, and prompt files as kohya's scripts and musubi-tuner have them."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.generation.generator import PromptSampler, read_requests
 from reelfeed.generation.prompts import read_prompts
 from reelfeed.generation.settings import SampleSettings
 from support.media import write_image
@@ -53,6 +56,16 @@ def test_training_samples_each_line_at_its_own_size(caplog):
     found = [rf.probe(path) for path in sorted(Path("run/samples").iterdir())]
     assert [(each.kind, each.width) for each in found] == [("image", 64), ("video", 32)] * 2
     assert caplog.text.count("line 1: --fs has no effect") == caplog.text.count("Warning") == 1
+
+
+@pytest.mark.parametrize(("family", "expected"), [("flux2-klein", 1), ("qwen-image-edit", 2)])
+def test_a_prompt_is_encoded_for_each_size_only_if_the_encoder_sees_the_sources(family, expected):
+    Path("prompts.txt").write_text("a kite --w 64\na kite")
+    model, source = rf.families.load(f"tiny:{family}"), write_image(Path("source.png"))
+    settings = SampleSettings(prompt_file="prompts.txt", sample_source=(str(source),), **SMALL)
+    with mock.patch.object(model, "encode_texts", wraps=model.encode_texts) as encode:
+        PromptSampler(model, read_requests(model, settings, (1, 32, 32)), torch.device("cpu"), {})
+    assert [call.args[1] for call in encode.call_args_list].count(["a kite"]) == expected
 
 
 @pytest.mark.parametrize(
