@@ -113,12 +113,13 @@ def write_flash_and_beep(
 
 
 def _encode_sound(stream, samples, first_sample):
-    samples = np.broadcast_to(samples, (stream.layout.nb_channels, samples.shape[1]))
+    encoder = stream.codec_context
+    samples = np.broadcast_to(samples, (encoder.layout.nb_channels, samples.shape[1]))
     packets = []
     for start in range(0, samples.shape[1], _PACKET_SAMPLES):
         part = np.ascontiguousarray(samples[:, start : start + _PACKET_SAMPLES], np.float32)
-        frame = av.AudioFrame.from_ndarray(part, "fltp", stream.layout.name)
-        frame.sample_rate, frame.time_base = stream.rate, Fraction(1, stream.rate)
+        frame = av.AudioFrame.from_ndarray(part, "fltp", encoder.layout.name)
+        frame.sample_rate, frame.time_base = encoder.sample_rate, Fraction(1, encoder.sample_rate)
         frame.pts = first_sample + start
         packets += stream.encode(frame)
     return [packet for packet in packets + stream.encode() if packet.size]
@@ -151,10 +152,11 @@ def edit(path, *parts):
     with av.open(str(path)) as container:
         scales = [stream.time_base.denominator for stream in container.streams]
     data, at = bytearray(path.read_bytes()), 0
+    [movie_scale] = struct.unpack_from(">I", data, data.index(b"mvhd") + 16)
     for scale in scales:
         at = data.index(b"elst", at + 4)
         [delay] = struct.unpack_from(">i", data, at + 16)
-        rows = [(round(1000 * length), delay + round(start * scale), 65536) for start, length in parts]
+        rows = [(round(movie_scale * length), delay + round(start * scale), 65536) for start, length in parts]
         data[at + 8 : at + 24] = struct.pack(f">{1 + 3 * len(rows)}I", len(rows), *sum(rows, ()))
         for name in (b"elst", b"edts", b"trak", b"moov"):
             box = data.rindex(name, 0, at + 4) - 4

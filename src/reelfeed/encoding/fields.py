@@ -51,7 +51,9 @@ class Texts(SampleField):
         used = pc.unique(captions)
         self.num_distinct, self._batch_size = len(used), _TEXT_BATCH_SIZE
         self._texts = pc.unique(pa.concat_arrays([used, pa.array([""], used.type)]))
-        self._text_ids: Places = np.append(pc.index_in(captions, self._texts), self._texts.index("").as_py())
+        self._text_ids: Places = np.append(
+            pc.index_in(captions, self._texts), [self._texts.index("").as_py()]
+        )
 
     @classmethod
     def applies_to(cls, plan: Plan) -> bool:
