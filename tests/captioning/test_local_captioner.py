@@ -9,28 +9,15 @@ from PIL import Image
 import reelfeed as rf
 from reelfeed.cli import main
 from reelfeed.datasets.edits import read_edits
-from reelfeed.families.runtime import tiny_parts
 from reelfeed.tools.captioning import frames, local
+from support.captioner import write_captioner
 from support.media import make_frame
-
-TEMPLATE = (
-    "{% for part in messages[0].content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}"
-)
 
 
 def test_the_defaults_architecture_sees_each_frame(tmp_path, monkeypatch):
     """Its processor has a part for videos, which cannot be loaded without torchvision."""
-    tokenizer, config = tiny_parts.chat_tokenizer(TEMPLATE), tiny_parts.qwen3_vl(16).config
-    for name in ("image_pad", "vision_start", "vision_end"):
-        tokenizer.add_tokens([f"<|{name}|>"], special_tokens=True)
-        setattr(config, f"{name.removesuffix('_pad')}_token_id", len(tokenizer) - 1)
-    torch.manual_seed(0)
-    images = transformers.Qwen2VLImageProcessorPil(patch_size=16)
-    for part in (tokenizer, images, transformers.Qwen3VLForConditionalGeneration(config)):
-        part.save_pretrained(tmp_path)
     monkeypatch.setitem(local._FIRST_TRY, "max_new_tokens", 2)
-    captioner, seen = local.LocalModel(str(tmp_path), "cpu"), []
+    captioner, seen = local.LocalModel(write_captioner(tmp_path), "cpu"), []
     captioner._model.model.visual.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     answer = captioner.ask([Image.fromarray(make_frame(index, 64, 64)) for index in range(3)], "Say.", False)
     assert seen == [3 * 4 * 4] and answer.is_cut_off
