@@ -11,7 +11,13 @@ from support.scenery import pan, resized, scenery, written
 @pytest.mark.parametrize("speed", [0.01, 0.1, 0.5])
 @pytest.mark.parametrize(("rate", "size"), [(12, (96, 54)), (60, (96, 54)), (24, (64, 36))])
 def test_motion_is_the_speed_of_a_pan_at_any_rate_and_size(speed, rate, size):
-    assert score_frames(*pan(0, 1, speed, rate, size)).motion == pytest.approx(100 * speed, rel=0.2)
+    assert score_frames(*pan(0, 1, speed, rate, size)).motion == pytest.approx(100 * speed, rel=0.08)
+
+
+def test_a_pan_along_straight_edges_counts_in_full():
+    frames, seconds = pan(0, 1, 0.05)
+    frames[:, :27] = 128 + 60 * np.sin(np.arange(27)[:, None] / 2)  # as the boards of a wall
+    assert score_frames(frames, seconds).motion == pytest.approx(5, rel=0.15)
 
 
 @pytest.mark.parametrize("seconds", [2, 3, 4.1, 6.1])

@@ -20,7 +20,7 @@ from reelfeed.media.base import WHITE, Colour, Pixels
 from reelfeed.media.geometry import PixelBox
 from reelfeed.media.skimming import Glance, Grey, read_planes, skim
 
-MEASURE_VERSION = 2  # Raise it with any change to what a file's measurement holds.
+MEASURE_VERSION = 3  # Raise it with any change to what a file's measurement holds.
 
 _SMALL_SIDE = 96
 _STILL_SIDE = 2048

@@ -132,6 +132,11 @@ def _smooth(frames: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray((rows[..., :-1] + rows[..., 1:]) / 4)
 
 
+def _simpson(frames: NDArray[np.float32], axis: int) -> NDArray[np.float32]:
+    lines = frames.swapaxes(0, axis)
+    return np.asarray((lines[:-2] + 4 * lines[1:-1] + lines[2:]).swapaxes(0, axis))
+
+
 def _halve(frames: NDArray[np.float32]) -> NDArray[np.float32]:
     return _smooth(_smooth(frames))[..., ::2, ::2]
 
@@ -142,13 +147,11 @@ def _mean_shifts(pairs: NDArray[np.float32], pixel: NDArray[np.float64]) -> NDAr
     # A change of exposure is no motion.
     gain = (first.mean(axis=(1, 2), keepdims=True) + 1) / (last.mean(axis=(1, 2), keepdims=True) + 1)
     last = last * gain
-    middle = (first + last) / 4
-    # All three at the corners between pixels
-    across, down = (
-        np.diff(middle[:, 1:] + middle[:, :-1], axis=2),
-        np.diff(middle[..., 1:] + middle[..., :-1], axis=1),
-    )
-    change = _smooth(last - first)
+    middle, change = (first + last) / 24, (last - first) / 36
+    # Differences understate the slopes of fine detail. Simpson's weights, 1, 4 and 1, weaken a change alike.
+    upright, level = _simpson(middle, 1), _simpson(middle, 2)
+    across, down = upright[..., 2:] - upright[..., :-2], level[:, 2:] - level[:, :-2]
+    change = _simpson(_simpson(change, 1), 2)
 
     rows, columns = (_block_means(length) for length in change.shape[1:])
     xx, xy, yy, xt, yt = (
@@ -156,10 +159,26 @@ def _mean_shifts(pairs: NDArray[np.float32], pixel: NDArray[np.float64]) -> NDAr
         for a, b in ((across, across), (across, down), (down, down), (across, change), (down, change))
     )
     has_texture = xx + yy > _LEAST_SLOPE_LEVELS**2
-    damping = 0.01 * (xx + yy) + 0.02  # Along a straight edge, a shift cannot be seen.
-    xx, yy = xx + damping, yy + damping
-    shifts = np.hypot((yy * xt - xy * yt) * pixel[0], (xx * yt - xy * xt) * pixel[1]) / (xx * yy - xy * xy)
+    # Along a straight edge a shift cannot be seen, so there a block is taken to move with the whole picture.
+    weights = has_texture / (xx + yy + _LEAST_SLOPE_LEVELS**2)
+    whole = ((each * weights).sum(axis=(1, 2), keepdims=True) for each in (xx, xy, yy, xt, yt))
+    pan_across, pan_down = _solve(*whole, damping=1e-3)
+    damping = 0.01 * (xx + yy) + 0.02
+    rightwards, downwards = _solve(
+        xx, xy, yy, xt + damping * pan_across, yt + damping * pan_down, damping=damping
+    )
+    shifts = np.hypot(rightwards * pixel[0], downwards * pixel[1])
     return np.asarray((shifts * has_texture).sum(axis=(1, 2)) / has_texture.sum(axis=(1, 2)).clip(min=1))
+
+
+def _solve(
+    *means: NDArray[np.float32], damping: NDArray[np.float32] | float
+) -> tuple[NDArray[np.float32], ...]:
+    """The shift across and down that best explains a change, from the mean products of it and the slopes."""
+    xx, xy, yy, xt, yt = means
+    xx, yy = xx + damping, yy + damping
+    determinant = xx * yy - xy * xy
+    return (yy * xt - xy * yt) / determinant, (xx * yt - xy * xt) / determinant
 
 
 def _block_means(length: int) -> NDArray[np.float32]:
