@@ -5,11 +5,13 @@ Pictures are grey, from 0 for black to 255 for white, and their borders are alre
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+_Floats = NDArray[np.floating[Any]]
 
 SHARPNESS_SIDE = 320
 
@@ -171,9 +173,7 @@ def _mean_shifts(pairs: NDArray[np.float32], pixel: NDArray[np.float64]) -> NDAr
     return np.asarray((shifts * has_texture).sum(axis=(1, 2)) / has_texture.sum(axis=(1, 2)).clip(min=1))
 
 
-def _solve(
-    *means: NDArray[np.float32], damping: NDArray[np.float32] | float
-) -> tuple[NDArray[np.float32], ...]:
+def _solve(*means: _Floats, damping: _Floats | float) -> tuple[_Floats, _Floats]:
     """The shift across and down that best explains a change, from the mean products of it and the slopes."""
     xx, xy, yy, xt, yt = means
     xx, yy = xx + damping, yy + damping
