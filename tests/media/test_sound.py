@@ -75,6 +75,16 @@ def test_frames_whose_times_are_guessed_or_missing(name, codec, picture_codec, t
     assert flash_seconds(path) == near(7.6) == 7 + beep_seconds(rf.read_audio(path, 7))
 
 
+@pytest.mark.parametrize("codec", ["libmp3lame", "aac", "mp2"])
+def test_avi_keeps_the_encoders_delay_as_a_player_does(codec, tmp_path):
+    path = write_flash_and_beep(tmp_path / "a.avi", codec=codec)
+    with av.open(str(path)) as container:
+        shown = next(frame.time for frame in container.decode(video=0) if frame.to_ndarray()[0, 0] > 127)
+    played = beep_seconds(plain_decode(path), RATE) - shown
+    assert 0.005 < abs(played) < 0.025
+    assert beep_seconds(rf.read_audio(path)) - flash_seconds(path) == near(played)
+
+
 @pytest.mark.parametrize("codec", ["aac", "libopus", "libmp3lame", "mp2", "flac", "pcm_s16le"])
 def test_a_part_is_as_in_a_plain_decode_from_its_first_sample(codec, tmp_path):
     path = write_flash_and_beep(
@@ -253,7 +263,7 @@ def test_what_the_demuxer_skips_over_is_a_failure(name, codec, tmp_path):
     data = np.frombuffer(bytearray(path.read_bytes()), np.uint8)
     data[len(data) * 6 // 10 : len(data) * 7 // 10] = 0
     path.write_bytes(data)
-    with pytest.raises(rf.MediaError, match="a part of its sound is lost"):
+    with pytest.raises(rf.MediaError, match=r"a part of it(s sound)? is lost"):
         rf.read_audio(path)
     assert rf.read_audio(path, 0, 1).std() > 0.1
 

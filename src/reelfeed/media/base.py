@@ -146,7 +146,7 @@ class Media(ABC):
 
     @abstractmethod
     def check_complete(self) -> None:
-        """Raises if the file's end is missing, where opening it does not show that."""
+        """Raises if the file's end or another part is missing, where opening it does not show that."""
 
     @abstractmethod
     def decode_all(self) -> None:

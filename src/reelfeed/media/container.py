@@ -41,7 +41,7 @@ _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
 def open_container(file: MediaFile, format_name: str | None) -> InputContainer:
-    file.require_bytes(_promised_bytes(file, format_name))
+    file.require_bytes(promised_bytes(file, format_name))
     if format_name == "mov":
         mp4.count_samples(file)
     file.seek(0)
@@ -125,7 +125,7 @@ def skips_exactly(codec: VideoCodecContext) -> bool:
     return codec.name == "h264"
 
 
-def _promised_bytes(file: MediaFile, format_name: str | None) -> int:
+def promised_bytes(file: MediaFile, format_name: str | None) -> int:
     """The size that the header gives the file; 0 if it gives none, as after a live recording."""
     if format_name == "avi":
         size = int.from_bytes(file.read_at(4, 4), "little")

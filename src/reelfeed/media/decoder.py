@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import cast
 
 import av
 import numpy as np
@@ -17,6 +16,7 @@ from reelfeed.media import mp4
 from reelfeed.media.container import choose_stream, make_decoder, open_container, skips_exactly
 from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
 from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
+from reelfeed.media.losses import count_intact_frames
 from reelfeed.media.packets import (
     AFTER_LOSS,
     HIDDEN,
@@ -25,6 +25,7 @@ from reelfeed.media.packets import (
     demux,
     from_demuxing,
     from_sample_table,
+    make_packet,
     plain_positions,
     read_plain,
     time_of,
@@ -80,19 +81,21 @@ class Decoder:
         A start that turns out to be bad is made again from further back, so a frame can come twice. The
         last one counts, and only once the iteration has ended. Decoding from frame 0 is never repeated.
         """
-        index = self.track.index
-        keys = np.searchsorted(index.key_frames, wanted, side="right") - 1
-        reached = np.maximum.accumulate(index.packet_of_frame[wanted])
-        jumps = np.flatnonzero(index.key_packets[keys[1:]] > reached[:-1] + 1) + 1
-        for start, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
-            yield from self._decode_with_back_off(int(keys[start]), wanted[start:stop])
+        for key, run in self._runs(wanted, may_jump=True):
+            yield from self._decode_with_back_off(key, run)
 
     def rough_frames(self, wanted: Integers) -> Frames:
-        """Like `frames`, in one run from the start, so each comes once. They are quicker, and blockier."""
+        """Like `frames`, but from the start and never going back. They are quicker, and blockier."""
         self._open(self.track.header)
         self.codec.options["skip_loop_filter"] = "all"
-        yield from self._decode_with_back_off(0, wanted)
+        for number, (key, run) in enumerate(self._runs(wanted, may_jump=False)):
+            yield from self._decode(key, run) if number else self._decode_with_back_off(0, run)
         self._open(self.track.header)
+
+    def require_intact(self, last_frame: int) -> None:
+        if (count := self.track.num_intact_frames) is not None and last_frame >= count:
+            seconds = float(self.track.index.timeline.time_of(count))
+            raise damaged(f"a part of it is lost, somewhere after {seconds:.1f} s")
 
     def lend_container(self, rewinds: bool) -> InputContainer:
         """For reading the sound. It has the whole file and, if it `rewinds`, has not been read from."""
@@ -107,8 +110,9 @@ class Decoder:
             pass
 
     def check_complete(self) -> None:
-        """Finds the truncations that are too costly to look for at every opening."""
+        """Raises for lost frames, and for truncations that are too costly to look for at every opening."""
         file, track, index = self._file, self.track, self.track.index
+        self.require_intact(index.timeline.num_frames - 1)
         if self.container.format.name in BROADCAST_FORMATS:  # Nothing in them says where they should end.
             try:
                 for _ in self.frames(index.frame_of_packet[index.packet_of_frame.max(keepdims=True)]):
@@ -156,6 +160,7 @@ class Decoder:
             can_seek,
             has_audio=bool(self.container.streams.audio),
             can_decode_audio=any(each.codec_context is not None for each in self.container.streams.audio),
+            num_intact_frames=count_intact_frames(self._file, stream, table),
         )
         if (is_undecodable := self._undecodable_start()).any():
             table.flags[is_undecodable] |= HIDDEN
@@ -199,6 +204,24 @@ class Decoder:
                 for frame in self.codec.decode(packet):
                     return times < (frame.pts or 0)
         return is_undecodable
+
+    def _runs(self, wanted: Integers, may_jump: bool) -> Iterator[tuple[int, Integers]]:
+        """Frames to decode in one go, each time with the key to start from."""
+        index = self.track.index
+        self.require_intact(int(wanted.max(initial=0)))
+        keys = np.searchsorted(index.key_frames, wanted, side="right") - 1
+        starts, reached = (
+            index.key_packets[keys[1:]],
+            np.maximum.accumulate(index.packet_of_frame[wanted])[:-1],
+        )
+        is_jump = may_jump & (starts > reached + 1)
+        if self._format_name == "mov":
+            # A key that is not shown leads into an edit, whose frames must not meet those of the one before.
+            hidden = index.key_packets[index.frame_of_packet[index.key_packets] < 0]
+            is_jump |= hidden.searchsorted(starts, "right") > hidden.searchsorted(reached, "right")
+        jumps = np.flatnonzero(is_jump) + 1
+        for start, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
+            yield int(keys[start]), wanted[start:stop]
 
     def _decode_with_back_off(self, key: int, wanted: Integers) -> Frames:
         for start in dict.fromkeys((key, max(key - 1, 0), 0)):
@@ -336,8 +359,7 @@ def _has_hole(packet: "av.Packet[VideoStream]") -> bool:
 
 def _with_number(packet: "av.Packet[VideoStream]", number: int) -> "av.Packet[VideoStream]":
     if packet.is_discard:  # The decoder would swallow its frame, and with it any sign of damage.
-        original, packet = packet, cast("av.Packet[VideoStream]", av.Packet(bytes(packet)))
-        packet.is_keyframe = original.is_keyframe
+        original, packet = packet, make_packet(bytes(packet), packet.is_keyframe)
         for side_data in original.iter_sidedata():
             packet.set_sidedata(side_data)
     packet.pts, packet.dts = number, None

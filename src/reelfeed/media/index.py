@@ -62,16 +62,21 @@ def index_frames(
     # Cuts that were joined without re-encoding overlap: a keyframe is timed before frames that precede it.
     is_overlapped = is_key[shown] & (times[shown] < np.maximum.accumulate(times[shown]))
     has_times = has_times and not is_overlapped.any()
-    is_reordered = (
-        format_name not in _UNTIMED_FORMATS and has_times and bool(np.any(np.diff(times[shown]) < 0))
-    )
-    packet_of_frame = shown[np.argsort(times[shown])] if is_reordered else shown
+    order, has_order = times, has_times and format_name not in _UNTIMED_FORMATS
+    if format_name.startswith("mov") and np.any(packets.flags & HIDDEN):
+        # FFmpeg's times for one edit overlap those for the next, at whose start the decoding time goes back.
+        starts_edit = is_key & np.append(False, np.diff(packets.decode_times) <= 0)
+        order = times + np.cumsum(starts_edit) * (np.ptp(times) + 1)
+        has_order |= bool(starts_edit.any()) and len(np.unique(order[shown])) == len(shown)
+    is_reordered = has_order and bool(np.any(np.diff(order[shown]) < 0))
+    packet_of_frame = shown[np.argsort(order[shown])] if is_reordered else shown
     frame_of_packet = np.full(len(times), -1)
     frame_of_packet[packet_of_frame] = np.arange(len(shown))
 
     key_frames = np.maximum.accumulate(np.append(-1, frame_of_packet))[keys] + 1
     if is_reordered:  # In an open GOP, frames that follow a key but show before it need the key before.
-        key_frames = np.maximum.accumulate(np.maximum(key_frames, np.searchsorted(ticks, times[keys])))
+        earlier = np.searchsorted(order[packet_of_frame], order[keys])
+        key_frames = np.maximum.accumulate(np.maximum(key_frames, earlier))
     key_frames[0] = 0
     keyframes = np.unique(key_frames[key_frames < len(shown)])
 

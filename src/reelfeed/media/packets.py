@@ -59,9 +59,12 @@ def read_plain(file: MediaFile, position: int, size: int, is_key: bool) -> "av.P
     data = file.read(size)
     if len(data) < size:
         raise truncated("it ends inside a frame")
-    packet = cast(
-        "av.Packet[VideoStream]", av.Packet(size)
-    )  # Unlike `data`, it has the padding that decoders need.
+    return make_packet(data, is_key)
+
+
+def make_packet(data: bytes, is_key: bool) -> "av.Packet[VideoStream]":
+    # Made from the bytes themselves, it would lack the padding that decoders need.
+    packet = cast("av.Packet[VideoStream]", av.Packet(len(data)))
     packet.update(data)
     packet.is_keyframe = is_key
     return packet

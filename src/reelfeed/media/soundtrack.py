@@ -1,7 +1,7 @@
 """A video's sound on its picture's timeline: which of the file's times a moment has, and how to get there."""
 
+import bisect
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Generator
@@ -16,7 +16,7 @@ from reelfeed.media.base import Piece
 from reelfeed.media.decoder import Decoder
 from reelfeed.media.edits import anchors_under
 from reelfeed.media.files import MediaFile, damaged, truncated
-from reelfeed.media.framing import has_lost_data
+from reelfeed.media.framing import GAPLESS_FORMATS, has_avi_chunk, has_lost_data
 from reelfeed.media.index import BROADCAST_FORMATS
 from reelfeed.media.mp4 import read_edits
 from reelfeed.media.packets import demux
@@ -32,6 +32,9 @@ from reelfeed.media.sound import (
 # A file may hold sound well before the picture that goes with it. After these, it is read from its start.
 _SEEK_BACK_SECONDS = (0, 1, 10)
 _USUAL_SHORTFALL_SECONDS = 0.02  # A codec's delay may cost a track so much of its end.
+_SETTLING_SECONDS = 0.1  # A decoder takes this long to get over a loss.
+_LOST = "a part of its sound is lost"
+_AVI_CHUNKS_BEFORE = 3  # A seek may land on a lost one, and the first that it finds is passed over.
 
 
 class Soundtrack:
@@ -48,6 +51,8 @@ class Soundtrack:
 
     def pieces(self, start: Fraction, num_samples: int, sample_rate: int) -> Generator[Piece, None, None]:
         anchors, timeline = self._anchors, self._index.timeline
+        last_frames, _ = timeline.select(start + Fraction(num_samples, sample_rate), Fraction(0), 1)
+        self._decoder.require_intact(int(last_frames[0]))
         changes = (round((timeline.time_of(each.frame) - start) * sample_rate) for each in anchors[1:])
         edges = [0, *(min(max(change, 0), num_samples) for change in changes), num_samples]
         for number, (first, last) in enumerate(itertools.pairwise(edges)):
@@ -56,8 +61,11 @@ class Soundtrack:
                 begin, end = zero + first / sample_rate, zero + last / sample_rate
                 try:
                     stream, packets = self._seek(number, begin - PRE_ROLL_SECONDS)
-                    if not self._format_name.startswith("mov"):  # Its index finds every packet.
+                    if self._format_name == "avi":
+                        packets = self._without_lost_chunks(stream, packets)
+                    elif not self._format_name.startswith("mov"):  # Its index finds every packet.
                         shown = zero + float(timeline.duration - start)
+                        begin = max(begin - _SETTLING_SECONDS, float(anchors[number].seconds))
                         packets = self._without_losses(stream, packets, number, begin, min(end, shown))
                     yield from decode_sound(stream, packets, zero, (first, last), sample_rate)
                 finally:
@@ -70,6 +78,9 @@ class Soundtrack:
             if aim <= self._anchors[0].seconds and not self._can_return_to_start():
                 break
             stream = self._borrow(rewinds=False)
+            num_listed = len(self._decoder.stream.index_entries)
+            if self._format_name == "avi" and num_listed < len(self._decoder.track.sizes):
+                break  # After a seek, the time is what the index adds up to, and this one has holes.
             try:
                 is_sure = self._jump(stream, anchor, aim)
             except av.FFmpegError:
@@ -78,9 +89,12 @@ class Soundtrack:
             if is_sure:
                 return stream, packets
             # The packets of the page on which it lands may be cut, or wrongly timed.
-            places = (None, getattr(next(packets, None), "pos", None))
+            landing = getattr(next(packets, None), "pos", None)
+            places = (None, landing)
             first = next((each for each in packets if each.pos not in places and each.pts is not None), None)
             if first is not None and (seconds_of(first) or 0) <= seconds:
+                if self._format_name in GAPLESS_FORMATS and self._is_lost(stream, landing, first.pos):
+                    raise damaged(_LOST)
                 return stream, itertools.chain([first], packets)
             packets.close()
         stream = self._borrow(rewinds=True)
@@ -118,22 +132,44 @@ class Soundtrack:
         self, stream: AudioStream, packets: SoundPackets, anchor: int, begin: float, end: float
     ) -> SoundPackets:
         """Raises at a gap between these times, or an early end, that the recording did not have."""
-        is_lost = functools.partial(has_lost_data, self._file, self._format_name, stream.id)
-        reached, position = math.inf, None
+        begun = reached = math.inf
+        position, is_gapless = None, self._format_name in GAPLESS_FORMATS
         for packet in packets:
             seconds, here = seconds_of(packet), position if packet.pos is None else packet.pos
-            is_gap = seconds is not None and seconds > max(begin, reached + JITTER_SECONDS) and reached < end
-            # In Ogg, the page after a lost one takes over its times.
-            is_suspect = is_gap or self._format_name == "ogg"
-            if is_suspect and position is not None and here is not None and is_lost(position, here):
-                raise damaged("a part of its sound is lost")
+            if position is None and seconds is not None and self._format_name not in BROADCAST_FORMATS:
+                is_first = is_gapless and seconds <= self._anchors[0].seconds + JITTER_SECONDS
+                if is_first or seconds > begin + JITTER_SECONDS:  # The track's start may be what is lost.
+                    begun, reached, position = -math.inf, -math.inf, 0
+            is_gap = seconds is not None and seconds > max(begin, reached + JITTER_SECONDS) and begun < end
+            if (is_gap or is_gapless) and self._is_lost(stream, position, here):
+                raise damaged(_LOST)
             if seconds is not None:
-                reached = seconds + (packet.duration or 0) * float(packet.time_base)
+                begun, reached = seconds, seconds + (packet.duration or 0) * float(packet.time_base)
             position = here
             yield packet
         ends_early = reached + _USUAL_SHORTFALL_SECONDS < end and self._bytes_of(anchor)[1] == math.inf
-        if ends_early and position is not None and is_lost(position, self._file.size_bytes):
+        if ends_early and self._is_lost(stream, position, self._file.size_bytes):
             raise truncated("the end of its sound is lost")
+
+    def _is_lost(self, stream: AudioStream, start: int | None, end: int | None) -> bool:
+        if start is None or end is None:
+            return False
+        return has_lost_data(self._file, self._format_name, stream.id, start, end)
+
+    def _without_lost_chunks(self, stream: AudioStream, packets: SoundPackets) -> SoundPackets:
+        """AVI times sound by counting it, so a loss leaves no gap. Its index says where each chunk was."""
+        entries, number = stream.index_entries, None
+        for packet in packets:
+            if packet.pos is not None:
+                if number is None:
+                    following = bisect.bisect(entries, packet.pos, key=lambda entry: entry.pos)
+                    number = max(0, following - 1 - _AVI_CHUNKS_BEFORE)
+                # Up to the chunk after this one, whose loss may have begun here.
+                while number < len(entries) and (not number or entries[number - 1].pos <= packet.pos):
+                    if not has_avi_chunk(self._file, entries[number].pos):
+                        raise damaged(_LOST)
+                    number += 1
+            yield packet
 
     def _borrow(self, rewinds: bool) -> AudioStream:
         stream = choose_sound(self._decoder.lend_container(rewinds))

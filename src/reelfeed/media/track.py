@@ -18,7 +18,7 @@ from reelfeed.media.timeline import Integers, Timeline
 
 _REMEMBER_FROM_BYTES = 4 * 2**20
 _REMEMBER_FROM_FRAMES = 4000
-_STORED_VERSION = 2  # It is part of the key, so no release meets another's entries.
+_STORED_VERSION = 3  # It is part of the key, so no release meets another's entries.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,7 @@ class Track:
     can_seek: bool
     has_audio: bool
     can_decode_audio: bool
+    num_intact_frames: int | None  # those before the demuxer skipped some; None if it skipped none
     is_plain: bool = False  # whether packets can be read from the file as they are, without a demuxer
     header: bytes = b""  # for a plain MP4: one that describes the stream, and lists no packets
 
@@ -74,6 +75,7 @@ def _serialize(track: Track) -> bytes:
         "tick": str(timeline.tick),
         "anchors": [[frame, str(seconds), position] for frame, seconds, position in index.anchors],
         "audio": [track.has_audio, track.can_decode_audio],
+        "intact": track.num_intact_frames,
         "aspect": str(track.first_pixel_aspect or 0),
         "track": [track.losses, track.first_size, track.can_seek, track.is_plain],
     }
@@ -115,6 +117,7 @@ def _parse(data: bytes) -> Track:
         can_seek,
         has_audio,
         can_decode_audio,
+        facts["intact"],
         is_plain,
         data[offset:],
     )
