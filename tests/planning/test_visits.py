@@ -85,6 +85,16 @@ def test_a_clip_never_shows_the_frame_at_which_its_row_ends(end_seconds):
     assert choose_frames(visit, plan.settings, plan.clock, timeline)[0][0, -1] == 36
 
 
+@pytest.mark.parametrize("frames", [6, 8])
+def test_nor_does_the_last_of_several_clips(frames):
+    catalog = catalog_of(*(video(60, 16, end_seconds=end / 16) for end in range(1, 60)))
+    plan = rf.plan(catalog, frames=frames, fps=8, num_clips=3, short="pad")
+    timeline = Timeline.constant(60, Fraction(16), np.zeros(1, int))
+    assert len(plan) == 59
+    for end, clip in enumerate(np.transpose(plan.clips[1:]).tolist(), 1):
+        assert choose_frames(Visit(*clip, [0.0] * 3), plan.settings, plan.clock, timeline)[0].max() < end
+
+
 @pytest.mark.parametrize("pace", [{"frame_step": 2}, {"fps": 15}])
 def test_random_starts_reach_every_place_or_every_keyframe_that_leaves_room(pace):
     def starts(**options):

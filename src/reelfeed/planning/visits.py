@@ -90,6 +90,10 @@ def _draw_start(
     part, slack = span // num_clips, max(0, span - needed)
     if part >= needed or not settings.clip_overlap:
         earliest = number * span // num_clips
+        if part < needed and not clock.counts_frames and visit.end_ticks < _end_ticks(clock, timeline):
+            # In a tight part, the last clip could reach that next frame, which lies beyond a cut.
+            padding = (visit.frames - visit.valid_frames) * visit.step_ticks
+            earliest = min(earliest, max(0, span - needed + padding))
         latest = earliest + max(0, part - needed)
     elif settings.clips == "random":
         earliest, latest = number * slack // num_clips, (number + 1) * slack // num_clips
@@ -102,6 +106,10 @@ def _draw_start(
         bounds = (origin + earliest) * grain, (origin + latest) * grain
         start_ticks = _keyframe_ticks(clock, timeline, bounds, draw, otherwise=start_ticks)
     return start_ticks
+
+
+def _end_ticks(clock: Clock, timeline: "Timeline") -> int:
+    return math.floor(timeline.time_of(timeline.num_frames) * clock.ticks_per_unit)
 
 
 def _keyframe_ticks(
