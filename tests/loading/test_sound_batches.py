@@ -161,6 +161,12 @@ def test_a_mix_needs_one_rate_and_may_have_silent_plans(catalog):
         rf.Loader(rf.mix(plans))
 
 
+def test_the_silence_of_a_plan_without_sound_lasts_as_long_as_its_clips(catalog):
+    plans = [rf.plan(catalog, resolution=32, frames=4, fps=8, audio_rate=rate) for rate in (16000, None)]
+    loader = rf.Loader(rf.mix([plan.filter("frames > 1") for plan in plans]), 1)
+    assert [batch["audio"].shape[-1] for batch in loader] == [8000] * 6
+
+
 def test_remote_files_and_members_of_tars(tmp_path, monkeypatch):
     clips = [write_flash_and_beep(tmp_path / "data" / name) for name in ("a.mp4", "b.mkv", "c.ts")]
     with tarfile.open(tmp_path / "data" / "shard.tar", "w") as tar:

@@ -103,12 +103,14 @@ class ClipTable(Deferring):
         has_model = getattr(self, "spec", None) is not None
         return SoundRule(self.settings.audio_rate or 0, has_model, self.settings.spacing == "even")
 
-    def sounds(self, clip_ids: ArrayLike) -> Sounds:
+    def sounds(self, clip_ids: ArrayLike, silence_rate: int = 0) -> Sounds:
+        """A plan without sound measures its silence at `silence_rate`, for a mix with others."""
         ids = np.asarray(clip_ids, np.int64).reshape(-1)
         names = {"kind", "rate_num", "rate_den", "has_audio"}.intersection(self.catalog.chunks.names)
         files = self.files(ids, *names)
-        may_have_sound = np.asarray(audio_flags(files).fill_null(True))
-        return sounds_of(self.clips.take(ids), files, may_have_sound, self.sound_rule, self.clock)
+        may_have_sound = np.asarray(audio_flags(files).fill_null(True)) & bool(self.settings.audio_rate)
+        rule = self.sound_rule._replace(sample_rate=self.settings.audio_rate or silence_rate)
+        return sounds_of(self.clips.take(ids), files, may_have_sound, rule, self.clock)
 
     def count_sounds(self) -> tuple[int, int]:
         """How many clips are audible, and how many are muted."""

@@ -187,7 +187,7 @@ class PixelReader(Reader):
             for row, picture, flag in zip(rows.tolist(), plan.boxes(ids).tolist(), is_cropped, strict=True):
                 files[row].update(picture=picture, is_cropped=flag)
             if self._audio_rate:
-                sounds = plan.sounds(ids)
+                sounds = plan.sounds(ids, self._audio_rate)
                 for row, *sound in zip(
                     rows.tolist(), sounds.is_audible.tolist(), sounds.num_samples.tolist(), strict=True
                 ):
