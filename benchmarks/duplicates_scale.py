@@ -1,26 +1,36 @@
-"""The time and memory of the search for copies among many fingerprints.
+"""The time and memory of a whole `rf.plan(..., drop_duplicates=True)` on many files that have been measured.
 
-    python benchmarks/duplicates_scale.py PHOTOS [--items 1000000]
+    python benchmarks/duplicates_scale.py PHOTOS FOLDER [--items 1000000]
 
-The fingerprints are blends of those of the real photos in PHOTOS, so that each has many near neighbours that
-it does not copy.
+The files do not exist. Their fingerprints are blends of those of the real photos in PHOTOS, so that each has
+many near neighbours that it does not copy. FOLDER gets their catalog and their remembered measurements, and a
+later run uses those again. A million take about 1 GB, and more while planning.
 """
 
 import argparse
+import dataclasses
+import multiprocessing
+import os
 import resource
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
 from harness import Figures, Target, print_findings, print_machine
 from numpy.typing import NDArray
 
-from reelfeed.curation.duplicates import find_copies
+import reelfeed as rf
+from reelfeed.catalog import measuring
 from reelfeed.curation.fingerprints import HEADER, VERSION, Stills, Video
 from reelfeed.curation.measuring import measure_file
 from reelfeed.curation.tints import NEUTRAL_LEVEL, TINT_SIDE
+from reelfeed.tables import CHUNK_ROWS, spill
 
+FPS = 24
 PIECE = 1000
 VIDEO_STEPS = 17  # eight seconds
 
@@ -81,44 +91,103 @@ def make_fingerprints(photos: NDArray[np.float32], count: int) -> tuple[pa.Chunk
     return pa.chunked_array(pieces), np.concatenate(subjects)
 
 
+def catalog_of(photos: Path, table: Path) -> rf.Catalog:
+    batches = pq.ParquetFile(table).iter_batches(CHUNK_ROWS)
+    return dataclasses.replace(rf.scan(photos), table=spill(map(pa.table, batches)))
+
+
+def prepare(photos: Path, table: Path, count: int) -> None:
+    fingerprints, subjects = make_fingerprints(read_photos(photos), count)
+    real, chance = rf.scan(photos).table.schema, np.random.default_rng(1)
+    first = next(row for row in rf.scan(photos).table.to_pylist() if not row["reason"])
+    widths = chance.integers(400, 4000, len(subjects)).tolist()
+
+    def file(row: int) -> dict[str, object]:
+        _, is_video, _, _, seconds = HEADER.unpack_from(fingerprints[row].as_py())
+        path = f"{subjects[row]}/{row}.{'mp4' if is_video else 'jpg'}"
+        video = {
+            "kind": "video",
+            "num_frames": int(seconds * FPS),
+            "rate_num": FPS,
+            "duration_num": int(seconds),
+        }
+        return (
+            first
+            | (video if is_video else {})
+            | {
+                "path": path,
+                "location": f"/data/{path}",
+                "width": widths[row],
+                "height": widths[row] * 3 // 4,
+                "size_bytes": int(chance.integers(10**4, 10**6)),
+                "content_hash": xxhash.xxh3_128_digest(path.encode()),
+                "has_caption": bool(chance.random() < 0.5),
+            }
+        )
+
+    with pq.ParquetWriter(table, real) as writer:
+        for start in range(0, len(subjects), CHUNK_ROWS):
+            rows = range(start, min(start + CHUNK_ROWS, len(subjects)))
+            writer.write_table(pa.Table.from_pylist(list(map(file, rows)), real))
+
+    def measure(files, rows, pixels, num_frames, settings, memory):
+        """Stands in for the pass that decodes."""
+        for row in rows.tolist():
+            fingerprint = fingerprints[row].as_py()
+            scores = {"motion": 0.0, "sharpness": chance.random(), "brightness": 0.5}
+            shot = {"start_seconds": 0.0, "end_seconds": HEADER.unpack_from(fingerprint)[-1]}
+            result = scores | {
+                "key": hashes[row].as_py(),
+                "box": [0, 0, widths[row], widths[row] * 3 // 4],
+                "shots": [scores | shot | {"is_black": False, "is_frozen": False}],
+                "fingerprint": fingerprint,
+            }
+            memory.add([result], 0)
+            yield result
+
+    catalog = catalog_of(photos, table)
+    hashes = catalog.table["content_hash"]
+    with mock.patch.object(measuring, "_measure", measure):
+        measuring.measure_rows(catalog.chunks, catalog.settings, np.arange(len(catalog)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--items", type=int, default=1_000_000)
     arguments = parser.parse_args()
-    print_machine("numpy")
+    print_machine("numpy", "pyarrow")
 
-    photos = read_photos(arguments.photos)
-    fingerprints, subjects = make_fingerprints(photos, arguments.items)
-    count, chance = len(subjects), np.random.default_rng(1)
+    home = arguments.folder / str(arguments.items)
+    os.environ["REELFEED_HOME"], table = str(home), home / "catalog.parquet"
+    if not home.exists():
+        home.mkdir(parents=True)
+        # In a process of its own, whose memory does not count
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(prepare, (arguments.photos, table, arguments.items))
+    catalog = catalog_of(arguments.photos, table)
 
     start_seconds = time.process_time()
-    copies = find_copies(
-        lambda row: fingerprints[row].as_py(),
-        names=pa.array(np.arange(count)).cast(pa.string()),
-        has_caption=chance.random(count) < 0.5,
-        pixels=chance.integers(10**5, 10**7, count),
-        sharpness=chance.random(count),
-        size_bytes=chance.integers(10**4, 10**6, count),
-    )
+    plan = rf.plan(catalog, frames=[1, 17], drop_duplicates=True)
     minutes = (time.process_time() - start_seconds) / 60
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
-    is_right = subjects[copies.group] == subjects
+    paths = catalog.table["path"].to_pylist()
+    subjects = np.array([int(path.partition("/")[0]) for path in paths])
+    kept = subjects[np.unique(plan.clips.row)]
     row = {
-        "items": count,
-        "photos": len(photos),
-        "fingerprints_GB": fingerprints.nbytes / 1e9,
-        "copies": count - len(np.unique(subjects)),
-        "copies_found": int((is_right & (copies.group != np.arange(count))).sum()),
-        "other_blends_joined": int((~is_right).sum()),
+        "items": len(paths),
+        "copies": len(paths) - len(np.unique(subjects)),
+        "copies_kept": len(kept) - len(np.unique(kept)),
+        "other_blends_dropped": len(np.setdiff1d(subjects, kept)),
     }
-    limit_minutes = 10 * count / 1e6
+    limit_minutes = 10 * len(paths) / 1e6
     print_findings(
         [
-            Figures("The search", [row]),
+            Figures("The plan", [row]),
             Target("CPU minutes", minutes, f"{limit_minutes:g}", minutes <= limit_minutes),
-            Target("Peak memory with the fingerprints, GB", peak_gb, "2", peak_gb <= 2),
+            Target("Peak memory of the process, GB", peak_gb, "2", peak_gb <= 2),
         ]
     )
 
