@@ -36,7 +36,7 @@ PROBE_SCHEMA = pa.schema(
 )
 SOUND_COLUMNS = ("has_audio", "audio_error")  # Plans that earlier releases saved lack them.
 # Part of every memo's name, so that no release reads what another remembered in another form.
-PROBE_VERSION = 5
+PROBE_VERSION = 6
 # A further column of records, for a mask that has been probed already.
 MASK_PROBE = pa.field("mask_probe", pa.struct(PROBE_SCHEMA))
 BATCH_FILES = 128
