@@ -7,6 +7,8 @@ import traceback
 from types import ModuleType
 from typing import Any
 
+TRAIN_EXTRA = ("accelerate", "diffusers", "ftfy", "peft", "transformers")  # the modules that it brings
+
 _FILES_NAMED = 10
 # What the system says of one file. Its other errors, such as a lack of descriptors, would hit any file.
 _ERRORS_OF_ONE_FILE = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)

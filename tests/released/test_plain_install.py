@@ -28,6 +28,10 @@ cache = rf.encode(plan, "cache", encoder=lambda pixels: {"sum": pixels.flatten(1
 assert len(list(rf.Loader(cache))) == len(list(rf.Loader(plan))) == 2
 assert main(["plan", "data", "--model", "wan2.1-t2v", "--resolution", "32", "--report", "report.html"]) == 0
 assert main(["train", "data", "--model", "tiny:wan2.1-t2v", "--output", "run"]) == 1
+try:
+    rf.train
+except ModuleNotFoundError as error:
+    print(error)
 """
 
 
@@ -67,3 +71,4 @@ def test_loading_needs_no_extra_and_training_names_its_own(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "extra `train`" in done.stderr
+    assert "reelfeed.train needs" in done.stdout

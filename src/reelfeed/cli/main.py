@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import reelfeed
 from reelfeed.cli import printing
-from reelfeed.errors import ReelfeedError, printable
+from reelfeed.errors import TRAIN_EXTRA, ReelfeedError, printable
 
 # Each is a module of this package with `add_flags(parser)` and `run(args)`, imported only when it is used.
 _COMMANDS = {
@@ -29,7 +29,6 @@ _COMMANDS = {
     "proxy": "Write small copies of videos that are quick to decode.",
     "download": "Fetch a model ahead of time.",
 }
-_MISSING_EXTRA = ("accelerate", "diffusers", "ftfy", "peft", "transformers")
 _INTERRUPTED = 130
 
 
@@ -62,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ReelfeedError as error:
         return _fail(str(error))
     except ModuleNotFoundError as error:
-        if error.name not in _MISSING_EXTRA:
+        if error.name not in TRAIN_EXTRA:
             raise
         return _fail(f"This needs {error.name}. Install reelfeed with its extra `train`.")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
