@@ -189,3 +189,21 @@ def test_a_caption_is_found_among_what_surrounds_it(tmp_path, name, text, captio
 def test_joined_rows_of_which_only_one_has_an_extension(tmp_path, second_line, warns):
     write(tmp_path, {"a.jpg": "", "t.csv": f'path,text\na.jpg,"Nice\n{second_line}"'})
     assert ("lines 2 to 3" in "".join(read(tmp_path).warnings)) == warns
+
+
+@pytest.mark.parametrize(
+    ("data", "row", "where", "is_missed"),
+    [
+        ("", "a.mp4,0,0.5,blurry", "not 'blurry' in caption", True),
+        ("rows.csv", "a.mp4,,,blurry", "not 'blurry' in caption", True),
+        ("", "a.mp4,,,sharp", "not 'blurry' in caption", False),
+        ("rows.csv", "a.mp4,,,plain", "not 'blurry' in caption", False),
+        ("", "a.mp4,0,0.5,blurry", "path != 'caption'", False),
+    ],
+)
+def test_where_says_when_it_misses_the_captions_of_edits(tmp_path, caplog, data, row, where, is_missed):
+    write(tmp_path / "data", ["a.mp4"])
+    write(tmp_path / "data", {"rows.csv": "path,caption\na.mp4,plain\n"} if data else {"a.txt": "plain"})
+    write(tmp_path, {"edits.csv": f"path,start,end,caption\n{row}\n"})
+    read(tmp_path / "data" / data, edits=str(tmp_path / "edits.csv"), where=where)
+    assert ("misses those that `edits` gives" in caplog.text) == is_missed

@@ -13,15 +13,15 @@ from reelfeed import storage
 from reelfeed.datasets import values
 from reelfeed.datasets.dataset import RawDataset
 from reelfeed.datasets.files import BadFile, extension, fold, map_reads, unopened
-from reelfeed.datasets.filters import IS_TESTED, MEASURED, Filter, why_left_out
+from reelfeed.datasets.filters import IS_TESTED, MEASURED, Filter, is_named, why_left_out
 from reelfeed.datasets.listed import fold_all, text_column, without
 from reelfeed.datasets.lookups import index_in
-from reelfeed.datasets.records import SOURCE_OF, skip_where
+from reelfeed.datasets.records import CLIP_EDITS, SOURCE_OF, skip_where
 from reelfeed.datasets.rows import NO_TEXT, Rows, join_variants
 from reelfeed.datasets.sidecars import without_extension
 from reelfeed.datasets.usage import COLUMNS, JSON_KEYS
 from reelfeed.errors import SettingsError
-from reelfeed.settings import suggest
+from reelfeed.settings import suggest, warn_on_rank0
 from reelfeed.tables import TableChunks, constant, in_pieces, map_chunks, spill
 
 _WHERE_ELSE = "If it is in a table, pass that table as DATA."
@@ -53,6 +53,24 @@ def choose_by_values(dataset: RawDataset, records: pa.Table) -> pa.Table:
         Filter(settings.where, known, "this dataset").require(known, _WHERE_ELSE)
         records = apply_where(records, settings.where, is_sample, known)
     return records
+
+
+def warn_of_untested_captions(where: str | None, records: pa.Table, edited: pa.Table) -> None:
+    """A scan has no clips yet, and a table's rows are tested before any edit."""
+    if not (where and is_named("caption", where)) or edited is records:
+        return
+    is_missed = False
+    if CLIP_EDITS.name in edited.column_names:
+        captions = pc.struct_field(pc.list_flatten(edited[CLIP_EDITS.name]), "captions")
+        is_missed = captions.null_count < len(captions)
+    if not is_missed and (IS_TESTED in records.column_names or "caption" in values.keys_with_values(records)):
+        before, after = (map_chunks(join_variants, each["captions"]) for each in (records, edited))
+        is_missed = not before.equals(after)
+    if is_missed:
+        warn_on_rank0(
+            "`where` tests the files' own captions, and misses those that `edits` gives to clips or to a "
+            "table's rows. To test those, use the plan's filter, or give `where` with a saved plan as DATA."
+        )
 
 
 def apply_where(

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from reelfeed import storage
 from reelfeed.datasets.captions import finish_captions
-from reelfeed.datasets.choosing import choose_by_values
+from reelfeed.datasets.choosing import choose_by_values, warn_of_untested_captions
 from reelfeed.datasets.dataset import Notes, RawDataset, RowParser, absolute
 from reelfeed.datasets.edited import apply_edits, set_edits_aside
 from reelfeed.datasets.excluding import match_any, why_excluded
@@ -125,7 +125,9 @@ def read_dataset(dataset: RawDataset) -> Listing:
         warn_if_absent(dataset, records)
     if settings.subset_file is not None:
         records = _keep_subset(dataset, records, settings.subset_file)
-    records = choose_by_values(dataset, attach_all_masks(dataset, apply_edits(dataset, records)))
+    edited = apply_edits(dataset, records)
+    warn_of_untested_captions(settings.where, records, edited)
+    records = choose_by_values(dataset, attach_all_masks(dataset, edited))
     contents = dataclasses.replace(contents, records=records, label_names=tuple(contents.label_names))
     return Listing(**vars(contents), layout=name, root=dataset.root)
 
