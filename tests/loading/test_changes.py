@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import reelfeed as rf
+from reelfeed.catalog.filtering import COLUMN
 from reelfeed.loading import history
+from reelfeed.planning.changing import with_user_column
 from reelfeed.scheduling import schedule
 from support.latents import SHAPES, made_up, random_samples, some_shapes, summary, write_cache
 from support.media import write_image
@@ -307,7 +309,11 @@ def test_a_plan_keeps_its_place_if_it_was_saved_or_is_narrowed(tmp_path, large):
     unsaved, saved = rf.Loader(plan, shuffle=False), rf.Loader(rf.Plan.open(tmp_path / "plan"), shuffle=False)
     keys = np.asarray(plan.sample_keys).tolist()
     assert take(unsaved, 3) == take(saved, 3) == keys[:3]
+    scored = with_user_column(rf.Plan.open(tmp_path / "plan"), COLUMN + "score", np.arange(6.0))
+    rescored = with_user_column(scored.filter("score > 0"), COLUMN + "score", np.zeros(5))
+    assert take(view := rf.Loader(rescored, shuffle=False), 2) == keys[1:3]
     files[0].unlink()
+    assert take(changed(view.state_dict(), make_plan(), shuffle=False)) == keys[3:]
     assert take(changed(unsaved.state_dict(), plan.exclude(keys[0]), shuffle=False)) == keys[3:]
     assert take(changed(saved.state_dict(), make_plan(), shuffle=False)) == keys[3:]
     with pytest.raises(rf.ReelfeedError, match="cannot be kept"):

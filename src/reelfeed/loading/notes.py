@@ -37,8 +37,8 @@ def write_note(dataset: BaseDataset, cycle_length: int, storage: Storage | None)
         note["order"] = digest_order(storage)
     if isinstance(whole, Cache):
         note |= {"location": whole.location, "name": whole.name}
-    elif isinstance(whole, Plan) and whole.location:
-        note["location"] = whole.location
+    elif isinstance(whole, Plan) and (location := _saved_location(whole)):
+        note["location"] = location
     elif isinstance(whole, Dataset):
         note["arguments"] = {"version": whole.version, "holdout": whole._holdout}
     if isinstance(dataset, Selectable) and dataset.parent_ids is not None:
@@ -52,6 +52,13 @@ def write_note(dataset: BaseDataset, cycle_length: int, storage: Storage | None)
         if len(edges) <= _MOST_STRETCHES:
             note["stretches"] = np.diff(edges, prepend=0).tolist()
     return note
+
+
+def _saved_location(plan: Plan) -> str | None:
+    """A score changes no sample, so the saved plan that it was added to can stand for the result."""
+    while plan._remake:
+        plan = plan._remake[1][0]
+    return plan.location
 
 
 def reopen(note: Note, at_hand: Sequence[BaseDataset]) -> BaseDataset | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from reelfeed.catalog.filtering import COLUMN
 from reelfeed.planning.columns import OwnColumns
 from reelfeed.planning.plan import Plan
 from reelfeed.tables import TableChunks
@@ -25,7 +26,9 @@ def with_user_column(plan: Plan, name: str, values: NDArray[np.float64]) -> Plan
         spread = np.full(len(plan.parent), np.nan)
         spread[plan.parent_ids] = values
         view = with_user_column(plan.parent, name, spread).take(plan.parent_ids, "a filter")
-        vars(view).update(_filters=plan._filters, reasons=plan.reasons)
+        # Over a column that has been replaced, the filters would no longer lead to this view.
+        is_new = name.removeprefix(COLUMN) not in plan.filter_names()
+        vars(view).update(_filters=plan._filters if is_new else (), reasons=plan.reasons)
         return view
     result = type(plan).__new__(type(plan))  # `replace` would load the model of a saved plan.
     vars(result).update(vars(plan), location=None, own_columns=_own_columns(plan, {name: values}))
