@@ -207,3 +207,10 @@ def test_where_says_when_it_misses_the_captions_of_edits(tmp_path, caplog, data,
     write(tmp_path, {"edits.csv": f"path,start,end,caption\n{row}\n"})
     read(tmp_path / "data" / data, edits=str(tmp_path / "edits.csv"), where=where)
     assert ("misses those that `edits` gives" in caplog.text) == is_missed
+
+
+def test_the_values_beside_a_file_that_is_left_out_are_not_called_unread(tmp_path):
+    write(tmp_path / "data", {"a.jpg": "", "b.jpg": "", "a.json": '{"score": 1}', "b.json": '{"score": 2}'})
+    write(tmp_path, {"edits.csv": "path,keep\nb.jpg,no\n"})
+    listing = read(tmp_path / "data", edits=str(tmp_path / "edits.csv"), columns=("score",))
+    assert list(skipped(listing)) == ["b.jpg"]

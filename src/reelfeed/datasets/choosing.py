@@ -126,6 +126,9 @@ def _read_sidecars(dataset: RawDataset, records: pa.Table, is_sample: NDArray[np
     found = {ending: beside for ending in wanted if (beside := _find_beside(dataset, records, ending))}
     if not found:
         return records
+    is_skipped = records["reason"].is_valid().to_numpy()
+    for files, places in found.values():  # A skipped file's reason accounts for what lies beside it.
+        dataset.mark_used(files.take(places[is_skipped & (places >= 0)])[0].to_pylist())
 
     def read_file(location: str) -> Any:
         dataset.mark_used([location])
