@@ -255,3 +255,10 @@ def test_any_text_comes_back_unchanged_and_is_no_formula(texts):
     table = parse_edits(file.getvalue(), "e.csv").table
     assert table["caption"].to_pylist() == texts and set(table["path"].to_pylist()) == {"=a.mp4"}
     assert not any(cell[0] in "=+-@" or cell.isdigit() for cell in cells)
+
+
+def test_a_table_that_names_no_file_of_the_dataset_is_logged(planned, caplog):
+    planned("cat.png,,,,no\nlost.png,,,,no\n")
+    assert "`edits` has no effect" not in caplog.text
+    planned("lost.png,,,,no\n")
+    assert "`edits` has no effect" in caplog.text

@@ -11,6 +11,7 @@ from reelfeed.datasets.listed import fold_all
 from reelfeed.datasets.lookups import index_in, look_up
 from reelfeed.datasets.records import CLIP_EDITS, SOURCE_OF, as_lists, skip_where, with_columns
 from reelfeed.datasets.rows import combine_chunks, join_variants
+from reelfeed.settings import warn_on_rank0
 from reelfeed.tables import TableChunks
 
 TOLERANCE_SECONDS = 0.006  # A spreadsheet may round times to two decimals.
@@ -44,6 +45,8 @@ def apply_edits(dataset: RawDataset, records: pa.Table) -> pa.Table:
             f"{name_lines(name, unknown['line'].to_pylist())}: no sample's file has that path, such as "
             f"{unknown['path'][0].as_py()!r}, so nothing is changed. Paths start from {dataset.root or '/'}."
         )
+        if len(unknown) == len(edits):  # In Python, a catalog's warnings are not shown unasked.
+            warn_on_rank0(f"`edits` has no effect, as no row of {name} names a file of this dataset.")
     edits = _merge_repeats(dataset, name, edits.filter(pc.field("file") >= 0))
     is_whole = pc.and_(edits["start"].is_null(), edits["end"].is_null())
     records = _edit_files(dataset, name, records, files, edits.filter(is_whole))
