@@ -140,7 +140,8 @@ def module_page(prefix, module):
 
 
 def class_section(path, cls):
-    if (base := cls.__base__).__name__ in {*rf.__all__, *rf.families.__all__}:
+    public = {*rf.__all__, *rf.families.__all__}
+    if base := next((each for each in cls.__mro__[1:] if each.__name__ in public), None):
         yield f"A subclass of `{base.__name__}`."
     own = source_of(cls.__module__)[cls.__qualname__].docstring  # A dataclass makes up a missing `__doc__`.
     text = own.value if own else ""
