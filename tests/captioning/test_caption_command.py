@@ -10,6 +10,7 @@ import pytest
 
 import reelfeed as rf
 from reelfeed.cli import main
+from reelfeed.datasets.edits import parse_edits, read_edits
 from reelfeed.tools.captioning import frames
 from reelfeed.tools.captioning.table import EditsWriter
 from support import chat_server
@@ -209,6 +210,16 @@ def test_the_rows_of_another_table_are_taken_over(caption, output, tmp_path):
     ]
     assert own == ["5", "=bare.png", "yes"]
     assert taken == ["-1", "long.mp4", "no", "", "", "", "1", 'too "long";\nreally', "again", "x"]
+
+
+def test_own_columns_are_added_once_and_never_as_formulas(tmp_path):
+    cells = ["=1+1", "- dark", "@me", "'=guarded", "-1.5", "+1e3", "-", "007"]
+    rows = [f"{number}.png,no,{number},{cell}" for number, cell in enumerate(cells)]
+    others, path = parse_edits("\n".join(["path,keep,#,+note", *rows]), "a.csv"), str(tmp_path / "b.csv")
+    for _ in range(2):
+        EditsWriter(path, "utf-8").take_over(others)
+    assert read_edits(path).own_columns.column_names == ["#", "'+note"]
+    assert read_edits(path).own_columns[1].to_pylist() == ["'=1+1", "'- dark", "'@me", *cells[3:]]
 
 
 def test_a_target_of_editing_is_described_and_a_training_prompt_is_not_asked(caption, data, tmp_path, server):

@@ -76,7 +76,7 @@ def test_edits_survive_a_reload_change_the_plan_and_can_be_taken_back(browser, w
     click(browser, "#files input", "wide.png")
     assert "add edits: edits-dataset-b.csv to this dataset's entry" in text_of(browser, "#changes")
     second = download(browser, tmp_path / "second", "edits-dataset-b.csv")
-    assert [row[6:] for row in rows_of(second)] == [*own, [""] * 4]
+    assert [row[6:] for row in rows_of(second)] == [own[0], [f"'{CAPTION}", *own[1][1:]], *own[2:], [""] * 4]
     del expected["wide.png", None]
     assert captions_of(plan_of({"edits": second})) == expected | gone | {(ODD_NAME, None): "true"}
 

@@ -23,6 +23,7 @@ COLUMNS = ("path", "start", "end", "caption", "keep", "version")
 _OTHER_NAMES = {"file_name": "path", "file": "path", "start_seconds": "start", "end_seconds": "end"}
 # What a spreadsheet would take for a formula, a number, a date or a truth value, or a reader would trim.
 _NOT_TEXT = r"'*(?:[=+\-@ ]|[0-9][0-9 .,:/%e+-]*$|(?:true|false)$)"
+_FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9 .,%]*(?:[eE][+-]?[0-9]+)?$))")  # and no number with a sign
 _FAILED_FORMULA = r"^(#(NAME\?|VALUE!|REF!|DIV/0!|ERROR!|SPILL!)|Err:\d+)$"
 _YES, _NO = ("yes", "y", "true", "1", "1.0", "keep"), ("no", "n", "false", "0", "0.0", "drop")
 _PROBLEMS_SHOWN = 5
@@ -40,6 +41,11 @@ class Edits(NamedTuple):
 def guard(text: str) -> str:
     """A cell that a spreadsheet leaves as it is. Reading takes the apostrophe off again."""
     return f"'{text}" if re.match(_NOT_TEXT, text, re.IGNORECASE | re.ASCII) else text
+
+
+def guard_formula(text: str) -> str:
+    """For the user's own cells. Numbers stay numbers, and nothing takes this apostrophe off again."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def read_edits(location: str, encoding: str = "utf-8") -> Edits:

@@ -10,7 +10,7 @@ from jinja2.utils import htmlsafe_json_dumps
 from reelfeed import storage
 from reelfeed.datasets.captions import with_trigger
 from reelfeed.datasets.edited import TOLERANCE_SECONDS, why_left_out
-from reelfeed.datasets.edits import COLUMNS, VERSION, read_edits
+from reelfeed.datasets.edits import COLUMNS, VERSION, guard_formula, read_edits
 from reelfeed.errors import ReelfeedError
 from reelfeed.planning import Plan
 
@@ -69,10 +69,12 @@ def _earlier_rows(location: str, encoding: str) -> tuple[list[str], list[list[An
         edits = read_edits(location, encoding)
     except ReelfeedError:  # A saved plan may outlive its table.
         return [], None
-    columns = [*edits.table.select(COLUMNS[:-1]).columns, *edits.own_columns.columns]
-    if sum(column.nbytes for column in columns) > MAX_TABLE_BYTES:
+    standard, own = edits.table.select(COLUMNS[:-1]), edits.own_columns
+    if standard.nbytes + own.nbytes > MAX_TABLE_BYTES:
         return [], None
-    rows = list(map(list, zip(*(column.to_pylist() for column in columns), strict=True)))
+    columns = [column.to_pylist() for column in standard.columns]
+    columns += [list(map(guard_formula, column.to_pylist())) for column in own.columns]
+    rows = list(map(list, zip(*columns, strict=True)))
     if len(htmlsafe_json_dumps(rows, ensure_ascii=False).encode()) > MAX_TABLE_BYTES:
         return [], None
-    return edits.own_columns.column_names, rows
+    return list(map(guard_formula, own.column_names)), rows

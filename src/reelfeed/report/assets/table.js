@@ -1,5 +1,5 @@
 // The edits table, as datasets/edits.py reads it. A row is a path, a start, an end, a caption and whether to keep,
-// and then the cells of any columns that the user added, which stay as they were typed.
+// and then the cells of any columns that the user added, which come ready to be written.
 "use strict";
 
 const table = JSON.parse(document.querySelector("#table").textContent);

@@ -3,16 +3,24 @@
 import codecs
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
 import xxhash
 
 from reelfeed import storage
-from reelfeed.datasets.edits import COLUMNS, VERSION, Edits, guard, header_of, parse_edits, read_edits_text
+from reelfeed.datasets.edits import (
+    COLUMNS,
+    VERSION,
+    Edits,
+    guard,
+    guard_formula,
+    header_of,
+    parse_edits,
+    read_edits_text,
+)
 from reelfeed.datasets.files import BadFile
-from reelfeed.datasets.rows import column_key
 from reelfeed.errors import SettingsError
 from reelfeed.settings import warn_on_rank0
 from reelfeed.storage.files import write_error
@@ -51,10 +59,7 @@ class EditsWriter:
         text = self._without_torn_row(text) if text.strip() else ",".join(COLUMNS)
         edits, header = parse_edits(text, self.path), header_of(text, self.path)
         present = _numbered(header.keys)
-        wanted = dict(
-            zip(_numbered([*COLUMNS, *own_names]), [*COLUMNS, *map(_quoted, own_names)], strict=True)
-        )
-        missing = {key: cell for key, cell in wanted.items() if key not in present}
+        missing = {key: cell for key, cell in _header_cells(own_names).items() if key not in present}
         self._delimiter, self._keys = header.delimiter, [*present, *missing]
         lines = text.removesuffix("\n").split("\n")
         lines[header.line_index] = header.delimiter.join([lines[header.line_index], *missing.values()])
@@ -69,9 +74,9 @@ class EditsWriter:
         """Adds the rows of another table, except for clips of which this one has a row."""
         names, columns = others.own_columns.column_names, others.own_columns.columns
         known = {_cells(row)[:3] for row in self.prepare(names).table.to_pylist()}
-        keys = _numbered([*COLUMNS, *names])
+        keys = _header_cells(names)
         lines = [
-            self._line(dict(zip(keys, (*_cells(row), *map(_quoted, own)), strict=True)))
+            self._line(dict(zip(keys, (*_cells(row), *map(_own_cell, own)), strict=True)))
             for row, *own in zip(*(each.to_pylist() for each in (others.table, *columns)), strict=True)
             if _cells(row)[:3] not in known
         ]
@@ -126,13 +131,22 @@ class EditsWriter:
         return text
 
 
-def _numbered(names: Iterable[str]) -> list[Key]:
-    keys = list(map(column_key, names))
+def _header_cells(own_names: Sequence[str]) -> dict[Key, str]:
+    """By the keys under which they will be read back."""
+    cells = [*COLUMNS, *map(_own_cell, own_names)]
+    return dict(zip(_numbered(header_of(",".join(cells), "").keys), cells, strict=True))
+
+
+def _numbered(keys: Sequence[str]) -> list[Key]:
     return [(key, keys[:place].count(key)) for place, key in enumerate(keys)]
 
 
 def _quoted(text: str) -> str:
     return text and '"' + text.replace('"', '""') + '"'
+
+
+def _own_cell(text: str) -> str:
+    return _quoted(guard_formula(text))
 
 
 def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
