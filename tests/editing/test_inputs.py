@@ -203,6 +203,14 @@ def test_controls_pair_by_exact_stem(tmp_path):
     assert len(usable(listing)) + len(reasons) == len(targets) + len(controls)
 
 
+def test_a_target_that_is_left_out_hands_its_control_to_no_other(tmp_path):
+    write(tmp_path, [f"{folder}/{name}.png" for folder in ("data", "control") for name in ("a", "a_0")])
+    write(tmp_path, {"edits.csv": "path,keep\na_0.png,no"})
+    listing = read(tmp_path / "data", control=tmp_path / "control", edits=tmp_path / "edits.csv")
+    assert [sample[:-2] for sample in samples(listing)] == [[f"{tmp_path}/control/a.png"]]
+    assert "it belongs to is skipped" in skipped(listing)[f"{tmp_path}/control/a_0.png"]
+
+
 def test_controls_follow_subfolders_and_refuse_to_guess(tmp_path):
     write(tmp_path, ["data/x/a.png", "data/y/a.png", "data/x/b.png", "data/y/b.png", "data/x/c.png"])
     write(tmp_path, ["control/x/a.png", "control/y/a.png", "control/b.png", "control/c.png"])

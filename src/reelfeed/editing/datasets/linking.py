@@ -146,11 +146,15 @@ def _pair_controls(
     locations = [item.location for item in list_items(dataset, dataset.tree.walk(folder))]
     dataset.explain_unused(locations, _UNPAIRED)
 
-    is_chosen = combine_chunks(pc.and_(pc.equal(records["group"], group), records["reason"].is_null()))
+    is_in_group = pc.equal(records["group"], group)
+    is_chosen = combine_chunks(pc.and_(is_in_group, records["reason"].is_null()))
+    is_outside = pc.invert(pc.starts_with(records["location"], f"{folder}/"))
+    skipped = records["path"].filter(pc.and_not(pc.and_(is_in_group, is_outside), is_chosen)).to_pylist()
     targets = records.select(["path", "location", EDITING.name]).filter(is_chosen)
     if targets[EDITING.name].null_count < len(targets):
         raise SettingsError("This dataset names its own sources. Leave `control` out.")
-    controls = _Controls(dataset, folder, locations, targets["path"].to_pylist())
+    controls = _Controls(dataset, folder, locations, targets["path"].to_pylist(), skipped)
+    dataset.explain_unused(controls.of_skipped(), _ORPHANED)
     return _add_sources(
         records, is_chosen, lambda path: [Message(None, each, False, is_paired) for each in controls.of(path)]
     )
@@ -186,15 +190,22 @@ class _Controls:
     """The files of a control folder, by the name of the target that each belongs to."""
 
     def __init__(
-        self, dataset: RawDataset, folder: str, locations: Sequence[str], targets: Sequence[str]
+        self,
+        dataset: RawDataset,
+        folder: str,
+        locations: Sequence[str],
+        targets: Sequence[str],
+        skipped: Sequence[str],
     ) -> None:
+        """A target that is `skipped` keeps its files, so that leaving it out changes no other sample."""
         self._dataset, self._folder = dataset, dataset.show(folder)
         self._claims = Counter(tail for name in set(map(_name, targets)) for tail in _tails(name))
+        self._skipped = {tail for path in skipped for tail in _tails(_name(path))}
         self._files: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for location in locations:
             name = _name(location[len(folder) + 1 :])
             # a_0.png is the one source of a target a_0.png, if there is one, and not the first of a.png.
-            numbered = None if name in self._claims else _NUMBERED.fullmatch(name)
+            numbered = None if name in self._claims or name in self._skipped else _NUMBERED.fullmatch(name)
             owner, number = (numbered[1], int(numbered[2])) if numbered else (name, -1)
             self._files[owner][number].append(location)
 
@@ -216,6 +227,10 @@ class _Controls:
                 f"Some numbered sources in {self._folder} skip a number. Check for lost files."
             )
         return [self._choose(self._files[tail][number], path) for number in numbers]
+
+    def of_skipped(self) -> list[str]:
+        names = self._skipped.intersection(self._files).difference(self._claims)
+        return [location for name in names for rivals in self._files[name].values() for location in rivals]
 
     def _choose(self, rivals: list[str], path: str) -> str:
         fitting = [each for each in rivals if len(rivals) == 1 or extension(each) == extension(path)]
