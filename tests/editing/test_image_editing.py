@@ -233,7 +233,7 @@ def test_masks_and_plain_data_train_as_they_do_without_sources(tmp_path):
     assert losses(tmp_path / "edit", "tokens") == [2 * 2 * 6] * 2
 
 
-def test_a_run_is_the_same_on_two_ranks_and_after_a_stop(data, cache_of, tmp_path, monkeypatch):
+def test_a_run_is_the_same_on_two_ranks_and_after_a_stop(data, cache_of, tmp_path, monkeypatch, caplog):
     options = {"data": cache_of(QWEN).location, "model": QWEN, "steps": 3, "learning_rate": 1e-2}
     options |= {"batch_size": 2, "batches_per_step": 2, "balance_ranks": 2, "image_dropout": 0.3}
     options |= {"caption_dropout": 0.3}
@@ -247,6 +247,7 @@ def test_a_run_is_the_same_on_two_ranks_and_after_a_stop(data, cache_of, tmp_pat
     monkeypatch.undo()
     run(tmp_path / "resumed", **options)
     torch.testing.assert_close(*(trained_weights(tmp_path / name) for name in ("resumed", "one")))
+    assert "in its own way" not in caplog.text  # A checkpoint's defaults are not the user's choices.
 
 
 def test_sampling_sizes_references_as_their_run_did(data, tmp_path, monkeypatch):

@@ -113,7 +113,7 @@ class FixedSamples:
 
 
 def _editing_options(mix: Mix, options: Options) -> dict[str, Any]:
-    return options.editing.given | {"planner_stream": False} if mix.is_editing else {}
+    return options.chosen_for_editing | {"planner_stream": False} if mix.is_editing else {}
 
 
 def _place(dims: ParallelDims) -> dict[str, Any]:

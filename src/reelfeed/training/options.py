@@ -126,6 +126,12 @@ class Options:
     def given(self) -> dict[str, Any]:
         return {name: value for settings in vars(self).values() for name, value in settings.given.items()}
 
+    @property
+    def chosen_for_editing(self) -> dict[str, Any]:
+        """Without those at their default, since a checkpoint gives them all."""
+        given = self.editing.given.items()
+        return {name: value for name, value in given if value != getattr(EditingSettings, name)}
+
     def replace(self, **changes: Any) -> Self:
         return self.of(self.given | changes)
 
@@ -137,11 +143,7 @@ class Options:
         """Samples with sources are packed, but for images, and only they take the options for editing."""
         if is_editing:
             return self if model.takes_sources else self.replace(pack=True)
-        unusable = {
-            name: value
-            for name, value in self.editing.given.items()
-            if value != getattr(EditingSettings, name)
-        }
+        unusable = self.chosen_for_editing
         if self.noise.timesteps == "by-task":
             unusable["timesteps"] = "by-task"
         if named := ", ".join(f"`{name}={value!r}`" for name, value in unusable.items()):
