@@ -49,6 +49,7 @@ def add_flags(parser: Parser) -> None:
     )
     add_settings(parser, CaptionSettings)
     parser.differs_from_training = ("output", "prompt")
+    parser.reads_itself = ("datasets",)
     scan.add_flags(parser)
     add_settings(parser, PlanSettings)
     parser.shorten_help(_ORDINARY_FLAGS, _EXAMPLE)
@@ -110,7 +111,7 @@ def _with_own_options(args: argparse.Namespace) -> argparse.Namespace:
     if not own:
         warn_on_rank0(f"{args.data} is none of the datasets of {args.config}, so their options do not apply.")
         return args
-    _log.info("The clips follow the entry for %s among those datasets.", args.data)
+    _log.info("The clips follow the entry for %s in %s.", args.data, args.config)
     several.warn_of_overruled(own, vars(args))
     shared = given(args, ScanSettings, PlanSettings)
     others = {name: value for name, value in vars(args).items() if name not in shared}

@@ -37,6 +37,7 @@ class Parser(argparse.ArgumentParser):
         self._short_help: tuple[Mapping[str, Sequence[str]], str] | None = None
         self._takes_several = False
         self.differs_from_training: Sequence[str] = ()
+        self.reads_itself: Sequence[str] = ()  # keys of a recipe that are no flags of this command
         """Keys that are passed over in a training recipe, where they mean something else."""
 
     def take_several_datasets(self) -> None:
@@ -121,8 +122,8 @@ class Parser(argparse.ArgumentParser):
         others |= {key: texts[key] for key in self.differs_from_training if others and key in texts}
         if self._takes_several:
             others.pop("datasets", None)
-        if others:
-            _log.info("This command does not use these keys of %s: %s.", path, ", ".join(others))
+        if unused := [key for key in others if key not in self.reads_itself]:
+            _log.info("This command does not use these keys of %s: %s.", path, ", ".join(unused))
         return others
 
     def error(self, message: str) -> NoReturn:
