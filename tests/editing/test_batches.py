@@ -272,6 +272,11 @@ def test_masks_cover_the_target_and_a_failed_source_costs_its_sample(tmp_path):
     assert first["loss_mask"].float().mean(1).round().tolist() == [1, 1, 1, 1, 1, 1, 0, 0]
     assert not torch.equal(first["tokens"], second["tokens"])
 
+    plain = rf.plan(rf.scan(tmp_path / "data", scan_workers=1), MODEL, **PLAN)
+    plain = rf.encode(plain, tmp_path / "plain", posterior="sample", decode_workers=1)
+    [mixed] = rf.Loader(rf.mix([plain, cache]), batch_size=8, shuffle=False)
+    assert (mixed["loss_mask"].float().mean(1).round() == 0).sum() == 2 < len(mixed["tokens"]) - 6
+
 
 def test_pixels_and_loose_options_are_refused(edit_plan, edit_cache, tmp_path):
     with pytest.raises(rf.ReelfeedError, match="Encode the plan first"):

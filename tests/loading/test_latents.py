@@ -185,9 +185,24 @@ def test_a_field_that_only_some_samples_have_is_refused_by_name(tmp_path):
     del samples[1]["latents"][0]["image_embeds"], samples[4]["latents"][0]["image_embeds"]
     with pytest.raises(rf.ReelfeedError, match=r"'image_embeds'.* from clip1.mp4, clip4.mp4\. "):
         rf.Loader(write_cache(tmp_path / "latent", shapes, samples, RICH))
-    masked = write_cache(tmp_path / "masked", shapes, with_masks(random_samples(shapes, RICH)), RICH)
-    with pytest.raises(rf.ReelfeedError, match=r"'loss_mask'.*whole.* from clip0.mp4.* and 1 more"):
-        rf.Loader(rf.mix([masked, whole]))
+    samples = [each | {"poses": [{"pose": torch.zeros(2)}]} for each in random_samples(shapes, RICH)]
+    with pytest.raises(rf.ReelfeedError, match=r"'pose'.*whole.* from clip0.mp4.* and 1 more"):
+        rf.Loader(rf.mix([write_cache(tmp_path / "posed", shapes, samples, RICH), whole]))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_cache_without_masks_counts_whole_in_a_mix_with_masks(tmp_path, pack):
+    shapes = [(5, 32, 48)] * 2
+    samples = with_masks(random_samples(shapes))
+    caches = (
+        write_cache(tmp_path / "a", shapes, random_samples(shapes)),
+        write_cache(tmp_path / "b", shapes, samples),
+    )
+    [batch] = rf.Loader(rf.mix(caches), batch_size=4, pack=pack)
+    masks = batch["loss_mask"].reshape(4, -1)
+    for mask, dataset, index in zip(masks, batch["dataset_id"], batch["sample_id"], strict=True):
+        expected = samples[index]["masks"][0]["loss_mask"].mean() if dataset else 1.0
+        assert mask.mean().item() == pytest.approx(float(expected))
 
 
 def test_a_field_of_two_shapes_is_refused_by_name(tmp_path):

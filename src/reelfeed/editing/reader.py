@@ -97,7 +97,7 @@ class EditingReader(LatentReader):
 
         rows, reads = self._find_parts(visits), []
         request.stats.add(bytes_read=sum(part.field.num_bytes for row in rows for part in row.values()))
-        for name in rows[0]:
+        for name in dict.fromkeys([*rows[0], *self._dtypes.keys() & {"loss_mask"}]):
             if name in self._packed_fields:
                 batch[name] = self._on_primary_targets(request, name, rows, samples, batch["segment_grids"])
             else:
@@ -201,11 +201,13 @@ class EditingReader(LatentReader):
     ) -> Tensor:
         """A tensor on the latents' grid, as tokens. Other segments have zeros, or ones in a loss mask."""
         patch, lengths = self._spec.patch, grids.prod(1).tolist()
-        width = rows[0][name].field.shape[0] * math.prod(patch)
+        width = (1 if name == "loss_mask" else rows[0][name].field.shape[0]) * math.prod(patch)
         packed = request.buffers.empty(name, (sum(lengths), width), self._dtypes[name])
         segments = packed.fill_(name == "loss_mask").split(lengths)
         starts = itertools.accumulate((len(sample.media) for sample in samples), initial=0)
         for row, start in zip(range(len(rows)), starts, strict=False):
+            if name not in rows[row]:  # Its dataset has no masks, though another in the mix has.
+                continue
             place = start + [item.is_target for item in samples[row].media].index(True)
             num_frames = int(grids[place, 0]) * patch[0]
             tensor = self._load(request, rows, row, name)[:, :num_frames].expand(-1, num_frames, -1, -1)

@@ -15,6 +15,8 @@ from reelfeed.synthetic.latent_samples import SyntheticLatents
 
 Encoded = Cache | SyntheticLatents
 
+NOT_STORED = -1  # The entry of a mask of ones, which a dataset without masks gets in a mix with others.
+
 _SAMPLES_NAMED = 5
 
 
@@ -49,6 +51,11 @@ def find_parts(
     return rows
 
 
+def whole_mask(latents: Part) -> Part:
+    shape = (1, 1, *latents.field.shape[2:])
+    return Part(latents.dataset, NOT_STORED, Field("loss_mask", latents.field.dtype, shape, 0, 0))
+
+
 def survey_fields(datasets: Sequence[Encoded]) -> dict[str, torch.dtype]:
     """The dtype that each field has in a batch. Refuses a field that only some samples have."""
     dtypes: dict[str, torch.dtype] = {}
@@ -60,7 +67,7 @@ def survey_fields(datasets: Sequence[Encoded]) -> dict[str, torch.dtype]:
             dtype = getattr(torch, field.dtype)
             dtypes[field.name] = torch.promote_types(dtypes.get(field.name, dtype), dtype)
     for dataset, names in zip(datasets, names_by_dataset, strict=True):
-        if missing := sorted(dtypes.keys() - names):
+        if missing := sorted(dtypes.keys() - names - ({"loss_mask"} if dataset.spec else set())):
             raise _missing_field(missing[0], dataset, np.arange(len(dataset)))
     return dtypes
 

@@ -14,7 +14,7 @@ from reelfeed.cache.manifest import ALWAYS_ON_GRID
 from reelfeed.errors import ReelfeedError, SettingsError
 from reelfeed.families import ModelSpec, TextPadding
 from reelfeed.loading.buffers import as_bytes
-from reelfeed.loading.entries import Encoded, Part, find_parts, survey_fields
+from reelfeed.loading.entries import NOT_STORED, Encoded, Part, find_parts, survey_fields, whole_mask
 from reelfeed.loading.reader import Batch, Reader, Request, Split
 from reelfeed.loading.settings import LatentSettings
 from reelfeed.patches import Grid, describe_sequence, patchify_into
@@ -64,6 +64,10 @@ class LatentReader(Reader):
         visits, batch, tasks = request.visits, Batch(), list[_Task]()
         rows = find_parts(self.datasets, visits, self.settings.caption_dropout)
         request.stats.add(bytes_read=sum(part.field.num_bytes for row in rows for part in row.values()))
+        if "loss_mask" in self._dtypes:
+            rows = [
+                row if "loss_mask" in row else row | {"loss_mask": whole_mask(row["latents"])} for row in rows
+            ]
 
         grids: list[Grid] = []
         if self.pack:
@@ -131,7 +135,7 @@ class LatentReader(Reader):
         tasks, paddings = list[_Task](), []
         for index, (dataset, entry, field) in enumerate(parts):
             num_bytes = math.prod(field.shape) * dtype.itemsize
-            if field.dtype == stored_dtype and not is_drawn:
+            if field.dtype == stored_dtype and not is_drawn and entry != NOT_STORED:
                 place = memory[index, :num_bytes]
                 tasks.append(functools.partial(dataset.read_into, entry, field, place, request.fetched))
             else:
@@ -164,6 +168,8 @@ class LatentReader(Reader):
         """A tensor on its own. Latents that have a spread are drawn from it."""
         dataset, entry, field = rows[index][name]
         tensor = request.buffers.empty("scratch", field.shape, getattr(torch, field.dtype))
+        if entry == NOT_STORED:
+            return tensor.fill_(1)
         if field.num_bytes:
             dataset.read_into(entry, field, as_bytes(tensor[None])[0], request.fetched)
         if name != "latents" or not self._has_spread:
