@@ -283,6 +283,9 @@ def test_what_cannot_work_is_refused_before_encoding(data, cache_of, tmp_path):
         rf.sample(KLEIN, prompt="edit", sample_source=tmp_path / "before/a.mp4", output=tmp_path / "out")
     with pytest.raises(rf.ReelfeedError, match="Encode the data for this model"):
         run(tmp_path / "run", cache_of("tiny:qwen-image").location, QWEN)
+    with pytest.raises(rf.ReelfeedError, match=r"before has `short='pad'`"):
+        padded = {"data": tmp_path / "before", "short": "pad", "frames": 5}
+        run(tmp_path / "run", [data, padded], "tiny:wan2.1-t2v", resolution=32, scan_workers=1)
 
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     rows[0]["messages"][-1:] += [{"type": "image", "path": "b.png", "role": "target"}]

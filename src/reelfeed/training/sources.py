@@ -84,6 +84,13 @@ class DataSources:
 
         several.for_each(self.entries, self._shared, check)
         mix, ref = self._joined(several.for_each(self.entries, self._shared, find))
+        for entry, dataset in zip(self.entries, mix.datasets, strict=True):
+            # The loader refuses it too, but only after all is encoded.
+            if mix.is_editing and isinstance(dataset, rf.Plan) and dataset.settings.short == "pad":
+                raise SettingsError(
+                    f"{entry.data} has `short='pad'`, and padded clips do not mix with samples that have "
+                    "sources. Leave that out."
+                )
         for line in several.describe_shares(mix) if mix.names else ():
             _log.info("%s", line)
         return mix, ref
