@@ -1,5 +1,6 @@
 """A damaged media file is read or blamed. Any other error would stop a whole run for the sake of one file."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -10,9 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import reelfeed as rf
-from reelfeed.media import mp4
+from reelfeed.media import framing, mp4
 from reelfeed.media.files import MediaFile, UnreadableError
 from support.media import make_frame, write_image, write_video
+from support.sound import write_flash_and_beep
 
 
 def write_animation(path):
@@ -40,19 +42,35 @@ OTHERS = {
     "a.heic": lambda path: pillow_heif.from_pillow(Image.fromarray(make_frame(0))).save(path),
     **dict.fromkeys(["moving.gif", "moving.png", "moving.webp"], write_animation),
 }
+# Their rate is uneven and their sound has a gap, so that their framing gets checked.
+PAUSED = {
+    f"paused.{extension}": functools.partial(
+        write_flash_and_beep,
+        at_seconds=0,
+        seconds=0.5,
+        codec=codec,
+        times=range(12) if extension == "mxf" else [0, 1, 2, 5, 9, 10, 11],
+        gap=None if extension == "mxf" else (0.1, 0.2),
+    )
+    for extension, codec in (
+        {"mkv": "flac", "ogv": "flac", "flv": "aac", "mxf": "pcm_s16le"}
+        | dict.fromkeys(["avi", "wmv", "ts", "m2ts", "mpg"], "mp2")
+    ).items()
+}
 EXTREMES = [number.to_bytes(4) for number in (0, 1, 8, 9, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1)]
 CHANGES = st.lists(
     st.tuples(st.integers(0, 2**14), st.sampled_from(EXTREMES) | st.binary(min_size=1, max_size=8)),
     min_size=1,
     max_size=5,
 )
+HOLES = st.lists(st.tuples(st.integers(0, 2**17), st.integers(1, 2000).map(bytes)), max_size=2)
 CUTS = st.none() | st.none() | st.integers(0, 2**14)
 
 
 @pytest.fixture(scope="module")
 def damage(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzz")
-    for name, write in (MOVIES | OTHERS).items():
+    for name, write in (MOVIES | OTHERS | PAUSED).items():
         write(folder / name)
 
     def damaged_copy(name, changes, cut):
@@ -97,3 +115,19 @@ def test_the_mp4_index(damage, name, changes, cut):
 @given(st.sampled_from(list(OTHERS)), CHANGES, CUTS)
 def test_other_media(damage, name, changes, cut):
     assert_read_or_blamed(damage(name, changes, cut))
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.sampled_from(list(PAUSED)), CHANGES, HOLES, CUTS, st.integers(0, 2**17))
+def test_the_framing_of_packets(damage, name, changes, holes, cut, start):
+    file = MediaFile(path := damage(name, changes + holes, cut))
+    try:  # On its own as well, from any place and as any format.
+        for format_name in ("asf", *framing._STEPS):
+            for first in (0, start % (file.size_bytes or 1)):
+                with contextlib.suppress(UnreadableError):
+                    framing.has_lost_data(file, format_name, 256, first, file.size_bytes)
+    finally:
+        file.close()
+    assert_read_or_blamed(path)
+    with contextlib.suppress(rf.MediaError):
+        assert rf.read_audio(path, 0.05, 0.5).shape == (2, 8000)
