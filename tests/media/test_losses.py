@@ -114,6 +114,71 @@ def test_pauses_and_appended_bytes_are_no_loss(extension, tmp_path):
     assert frame_indices(rf.read_frames(path, range(rf.probe(path).num_frames))) == list(range(len(times)))
 
 
+def test_an_avi_whose_sound_is_one_chunk_before_the_picture(tmp_path):
+    samples = (SOUND * 32767).astype(np.int16)
+    with av.open(str(path := tmp_path / "a.avi"), "w") as container:
+        sound = container.add_stream("pcm_s16le", 48000, layout="mono")
+        picture = container.add_stream("mpeg4", 25, width=64, height=48)
+        frame = av.AudioFrame.from_ndarray(samples, "s16", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        container.mux(sound.encode(frame))
+        for pixels in FRAMES:
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+    assert rf.read_audio(path, 2, 1, sample_rate=48000)[0] == pytest.approx(SOUND[0, 96000:], abs=1e-4)
+
+
+def test_a_loss_in_the_second_part_of_an_avi(healthy, tmp_path):
+    """Files of more than a gigabyte have several parts, and the header gives the size of the first."""
+    positions = [position - 8 for _, position in places(healthy("avi"), "video")]
+    data = healthy("avi").read_bytes()
+    first, rest = (
+        data[8 : positions[30]],
+        b"AVIXLIST\0\0\0\0movi" + data[positions[30] : data.rindex(b"idx1")],
+    )
+    path = tmp_path / "a.avi"
+    path.write_bytes(b"".join(b"RIFF" + len(part).to_bytes(4, "little") + part for part in (first, rest)))
+    assert rf.probe(path).num_frames == 75
+    with pytest.raises(rf.MediaError, match="a part of it is lost"):
+        rf.probe(zeroed(path, tmp_path, positions[50], positions[55]))
+
+
+def test_a_long_hole_in_a_broadcast_leaves_its_start_readable(healthy, tmp_path):
+    data, positions = healthy("ts").read_bytes(), [each for _, each in places(healthy("ts"), "video")]
+    (path := tmp_path / "a.ts").write_bytes(data[: positions[50]] + bytes(188 * 1000) + data[positions[55] :])
+    with pytest.raises(rf.MediaError, match="a part of it is lost"):
+        rf.probe(path)
+    assert frame_indices(rf.read_frames(path, range(20))) == list(range(20))
+
+
+def test_packets_before_the_first_keyframe_do_not_count_as_intact_frames(healthy, tmp_path):
+    data, positions = healthy("ts").read_bytes(), [each for _, each in places(healthy("ts"), "video")]
+    start, end = positions[61], positions[70]
+    path = tmp_path / "a.ts"
+    path.write_bytes(data[: positions[0]] + data[positions[1] : start] + bytes(end - start) + data[end:])
+    with pytest.raises(rf.MediaError, match=r"a part of it is lost, somewhere after 1\.9 s"):
+        rf.probe(path)
+
+
+def test_a_broadcast_whose_download_stopped_between_two_frames(healthy, tmp_path):
+    (path := tmp_path / "a.ts").write_bytes(healthy("ts").read_bytes() + bytes(2**17))
+    with pytest.raises(rf.MediaError, match="zeros stand where its last frames should be"):
+        rf.probe(path)
+
+
+def test_padded_broadcasts_may_be_joined(healthy, tmp_path):
+    (path := tmp_path / "a.ts").write_bytes(2 * (healthy("ts").read_bytes() + bytes(188 * 10)))
+    assert frame_indices(rf.read_frames(path, range(rf.probe(path).num_frames))) == 2 * list(range(75))
+    assert beep_seconds(rf.read_audio(path, 5.5)) == pytest.approx(0.1, abs=0.003)
+
+
+@pytest.mark.parametrize("extension", ["mkv", "avi", "ts"])
+def test_padding_after_a_longer_sound_is_no_truncation(extension, tmp_path):
+    path = tmp_path / f"a.{extension}"
+    write_flash_and_beep(path, codec=CODECS[extension], frames=FRAMES[:25], sound=SOUND)
+    path.write_bytes(path.read_bytes() + bytes(4096))
+    assert rf.probe(path).num_frames == 25
+
+
 def test_a_walk_through_a_whole_file_takes_few_reads(healthy, monkeypatch):
     file, reads = MediaFile("a.mkv", healthy("mkv").read_bytes()), []
     monkeypatch.setattr(file, "read", lambda size, read=file.read: reads.append(size) or read(size))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from reelfeed.media import mp4
 from reelfeed.media.container import choose_stream, make_decoder, open_container, skips_exactly
 from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
+from reelfeed.media.framing import ends_in_zeros
 from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
 from reelfeed.media.losses import count_intact_frames
 from reelfeed.media.packets import (
@@ -38,6 +39,7 @@ _FORMATS_THAT_MARK_LEADING_FRAMES = ("matroska", "avi")
 _MAX_DELAY_FRAMES = 16
 _BATCH_PACKETS = 32
 _HOLE_BYTES = 128
+_MOST_PADDING_BYTES = 2**16
 
 Frames = Iterator[tuple[int, VideoFrame]]
 Numbered = Iterator[tuple[int, int, "av.Packet[VideoStream] | None"]]
@@ -122,9 +124,11 @@ class Decoder:
         # A download may reserve the whole size before it fills it.
         if self._format_name == "mov" and self.codec.name != "rawvideo":
             is_blank = not any(file.read_at(int(track.positions[-1]), min(int(track.sizes[-1]), 64)))
+        elif self._format_name == "mpegts":  # It states no duration, but padding is short.
+            is_blank = not any(file.read_tail(1024)) and not any(file.read_tail(_MOST_PADDING_BYTES))
         else:
             is_short = index.timeline.duration < 0.99 * (self.container.duration or 0) / av.time_base
-            is_blank = is_short and not any(file.read_tail(1024))
+            is_blank = is_short and ends_in_zeros(file, self.container.format.name)
         if is_blank:
             raise truncated("zeros stand where its last frames should be")
 
@@ -148,9 +152,9 @@ class Decoder:
         can_seek = picture_format is None or not picture_format.has_palette
         if not can_seek:
             table.flags[1:] &= ~KEY
-        losses = np.flatnonzero(table.flags & AFTER_LOSS).tolist()
+        losses, index = np.flatnonzero(table.flags & AFTER_LOSS).tolist(), self._index(table)
         self.track = Track(
-            self._index(table),
+            index,
             table.times,
             table.positions,
             table.sizes,
@@ -160,11 +164,13 @@ class Decoder:
             can_seek,
             has_audio=bool(self.container.streams.audio),
             can_decode_audio=any(each.codec_context is not None for each in self.container.streams.audio),
-            num_intact_frames=count_intact_frames(self._file, stream, table),
+            num_intact_frames=count_intact_frames(self._file, stream, table, index),
         )
         if (is_undecodable := self._undecodable_start()).any():
             table.flags[is_undecodable] |= HIDDEN
-            self.track = replace(self.track, index=self._index(table))
+            count = self.track.num_intact_frames
+            count = count and max(0, count - int((index.frame_of_packet[is_undecodable] >= 0).sum()))
+            self.track = replace(self.track, index=self._index(table), num_intact_frames=count)
         return table
 
     def _survey_for_keeping(self) -> Track:

@@ -21,7 +21,7 @@ _CELL_BYTES = 188
 _SYNC, _HAS_PAYLOAD, _FILLER_ID = 0x47, 0x10, 0x1FFF
 _CELLS_BEFORE = 5000  # Enough to hold a cell of each of the other streams.
 _MOST_BYTES = 2**24
-_HOLE_BYTES, _AHEAD_BYTES = 128, 2**22
+_HOLE_BYTES, _TAIL_BYTES, _AHEAD_BYTES = 128, 1024, 2**22
 _MATROSKA_BLOCKS = (0xA1, 0xA3)
 _MATROSKA_PARENTS = (b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75", b"\xa0")  # segments, clusters and groups
 _AVI_NAME = re.compile(rb"[\w ]{4}")
@@ -54,8 +54,8 @@ def find_break(file: MediaFile, format_name: str, start: int, end: int) -> int |
     after = _asf_step(file) if format_name == "asf" else _STEPS.get(format_name)
     if after is None:
         return None
-    if end == file.size_bytes and start < (promised := promised_bytes(file, format_name.partition(",")[0])):
-        end = promised  # Anything may have been appended.
+    if end == file.size_bytes and start < (stated := _stated_end(file, format_name)):
+        end = stated
     if not start:
         file = _ReadAhead(file, end)
     walks = [
@@ -67,10 +67,27 @@ def find_break(file: MediaFile, format_name: str, start: int, end: int) -> int |
     return max((last for last, _ in walks), default=0) or None  # At 0, something precedes the header.
 
 
+def ends_in_zeros(file: MediaFile, format_name: str) -> bool:
+    """Padding does not count, where the headers tell it from the content."""
+    if any(file.read_tail(_TAIL_BYTES)):
+        return False
+    return not any(file.read_at(max(0, _stated_end(file, format_name) - _TAIL_BYTES), _TAIL_BYTES))
+
+
+def _stated_end(file: MediaFile, format_name: str) -> int:
+    """After which anything may have been appended. The file's size, if its headers do not say."""
+    end = promised_bytes(file, format_name.partition(",")[0])
+    if end and format_name == "avi":  # Beyond a gigabyte, it goes on in further parts.
+        end += 8
+        while end < file.size_bytes and (head := file.read_at(end, 8)).startswith(b"RIFF"):
+            end += 8 + int.from_bytes(head[4:], "little")
+    return min(end or file.size_bytes, file.size_bytes)
+
+
 def has_hole_at(file: MediaFile, position: int) -> bool:
     """Whether zeros explain a break, and the file goes on after them."""
     data = file.read_at(max(0, position - _HOLE_BYTES), _MOST_BYTES)
-    return bytes(_HOLE_BYTES) in data and any(file.read_tail(1024))
+    return bytes(_HOLE_BYTES) in data and any(file.read_tail(_TAIL_BYTES))
 
 
 def has_avi_chunk(file: MediaFile, position: int) -> bool:
@@ -227,7 +244,7 @@ def _after_asf_packet(packets: range, file: MediaFile, position: int) -> int | N
     """One holds parts of several frames, each behind a header that names its stream."""
     if position not in packets:
         return packets.start if position < packets.start else file.size_bytes
-    data = file.read_at(position, packets.step).ljust(packets.step, b"\0")
+    data = file.read_at(position, min(packets.step, _MOST_BYTES)) or b"\0"
 
     def widths(flags: int, *shifts: int) -> int:
         return sum(_ASF_WIDTHS[flags >> shift & 3] for shift in shifts)

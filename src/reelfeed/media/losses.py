@@ -9,6 +9,7 @@ from av.video.stream import VideoStream
 
 from reelfeed.media.files import MediaFile
 from reelfeed.media.framing import GAPLESS_FORMATS, can_find_break, find_break, has_hole_at
+from reelfeed.media.index import FrameIndex
 from reelfeed.media.packets import HIDDEN, KEY, Packets
 
 _LONGEST_STEP = 1.5  # times the shortest. A lost frame leaves one of 2.
@@ -16,20 +17,22 @@ _NEAR_PACKETS = 8  # MPEG-PS times only some packets, so a gap may show this far
 _OGG_LAST_PAGE = 4
 
 
-def count_intact_frames(file: MediaFile, stream: VideoStream, packets: Packets) -> int | None:
+def count_intact_frames(
+    file: MediaFile, stream: VideoStream, packets: Packets, index: FrameIndex
+) -> int | None:
     """How many can be trusted, as later ones have the wrong numbers or times. None if nothing was lost."""
     format_name = stream.container.format.name
     if not can_find_break(format_name):
         return None
-    positions, is_shown = np.maximum.accumulate(packets.positions), packets.flags & HIDDEN == 0
+    positions = np.maximum.accumulate(packets.positions)
     for start, end in _doubtful_bytes(file, stream, packets):
         broken = find_break(file, format_name, int(start), int(end))
         # After the last frame, a recording may just stop, and anything may have been appended.
         if broken is None or (broken > positions[-1] and not has_hole_at(file, broken)):
             continue
         # The packet before the break may be harmed, and a lost frame may show before others of its group.
-        keys = np.flatnonzero((packets.flags & KEY > 0) & (positions < broken))
-        return max(0, int(is_shown[: keys.max(initial=0)].sum()) - 1)
+        key = index.key_packets[positions[index.key_packets] < broken].max(initial=0)
+        return max(0, int((index.frame_of_packet[:key] >= 0).sum()) - 1)
     return None
 
 
@@ -39,8 +42,11 @@ def _doubtful_bytes(file: MediaFile, stream: VideoStream, packets: Packets) -> l
     if container.format.name == "avi":  # It times frames by counting them, and counts empty ones too.
         is_short = packets.decode_times[-1] + 1 != stream.frames
         return whole if is_short or len(packets.sizes) < len(stream.index_entries) else []
+    steps, places = np.diff(packets.decode_times), np.maximum.accumulate(packets.positions.clip(0))
+    if container.format.name == "mpegts":  # Where the clock goes back, a recording may end in padding.
+        joins = np.flatnonzero((steps < 0) & (packets.flags[1:] & KEY > 0))
+        whole = list(zip([0, *places[joins + 1]], [*places[joins], file.size_bytes], strict=True))
     if container.format.name == "mpeg":  # Healthy ones may have stretches of padding, so only gaps count.
-        steps, places = np.diff(packets.decode_times), np.maximum.accumulate(packets.positions.clip(0))
         gaps = np.flatnonzero(steps > _LONGEST_STEP * np.median(steps if len(steps) else [0]))
         return [tuple(places.take([gap - _NEAR_PACKETS, gap + _NEAR_PACKETS], mode="clip")) for gap in gaps]
     ticks = packets.decode_times if container.format.name == "asf" else packets.times

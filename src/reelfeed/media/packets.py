@@ -1,6 +1,5 @@
 """A video stream's packets, listed without decoding them."""
 
-import contextlib
 import itertools
 import operator
 from collections.abc import Generator
@@ -47,11 +46,20 @@ def time_of(packet: "av.Packet[Any]") -> int:
 
 
 def demux(container: InputContainer, stream: AnyStream) -> Generator["av.Packet[AnyStream]", None, None]:
-    # PyAV's generator leaks a packet unless it is closed, and those few bytes fragment the heap for good.
-    packets = cast("Generator[av.Packet[AnyStream]]", container.demux(stream))
-    # After the last packet, PyAV may trip over a stream that only appeared on the way.
-    with contextlib.closing(packets), contextlib.suppress(IndexError):
-        yield from filter(operator.attrgetter("size"), packets)
+    while True:
+        packets = cast("Generator[av.Packet[AnyStream]]", container.demux(stream))
+        try:
+            yield from filter(operator.attrgetter("size"), packets)
+            return
+        except IndexError:  # After the last packet, PyAV may trip over a stream that appeared on the way.
+            return
+        except (
+            av.error.BlockingIOError
+        ):  # MPEG-TS asks to be called again after it has sought a cell in vain.
+            if container.format.name != "mpegts":
+                raise
+        finally:  # Otherwise it leaks a packet, and those few bytes fragment the heap for good.
+            packets.close()
 
 
 def read_plain(file: MediaFile, position: int, size: int, is_key: bool) -> "av.Packet[VideoStream]":

@@ -166,7 +166,9 @@ class Soundtrack:
                     number = max(0, following - 1 - _AVI_CHUNKS_BEFORE)
                 # Up to the chunk after this one, whose loss may have begun here.
                 while number < len(entries) and (not number or entries[number - 1].pos <= packet.pos):
-                    if not has_avi_chunk(self._file, entries[number].pos):
+                    own, before = entries[number], entries[max(0, number - 1)]
+                    # FFmpeg lists a track that is one long chunk in parts, with no header between them.
+                    if own.pos != before.pos + before.size and not has_avi_chunk(self._file, own.pos):
                         raise damaged(_LOST)
                     number += 1
             yield packet
