@@ -91,7 +91,7 @@ def prepare(run: Run, dims: ParallelDims, objective: Objective | None) -> Loop:
         was = before.objective or "the built-in one"
         _log.warning("Warning: the objective was %s, and is now %s.", was, state.objective)
     if before and before.loss_before is not None and not _measures_alike(before, state, options):
-        _log.info("The loss on fixed noise is now another, so it starts anew at step %d.", before.step)
+        _log.info("The loss on fixed noise has other data or settings from step %d on.", before.step)
         state = dataclasses.replace(state, loss_before=None)
     if before and checkpoint:
         if before.base_digests != state.base_digests:
