@@ -76,8 +76,8 @@ def plan(
 def warn_of_stills(dataset: BaseDataset, model: families.Model) -> None:
     if model.needs_image and dataset.buckets[:, 0].max() == 1 and find_rank()[0] == 0:
         _log.warning(
-            "Warning: %s continues a first frame, and every sample is a still image, so it would only learn "
-            "to copy that frame. Add videos, or choose a text-to-video model.",
+            "Warning: %s continues a first frame, and in this dataset every sample is a still image, from "
+            "which it only learns to copy that frame. Add videos, or choose a text-to-video model.",
             model.family,
         )
 
