@@ -211,6 +211,13 @@ def test_a_target_that_is_left_out_hands_its_control_to_no_other(tmp_path):
     assert "it belongs to is skipped" in skipped(listing)[f"{tmp_path}/control/a_0.png"]
 
 
+def test_a_folder_that_is_left_out_whole_takes_no_control_from_a_target(tmp_path):
+    write(tmp_path, ["data/x/a.png", "data/depth/a_0.png", "control/a_0.png", "control/a_1.png"])
+    write(tmp_path, {"subset.txt": "x/a.png"})
+    listing = read(tmp_path / "data", control=tmp_path / "control", subset_file=tmp_path / "subset.txt")
+    assert [sample[:-2] for sample in samples(listing)] == [[f"{tmp_path}/control/a_{n}.png" for n in "01"]]
+
+
 def test_controls_follow_subfolders_and_refuse_to_guess(tmp_path):
     write(tmp_path, ["data/x/a.png", "data/y/a.png", "data/x/b.png", "data/y/b.png", "data/x/c.png"])
     write(tmp_path, ["control/x/a.png", "control/y/a.png", "control/b.png", "control/c.png"])

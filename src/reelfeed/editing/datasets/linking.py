@@ -4,6 +4,7 @@ Sources that lie in a control folder are first paired with their targets by name
 """
 
 import dataclasses
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -201,11 +202,15 @@ class _Controls:
         self._dataset, self._folder = dataset, dataset.show(folder)
         self._claims = Counter(tail for name in set(map(_name, targets)) for tail in _tails(name))
         self._skipped = {tail for path in skipped for tail in _tails(_name(path))}
+        # A folder that is left out whole may hold no targets at all, but other controls.
+        folders = {posixpath.dirname(path) for path in targets}
+        beside = (path for path in skipped if posixpath.dirname(path) in folders)
+        taken = {*self._claims, *(tail for path in beside for tail in _tails(_name(path)))}
         self._files: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for location in locations:
             name = _name(location[len(folder) + 1 :])
             # a_0.png is the one source of a target a_0.png, if there is one, and not the first of a.png.
-            numbered = None if name in self._claims or name in self._skipped else _NUMBERED.fullmatch(name)
+            numbered = None if name in taken else _NUMBERED.fullmatch(name)
             owner, number = (numbered[1], int(numbered[2])) if numbered else (name, -1)
             self._files[owner][number].append(location)
 
