@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from reelfeed.media import mp4
 from reelfeed.media.container import choose_stream, make_decoder, open_container, skips_exactly
 from reelfeed.media.files import MediaFile, UnreadableError, damaged, describe, truncated
-from reelfeed.media.framing import ends_in_zeros
+from reelfeed.media.framing import ends_in_zeros, has_unfilled_cells
 from reelfeed.media.index import BROADCAST_FORMATS, FrameIndex, index_frames
 from reelfeed.media.losses import count_intact_frames
 from reelfeed.media.packets import (
@@ -39,7 +39,6 @@ _FORMATS_THAT_MARK_LEADING_FRAMES = ("matroska", "avi")
 _MAX_DELAY_FRAMES = 16
 _BATCH_PACKETS = 32
 _HOLE_BYTES = 128
-_MOST_PADDING_BYTES = 2**16
 
 Frames = Iterator[tuple[int, VideoFrame]]
 Numbered = Iterator[tuple[int, int, "av.Packet[VideoStream] | None"]]
@@ -124,11 +123,11 @@ class Decoder:
         # A download may reserve the whole size before it fills it.
         if self._format_name == "mov" and self.codec.name != "rawvideo":
             is_blank = not any(file.read_at(int(track.positions[-1]), min(int(track.sizes[-1]), 64)))
-        elif self._format_name == "mpegts":  # It states no duration, but padding is short.
-            is_blank = not any(file.read_tail(1024)) and not any(file.read_tail(_MOST_PADDING_BYTES))
         else:
             is_short = index.timeline.duration < 0.99 * (self.container.duration or 0) / av.time_base
             is_blank = is_short and ends_in_zeros(file, self.container.format.name)
+            if self._format_name == "mpegts":  # Its duration is only that of what is left.
+                is_blank |= has_unfilled_cells(file, self.stream.id, int(track.positions.max()))
         if is_blank:
             raise truncated("zeros stand where its last frames should be")
 

@@ -20,6 +20,7 @@ _Step = Callable[[MediaFile, int], int | None]
 _CELL_BYTES = 188
 _SYNC, _HAS_PAYLOAD, _FILLER_ID = 0x47, 0x10, 0x1FFF
 _CELLS_BEFORE = 5000  # Enough to hold a cell of each of the other streams.
+_MOST_TRAILING_ZEROS = 2**16
 _MOST_BYTES = 2**24
 _HOLE_BYTES, _TAIL_BYTES, _AHEAD_BYTES = 128, 1024, 2**22
 _MATROSKA_BLOCKS = (0xA1, 0xA3)
@@ -72,6 +73,24 @@ def ends_in_zeros(file: MediaFile, format_name: str) -> bool:
     if any(file.read_tail(_TAIL_BYTES)):
         return False
     return not any(file.read_at(max(0, _stated_end(file, format_name) - _TAIL_BYTES), _TAIL_BYTES))
+
+
+def has_unfilled_cells(file: MediaFile, stream_id: int, position: int) -> bool:
+    """Whether an MPEG-TS file ends in too many zeros for padding, or in zeros from within a picture's cell.
+
+    `position` is that of any cell.
+    """
+    if any(file.read_tail(_TAIL_BYTES)):
+        return False
+    tail = file.read_tail(_MOST_TRAILING_ZEROS)
+    if not (content := tail.rstrip(b"\0")):
+        return True
+    last = file.size_bytes - len(tail) + len(content) - 1
+    for size in (_CELL_BYTES, _CELL_BYTES + 4):
+        cell = file.read_at(max(0, last - (last - position) % size), size)[-_CELL_BYTES:]
+        if cell[0] == _SYNC and int.from_bytes(cell[1:3]) & _FILLER_ID == stream_id:
+            return not any(cell[-2:])
+    return False
 
 
 def _stated_end(file: MediaFile, format_name: str) -> int:

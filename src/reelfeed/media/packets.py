@@ -53,9 +53,8 @@ def demux(container: InputContainer, stream: AnyStream) -> Generator["av.Packet[
             return
         except IndexError:  # After the last packet, PyAV may trip over a stream that appeared on the way.
             return
-        except (
-            av.error.BlockingIOError
-        ):  # MPEG-TS asks to be called again after it has sought a cell in vain.
+        except av.error.BlockingIOError:
+            # MPEG-TS asks to be called again after it has sought a cell in vain.
             if container.format.name != "mpegts":
                 raise
         finally:  # Otherwise it leaks a packet, and those few bytes fragment the heap for good.
