@@ -37,8 +37,9 @@ class Parser(argparse.ArgumentParser):
         self._short_help: tuple[Mapping[str, Sequence[str]], str] | None = None
         self._takes_several = False
         self.differs_from_training: Sequence[str] = ()
-        self.reads_itself: Sequence[str] = ()  # keys of a recipe that are no flags of this command
         """Keys that are passed over in a training recipe, where they mean something else."""
+        self.reads_itself: Sequence[str] = ()
+        """Keys of a recipe that this command uses, although they are none of its flags."""
 
     def take_several_datasets(self) -> None:
         """Further words after DATA, or a recipe's `datasets`, then make `data` a list."""
