@@ -227,11 +227,10 @@ def annotation(hint):
     """A type as its source would spell it, the same in every version of Python."""
     if hint is inspect.Parameter.empty:
         return ""
-    if hint == ArrayLike:  # NumPy would spell it as a long union of private types.
-        return "ArrayLike"
-    text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
-    text = re.sub(r"ForwardRef\('(.*?)'\)", r"\1", text).replace("NoneType", "None")
-    text = re.sub(r"(?<!['\w.])(\w+\.)+(?=\w)", "", text)
+    # Older NumPy writes its aliases out, with private types.
+    array_types = spelling(ArrayLike).removeprefix("Union[").removesuffix("]")
+    text = spelling(hint).replace(array_types, "ArrayLike").replace("Union[ArrayLike]", "ArrayLike")
+    text = re.sub(r"ndarray\[tuple\[Any, \.\.\.\], dtype\[(\w+)\]\]", r"NDArray[\1]", text)
     if union := re.fullmatch(r"(Optional|Union)\[(.*)\]", text):
         text, depth = "", 0
         for character in union[2]:
@@ -239,6 +238,13 @@ def annotation(hint):
             text += " |" if character == "," and not depth else character
         text += " | None" * (union[1] == "Optional")
     return text
+
+
+def spelling(hint):
+    """Without the names of modules."""
+    text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
+    text = re.sub(r"ForwardRef\('(.*?)'\)", r"\1", text).replace("NoneType", "None")
+    return re.sub(r"(?<!['\w.])(\w+\.)+(?=\w)", "", text)
 
 
 def code(text):
