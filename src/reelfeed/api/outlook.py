@@ -17,12 +17,11 @@ from reelfeed.editing.settings import EditingSettings
 from reelfeed.families import ModelSpec
 from reelfeed.loading.mixing import Mix
 from reelfeed.planning import BaseDataset, Plan
-from reelfeed.planning.defaults import resolve_settings
 from reelfeed.scheduling import Mixture, Schedule, ScheduleSettings
 from reelfeed.scheduling.batching import find_capacities
 from reelfeed.synthetic.latent_samples import TEXT_TOKENS, SyntheticLatents
 
-__all__ = ["BaseDataset", "LargestBatch", "Outlook", "find_twin", "is_cache", "resolve_settings"]
+__all__ = ["BaseDataset", "LargestBatch", "Outlook", "find_twin", "is_cache"]
 
 _BYTES_PER_TOKEN = 3  # Few tokenizers do worse, in any language.
 _MOST_TEXT_TOKENS = 512

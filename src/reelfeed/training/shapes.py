@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reelfeed.api.outlook import resolve_settings
 from reelfeed.errors import SettingsError
 from reelfeed.families import ModelSpec
+from reelfeed.planning.defaults import resolve_settings
 from reelfeed.planning.settings import MAX_CLIP_FRAMES, MAX_SIDE_PIXELS
 from reelfeed.settings import read_text
 

@@ -10,11 +10,12 @@ from typing import Any
 import reelfeed as rf
 from reelfeed import storage
 from reelfeed.api import several
-from reelfeed.api.outlook import BaseDataset, is_cache, resolve_settings
+from reelfeed.api.outlook import BaseDataset, is_cache
 from reelfeed.api.several import Entry, Mix
 from reelfeed.datasets.settings import ScanSettings
 from reelfeed.errors import SettingsError
 from reelfeed.families import Model
+from reelfeed.planning.defaults import resolve_settings
 from reelfeed.planning.settings import PlanSettings
 from reelfeed.settings import warn_of_unused
 from reelfeed.training.data import DataRef, DataSource
