@@ -4,7 +4,6 @@ People edit it in spreadsheets. A row that cannot be read stops the scan, as it 
 something out.
 """
 
-import csv
 import re
 from typing import NamedTuple
 
@@ -99,22 +98,20 @@ def parse_edits(text: str, name: str) -> Edits:
         raise BadFile(*problems[:_PROBLEMS_SHOWN], *more)
     keeps = pc.if_else(words.is_valid(), is_yes, None)
     table = pa.table([paths, starts, ends, captions, keeps, rows.numbers], [*COLUMNS[:-1], "line"])
-    return Edits(name, table, _doubts(rows), _own_columns(text, header, rows))
+    return Edits(name, table, _doubts(rows), _own_columns(header, rows))
 
 
 def name_lines(name: str, lines: list[int]) -> str:
     return f"{name}, line{'s' * (len(lines) > 1)} {list_some(list(map(str, lines)))}"
 
 
-def _own_columns(text: str, header: Header, rows: Rows) -> pa.Table:
-    line = text.split("\n", header.line_index + 1)[header.line_index]
-    names = next(csv.reader([line[: 1 << 16]], delimiter=header.delimiter, skipinitialspace=True))
+def _own_columns(header: Header, rows: Rows) -> pa.Table:
     places = [
         place
         for place, key in enumerate(header.keys)
         if key not in COLUMNS and (key or pc.any(pc.not_equal(rows.table[place], "")).as_py())
     ]
-    return rows.table.select(places).rename_columns([names[place] for place in places])
+    return rows.table.select(places).rename_columns([header.names[place] for place in places])
 
 
 def _require_version(rows: Rows) -> None:

@@ -159,6 +159,7 @@ class Header(NamedTuple):
     line_index: int
     delimiter: str
     keys: list[str]
+    names: list[str]  # as they were typed
 
 
 def find_header(text: str, is_known: Callable[[str], bool]) -> Header | None:
@@ -169,7 +170,7 @@ def find_header(text: str, is_known: Callable[[str], bool]) -> Header | None:
             next(csv.reader([line[: 1 << 16]], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS
         ]
         candidates = [
-            Header(index, mark, [column_key(cell.lstrip("# ").strip("'")) for cell in cells])
+            Header(index, mark, [column_key(cell.lstrip("# ").strip("'")) for cell in cells], cells)
             for mark, cells in zip(_DELIMITERS, splits, strict=True)
         ]
         if candidates := [header for header in candidates if any(map(is_known, header.keys))]:
