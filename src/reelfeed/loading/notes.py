@@ -14,6 +14,7 @@ from reelfeed.errors import ReelfeedError
 from reelfeed.loading.dataset import Dataset
 from reelfeed.loading.state import digest_order
 from reelfeed.planning import BaseDataset, Plan
+from reelfeed.planning.changing import saved_location
 from reelfeed.planning.clock import Ints
 from reelfeed.planning.views import Selectable
 from reelfeed.scheduling import Storage, count_seeds
@@ -37,7 +38,7 @@ def write_note(dataset: BaseDataset, cycle_length: int, storage: Storage | None)
         note["order"] = digest_order(storage)
     if isinstance(whole, Cache):
         note |= {"location": whole.location, "name": whole.name}
-    elif isinstance(whole, Plan) and (location := _saved_location(whole)):
+    elif isinstance(whole, Plan) and (location := saved_location(whole)):
         note["location"] = location
     elif isinstance(whole, Dataset):
         note["arguments"] = {"version": whole.version, "holdout": whole._holdout}
@@ -52,13 +53,6 @@ def write_note(dataset: BaseDataset, cycle_length: int, storage: Storage | None)
         if len(edges) <= _MOST_STRETCHES:
             note["stretches"] = np.diff(edges, prepend=0).tolist()
     return note
-
-
-def _saved_location(plan: Plan) -> str | None:
-    """A score changes no sample, so the saved plan that it was added to can stand for the result."""
-    while plan._remake:
-        plan = plan._remake[1][0]
-    return plan.location
 
 
 def reopen(note: Note, at_hand: Sequence[BaseDataset]) -> BaseDataset | None:

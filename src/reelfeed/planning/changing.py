@@ -39,6 +39,13 @@ def with_user_column(plan: Plan, name: str, values: NDArray[np.float64]) -> Plan
     return result
 
 
+def saved_location(plan: Plan) -> str | None:
+    """A score changes no sample, so the saved plan that it was added to can stand for the result."""
+    while plan._remake:
+        plan = plan._remake[1][0]
+    return plan.location
+
+
 def _own_columns(plan: Plan, columns: Mapping[str, Any]) -> OwnColumns:
     earlier = {
         name: plan.column(name) for name in (plan.own_columns.chunks.names if plan.own_columns else ())

@@ -109,7 +109,7 @@ def _draw_start(
 
 
 def _end_ticks(clock: Clock, timeline: "Timeline") -> int:
-    return math.floor(timeline.time_of(timeline.num_frames) * clock.ticks_per_unit)
+    return math.floor(timeline.duration * clock.ticks_per_unit)
 
 
 def _keyframe_ticks(
