@@ -258,14 +258,19 @@ def test_lost_packets_of_a_broadcast_are_a_failure(tmp_path):
     ("name", "codec"),
     [("a.mkv", "pcm_s16le"), ("a.webm", "libopus"), ("a.ts", "libmp3lame"), ("a.ogv", "libopus")],
 )
-def test_what_the_demuxer_skips_over_is_a_failure(name, codec, tmp_path):
+def test_what_the_demuxer_skips_over_is_a_failure(name, codec, tmp_path, monkeypatch):
     path = write_flash_and_beep(tmp_path / name, seconds=6, width=32, height=32, codec=codec, sound=chirp(6))
     data = np.frombuffer(bytearray(path.read_bytes()), np.uint8)
     data[len(data) * 6 // 10 : len(data) * 7 // 10] = 0
     path.write_bytes(data)
-    with pytest.raises(rf.MediaError, match=r"a part of it(s sound)? is lost"):
+    with pytest.raises(rf.MediaError, match="a part of it is lost"):
         rf.read_audio(path)
     assert rf.read_audio(path, 0, 1).std() > 0.1
+
+    # Frames are lost there too, which would hide whether the sound's own check works.
+    monkeypatch.setattr("reelfeed.media.decoder.count_intact_frames", lambda *_: None)
+    with pytest.raises(rf.MediaError, match="a part of its sound is lost"):
+        rf.read_audio(path)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.ts", "libmp3lame"), ("a.mpg", "mp2"), ("a.ogv", "libopus")])
