@@ -98,8 +98,8 @@ def catalog_of(photos: Path, table: Path) -> rf.Catalog:
 
 def prepare(photos: Path, table: Path, count: int) -> None:
     fingerprints, subjects = make_fingerprints(read_photos(photos), count)
-    real, chance = rf.scan(photos).table.schema, np.random.default_rng(1)
-    first = next(row for row in rf.scan(photos).table.to_pylist() if not row["reason"])
+    real, chance = rf.scan(photos).table, np.random.default_rng(1)
+    first = next(row for row in real.to_pylist() if not row["reason"])
     widths = chance.integers(400, 4000, len(subjects)).tolist()
 
     def file(row: int) -> dict[str, object]:
@@ -125,10 +125,10 @@ def prepare(photos: Path, table: Path, count: int) -> None:
             }
         )
 
-    with pq.ParquetWriter(table, real) as writer:
+    with pq.ParquetWriter(table, real.schema) as writer:
         for start in range(0, len(subjects), CHUNK_ROWS):
             rows = range(start, min(start + CHUNK_ROWS, len(subjects)))
-            writer.write_table(pa.Table.from_pylist(list(map(file, rows)), real))
+            writer.write_table(pa.Table.from_pylist(list(map(file, rows)), real.schema))
 
     def measure(files, rows, pixels, num_frames, settings, memory):
         """Stands in for the pass that decodes."""
